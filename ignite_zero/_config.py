@@ -1,0 +1,198 @@
+"""The settings, and every check that needs no model."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_PLACEMENTS = (None, "cpu", "disk", "auto")
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", 1):
+    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
+    _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ZeroConfig:
+    """How a model is sharded and where its state lives. Every rank must use the same settings.
+
+    Args:
+        stage: 1 shards optimizer state, 2 also gradients, 3 also weights.
+        precision: ``"bf16"`` or ``"fp16"`` weights and compute over fp32 masters. ``None`` keeps each dtype.
+        loss_scale: ``"dynamic"`` or a fixed number; fp16 only.
+        max_grad_norm: clip the global gradient norm to this inside ``step()``.
+        max_live_parameters: cap, in elements, on gathered stage-3 weights. By default a few chunks.
+        param_persistence_threshold: at stage 3, a parameter of at most this many elements stays whole.
+        model_persistence_threshold: cap on the total of those.
+        chunk_size: target elements in a chunk. By default chosen from the model's size.
+        offload_optimizer: ``"cpu"``, ``"disk"`` or ``"auto"`` for optimizer state, masters and gradients.
+        offload_params: the same for stage-3 weights.
+        offload_activations: park saved activations on the host.
+        offload_dir: the folder for state on disk.
+        device_memory: bound on the library's device bytes in a rank; a number or text such as ``"20GiB"``.
+        host_memory: the same for host memory.
+        shard_size: ranks in one sharding group; the groups replicate each other.
+        lockstep: your word that all ranks run the same layers, which saves the meetings.
+        shared_memory: CPU ranks on one host may exchange through shared memory.
+        device: the compute device; by default ``idist.device()``.
+        process_group: the ranks that train together; by default the world.
+        timeout: seconds to wait for a missing rank; by default a little under the process group's.
+
+    Examples:
+        >>> ZeroConfig(stage=3, host_memory="2KiB").host_memory
+        2048
+    """
+
+    stage: int = 2
+    precision: str | None = None
+    loss_scale: float | str = "dynamic"
+    max_grad_norm: float | None = None
+    max_live_parameters: int | None = None
+    param_persistence_threshold: int = 100_000
+    model_persistence_threshold: int = 10_000_000
+    chunk_size: int | None = None
+    offload_optimizer: str | None = None
+    offload_params: str | None = None
+    offload_activations: bool = False
+    offload_dir: str | os.PathLike[str] | None = None
+    device_memory: int | str | None = None
+    host_memory: int | str | None = None
+    shard_size: int | None = None
+    lockstep: bool = False
+    shared_memory: bool = True
+    device: torch.device | str | int | None = None
+    process_group: dist.ProcessGroup | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in _normalised(self).items():
+            object.__setattr__(self, name, value)
+        _check_together(self)
+
+    @classmethod
+    def from_deepspeed(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> ZeroConfig:
+        """Read a DeepSpeed configuration: the path of a ``ds_config.json``, or its content as a dict.
+
+        Keys that have no meaning here are listed in one warning.
+        """
+        from ignite_zero._deepspeed import read_settings
+
+        return cls(**read_settings(source))
+
+
+def merge(config: ZeroConfig | None, settings: Mapping[str, Any], default: ZeroConfig) -> ZeroConfig:
+    """``config``, or else ``default``, with ``settings`` on top."""
+    if config is not None and not isinstance(config, ZeroConfig):
+        raise TypeError(
+            f"config must be a ZeroConfig, not {type(config).__name__}. Pass settings by name, as in stage=3, "
+            "or read a DeepSpeed configuration with ZeroConfig.from_deepspeed."
+        )
+    known = [field.name for field in dataclasses.fields(ZeroConfig)]
+    for name in settings:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            cure = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(known)}."
+            raise TypeError(f"There is no setting {name!r}. {cure}")
+    return dataclasses.replace(config or default, **settings)
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """A positive size from a number, or from text such as ``"20GiB"`` or ``"1.5 GB"``."""
+    size = float(value) if _is_number(value) else math.nan  # type: ignore[arg-type]
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)\s*", value.lower())
+        if match and match[2] in _UNITS:
+            size = float(match[1]) * _UNITS[match[2]]
+    if not 1 <= size < math.inf:
+        raise ValueError(f"{name}={value!r} is not a size. Give a number of bytes, or text such as '20GiB' or '500MB'.")
+    return int(size)
+
+
+def format_bytes(size: float) -> str:
+    """A size as people read it, such as ``1.50 GiB``."""
+    for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if not (_is_number(value) and least <= value < math.inf and value == int(value)):
+        raise ValueError(f"{name}={value!r} is not allowed. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def _positive(name: str, value: Any, otherwise: str) -> float:
+    if not (_is_number(value) and 0 < value < math.inf):
+        raise ValueError(f"{name}={value!r} is not allowed. Give a finite number above 0, or {otherwise}.")
+    return float(value)
+
+
+def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name}={value!r} is not allowed. Choose one of {', '.join(map(repr, choices))}.")
+
+
+def _normalised(config: ZeroConfig) -> dict[str, Any]:
+    """Check each setting alone, and return those that have several spellings in one."""
+    given = {name: value for name, value in vars(config).items() if value is not None}
+    _choice("stage", config.stage, (1, 2, 3))
+    _choice("precision", config.precision, (None, *PRECISIONS))
+    for name in ("offload_optimizer", "offload_params"):
+        _choice(name, given.get(name), _PLACEMENTS)
+    for name in ("offload_activations", "lockstep", "shared_memory"):
+        _choice(name, given.get(name), (True, False))
+    if not isinstance(config.process_group, dist.ProcessGroup | None):
+        raise ValueError(
+            f"process_group={config.process_group!r} is not allowed. Give a group from torch.distributed.new_group "
+            "that this rank belongs to, or None for the world."
+        )
+
+    result: dict[str, Any] = {}
+    for name in ("param_persistence_threshold", "model_persistence_threshold"):
+        result[name] = _count(name, given.get(name), 0)
+    for name in given.keys() & {"max_live_parameters", "chunk_size", "shard_size"}:
+        result[name] = _count(name, given[name], 1)
+    for name in given.keys() & {"max_grad_norm", "timeout"}:
+        result[name] = _positive(name, given[name], "None")
+    for name in given.keys() & {"device_memory", "host_memory"}:
+        result[name] = parse_bytes(name, given[name])
+    if config.loss_scale != "dynamic":
+        result["loss_scale"] = _positive("loss_scale", config.loss_scale, "'dynamic'")
+    if config.offload_dir is not None:
+        if not isinstance(config.offload_dir, str | os.PathLike) or not os.fspath(config.offload_dir):
+            raise ValueError(f"offload_dir={config.offload_dir!r} is not allowed. Give the path of a folder.")
+        result["offload_dir"] = os.fspath(config.offload_dir)
+    if config.device is not None:
+        try:
+            result["device"] = torch.device(config.device)
+        except (RuntimeError, TypeError):
+            raise ValueError(f"device={config.device!r} is not a device. Give one such as 'cpu' or 'cuda:0'.") from None
+    return result
+
+
+def _check_together(config: ZeroConfig) -> None:
+    if config.loss_scale != "dynamic" and config.precision != "fp16":
+        raise ValueError(f"loss_scale={config.loss_scale} applies to fp16 only. Set precision='fp16', or leave it out.")
+    if config.offload_params and config.stage != 3:
+        raise ValueError(
+            f"offload_params={config.offload_params!r} needs sharded weights, and stage={config.stage} keeps them "
+            "whole. Set stage=3, or leave offload_params out."
+        )
+    for name in ("offload_optimizer", "offload_params"):
+        if getattr(config, name) == "disk" and config.offload_dir is None:
+            raise ValueError(f"{name}='disk' needs a folder. Set offload_dir to one on a fast local disk.")

@@ -1,0 +1,1 @@
+"""The optimizer: runs the user's own on this rank's shards."""

@@ -1,0 +1,195 @@
+"""Every private torch API that the package uses. All are looked up on import, so a missing one fails at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+T = TypeVar("T", bound=Tensor)
+SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+try:
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+    _TensorBase = torch._C.TensorBase
+    _make_wrapper = Tensor._make_wrapper_subclass
+    _swap_impl = torch._C._swap_tensor_impl
+    _use_count = torch._C._storage_Use_Count
+    _storage_id = torch._C._storage_address
+    _forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+    _will_execute = torch._C._will_engine_execute_node
+    _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    _engine = torch.autograd.Variable._execution_engine
+    _NoFunctionModes = torch._C.DisableTorchFunction
+    _NoAutocast = torch._C._DisableAutocast
+    _dispatch_modes = torch._C._len_torch_dispatch_stack
+    _without_modes = torch.utils._python_dispatch._disable_current_modes
+    default_store = dist.distributed_c10d._get_default_store
+    backward_id = torch._C._current_graph_task_id
+    running_node = torch._C._current_autograd_node
+    push_saved_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+    pop_saved_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+    saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+    unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
+    foreach_norm = torch._foreach_norm
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"ignite_zero does not support torch {torch.__version__}: {error}. Install a release from 2.11 to 2.14."
+    ) from error
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+# Older releases lack the new names, and newer ones warn about the old.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+raw_grad: Any = _TensorBase.grad
+raw_data: Any = _TensorBase.data
+
+
+def hollow(
+    cls: type[T], shape: Sequence[int], strides: Sequence[int] | None, offset: int, dtype: torch.dtype, device: Any
+) -> T:
+    """A tensor without memory, all of whose operations go to ``cls.__torch_dispatch__``."""
+    geometry: dict[str, Any] = {} if strides is None else {"strides": strides, "storage_offset": offset}
+    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **geometry)  # type: ignore[arg-type]
+    _forbid_data_ptr(tensor)
+    return tensor  # type: ignore[return-value]
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Exchange what two tensor objects are, attributes aside. Unlike ``swap_tensors``, it allows weak references."""
+    _swap_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all tensors over one storage; 0 for a tensor that has none."""
+    try:
+        return _storage_id(tensor)
+    except RuntimeError:
+        return 0
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Rises by one for each further tensor over the same storage."""
+    return _use_count(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: Tensor) -> int:
+    """Rises with each change in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def top_saved_hooks() -> SavedHooks | None:
+    return _top_hooks(True)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    _engine.queue_callback(callback)
+
+
+def accumulates(node: Any) -> bool | None:
+    """Whether this backward adds to the ``.grad`` behind ``node``; ``None`` if ``autograd.grad`` asks for it."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:
+        return None
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks from ``register_hook``, and those from ``register_post_accumulate_grad_hook``."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list(before.values()) if before else [], list(after.values()) if after else []
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Both tables themselves are shared, so that the handles that remove a hook keep working."""
+    if source._backward_hooks is not None:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks is not None:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def remove_gradient_hook(tensor: Tensor, hook: Any) -> None:
+    _remove(tensor._post_accumulate_grad_hooks or {}, lambda each: each is hook)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table behind a module's own parameters. Writing to it runs no registration hook."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(type(module), "_opt_mod_attributes")
+
+
+def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Handles do not survive ``deepcopy``, so hooks are found by what they are."""
+    marks = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
+    for table in (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+    ):
+        for key in _remove(table, lambda hook: unwanted(getattr(hook, "hook", hook))):
+            for marked in (*marks, module._forward_hooks_always_called):
+                marked.pop(key, None)
+
+
+def _remove(table: dict[Any, Any], unwanted: Callable[[Any], bool]) -> list[Any]:
+    keys = [key for key, hook in table.items() if unwanted(hook)]
+    for key in keys:
+        del table[key]
+    return keys
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator changes in place."""
+    found = []
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            found += tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+    return found
+
+
+def group_timeout(group: dist.ProcessGroup) -> float:
+    """The seconds that the group's own collectives wait."""
+    for device in ("cuda", "cpu"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(torch.device(device)).options._timeout.total_seconds()
+    return 600.0
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """The class's ``step`` without the wrapper that runs step hooks."""
+    step: Any = type(optimizer).step
+    while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):
+        step = step.__wrapped__
+    return step
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Any]:
+    """``kind`` is ``step``, ``state_dict`` or ``load_state_dict``, followed by ``_pre`` or ``_post``."""
+    return getattr(optimizer, f"_optimizer_{kind}_hooks", {})
+
+
+@contextlib.contextmanager
+def plumbing() -> Iterator[None]:
+    """Hide the library's own tensor work from autograd, autocast, inference mode and the user's tensor modes."""
+    outside = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    modes = _without_modes() if _dispatch_modes() else contextlib.nullcontext()
+    with outside, modes, torch.no_grad(), _NoFunctionModes(), _NoAutocast():
+        yield

@@ -1,0 +1,1 @@
+"""Transfers and devices: how ranks meet, and how bytes move between them."""

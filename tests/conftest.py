@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from tests.support.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """``ranks(2).run(function, *args)`` calls a module-level function on two live ranks."""
+    pools = {}
+
+    def pool(size, backend="gloo", prepare=None):
+        return pools.setdefault((size, backend, prepare), Ranks(size, backend, prepare))
+
+    yield pool
+    for each in pools.values():
+        each.close()
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
