@@ -1,0 +1,356 @@
+"""Keeps one engine on the same event on every rank.
+
+Note [Stops are agreed]: a rank never acts alone on ``terminate``, ``terminate_epoch`` or ``interrupt``. The wish goes
+into the next vote, and all ranks act on the result. There is a vote after each iteration, and after the events before
+an iteration only while some rank has a handler on them, so that a plain loop costs one vote per iteration.
+
+Note [Draining]: a rank at the end of its epoch votes ``DONE`` again and again, until nobody votes ``ACTIVE``. Meanwhile
+it serves the others, and each of their votes restarts its timeout. So all votes inside an epoch share one label.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from ignite.engine import Engine, Events, State
+from ignite.handlers.param_scheduler import BaseParamScheduler
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ignite_zero._model.owner import owners_of
+from ignite_zero._transfer.team import Team
+
+_IN_EPOCH = "the end of an iteration"
+
+
+class Flag(enum.IntFlag):
+    NONE = 0
+    TERMINATE = enum.auto()
+    SKIP_COMPLETED = enum.auto()
+    END_EPOCH = enum.auto()
+    SKIP_EPOCH_COMPLETED = enum.auto()
+    INTERRUPT = enum.auto()
+    ACTIVE = enum.auto()
+    DONE = enum.auto()
+    FINISHED = enum.auto()
+    UNFINISHED = enum.auto()
+    TRAINS = enum.auto()
+    # Requests for a further vote in the next iteration.
+    AT_FETCH = enum.auto()
+    AT_BATCH_STARTED = enum.auto()
+    AT_BATCH_COMPLETED = enum.auto()
+    AT_ITERATION_STARTED = enum.auto()
+
+
+_EPOCH_STOPS = Flag.END_EPOCH | Flag.SKIP_EPOCH_COMPLETED
+_STOPS = Flag.TERMINATE | Flag.SKIP_COMPLETED | _EPOCH_STOPS | Flag.INTERRUPT
+_OPTIONAL_VOTES = {
+    Events.GET_BATCH_STARTED: Flag.AT_BATCH_STARTED,
+    Events.GET_BATCH_COMPLETED: Flag.AT_BATCH_COMPLETED,
+    Events.ITERATION_STARTED: Flag.AT_ITERATION_STARTED,
+}
+
+
+class _Data(NamedTuple):
+    """What a rank tells the others about its data."""
+
+    size: int | None
+    epoch_length: int | None
+    explicit: bool
+    counts_iterations: bool
+
+
+class Pace:
+    """One engine's side of the agreement.
+
+    Attributes:
+        position: the iterations begun in this epoch.
+        uneven: a trainer's epochs are shorter than some rank's data.
+        before_vote: work to do once, when the other ranks are sure to come and serve it.
+    """
+
+    def __init__(self, trains: bool) -> None:
+        self.models: list[nn.Module] = []
+        self.trains = trains
+        self.position = 0
+        self.uneven = False
+        self.before_vote: list[Callable[[], None]] = []
+        self._explicit = self._measured = self._warned = False
+        self._agreed = self._held = self._requests = Flag.NONE
+        self._steps = self._learned_before = 0
+        self._limits: tuple[int | None, int | None] = (None, None)
+        self._data: list[_Data] = []
+        self._owners: list[Any] = []
+        self._output: Any = None
+
+    def note_arguments(self, state: State, data: Iterable[Any] | None, epoch_length: int | None) -> int | None:
+        """Returns the ``epoch_length`` to run with."""
+        size = length_of(data)
+        self._explicit = epoch_length is not None and epoch_length != size and size != 0
+        if self._explicit or not (size == 0 or self.uneven):
+            return epoch_length
+        return None  # len(data) is what Ignite takes anyway, and it would refuse it beside a length that was cut.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Count optimizer steps, by which an engine shows that it trains."""
+
+        def count(*_: Any) -> None:
+            self._steps += 1
+
+        with contextlib.nullcontext() if self.trains else register_optimizer_step_post_hook(count):
+            yield
+
+    def before(self, engine: Engine, event: Any) -> bool:
+        """Runs before an event's handlers, and says whether they run."""
+        if event is Events.ITERATION_STARTED:
+            self.position += 1
+            self._learned_before = self._learned()
+        elif event is Events.GET_BATCH_COMPLETED and self._requests & Flag.AT_FETCH:
+            self._check_fetch(engine)
+        elif event is Events.EPOCH_COMPLETED:
+            return self._finish_epoch(engine)
+        elif event is Events.EPOCH_STARTED:
+            self._agreed = Flag.NONE
+            self._held &= ~_EPOCH_STOPS
+        elif event is Events.INTERRUPT:
+            self._agreed &= ~Flag.INTERRUPT
+        elif event is Events.STARTED:
+            self._start_run(engine)
+        return True
+
+    def after(self, engine: Engine, event: Any) -> None:
+        """Runs after an event's handlers, just before the engine looks at its stop flags."""
+        if event is Events.ITERATION_COMPLETED:
+            self._finish_iteration(engine)
+        elif event in _OPTIONAL_VOTES and self._requests & _OPTIONAL_VOTES[event]:
+            self._agree(engine, _IN_EPOCH, Flag.ACTIVE)
+        elif event in _OPTIONAL_VOTES or event in (Events.DATALOADER_STOP_ITERATION, Events.TERMINATE_SINGLE_EPOCH):
+            self._hold(engine)
+        elif event is Events.EPOCH_STARTED:
+            self._start_epoch(engine)
+        elif event is Events.EPOCH_COMPLETED:
+            self._leave_epoch(engine)
+        elif event is Events.STARTED:
+            self._agree(engine, "the start of a run")
+        elif event in (Events.TERMINATE, Events.COMPLETED) and (self._team.size == 1 or dist.is_initialized()):
+            self._agree(engine, "the end of a run")
+
+    def _start_run(self, engine: Engine) -> None:
+        self._owners = [owner for model in self.models for owner in owners_of(model)]
+        self._team, self._timeout = _team_of(self._owners)
+        self._agreed = self._held = self._requests = Flag.NONE
+        self._warned = False
+        self.before_vote.clear()
+        state, size = engine.state, length_of(engine.state.dataloader)
+        if state.iteration == 0:
+            self.uneven = False
+            # Ignite would carry the last run's length over to data that has none.
+            if not self._explicit and state.dataloader is not None and (size == 0 or size is None and self._measured):
+                state.epoch_length = None
+            self._measured = not self._explicit and state.epoch_length in (None, size)
+        self._compare_data(state, "the start of a run")
+        empty = [rank for rank, data in zip(self._team.ranks, self._data) if data.size == 0]
+        if len(empty) == len(self._data):
+            raise ValueError("Input data has zero size on every rank. Please provide non-empty data.")
+        if empty and any(data.counts_iterations for data in self._data):
+            raise ValueError(
+                f"max_iters cannot be reached on ranks {empty}, whose data is empty. Give every rank a batch, "
+                "or run with max_epochs."
+            )
+
+    def _start_epoch(self, engine: Engine) -> None:
+        state = engine.state
+        self._compare_data(state, "the start of an epoch")  # A handler may have changed the data.
+        self._limits = (state.epoch_length, state.max_iters)
+        resumes = engine._dataloader_iter is None and state.epoch_length is not None
+        self.position = state.iteration % (state.epoch_length or 1) if resumes else 0
+        if engine._init_iter is not None:
+            self.position = engine._init_iter
+        self._agree(engine, "the start of an epoch")
+
+    def _compare_data(self, state: State, label: str) -> None:
+        mine = _Data(length_of(state.dataloader), state.epoch_length, self._explicit, state.max_iters is not None)
+        self._run_deferred()
+        self._data = self._team.share(label, mine, self._timeout)
+        if self.trains:
+            self._cut_to_shortest(state)
+
+    def _cut_to_shortest(self, state: State) -> None:
+        lengths = [data.epoch_length for data in self._data if data.epoch_length is not None]
+        if len(lengths) < len(self._data):
+            # Some rank learns its length only by running out, so all of them do.
+            state.epoch_length = None
+            return
+        state.epoch_length = min(lengths)
+        sizes = [data.size or 0 for data in self._data if not data.explicit]
+        cut_earlier = len(sizes) == len(self._data) and state.epoch_length == min(sizes) < max(sizes)
+        if max(lengths) > min(lengths) or cut_earlier:
+            self._note_uneven(state.epoch_length)
+
+    def _note_uneven(self, length: int) -> None:
+        self.uneven = True
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The ranks have different numbers of training batches. An epoch ends on all of them after {length}, "
+                "when the first runs out, and the other ranks' remaining batches are left out. To train on "
+                "everything, give each rank the same number, as DistributedSampler does.",
+                stacklevel=2,
+            )
+
+    def _check_fetch(self, engine: Engine) -> None:
+        """This rank has a batch. End the epoch all the same if another has none."""
+        result = self._agree(engine, _IN_EPOCH, Flag.ACTIVE)
+        if result & _STOPS:
+            self._requests |= Flag.AT_BATCH_COMPLETED
+        elif result & Flag.DONE and self.trains:
+            self._note_uneven(self.position)
+            # The engine takes this for the end of data of unknown length. _finish_epoch puts both limits back.
+            engine.state.epoch_length = engine.state.max_iters = None
+            engine.state.batch, engine.state.output = None, self._output
+            raise StopIteration
+        self._output = None
+
+    def _finish_iteration(self, engine: Engine) -> None:
+        state, flags = engine.state, Flag.ACTIVE
+        if self._learned() != self._learned_before:
+            flags |= Flag.TRAINS
+        if state.iteration == state.max_iters and self.position != state.epoch_length:
+            flags |= Flag.TERMINATE
+        self._note_role(state, self._agree(engine, _IN_EPOCH, flags))
+        self._output = state.output if self._requests & Flag.AT_FETCH else None
+
+    def _note_role(self, state: State, result: Flag) -> None:
+        if result & Flag.TRAINS and not self.trains:
+            self.trains = True
+            self._cut_to_shortest(state)
+            self._limits = (state.epoch_length, state.max_iters)
+            self._requests |= Flag.AT_FETCH
+
+    def _finish_epoch(self, engine: Engine) -> bool:
+        """See Note [Draining]. Returns False if the others skip ``EPOCH_COMPLETED``, where metrics communicate."""
+        state, self._output = engine.state, None
+        self._hold(engine)
+        while (result := self._vote(_IN_EPOCH, Flag.DONE)) & Flag.ACTIVE:
+            self._note_role(state, result)
+            if result & (Flag.TERMINATE | Flag.SKIP_EPOCH_COMPLETED):
+                self._restore_limits(state)
+                self._act(engine, result & ~Flag.INTERRUPT)
+                return False
+            if self.trains and not result & _STOPS:
+                self._note_uneven(self.position)
+        self._restore_limits(state)
+        used_up = self._explicit or length_of(state.dataloader) == self.position
+        if self.uneven and not used_up and not self._agreed & Flag.END_EPOCH:
+            engine._dataloader_iter = iter(())  # The next epoch starts this rank's data afresh, like the others'.
+        return True
+
+    def _restore_limits(self, state: State) -> None:
+        length, max_iters = self._limits
+        if self.trains and state.max_iters is None and max_iters is not None:
+            state.max_iters = max_iters
+            if length is None and self.position:
+                state.max_epochs = math.ceil(max_iters / self.position)
+        if self.trains and length is not None and state.epoch_length in (None, self.position):
+            state.epoch_length = length
+        if state.epoch_length == 0:
+            state.epoch_length = None
+
+    def _leave_epoch(self, engine: Engine) -> None:
+        stuck = self.trains and self.position == 0 and engine.state.max_iters is not None
+        done = Engine._is_done(engine.state)
+        flags = (Flag.FINISHED if done else Flag.UNFINISHED) | (Flag.TERMINATE if stuck else Flag.NONE)
+        result = self._agree(engine, "the end of an epoch", flags)
+        if result & Flag.FINISHED and result & Flag.UNFINISHED:
+            self._act(engine, result | Flag.TERMINATE)
+
+    def _learned(self) -> int:
+        return 0 if self.trains else self._steps + sum(owner.backwards for owner in self._owners)
+
+    def _agree(self, engine: Engine, label: str, flags: Flag = Flag.NONE) -> Flag:
+        """See Note [Stops are agreed]."""
+        self._run_deferred()
+        wishes, self._held = self._held | _take_stops(engine), Flag.NONE
+        result = self._vote(label, flags | wishes | self._wanted_votes(engine))
+        self._held = _take_stops(engine)  # A signal handler may have run during the vote.
+        self._requests = result
+        self._act(engine, result)
+        return result
+
+    def _hold(self, engine: Engine) -> None:
+        """Keep this rank's own wishes from the engine until the next vote."""
+        if self._team.size > 1:
+            self._held |= _take_stops(engine) & ~self._agreed
+            self._act(engine, self._agreed)
+
+    def _act(self, engine: Engine, flags: Flag) -> None:
+        self._agreed = flags & _STOPS
+        engine.should_terminate = "skip_completed" if flags & Flag.SKIP_COMPLETED else bool(flags & Flag.TERMINATE)
+        engine.should_terminate_single_epoch = (
+            "skip_epoch_completed" if flags & Flag.SKIP_EPOCH_COMPLETED else bool(flags & Flag.END_EPOCH)
+        )
+        engine.should_interrupt = bool(flags & Flag.INTERRUPT)
+
+    def _wanted_votes(self, engine: Engine) -> Flag:
+        if self._team.size == 1:
+            return Flag.NONE
+        handlers, data, wanted = engine._event_handlers, engine.state.dataloader, Flag.NONE
+        for event, flag in _OPTIONAL_VOTES.items():
+            # Schedulers are the usual handlers here, and they neither stop a run nor read a weight.
+            if any(not isinstance(handler, BaseParamScheduler) for handler, _, _ in handlers.get(event, ())):
+                wanted |= flag
+        # Ignite restarts data that ends early, so only these kinds can really run out inside an epoch.
+        size = self._data[self._team.rank].size
+        may_run_out = not size or engine.state.epoch_length is None or isinstance(data, Iterator)
+        if self.trains and may_run_out and data is not None or handlers.get(Events.DATALOADER_STOP_ITERATION):
+            wanted |= Flag.AT_FETCH
+        return wanted
+
+    def _vote(self, label: str, flags: Flag) -> Flag:
+        self._run_deferred()
+        return Flag(self._team.vote(label, int(flags), self._timeout))
+
+    def _run_deferred(self) -> None:
+        while self.before_vote:
+            self.before_vote.pop(0)()
+
+
+def length_of(data: Iterable[Any] | None) -> int | None:
+    try:
+        return len(data)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def _take_stops(engine: Engine) -> Flag:
+    """The engine's stop flags, which are cleared."""
+    run, epoch, interrupt = engine.should_terminate, engine.should_terminate_single_epoch, engine.should_interrupt
+    flags = Flag.NONE
+    if run:
+        engine.should_terminate = False
+        flags |= Flag.TERMINATE | (Flag.SKIP_COMPLETED if run == "skip_completed" else Flag.NONE)
+    if epoch:
+        engine.should_terminate_single_epoch = False
+        flags |= Flag.END_EPOCH | (Flag.SKIP_EPOCH_COMPLETED if epoch == "skip_epoch_completed" else Flag.NONE)
+    if interrupt:
+        engine.should_interrupt = False
+        flags |= Flag.INTERRUPT
+    return flags
+
+
+def _team_of(owners: list[Any]) -> tuple[Team, float | None]:
+    if not owners:
+        return Team.of(None), None
+    if any(owner.team is not owners[0].team for owner in owners):
+        raise ValueError(
+            "The models joined on this engine are sharded over different process groups. Give them the same "
+            "process_group, or run them in separate engines."
+        )
+    return owners[0].team, min((owner.timeout for owner in owners if owner.timeout is not None), default=None)

@@ -1,0 +1,246 @@
+"""The handler that turns a trainer's losses into steps."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from ignite.engine import Engine, EventEnum, Events, State
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._handlers.engine import joined
+from ignite_zero._handlers.join import ZeroJoin
+from ignite_zero._handlers.pace import Pace
+from ignite_zero._optim.optimizer import ZeroOptimizer
+
+
+class ZeroEvents(EventEnum):
+    """Events that ``ZeroUpdate`` fires on every rank, before the iteration's ``ITERATION_COMPLETED`` handlers.
+
+    A filter such as ``every=`` counts the event itself: ``STEP_COMPLETED(every=10)`` is every tenth step.
+
+    Examples:
+        .. code-block:: python
+
+            trainer.add_event_handler(ZeroEvents.STEP_COMPLETED, lambda: scheduler.step())
+    """
+
+    BACKWARD_COMPLETED = "zero_backward_completed"
+    """After each micro-batch's backward. Counted by ``state.iteration``."""
+    STEP_COMPLETED = "zero_step_completed"
+    """After the weights were updated. Counted by ``state.zero_steps``."""
+    STEP_SKIPPED = "zero_step_skipped"
+    """Instead of ``STEP_COMPLETED`` when fp16 gradients overflowed. Counted by ``state.zero_skipped_steps``."""
+
+
+_COUNTERS = {
+    ZeroEvents.BACKWARD_COMPLETED: "iteration",
+    ZeroEvents.STEP_COMPLETED: "zero_steps",
+    ZeroEvents.STEP_SKIPPED: "zero_skipped_steps",
+}
+
+
+def _find_loss(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("loss", output)
+    if isinstance(output, list | tuple) and output and not hasattr(output, "loss"):
+        return output[0]
+    return getattr(output, "loss", output)
+
+
+class ZeroUpdate:
+    """Does backward, accumulation and step for a trainer whose process function only returns the loss.
+
+    It acts before every ``ITERATION_COMPLETED`` handler and leaves ``state.output`` detached. A step uses the mean
+    loss of a window of ``accumulation_steps`` iterations. Windows are counted from the start of the epoch, and the end
+    of an epoch or of the run closes a short one. Gradients stay readable until the next window starts. It includes
+    ``ZeroJoin``.
+
+    For several optimizers, attach one each. Every distinct loss is then backpropagated once, before any of them steps.
+
+    Args:
+        optimizer: a ``ZeroOptimizer``. Its ``max_grad_norm`` setting clips.
+        accumulation_steps: iterations in a window.
+        output_transform: takes the loss from the output. By default it is the output itself, its first item, or its
+            ``"loss"`` key or attribute.
+
+    Examples:
+        .. code-block:: python
+
+            trainer = Engine(lambda engine, batch: loss_fn(model(batch[0]), batch[1]))
+            ZeroUpdate(optimizer, accumulation_steps=4).attach(trainer)
+    """
+
+    def __init__(
+        self,
+        optimizer: ZeroOptimizer,
+        accumulation_steps: int = 1,
+        output_transform: Callable[[Any], Tensor] = _find_loss,
+    ) -> None:
+        if not isinstance(optimizer, ZeroOptimizer):
+            raise TypeError(
+                f"ZeroUpdate needs a ZeroOptimizer, and got {type(optimizer).__name__}. "
+                "Wrap yours first: ZeroOptimizer(model, optimizer)."
+            )
+        whole = isinstance(accumulation_steps, numbers.Integral) and not isinstance(accumulation_steps, bool)
+        if not whole or accumulation_steps < 1:
+            raise ValueError(
+                f"accumulation_steps={accumulation_steps!r} is not allowed. Give a whole number of at least 1."
+            )
+        if not callable(output_transform):
+            raise TypeError(
+                f"output_transform={output_transform!r} is not allowed. Give a function from the output to the loss."
+            )
+        self.optimizer = optimizer
+        self.accumulation_steps = int(accumulation_steps)
+        self.output_transform = output_transform
+
+    def attach(self, trainer: Engine) -> None:
+        """Attach to ``trainer`` on every rank, and register ``ZeroEvents`` on it."""
+        engine = joined(trainer)
+        if engine.zero_updates is None:
+            engine.register_events(*ZeroEvents, event_to_attr=_COUNTERS)
+            engine.zero_updates = _Windows(self.accumulation_steps)
+            engine.zero_updates.load_state_dict(engine.state, {})
+        assert isinstance(engine.zero_updates, _Windows)
+        engine.zero_updates.add(self)
+        engine.zero_pace.trains = True
+        ZeroJoin(self.optimizer._model).attach(engine)
+
+    def _loss(self, output: Any) -> Tensor:
+        loss = self.output_transform(output)
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"ZeroUpdate needs the loss as a tensor, and found {type(loss).__name__}. Return it from the process "
+                "function without .item(): alone, as the first item or under the key 'loss'. Or pass output_transform. "
+                "A trainer that steps by itself, as create_supervised_trainer's does, needs ZeroJoin instead."
+            )
+        if loss.numel() != 1:
+            raise ValueError(
+                f"ZeroUpdate needs one number as the loss, and found a tensor of shape {tuple(loss.shape)}. "
+                "Reduce it, as with .mean(), or pass an output_transform that picks the loss."
+            )
+        if not loss.requires_grad:
+            raise ValueError(
+                "ZeroUpdate found a loss that needs no gradient. Return it without .detach(), compute it outside "
+                "torch.no_grad(), and leave some parameter unfrozen."
+            )
+        return loss
+
+
+class _Windows:
+    """The accumulation windows of one trainer. All ranks hold the same counts, since they run the same iterations."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.updates: list[ZeroUpdate] = []
+        self.planned = self.done = 0
+
+    def add(self, update: ZeroUpdate) -> None:
+        if any(each.optimizer is update.optimizer for each in self.updates):
+            raise ValueError("This trainer already has a ZeroUpdate for this optimizer. Attach it once.")
+        if update.accumulation_steps != self.size:
+            raise ValueError(
+                f"accumulation_steps={update.accumulation_steps} differs from the {self.size} of this trainer's other "
+                "ZeroUpdate. Give them the same, or write the step by hand and attach ZeroJoin."
+            )
+        self.updates.append(update)
+
+    def before(self, engine: Engine, event: Any, pace: Pace) -> None:
+        if event is Events.ITERATION_STARTED and not self.done:
+            self._open(engine.state, pace.position - 1)
+        elif event is Events.ITERATION_COMPLETED:
+            self._backward(engine)
+            if self.done == self.planned:
+                self._step(engine)
+        elif event in (Events.EPOCH_COMPLETED, Events.TERMINATE_SINGLE_EPOCH, Events.TERMINATE) and self.done:
+            self._step(engine)
+        elif event is Events.STARTED:
+            self.abandon()
+            if engine.state.iteration == 0:
+                self.load_state_dict(engine.state, {})
+
+    def abandon(self) -> None:
+        self._set_done(0)
+
+    def state_dict(self, state: Any) -> dict[str, Any]:
+        return {"steps": state.zero_steps, "skipped_steps": state.zero_skipped_steps}
+
+    def load_state_dict(self, state: Any, saved: Mapping[str, Any]) -> None:
+        """A checkpoint from a trainer without ``ZeroUpdate`` has no counts, so they are worked out."""
+        epochs, rest = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
+        steps = epochs * math.ceil((state.epoch_length or 0) / self.size) + rest // self.size
+        state.zero_steps, state.zero_skipped_steps = saved.get("steps", steps), saved.get("skipped_steps", 0)
+
+    def _open(self, state: State, position: int) -> None:
+        # The ranks have voted since the last step, so whoever wanted to read its gradients has been served.
+        for update in self.updates:
+            update.optimizer.zero_grad()
+        # After a resume inside a window, a shorter one brings the later ones back into line.
+        self.planned = self.size - position % self.size
+        if state.epoch_length is not None and position < state.epoch_length:
+            self.planned = min(self.planned, state.epoch_length - position)
+        if state.max_iters is not None and state.iteration <= state.max_iters:
+            self.planned = min(self.planned, state.max_iters - state.iteration + 1)
+
+    def _backward(self, engine: Engine) -> None:
+        losses: dict[int, tuple[ZeroOptimizer, Tensor]] = {}
+        for update in self.updates:
+            loss = update._loss(engine.state.output)
+            losses.setdefault(id(loss), (update.optimizer, loss))
+        with contextlib.ExitStack() as stack:
+            if self.done + 1 < self.planned:
+                for update in self.updates:
+                    stack.enter_context(update.optimizer.no_sync())
+            for optimizer, loss in losses.values():
+                optimizer.backward(loss if self.planned == 1 else loss / self.planned)
+        self._set_done(self.done + 1)
+        engine.state.output = _detached(engine.state.output)
+        engine.fire_event(ZeroEvents.BACKWARD_COMPLETED)
+
+    def _step(self, engine: Engine) -> None:
+        optimizers = [update.optimizer for update in self.updates]
+        if self.done != self.planned:
+            # The window ended without notice, so its losses were divided by too much.
+            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+            for parameter in (parameter for group in groups for parameter in group["params"]):
+                if parameter.grad is not None:
+                    parameter.grad.mul_(self.planned / self.done)
+        for optimizer in optimizers:
+            optimizer.step()
+        self._set_done(0)
+        event = ZeroEvents.STEP_SKIPPED if any(each._skipped for each in optimizers) else ZeroEvents.STEP_COMPLETED
+        setattr(engine.state, _COUNTERS[event], getattr(engine.state, _COUNTERS[event]) + 1)
+        engine.fire_event(event)
+
+    def _set_done(self, done: int) -> None:
+        self.done = done
+        for update in self.updates:
+            update.optimizer._window_open = done > 0
+
+
+def _detached(output: Any) -> Any:
+    """The same structure without the graph. Containers are copied, since the user may still hold them."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach() if value.requires_grad else value
+        if isinstance(value, MutableMapping):
+            result = copy.copy(value)
+            for key, item in value.items():
+                result[key] = _detached(item)
+            return result
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            record = copy.copy(value)
+            for field in dataclasses.fields(value):
+                object.__setattr__(record, field.name, _detached(getattr(value, field.name, None)))
+            return record
+        return value
+
+    return _torch.tree_map(leaf, output)
