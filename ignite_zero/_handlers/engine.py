@@ -44,8 +44,11 @@ class JoinedEngine(Engine):
             with self.zero_pace.watching():
                 return super().run(data, max_epochs, max_iters, epoch_length)
         except BaseException:
-            if self.zero_updates:
-                self.zero_updates.abandon()
+            loop: Any = self._internal_run_generator
+            if loop is None or loop.gi_frame is None:
+                self._internal_run_generator = None  # Ignite would go back into the dead loop, and run nothing.
+                if self.zero_updates:
+                    self.zero_updates.abandon()
             raise
 
     def _get_data_length(self, data: Iterable[Any]) -> int | None:
@@ -84,7 +87,7 @@ def joined(engine: Engine) -> JoinedEngine:
     if not isinstance(engine, JoinedEngine):
         engine.__class__ = _subclass(type(engine))
         assert isinstance(engine, JoinedEngine)
-        engine.zero_pace = Pace(trains=_is_stock_trainer(engine))
+        engine.zero_pace = Pace(trains=is_stock_trainer(engine))
     return engine
 
 
@@ -94,5 +97,5 @@ def _subclass(cls: type) -> type:
     return type(cls.__name__, (JoinedEngine,) if cls is Engine else (cls, JoinedEngine), {"__module__": cls.__module__})
 
 
-def _is_stock_trainer(engine: Engine) -> bool:
+def is_stock_trainer(engine: Engine) -> bool:
     return getattr(engine._process_function, "__qualname__", "").startswith("supervised_training_step")

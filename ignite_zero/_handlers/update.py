@@ -14,7 +14,7 @@ from ignite.engine import Engine, EventEnum, Events, State
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._handlers.engine import joined
+from ignite_zero._handlers.engine import is_stock_trainer, joined
 from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.pace import Pace
 from ignite_zero._optim.optimizer import ZeroOptimizer
@@ -104,6 +104,8 @@ class ZeroUpdate:
     def attach(self, trainer: Engine) -> None:
         """Attach to ``trainer`` on every rank, and register ``ZeroEvents`` on it."""
         engine = joined(trainer)
+        if is_stock_trainer(engine):
+            raise TypeError("A trainer from create_supervised_trainer steps by itself, so it needs ZeroJoin instead.")
         if engine.zero_updates is None:
             engine.register_events(*ZeroEvents, event_to_attr=_COUNTERS)
             engine.zero_updates = _Windows(self.accumulation_steps)
@@ -118,8 +120,7 @@ class ZeroUpdate:
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"ZeroUpdate needs the loss as a tensor, and found {type(loss).__name__}. Return it from the process "
-                "function without .item(): alone, as the first item or under the key 'loss'. Or pass output_transform. "
-                "A trainer that steps by itself, as create_supervised_trainer's does, needs ZeroJoin instead."
+                "function without .item(): alone, as the first item or under the key 'loss'. Or pass output_transform."
             )
         if loss.numel() != 1:
             raise ValueError(
