@@ -1,0 +1,90 @@
+"""A rank holds a flat range of a tensor, and ``torch.distributed.checkpoint`` stores boxes. This converts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ignite_zero._model.parts import Part, Stored
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The range in order: the end of one row, whole rows, and the beginning of another."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = math.prod(shape[1:])
+    first_whole, last_whole = -(-start // row), stop // row
+    head_stop = min(stop, first_whole * row)
+    yield from _within_row(shape, start // row, start, head_stop)
+    if first_whole < last_whole:
+        yield Box((first_whole, *[0] * len(shape[1:])), (last_whole - first_whole, *shape[1:]))
+    yield from _within_row(shape, last_whole, max(head_stop, last_whole * row), stop)
+
+
+def _within_row(shape: Sequence[int], index: int, start: int, stop: int) -> Iterator[Box]:
+    base = index * math.prod(shape[1:])
+    for box in _boxes(shape[1:], start - base, stop - base):
+        yield Box((index, *box.offsets), (1, *box.sizes))
+
+
+def cut(part: Part) -> Iterator[tuple[Box, Tensor]]:
+    """The part as boxes, with their values. Nothing is copied."""
+    if part.start >= part.stop:
+        return
+    flat, position = part.read().detach().contiguous(), 0
+    back = [part.order.index(dimension) for dimension in range(len(part.shape))]
+    for box in _boxes([part.shape[dimension] for dimension in part.order], part.start, part.stop):
+        count = math.prod(box.sizes)
+        values = _alone(flat[position : position + count]).view(box.sizes).permute(back)
+        yield Box(tuple(box.offsets[dimension] for dimension in back), tuple(values.shape)), values
+        position += count
+
+
+def _alone(view: Tensor) -> Tensor:
+    """The same memory as a storage of its own, since ``torch.save`` writes all of a view's storage."""
+    start = int(view.storage_offset()) * view.itemsize
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    return torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, 0, view.shape, (1,))
+
+
+def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Callable[[], Tensor]]]) -> Stored:
+    """One tensor from boxes, each of which is opened only when a read touches its rows."""
+    row = math.prod(shape[1:])
+
+    def read(start: int, stop: int) -> Tensor:
+        if start >= stop:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        if not shape:
+            return _flat(boxes[0][1](), 0, 1)
+        low, high = start // row, -(-stop // row)
+        slab = torch.empty((high - low, *shape[1:]), dtype=dtype, device="cpu")
+        for box, opened in boxes:
+            top, width = box.offsets[0], math.prod(box.sizes[1:])
+            first, last = max(low, top), min(high, top + box.sizes[0])
+            if first >= last or not width:
+                continue
+            values = _flat(opened(), (first - top) * width, (last - top) * width)
+            if values.numel() == slab.numel():
+                slab = values
+                break
+            across = [slice(offset, offset + size) for offset, size in zip(box.offsets[1:], box.sizes[1:])]
+            slab[(slice(first - low, last - low), *across)] = values.view(last - first, *box.sizes[1:])
+        return slab.view(-1)[start - low * row : stop - low * row]
+
+    return Stored(shape, dtype, read)
+
+
+def _flat(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor.read(start, stop) if isinstance(tensor, Stored) else tensor.contiguous().view(-1)[start:stop]

@@ -1,0 +1,174 @@
+"""Taking the state out of live objects."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+from ignite_zero._checkpoint import fsdp, tree, unpickling
+from ignite_zero._checkpoint.ranks import Ranks, owners_in, unwrapped
+from ignite_zero._memory.tiers import HOST
+from ignite_zero._model.owner import owners_of
+from ignite_zero._model.parts import Part
+from ignite_zero._model.state import assemble, check_equal, local_state_dict
+from ignite_zero._optim.optimizer import ZeroOptimizer
+
+# Other objects' state may differ by rank, as a sampler's does. It is kept for each rank up to this many bytes.
+_OWN_STATE_LIMIT = 1 << 20
+
+
+class Collection:
+    """The state of some objects, from which a checkpoint of either format is made. All methods are collective."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = tree.rebuild(dict(objects), lambda _, obj: unwrapped(obj))
+        self._flat = dict(tree.leaves(self._objects))
+        check_equal(owners_in(self._objects), "the saving of a checkpoint")
+        self._states = {keys: _local_state(obj) for keys, obj in self._flat.items() if not _consolidates(obj)}
+
+    def unsound_weight(self) -> str | None:
+        """The name of a trainable weight of which this rank holds a NaN or an infinity."""
+        for keys, module in self._flat.items():
+            if isinstance(module, nn.Module) and keys in self._states:
+                trains = {name: each.requires_grad for name, each in module.named_parameters(remove_duplicate=False)}
+                for name, value in self._states[keys].items():
+                    if trains.get(name, isinstance(value, Part)) and not _is_finite(value):
+                        return tree.dotted((*keys, name))
+        return None
+
+    def own_states(self) -> dict[str, Any]:
+        """The small states that may differ by rank."""
+        found = {}
+        for keys, state in self._states.items():
+            obj, leaves = self._flat[keys], [leaf for _, leaf in tree.leaves(state)]
+            if isinstance(obj, nn.Module | torch.optim.Optimizer) or any(isinstance(each, Part) for each in leaves):
+                continue
+            size = sum(each.numel() * each.itemsize for each in leaves if isinstance(each, Tensor))
+            if isinstance(obj, DataLoader) or size <= _OWN_STATE_LIMIT:
+                found[tree.dotted(keys)] = portable(state)
+        return found
+
+    def extras(self) -> dict[str, Any]:
+        """What the objects' own formats have no place for: loss scalers, and a model's configuration for export."""
+        named = {tree.dotted(keys): obj for keys, obj in self._flat.items()}
+        scalers = {name: obj._extra_state() for name, obj in named.items() if isinstance(obj, ZeroOptimizer)}
+        configs = {name: _configuration(obj) for name, obj in named.items() if isinstance(obj, nn.Module)}
+        return {"scalers": scalers, "configs": {name: text for name, text in configs.items() if text}}
+
+    def in_parts(self, ranks: Ranks, saving: int) -> dict[str, Any]:
+        """The state with this rank's ``Part`` of each sharded tensor."""
+        states = dict(self._states)
+        for keys, obj in self._flat.items():
+            if isinstance(obj, ZeroOptimizer):
+                states[keys] = _plain(obj._local_state_dict())
+            elif keys not in states:
+                states[keys] = _consolidated(obj, ranks, saving)
+        return tree.rebuild(self._objects, lambda keys, _: states[keys])
+
+    @contextlib.contextmanager
+    def whole(self, ranks: Ranks, saving: int) -> Iterator[dict[str, Any]]:
+        """The whole state on the rank ``saving``. What the others get is of no use."""
+        states = dict(self._states)
+        optimizers = [obj for obj in self._flat.values() if isinstance(obj, ZeroOptimizer)]
+        try:
+            for keys, obj in self._flat.items():
+                if keys not in states:
+                    states[keys] = _consolidated(obj, ranks, saving)
+            for keys, obj in self._flat.items():
+                if any(obj is optimizer._model for optimizer in optimizers):  # It was consolidated with them.
+                    states[keys] = obj.state_dict() if ranks.team.rank == saving else {}
+            yield _assembled(tree.rebuild(self._objects, lambda keys, _: states[keys]), ranks, saving)
+        finally:
+            for optimizer in optimizers:
+                optimizer._forget_consolidated()
+
+
+def _consolidates(obj: Any) -> bool:
+    return hasattr(obj, "consolidate_state_dict")
+
+
+def _local_state(obj: Any) -> Any:
+    if isinstance(obj, nn.Module) and owners_of(obj):
+        return local_state_dict(obj)
+    if isinstance(obj, nn.Module) and fsdp.manages(obj):
+        return fsdp.as_parts(fsdp.model_state(obj))
+    # An FSDP2 optimizer gives its own state too. torch's get_state_dict would take a step with one that has none yet,
+    # and would key it in a way that no plain optimizer loads.
+    return fsdp.as_parts(_plain(obj.state_dict()))
+
+
+def _consolidated(obj: Any, ranks: Ranks, saving: int) -> Any:
+    to = ranks.team.ranks[saving]
+    if isinstance(obj, ZeroRedundancyOptimizer):  # It counts ranks within its own group.
+        to = torch.distributed.get_group_rank(obj.process_group, to)
+    obj.consolidate_state_dict(to=to)
+    return _plain(obj.state_dict()) if ranks.team.rank == saving else {}
+
+
+def _assembled(state: dict[str, Any], ranks: Ranks, saving: int) -> dict[str, Any]:
+    if not any(isinstance(leaf, Part) for _, leaf in tree.leaves(state)):
+        return state
+    limit = min((account.given[HOST] for account in ranks.accounts if account.given[HOST]), default=None)
+    return assemble(ranks.team, state, saving, ranks.timeout, limit=limit) or {}
+
+
+def _plain(state: Any) -> Any:
+    """Numpy's scalars creep into learning rates and scores, and ``weights_only=True`` refuses them."""
+    return tree.rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
+
+
+def portable(state: Any) -> Any:
+    """A copy that can be sent to another rank."""
+    return tree.rebuild(_plain(state), lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two results of ``portable`` are equal."""
+
+    def content(state: Any) -> list[Any]:
+        def comparable(leaf: Any) -> Any:
+            dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+            return repr(leaf.tolist()) if dense else pickle.dumps(leaf)
+
+        return [(keys, comparable(leaf)) for keys, leaf in tree.leaves(state)]
+
+    return content(first) == content(second)
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Part):
+        value = value.read() if value.start < value.stop else None
+    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != torch.strided:
+        return True
+    if not value.is_floating_point() or value.itemsize == 1 or not value.numel():
+        return True
+    return all(extreme.isfinite() for extreme in torch.aminmax(value.detach()))
+
+
+def _configuration(module: nn.Module) -> str | None:
+    """Models that load with ``from_pretrained`` describe themselves in JSON."""
+    try:
+        return str(module.config.to_json_string())  # type: ignore[union-attr, operator]
+    except Exception:  # A checkpoint must not fail for the sake of a convenience.
+        return None
+
+
+def why_not_loadable(checkpoint: Mapping[str, Any]) -> str | None:
+    """What ``weights_only=True`` will object to, found now instead of on the day when the checkpoint is needed."""
+    buffer = io.BytesIO()
+    torch.save(tree.rebuild(checkpoint, lambda _, leaf: None if isinstance(leaf, Tensor | Part) else leaf), buffer)
+    buffer.seek(0)
+    try:
+        unpickling.load(buffer, "cpu")
+    except pickle.UnpicklingError as error:
+        return unpickling.why_unsafe(error)
+    return None

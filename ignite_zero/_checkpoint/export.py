@@ -1,0 +1,113 @@
+"""Plain weight files, written a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_zero._checkpoint import archive, files, tree
+from ignite_zero._model.parts import Stored
+
+Progress = Callable[[int], object]
+
+_SAFETENSORS_TYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
+}
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def _dtype(tensor: Tensor, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted is not None and tensor.dtype.is_floating_point else tensor.dtype
+
+
+def _values(tensor: Tensor, wanted: torch.dtype | None) -> Tensor:
+    whole = tensor.whole() if isinstance(tensor, Stored) else tensor.detach()
+    return whole.to(_dtype(tensor, wanted)).resolve_conj().resolve_neg().contiguous()
+
+
+def write_safetensors(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+    """The safetensors library wants all tensors at once, so its format is written here. Tied names each get a copy."""
+    for name, value in state.items():
+        if not _is_plain(value) or _dtype(value, dtype) not in _SAFETENSORS_TYPES:
+            raise ValueError(f"safetensors cannot hold {name!r}, which is no plain tensor. Export to a .pt file.")
+    # The widest come first, which aligns every tensor without the gaps that the format forbids.
+    names = sorted(state, key=lambda name: -_dtype(state[name], dtype).itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name in names:
+        kind = _dtype(state[name], dtype)
+        stop = start + state[name].numel() * kind.itemsize
+        header[name] = {"dtype": _SAFETENSORS_TYPES[kind], "shape": state[name].shape, "data_offsets": (start, stop)}
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with files.replacing(path) as partial, files.Sink(partial) as sink:
+        sink.write(struct.pack("<Q", len(text)) + text)
+        for name in names:
+            values = _values(state[name], dtype)
+            sink.write(archive.bytes_of(values))
+            del values
+            progress(state[name].numel())
+
+
+def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+    """torch lays the file out around tensors that are never touched; then the values and checksums are filled in."""
+    sources: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def untouched(keys: tree.Keys, leaf: Any) -> Any:
+        if not _is_plain(leaf):
+            return leaf
+        if id(leaf) in sources:
+            progress(leaf.numel())
+        else:
+            sources[id(leaf)] = leaf, torch.empty(leaf.shape, dtype=_dtype(leaf, dtype), device="cpu")
+        return sources[id(leaf)][1]
+
+    skeleton = tree.rebuild(state, untouched)
+    with files.replacing(path) as partial:
+        with open(partial, "wb") as file, files.with_crcs(), torch.serialization.skip_data():
+            torch.save(skeleton, file)
+        with open(partial, "r+b") as file:
+            records = list(_records(file))
+            if len(records) != len(sources):
+                raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
+            for (start, checksum_places), (source, _) in zip(records, sources.values()):
+                _fill(file, start, checksum_places, _values(source, dtype))
+                progress(source.numel())
+        files.sync(partial)
+
+
+def _records(file: Any) -> Iterator[tuple[int, list[int]]]:
+    """For each tensor in turn, where its values start and where its checksum is kept."""
+    with zipfile.ZipFile(file) as zipped:
+        entry = zipped.start_dir
+        for info in zipped.infolist():
+            if archive.holds_tensor(info):
+                start = archive.data_start(file, info)
+                in_header, in_trailer = info.header_offset + 14, start + info.file_size + 4
+                yield start, [entry + 16, in_trailer if info.flag_bits & 8 else in_header]
+            file.seek(entry + 28)
+            entry += 46 + sum(struct.unpack("<HHH", file.read(6)))
+
+
+def _fill(file: Any, start: int, checksum_places: list[int], values: Tensor) -> None:
+    file.seek(start)
+    file.write(archive.bytes_of(values))
+    checksum = struct.pack("<I", zlib.crc32(archive.bytes_of(values)))
+    for place in checksum_places:
+        file.seek(place)
+        file.write(checksum)

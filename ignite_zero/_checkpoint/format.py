@@ -1,0 +1,97 @@
+"""What both formats have in common: the version, the reserved key, and how a checkpoint looks once it is open."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+KEY = "__ignite_zero__"
+MANIFEST = "manifest.json"
+STRUCTURE = "structure.pt"
+METADATA = ".metadata"
+_BLOCK = 1 << 20
+
+
+class DamagedCheckpoint(ValueError):
+    """The files are not as they were written. ``resume`` passes over these, and over no other error."""
+
+
+def damaged(path: Path, reason: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"{path} is damaged: {reason}. Use an earlier checkpoint, or copy this one again.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checksum:
+    """The CRC-32 that a range of a file must have."""
+
+    file: Path
+    start: int
+    length: int
+    crc: int
+    content: str
+
+    def verify(self) -> None:
+        crc, left, block = 0, self.length, memoryview(bytearray(min(_BLOCK, self.length)))
+        with open(self.file, "rb", buffering=0) as file:
+            file.seek(self.start)
+            while left and (count := file.readinto(block[:left])):
+                crc, left = zlib.crc32(block[:count], crc), left - count
+        if left or crc != self.crc:
+            raise damaged(self.file, f"the checksum of {self.content} is wrong")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A checkpoint whose structure has been read and checked. Its large tensors are ``Stored``.
+
+    Args:
+        extras: what was under the reserved key; empty if something else wrote the checkpoint.
+        checksums: those still to verify before the tensors can be trusted.
+        has_checksums: whether the checkpoint carries any.
+    """
+
+    state: Any
+    extras: Mapping[str, Any]
+    checksums: list[Checksum]
+    has_checksums: bool = True
+
+    def verify(self, rank: int = 0, size: int = 1) -> None:
+        """Verify one rank's share of the checksums; by default all."""
+        for checksum in sorted(self.checksums, key=lambda each: each.length)[rank::size]:
+            checksum.verify()
+
+
+def with_extras(state: Mapping[str, Any], extras: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A lone object's state gets no further key, so that it still loads strictly: the extras ride in ``_metadata``."""
+    if extras.get("lone") is None:
+        return {**state, KEY: extras}
+    marked: Any = OrderedDict(state)
+    marked._metadata = OrderedDict(getattr(state, "_metadata", None) or {}, **{KEY: extras})
+    return marked
+
+
+def split_extras(state: Any, source: object) -> tuple[Any, Mapping[str, Any]]:
+    """The reverse of ``with_extras``. It refuses a newer format."""
+    metadata = getattr(state, "_metadata", None) or {}
+    if isinstance(state, Mapping) and KEY in state:
+        extras, state = state[KEY], {key: value for key, value in state.items() if key != KEY}
+    elif KEY in metadata:
+        extras, state = metadata[KEY], OrderedDict(state)
+        state._metadata = OrderedDict((key, value) for key, value in metadata.items() if key != KEY)
+    else:
+        return state, {}
+    check_version(extras.get("version") if isinstance(extras, Mapping) else None, source)
+    return state, extras
+
+
+def check_version(version: object, source: object) -> None:
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise ValueError(
+            f"{source} has format version {version!r}, and this release of ignite_zero reads up to version {VERSION}. "
+            "Load it with a newer release."
+        )

@@ -1,0 +1,141 @@
+"""The ``.metadata`` file of ``torch.distributed.checkpoint``: a pickle, which is read here without running its code."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ignite_zero import _torch
+from ignite_zero._checkpoint.boxes import Box
+from ignite_zero._checkpoint.format import damaged
+from ignite_zero._checkpoint.tree import Keys
+
+_PACKAGE = "torch.distributed.checkpoint"
+_KNOWN = {
+    f"{_PACKAGE}.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+    ),
+    f"{_PACKAGE}.filesystem": ("_StorageInfo",),
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "pathlib": ("Path", "PosixPath", "WindowsPath"),
+    "pathlib._local": ("Path", "PosixPath", "WindowsPath"),
+}
+
+
+class Span(NamedTuple):
+    """Where one ``torch.save`` archive lies."""
+
+    file: str
+    offset: int
+    length: int
+
+
+@dataclasses.dataclass
+class Entry:
+    """A tensor and its boxes, or else (with no dtype and no box) any other value."""
+
+    keys: Keys
+    dtype: torch.dtype | None
+    shape: tuple[int, ...]
+    spans: list[tuple[Box | None, Span]]
+
+    @property
+    def complete(self) -> bool:
+        if self.dtype is None:
+            return len(self.spans) == 1
+        return sum(math.prod(box.sizes) for box, _ in self.spans if box) == math.prod(self.shape)
+
+
+def dumps(entries: dict[str, Entry]) -> bytes:
+    from torch.distributed.checkpoint import metadata as dcp  # Slow to import, and only writers need it.
+
+    contents: dict[str, Any] = {}
+    places = {}
+    for name, entry in entries.items():
+        chunks = []
+        for index, (box, span) in enumerate(entry.spans):
+            places[dcp.MetadataIndex(name, box.offsets if box else None, index)] = _torch.storage_info(*span)
+            if box:
+                chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+        if entry.dtype is None:
+            contents[name] = dcp.BytesStorageMetadata()
+        else:
+            properties = dcp.TensorProperties(entry.dtype)
+            contents[name] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
+    paths = {name: entry.keys for name, entry in entries.items()}
+    return pickle.dumps(dcp.Metadata(contents, paths, places, dcp.StorageMeta(), "1.0.0"))
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Unpickler(pickle.Unpickler):
+    """Imports nothing and calls nothing of the file's choice: each known name gives a class that only records."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if name not in _KNOWN.get(module, ()):
+            raise _Refused(f"it refers to {module}.{name}, and loading that could run code")
+
+        class Record:
+            def __init__(self, *arguments: Any) -> None:
+                self.arguments = arguments
+
+            def __setstate__(self, state: Any) -> None:
+                self.state = state
+
+        return Record
+
+
+def load(path: Path) -> dict[str, Entry]:
+    with open(path, "rb") as file:
+        try:
+            entries = _entries(_Unpickler(file).load().state)
+        except _Refused as error:
+            raise ValueError(f"{path} is refused: {error}. Save with torch's default planner and writer.") from None
+        except Exception as error:
+            raise damaged(path, f"it cannot be read ({error!r})") from None
+    for name, entry in entries.items():
+        if not entry.complete:
+            raise damaged(path, f"parts of {name!r} are missing")
+    return entries
+
+
+def _entries(metadata: dict[str, Any]) -> dict[str, Entry]:
+    places = {}
+    for index, info in metadata["storage_data"].items():
+        offset = index.state.get("offset")
+        places[index.state["fqn"], offset and _size(offset)] = _span(info.state)
+    entries = {}
+    for name, record in metadata["state_dict_metadata"].items():
+        keys = tuple((metadata.get("planner_data") or {}).get(name, (name,)))
+        content = getattr(record, "state", None)
+        if not content:
+            entries[name] = Entry(keys, None, (), [(None, places[name, None])])
+            continue
+        boxes = [Box(_size(chunk.state["offsets"]), _size(chunk.state["sizes"])) for chunk in content["chunks"]]
+        spans: list[Any] = [(box, places[name, box.offsets]) for box in boxes if math.prod(box.sizes)]
+        entries[name] = Entry(keys, content["properties"].state[0], _size(content["size"]), spans)
+    return entries
+
+
+def _size(record: Any) -> tuple[int, ...]:
+    return tuple(int(length) for length in record.arguments[0])
+
+
+def _span(info: dict[str, Any]) -> Span:
+    if info.get("transform_descriptors"):
+        raise _Refused(f"its data went through {info['transform_descriptors']}, which cannot be undone here")
+    file = Path(info["relative_path"])
+    if file.is_absolute() or ".." in file.parts:
+        raise _Refused(f"it points at {file}, outside its own folder")
+    return Span(str(file), int(info["offset"]), int(info["length"]))

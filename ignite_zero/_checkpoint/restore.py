@@ -1,0 +1,176 @@
+"""Putting saved state into live objects, so that each rank reads no more of it than it keeps."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+from ignite_zero._checkpoint import fsdp, tree
+from ignite_zero._checkpoint.format import Opened
+from ignite_zero._checkpoint.ranks import unwrapped
+from ignite_zero._optim.optimizer import ZeroOptimizer
+
+CHECKPOINTER = "checkpointer"
+
+
+def match(objects: Mapping[str, Any], opened: Opened, source: object) -> list[tuple[str, Any, Any]]:
+    """For each object its saved name and state: models first, then optimizers. Nothing is changed yet."""
+    saved, lone = opened.state, opened.extras.get("lone")
+    wanted = [key for key in objects if key != CHECKPOINTER]
+    keyed = isinstance(saved, Mapping) and ("lone" in opened.extras or all(key in saved for key in wanted))
+    if lone is not None or (len(wanted) == 1 and not keyed):
+        # A lone object is stored without its key, so it loads under any name.
+        saved = _keyed(saved, wanted[0] if len(wanted) == 1 else str(lone))
+    found = []
+    for keys, obj in tree.leaves(objects):
+        name = tree.dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
+        found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
+    return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not _is_optimizer(each[1])))
+
+
+def _keyed(state: Any, name: str) -> dict[str, Any]:
+    if not (isinstance(state, Mapping) and CHECKPOINTER in state):
+        return {name: state}
+    rest = tree.rebuild(state, lambda _, leaf: leaf)
+    return {CHECKPOINTER: rest.pop(CHECKPOINTER), name: rest}
+
+
+def _look_up(saved: Any, keys: tree.Keys, source: object) -> Any:
+    for key in keys:
+        try:
+            saved = saved[key]
+        except (LookupError, TypeError):
+            present = ", ".join(map(repr, list(saved)[:10])) if isinstance(saved, Mapping) else "no keys there"
+            raise ValueError(
+                f"{source} has nothing under {tree.dotted(keys)!r}: it has {present}. Nothing was loaded. "
+                "Use the keys with which it was saved, or leave this object out."
+            ) from None
+    return saved
+
+
+def for_rank(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], rank: int, size: int) -> list[Any]:
+    """The same, with this rank's own state for the objects whose state differed by rank."""
+    everyone = extras.get("ranks") or [{"objects": {}}]
+    if len(everyone) == size:
+        return [(name, obj, everyone[rank]["objects"].get(name, state)) for name, obj, state in matched]
+    differed = {name for each in everyone for name in each["objects"]}
+    result = []
+    for name, obj, state in matched:
+        is_loader = isinstance(obj, DataLoader)
+        if name in differed or (is_loader and "ranks" in extras):
+            outcome = "it is left as it is" if is_loader else "every rank gets the state of the rank that saved"
+            warnings.warn(
+                f"{name!r} was saved for each rank at world size {len(everyone)}, which cannot carry over to "
+                f"world size {size}: {outcome}.",
+                stacklevel=2,
+            )
+            if is_loader:
+                continue
+        result.append((name, obj, state))
+    return result
+
+
+def load(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """``options`` go to each module's ``load_state_dict``."""
+    modules = [obj for _, obj, _ in matched if isinstance(obj, nn.Module)]
+    for name, obj, state in matched:
+        if isinstance(obj, nn.Module):
+            _load_module(obj, state, options)
+        elif _is_optimizer(obj) and isinstance(state, Mapping) and "param_groups" in state:
+            _load_optimizer(obj, _by_index(obj, state, modules))
+            if isinstance(obj, ZeroOptimizer) and extras.get("scalers", {}).get(name):
+                obj._load_extra_state(extras["scalers"][name])
+        else:
+            obj.load_state_dict(tree.read_whole(state))
+
+
+def _is_optimizer(obj: Any) -> bool:
+    return isinstance(obj, torch.optim.Optimizer)
+
+
+def bare_name(name: str) -> str:
+    """A key without what ``torch.compile`` adds."""
+    return re.sub(r"(^|(?<=\.))(_orig_mod(\.|$))+", "", name)
+
+
+def _load_module(module: nn.Module, saved: Any, options: Mapping[str, Any]) -> None:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"A module loads a state dict, and the checkpoint has a {type(saved).__name__} there.")
+    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+    known = {bare_name(name): name for name in (*parameters, *dict(module.named_buffers(remove_duplicate=False)))}
+    from_ddp = all(bare_name(name).startswith("module.") and bare_name(name) not in known for name in saved)
+    from_ddp &= any(bare_name(name).removeprefix("module.") in known for name in saved)
+
+    def renamed(name: str) -> str:
+        name = re.sub(r"^module(\.|$)", "", bare_name(name)) if from_ddp else bare_name(name)
+        return known.get(name, name)
+
+    if fsdp.manages(module):
+        fsdp.load_model(module, {bare_name(renamed(name)): value for name, value in saved.items()}, **options)
+        return
+    # Parameters are copied into, one at a time. Anything else may be kept as it is given, so it has to be real.
+    copied = () if options.get("assign") else parameters
+    state: Any = OrderedDict((renamed(name), value) for name, value in saved.items())
+    state.update({name: tree.read_whole(value) for name, value in state.items() if name not in copied})
+    if hasattr(saved, "_metadata"):
+        state._metadata = OrderedDict((renamed(name), dict(value)) for name, value in saved._metadata.items())
+    module.load_state_dict(state, **options)
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _by_index(optimizer: Any, saved: Mapping[str, Any], modules: list[nn.Module]) -> dict[str, Any]:
+    """Torch's distributed tools key the state by an index turned into text, or by the parameter's name."""
+    ids = [each for group in saved["param_groups"] for each in group["params"]]
+    states = {str(key): value for key, value in saved.get("state", {}).items()}
+    if not any(isinstance(each, str) for each in ids):
+        numbered = {str(each): each for each in ids}
+        return {**saved, "state": {numbered.get(str(key), key): states[str(key)] for key in saved.get("state", ())}}
+    modules = [*modules, *([optimizer._model] if isinstance(optimizer, ZeroOptimizer) else [])]
+    names = {id(each): bare_name(name) for module in modules for name, each in module.named_parameters()}
+    groups = [dict(group) for group in saved["param_groups"]]
+    for group, live in zip(groups, optimizer.param_groups):
+        ordered = [names.get(id(each)) for each in live["params"]]
+        group["params"] = ordered if set(ordered) == set(group["params"]) else group["params"]
+    index = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
+    groups = [{**group, "params": [index[name] for name in group["params"]]} for group in groups]
+    return {**saved, "param_groups": groups, "state": {index.get(key, key): value for key, value in states.items()}}
+
+
+def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
+    if isinstance(optimizer, ZeroOptimizer):
+        optimizer.load_state_dict({**saved, "param_groups": tree.read_whole(saved["param_groups"])})
+        return
+    ids = [each for group in saved["param_groups"] for each in group["params"]]
+    parameters = dict(zip(ids, _parameters(optimizer)))
+    local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
+    mine = set(map(id, _parameters(local)))
+    state = {
+        key: _placed(values, parameters.get(key))
+        for key, values in saved["state"].items()
+        if key not in parameters or id(parameters[key]) in mine
+    }
+    optimizer.load_state_dict({**tree.read_whole({**saved, "state": None}), "state": state})
+
+
+def _placed(values: Any, parameter: Any) -> Any:
+    """Fused optimizers go wrong unless state is laid out in memory like its parameter."""
+
+    def place(_: tree.Keys, leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) and parameter is not None and leaf.dim() and leaf.shape == parameter.shape):
+            return tree.read_whole(leaf)
+        if fsdp.is_dtensor(parameter) or parameter.is_contiguous():
+            return fsdp.spread_like(parameter, leaf)
+        return torch.empty_like(parameter, dtype=leaf.dtype).copy_(leaf)
+
+    return tree.rebuild(values, place)

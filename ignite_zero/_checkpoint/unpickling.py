@@ -1,0 +1,66 @@
+"""``torch.load(weights_only=True)``, which also reads numpy's numbers, since plain runs so often save some.
+
+numpy's own constructors can be made to build arrays of objects, so the file only gets to call stand-ins for them.
+"""
+
+from __future__ import annotations
+
+import pickle
+import re
+from typing import Any
+
+import numpy
+import torch
+
+from ignite_zero._checkpoint import tree
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        if not re.fullmatch(r"[biufc]\d+", code):
+            raise pickle.UnpicklingError(f"GLOBAL numpy.dtype({code!r})")
+        self.value = numpy.dtype(code)
+
+    def __setstate__(self, state: Any) -> None:
+        self.value = self.value.newbyteorder(state[1])
+
+
+class _Array:
+    def __init__(self, *_: Any) -> None:
+        self.value: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        _, shape, dtype, fortran, data = state
+        self.value = numpy.frombuffer(data, dtype.value).reshape(shape, order="F" if fortran else "C").copy()
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> Any:
+    return numpy.frombuffer(data, dtype.value)[0]
+
+
+def _no_bytes() -> bytes:
+    return b""
+
+
+_STAND_INS: list[Any] = [(_Dtype, "numpy.dtype"), (_Array, "numpy.ndarray"), (_no_bytes, "builtins.bytes")]
+for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+    _STAND_INS += [(_Array, f"{_module}._reconstruct"), (_scalar, f"{_module}.scalar")]
+
+
+def load(file: Any, device: str) -> Any:
+    if numpy.dtype in torch.serialization.get_safe_globals():  # The user has allowed the real ones.
+        return torch.load(file, map_location=device, weights_only=True)
+    with torch.serialization.safe_globals(_STAND_INS):
+        state = torch.load(file, map_location=device, weights_only=True)
+    return tree.rebuild(state, lambda _, leaf: leaf.value if isinstance(leaf, _Array | _Dtype) else leaf)
+
+
+def why_unsafe(error: pickle.UnpicklingError) -> str:
+    """The cause and the cure, without torch's advice to turn the protection off."""
+    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    if found is None:
+        return "It needs more than torch.load(weights_only=True) reads. Save plain values, with the default protocol."
+    return (
+        f"It holds a {found[1] or found[2]}. Keep state to tensors and plain values, or, if you trust it, "
+        "allow that class with torch.serialization.add_safe_globals."
+    )

@@ -1,0 +1,88 @@
+"""``ignite-zero inspect``: what a checkpoint holds, and whether it is whole."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from ignite_zero._checkpoint import files, tree
+from ignite_zero._checkpoint.format import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, Opened
+from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._config import format_bytes
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "list what a checkpoint holds, and verify its checksums"
+    parser = subparsers.add_parser("inspect", help=summary, description=f"{summary.capitalize()}.")
+    parser.add_argument("checkpoint", type=Path, help="a .pt file, a sharded checkpoint, or a folder of either")
+    parser.add_argument("--brief", action="store_true", help="leave out the list of tensors")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    path = args.checkpoint.expanduser()
+    is_one = not path.is_dir() or any((path / name).exists() for name in (MANIFEST, METADATA, STRUCTURE))
+    inside = [] if is_one else [name for name in files.names_in(path) if name.endswith(".pt")]
+    if not inside:
+        _describe(path, args.brief)
+        return 0
+    refused = 0
+    for name in inside:
+        try:
+            _describe(path / name, brief=True)
+        except (ValueError, OSError) as error:
+            refused += 1
+            print(f"{'DAMAGED' if isinstance(error, DamagedCheckpoint) else 'REFUSED'}: {_printable(error)}")
+        print()
+    print(f"{len(inside) - refused} of {len(inside)} checkpoints can be loaded.")
+    return int(refused > 0)
+
+
+def verify(opened: Opened) -> None:
+    total = sum(checksum.length for checksum in opened.checksums)
+    with tqdm(total=total, desc="Verifying", unit="B", unit_scale=True, delay=1, leave=False, file=sys.stderr) as bar:
+        for checksum in opened.checksums:
+            checksum.verify()
+            bar.update(checksum.length)
+
+
+def _describe(path: Path, brief: bool) -> None:
+    opened = open_checkpoint(path)
+    verify(opened)
+    extras, state = opened.extras, opened.state
+    facts = ["sharded folder" if files.locate(path).is_dir() else "single file"]
+    facts.append(f"format version {extras['version']}" if extras else "not written by ignite_zero")
+    facts += [f"saved at world size {len(extras['ranks'])}"] if "ranks" in extras else []
+    print(f"{_printable(path)}: {', '.join(facts)}")
+    if extras.get("lone") or not isinstance(state, Mapping) or any(isinstance(each, Tensor) for each in state.values()):
+        state = {extras.get("lone") or "state": state}
+    for key, value in state.items():
+        tensors = {tree.dotted(keys): leaf for keys, leaf in tree.leaves(value) if isinstance(leaf, Tensor)}
+        print(f"  {_printable(key)}: {_summary(value, list(tensors.values()))}")
+        width = max(map(len, tensors), default=0)
+        for name, tensor in () if brief else tensors.items():
+            print(
+                f"    {_printable(name):<{width}}  {str(tensor.dtype).removeprefix('torch.'):<9} {tuple(tensor.shape)}"
+            )
+    print("OK: all checksums are right." if opened.has_checksums else "Not verified: it was saved without checksums.")
+
+
+def _summary(value: Any, tensors: list[Tensor]) -> str:
+    if not tensors:
+        items = value.items() if isinstance(value, Mapping) else [("value", value)]
+        text = _printable(", ".join(f"{key}={item!r}" for key, item in items))
+        return text if len(text) <= 160 else f"{text[:157]}..."
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    elements, size = sum(each.numel() for each in distinct), sum(each.numel() * each.itemsize for each in distinct)
+    return f"{len(tensors):,} tensors, {elements:,} elements, {format_bytes(size)}"
+
+
+def _printable(value: object) -> str:
+    """Names come from the file, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))

@@ -1,0 +1,105 @@
+"""The loading side of ``Checkpoint``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from ignite.engine import Engine
+
+from ignite_zero._checkpoint import files, randomness, restore, tree
+from ignite_zero._checkpoint.format import Opened
+from ignite_zero._checkpoint.ranks import Ranks
+from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._handlers.resume import for_another_size, rough_place, tracker_of
+from ignite_zero._transfer.rollcall import name_ranks
+
+LABEL = "the loading of a checkpoint"
+
+
+def engines_in(objects: Mapping[str, Any]) -> dict[str, Engine]:
+    return {tree.dotted(keys): obj for keys, obj in tree.leaves(objects) if isinstance(obj, Engine)}
+
+
+def open_verified(path: Path, ranks: Ranks | None) -> Opened:
+    """With ``ranks``, each verifies a share, and all raise if one finds damage."""
+    if ranks is None:
+        opened = open_checkpoint(path)
+        opened.verify()
+        return opened
+    team = ranks.team
+    sees = team.share(LABEL, files.locate(path.expanduser()).exists(), ranks.timeout)
+    if any(sees) and not all(sees):
+        blind = name_ranks([rank for rank, found in zip(team.ranks, sees) if not found])
+        raise FileNotFoundError(
+            f"The ranks do not share a folder: {blind} cannot see {path}. Every rank reads its own part, so put the "
+            "checkpoint on a shared file system, or copy it to every host."
+        )
+    results = []
+
+    def check() -> object:
+        results.append(open_checkpoint(path))
+        results[0].verify(team.rank, team.size)
+        return results[0].extras.get("serial"), [each.crc for each in results[0].checksums[:16]]
+
+    identities = ranks.run(LABEL, check)
+    if any(each != identities[0] for each in identities):
+        raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
+    return results[0]
+
+
+def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Ranks | None, **options: Any) -> None:
+    if ranks is not None:
+        rank, size = ranks.team.rank, ranks.team.size
+    else:
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
+    engines = [each for each in matched if isinstance(each[1], Engine)]
+
+    def work() -> None:
+        restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
+        for _, engine, state in engines:
+            _load_engine(engine, tree.read_whole(state))
+
+    if ranks is None:
+        work()
+    else:
+        ranks.together(LABEL, work)
+
+
+def _load_engine(engine: Engine, state: Mapping[str, Any]) -> None:
+    """Ignite cannot load its own state from the first epoch over data of unknown length."""
+    unknown = state.get("epoch_length") is None and state.get("iteration")
+    engine.load_state_dict({**state, "epoch_length": state["iteration"] + 1} if unknown else state)
+    if unknown:
+        engine.state.epoch_length = None
+
+
+def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: Path, rank: int, size: int) -> None:
+    """What ``resume`` does beyond loading the objects: each rank's random state, and each engine's place."""
+    everyone, engines = extras.get("ranks"), engines_in(objects)
+    places = {name: rough_place(engine) for name, engine in engines.items()}
+    if everyone and len(everyone) == size:
+        places |= everyone[rank]["places"]
+        if all(tracker_of(engine) for engine in engines.values()):
+            randomness.restore(everyone[rank]["random"])
+    elif everyone:
+        places |= {name: for_another_size(place) for name, place in everyone[extras["saved_by"]]["places"].items()}
+        warnings.warn(
+            f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's random "
+            "state and its exact place in the data cannot carry over: the ranks keep their present random state, and "
+            "skip as many batches as had been used. The engine keeps its epoch_length, so keep the global batch size.",
+            stacklevel=3,
+        )
+    elif any(place["done"] for place in places.values()):
+        warnings.warn(
+            f"{path} was saved in mid-epoch by something that keeps no random state. As many batches are skipped as "
+            "had been used, but shuffling and dropout will differ from the uninterrupted run.",
+            stacklevel=3,
+        )
+    for name, engine in engines.items():
+        if tracker := tracker_of(engine):
+            tracker.go_to(engine, places[name])

@@ -1,0 +1,190 @@
+"""An engine's place in its run, which its own ``state_dict`` gives only roughly.
+
+Ignite resumes an epoch with the first batches of the data instead of the remaining ones, and starts a finished run
+over. A ``Tracker`` watches the engine from the time that a ``Checkpoint`` is built, and puts it back as it stood.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ignite.engine import DeterministicEngine, Engine, Events
+from ignite.exceptions import NotComputableError
+
+from ignite_zero._checkpoint.collect import portable
+from ignite_zero._handlers.checkpoint_data import Pass, capture_order, is_stateful, new_record, replay, restore_order
+
+# What handlers raise when they look for the results of an epoch that ran in another process.
+_NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, AttributeError)
+
+
+def add_first(engine: Engine, event: Any, handler: Callable[[Engine], None]) -> None:
+    """The list is replaced, not changed, since the engine may be going through it."""
+    engine._event_handlers[event] = [(handler, (weakref.ref(engine),), {}), *engine._event_handlers[event]]
+
+
+def tracker_of(engine: Engine) -> Tracker | None:
+    """``None`` for Ignite's ``DeterministicEngine``, which sees to its data and its random state by itself."""
+    if isinstance(engine, DeterministicEngine):
+        return None
+    if "zero_tracker" not in vars(engine):
+        vars(engine)["zero_tracker"] = Tracker(engine)
+    return vars(engine)["zero_tracker"]
+
+
+class Tracker:
+    def __init__(self, engine: Engine) -> None:
+        self._epoch_began_at: int | None = None
+        self._epoch_closed = False
+        self._record: dict[str, Any] | None = None
+        self._pending: Mapping[str, Any] | None = None
+        self._hooked: set[Any] = set()
+        add_first(engine, Events.STARTED, self._on_start)
+        add_first(engine, Events.EPOCH_STARTED, self._on_epoch_start)
+        add_first(engine, Events.EPOCH_COMPLETED, self._on_epoch_end)
+        # No event comes right before an iterator is made, so the two methods that make one are wrapped.
+        reference: Any = weakref.ref(engine)
+        vars(engine)["set_data"] = lambda data: self._begin_pass(reference(), data, "set_data", data)
+        vars(engine)["_setup_dataloader_iter"] = lambda: self._begin_pass(
+            reference(), reference().state.dataloader, "_setup_dataloader_iter"
+        )
+
+    def _begin_pass(self, engine: Engine, data: Any, method: str, *arguments: Any) -> None:
+        continues = isinstance(data, Iterator) and data is engine.state.dataloader and self._record is not None
+        record = self._record if continues and self._record else new_record(data, self._record)
+        getattr(type(engine), method)(engine, *arguments)
+        if data is not None and engine._dataloader_iter is not None:
+            self._record = record
+            engine._dataloader_iter = Pass(data, engine._dataloader_iter, record)
+
+    def _on_epoch_start(self, engine: Engine) -> None:
+        state, done = engine.state, engine._init_iter
+        if done is None and engine._dataloader_iter is None:
+            done = state.iteration % state.epoch_length if state.epoch_length else state.iteration
+        self._epoch_began_at, self._epoch_closed = state.iteration - (done or 0), False
+
+    def _on_epoch_end(self, engine: Engine) -> None:
+        self._epoch_closed = True
+
+    def place(self, engine: Engine) -> dict[str, Any]:
+        """Where the engine stands now."""
+        if self._pending is not None and self._pending["iteration"] == engine.state.iteration:
+            return dict(self._pending)  # It was resumed, and has not moved since.
+        state, data = engine.state, engine.state.dataloader
+        place = rough_place(engine)
+        if self._epoch_began_at is not None:
+            place |= {
+                "epoch": state.epoch,
+                "done": state.iteration - self._epoch_began_at,
+                "closed": self._epoch_closed,
+            }
+        if self._record is not None and data is not None:
+            current, length = engine._dataloader_iter, engine._get_data_length(data)
+            place["pass"] = self._record | {
+                "dropped": current is not None and getattr(current, "record", None) is not self._record,
+                "used_up": length is not None and self._record["count"] >= length and not isinstance(data, Iterator),
+                "loader": portable(data.state_dict()) if is_stateful(data) else None,  # type: ignore[attr-defined]
+            }
+        return place | {"order": capture_order(data)}
+
+    def go_to(self, engine: Engine, place: Mapping[str, Any]) -> None:
+        """The engine's own state has been loaded. The rest has to wait until the run starts and the data is known."""
+        running = getattr(engine._internal_run_generator, "gi_running", False)
+        if running and engine.last_event_name != Events.STARTED:
+            return
+        self._pending = place
+        engine.state.epoch = place["epoch"] - (not _at_epoch_end(engine, place))
+        if running:
+            self._on_start(engine)
+        elif engine.interrupt_resume_enabled:
+            # run() takes a finished engine for a request to start over, unless it finds a run in progress.
+            finished = Engine._is_done(engine.state)
+            engine._internal_run_generator = engine._internal_run_as_gen() if finished else None
+
+    def _on_start(self, engine: Engine) -> None:
+        self._record = self._epoch_began_at = None
+        if self._pending is not None and self._pending["iteration"] != engine.state.iteration:
+            self._pending = None  # The user has reset the engine.
+        if self._pending is not None:
+            self._add_last(engine, Events.STARTED, self._after_start)
+
+    def _add_last(self, engine: Engine, event: Any, handler: Callable[[Engine], None]) -> None:
+        if event not in self._hooked:
+            self._hooked.add(event)
+            engine.add_event_handler(event, handler)
+
+    def _after_start(self, engine: Engine) -> None:
+        place = self._pending
+        if place is None:
+            return
+        if not _at_epoch_end(engine, place):
+            # EPOCH_STARTED fires again for this epoch, and its handlers may draw random numbers or change the data.
+            engine._init_iter = place["done"] if not Engine._is_done(engine.state) else None
+            self._add_last(engine, Events.EPOCH_STARTED, self._arrive)
+            return
+        self._arrive(engine)
+        self._epoch_began_at, self._epoch_closed = place["iteration"] - place["done"], place["closed"]
+        engine._init_iter = 0 if not Engine._is_done(engine.state) else None
+        if not place["closed"]:
+            _complete_epoch(engine, place["done"])
+
+    def _arrive(self, engine: Engine) -> None:
+        place, self._pending = self._pending, None
+        if place is None:
+            return
+        data, untouched = engine.state.dataloader, capture_order(engine.state.dataloader)
+        if place["pass"] is not None and data is not None:
+            finished = _at_epoch_end(engine, place) and Engine._is_done(engine.state)
+            batches = replay(data, {**place["pass"], "dropped": place["pass"]["dropped"] or finished})
+            engine._dataloader_iter, self._record = batches, batches.record
+        restore_order(untouched, data)
+        restore_order(place["order"], data)
+
+
+def _at_epoch_end(engine: Engine, place: Mapping[str, Any]) -> bool:
+    return bool(place["closed"] or place["done"] == engine.state.epoch_length)
+
+
+def _complete_epoch(engine: Engine, length: int) -> None:
+    """The save came after an epoch's last iteration and before its ``EPOCH_COMPLETED``, where schedulers may step."""
+    if pace := getattr(engine, "zero_pace", None):
+        pace.position = length
+    try:
+        engine.fire_event(Events.EPOCH_COMPLETED)
+    except _NOTHING_TO_REPORT as error:
+        warnings.warn(
+            f"The checkpoint was saved just before the end of epoch {engine.state.epoch}, so resuming fired its "
+            f"EPOCH_COMPLETED. A handler raised {error!r}, and those after it did not run. To avoid this, save at "
+            "EPOCH_COMPLETED too, or let the handler cope with an epoch of which it saw no iteration.",
+            stacklevel=2,
+        )
+
+
+def rough_place(engine: Engine) -> dict[str, Any]:
+    """What the counters alone say, for a checkpoint that says no more."""
+    state = engine.state
+    epochs, done = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
+    record = {"at_iter": None, "at_first": None, "count": done, "later": False}
+    record |= dict.fromkeys(("ended", "dropped", "used_up"), False)
+    place = {"iteration": state.iteration, "epoch": epochs + bool(done), "done": done, "closed": not done}
+    return place | {"pass": record if done else None, "order": None}
+
+
+def for_another_size(place: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the counts and the samplers' epochs mean anything on another number of ranks."""
+
+    def epochs(order: Any) -> Any:
+        return order and {"epochs": order["epochs"]}
+
+    record = place["pass"]
+    if record is not None:
+        record = {
+            **record,
+            "at_iter": epochs(record["at_iter"]),
+            "at_first": epochs(record["at_first"]),
+            "loader": None,
+        }
+    return {**place, "pass": record, "order": epochs(place["order"])}
