@@ -41,7 +41,7 @@ class JoinedEngine(Engine):
     ) -> State:
         epoch_length = self.zero_pace.note_arguments(self.state, data, epoch_length)
         try:
-            with self.zero_pace.watching():
+            with self.zero_pace.running():
                 return super().run(data, max_epochs, max_iters, epoch_length)
         except BaseException:
             loop: Any = self._internal_run_generator

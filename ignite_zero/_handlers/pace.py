@@ -23,7 +23,7 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ignite_zero._model.owner import owners_of
+from ignite_zero._model.owner import Owner, owners_of
 from ignite_zero._transfer.team import Team
 
 _IN_EPOCH = "the end of an iteration"
@@ -86,7 +86,8 @@ class Pace:
         self._steps = self._learned_before = 0
         self._limits: tuple[int | None, int | None] = (None, None)
         self._data: list[_Data] = []
-        self._owners: list[Any] = []
+        self._owners: list[Owner] = []
+        self._as_evaluator = contextlib.ExitStack()
         self._output: Any = None
 
     def note_arguments(self, state: State, data: Iterable[Any] | None, epoch_length: int | None) -> int | None:
@@ -98,14 +99,21 @@ class Pace:
         return None  # len(data) is what Ignite takes anyway, and it would refuse it beside a length that was cut.
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Count optimizer steps, by which an engine shows that it trains."""
+    def running(self) -> Iterator[None]:
+        """Surrounds ``run``. Until an engine shows that it trains, it is taken for an evaluator."""
 
         def count(*_: Any) -> None:
             self._steps += 1
 
-        with contextlib.nullcontext() if self.trains else register_optimizer_step_post_hook(count):
+        with self._as_evaluator:
+            if not self.trains:
+                self._as_evaluator.enter_context(register_optimizer_step_post_hook(count))
+                for owner in self._find_owners():
+                    self._as_evaluator.enter_context(_out_of_lockstep(owner))
             yield
+
+    def _find_owners(self) -> list[Owner]:
+        return list(dict.fromkeys(owner for model in self.models for owner in owners_of(model)))
 
     def before(self, engine: Engine, event: Any) -> bool:
         """Runs before an event's handlers, and says whether they run."""
@@ -143,7 +151,7 @@ class Pace:
             self._agree(engine, "the end of a run")
 
     def _start_run(self, engine: Engine) -> None:
-        self._owners = [owner for model in self.models for owner in owners_of(model)]
+        self._owners = self._find_owners()
         self._team, self._timeout = _team_of(self._owners)
         self._agreed = self._held = self._requests = Flag.NONE
         self._warned = False
@@ -230,6 +238,7 @@ class Pace:
     def _note_role(self, state: State, result: Flag) -> None:
         if result & Flag.TRAINS and not self.trains:
             self.trains = True
+            self._as_evaluator.close()
             self._cut_to_shortest(state)
             self._limits = (state.epoch_length, state.max_iters)
             self._requests |= Flag.AT_FETCH
@@ -345,7 +354,19 @@ def _take_stops(engine: Engine) -> Flag:
     return flags
 
 
-def _team_of(owners: list[Any]) -> tuple[Team, float | None]:
+@contextlib.contextmanager
+def _out_of_lockstep(owner: Owner) -> Iterator[None]:
+    """Ranks with different numbers of batches have to meet before each transfer, even under ``lockstep=True``."""
+    owner.joined += 1
+    try:
+        yield
+    finally:
+        owner.joined -= 1
+    if owner.alive and owner.in_lockstep:
+        owner.gatherer.release_all(owner)  # Back in lockstep, every rank must hold the same chunks.
+
+
+def _team_of(owners: list[Owner]) -> tuple[Team, float | None]:
     if not owners:
         return Team.of(None), None
     if any(owner.team is not owners[0].team for owner in owners):

@@ -1,0 +1,169 @@
+"""The TensorBoard handler. It never asks the other ranks to have a handler of their own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from ignite.handlers.base_logger import BaseHandler
+from ignite.handlers.tensorboard_logger import TensorboardLogger
+from torch import Tensor
+
+from ignite_zero._handlers.engine import JoinedEngine
+from ignite_zero._memory.tiers import TIERS
+from ignite_zero._model.stats import memory_stats
+from ignite_zero._optim.optimizer import WATCH_NORM, ZeroOptimizer
+
+_MIB = 1024**2
+
+
+class ZeroStatsHandler(BaseHandler):
+    """Logs memory, transfers, the gradient norm and the loss scale to a ``TensorboardLogger``.
+
+    It may exist on one rank alone. Memory and transfers are that rank's; norms and histograms are of whole tensors.
+    Make it before the run starts, so that the first step already computes the gradient norm.
+
+    Args:
+        optimizer: the ``ZeroOptimizer`` to report on, with its model.
+        tag: the prefix of every name.
+        parameter_norms: also log the 2-norm of each weight and gradient. This gathers them, one at a time, so the
+            engine needs ``ZeroUpdate`` or ``ZeroJoin``.
+        histograms: also log a histogram of each, in the same way.
+        whitelist: prefixes of the parameter names that those two apply to; by default all.
+        timeline: draw one step's memory, on the first call, the second, the fourth, the eighth and so on.
+        global_step_transform: ``(engine, event_name) -> int``; by default the event's own count.
+
+    Examples:
+        .. code-block:: python
+
+            if idist.get_rank() == 0:
+                logger = TensorboardLogger(log_dir="runs/a")
+                logger.attach(trainer, ZeroStatsHandler(optimizer), Events.ITERATION_COMPLETED(every=10))
+    """
+
+    def __init__(
+        self,
+        optimizer: ZeroOptimizer,
+        tag: str = "zero",
+        parameter_norms: bool = False,
+        histograms: bool = False,
+        whitelist: Sequence[str] | None = None,
+        timeline: bool = True,
+        global_step_transform: Callable[[Engine, Any], int] | None = None,
+    ) -> None:
+        if not isinstance(optimizer, ZeroOptimizer):
+            raise TypeError(
+                f"ZeroStatsHandler needs a ZeroOptimizer, and got {type(optimizer).__name__}. "
+                "Pass the result of ZeroOptimizer(model, optimizer)."
+            )
+        if global_step_transform is not None and not callable(global_step_transform):
+            raise TypeError(f"global_step_transform={global_step_transform!r} is not allowed. Give a function or None.")
+        self.optimizer, self.tag, self.global_step_transform = optimizer, tag, global_step_transform
+        self.parameter_norms, self.histograms = parameter_norms, histograms
+        self._prefixes = _prefixes(optimizer._model, whitelist, parameter_norms or histograms)
+        self._recorder = _Recorder(optimizer) if timeline else None
+        self._calls = 0
+        optimizer._watched |= WATCH_NORM  # step() passes this on to the other ranks.
+
+    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any) -> None:
+        if not isinstance(logger, TensorboardLogger):
+            raise TypeError(f"ZeroStatsHandler works only with TensorboardLogger, not {type(logger).__name__}.")
+        transform = self.global_step_transform
+        step = transform(engine, event_name) if transform else engine.state.get_event_attrib_value(event_name)
+        for name, value in self._scalars():
+            logger.writer.add_scalar(f"{self.tag}/{name}", value, step)
+        self._draw(logger.writer, step)
+        if self.parameter_norms or self.histograms:
+            self._when_served(engine, functools.partial(self._log_parameters, logger.writer, step))
+
+    def _when_served(self, engine: Engine, read: Callable[[], None]) -> None:
+        """Not now: a later handler may hold the other ranks in a collective, as RunningAverage does."""
+        if self.optimizer._team.size == 1:
+            read()
+        elif isinstance(engine, JoinedEngine):
+            engine.zero_pace.before_vote.append(read)
+        else:
+            raise RuntimeError(
+                "ZeroStatsHandler needs the other ranks' shards for parameter_norms and histograms, and nothing makes "
+                "them wait for it. Call ZeroJoin(model).attach(trainer) on every rank."
+            )
+
+    def _scalars(self) -> Iterator[tuple[str, float]]:
+        stats = memory_stats(self.optimizer._model)
+        for tier in TIERS:
+            for kind, held in stats[tier].items():
+                if held["peak"] or (tier, kind) == ("device", "total"):
+                    yield f"{tier}_MiB/{kind}", held["current"] / _MIB
+                    yield f"{tier}_peak_MiB/{kind}", held["peak"] / _MIB
+        for route, size in stats["moved"].items():
+            if size or route in ("gathered", "reduced"):
+                yield f"moved_MiB/{route}", size / _MIB
+        yield "wait_seconds", stats["wait_seconds"]
+        if self.optimizer._grad_norm is not None:
+            yield "grad_norm", float(self.optimizer._grad_norm)
+        if self.optimizer._loss_scale is not None:
+            yield "loss_scale", self.optimizer._loss_scale
+
+    def _draw(self, writer: Any, step: int) -> None:
+        if self._recorder is None or not self._recorder.has_stepped:
+            return
+        self._calls += 1
+        if self._recorder.moments and self._calls.bit_count() == 1:
+            from ignite_zero._handlers.timeline import draw_timeline  # Pillow is loaded only by those who draw.
+
+            picture = draw_timeline(self._recorder.moments, self.optimizer.config.host_memory)
+            writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
+        self._recorder.record((self._calls + 1).bit_count() == 1)
+
+    def _log_parameters(self, writer: Any, step: int) -> None:
+        for name, parameter in self.optimizer._model.named_parameters():
+            if name.startswith(self._prefixes) and parameter.numel():
+                self._log_tensor(writer, step, "weights", name, parameter)
+                if parameter.grad is not None:
+                    self._log_tensor(writer, step, "grads", name, parameter.grad)
+
+    @torch.no_grad()
+    def _log_tensor(self, writer: Any, step: int, kind: str, name: str, tensor: Tensor) -> None:
+        whole = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        name = name.replace(".", "/")
+        if self.parameter_norms:
+            writer.add_scalar(f"{self.tag}/{kind}_norm/{name}", whole.norm().item(), step)
+        # TensorBoard refuses a histogram of NaNs, and an overflowed step must not end the run.
+        if self.histograms and (finite := whole[whole.isfinite()]).numel():
+            writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
+
+
+class _Recorder:
+    """Keeps the moments between the last two steps. It does not refer to the optimizer, which refers to it."""
+
+    def __init__(self, optimizer: ZeroOptimizer) -> None:
+        self.account = max(optimizer._owners, key=lambda owner: len(owner.chunks)).account
+        self.moments: list[Any] = []
+        self.has_stepped = self.recording = False
+        self.record(True)
+        optimizer.register_step_post_hook(self._cut)
+
+    def record(self, on: bool) -> None:
+        if on != self.recording:
+            self.recording, self.account.timeline = on, [] if on else None
+
+    def _cut(self, *_: Any) -> None:
+        self.has_stepped = True
+        if self.recording:
+            self.moments, self.account.timeline = self.account.timeline or self.moments, []
+
+
+def _prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, used: bool) -> tuple[str, ...]:
+    if whitelist is None:
+        return ("",)
+    if not used:
+        raise ValueError("whitelist chooses among parameters, and none are logged. Set parameter_norms or histograms.")
+    prefixes = (whitelist,) if isinstance(whitelist, str) else tuple(whitelist)
+    names = [name for name, _ in model.named_parameters()]
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in names):
+            raise ValueError(f"No parameter's name starts with {prefix!r}. The names are such as {names[0]!r}.")
+    return prefixes

@@ -1,0 +1,284 @@
+import collections
+import dataclasses
+import gc
+import weakref
+
+import pytest
+import torch
+from ignite.engine import DeterministicEngine, Engine, Events, create_supervised_trainer
+from ignite.handlers import DiskSaver
+
+import ignite_zero as zero
+from ignite_zero import ZeroEvents
+from tests.handlers.common import (
+    Stream,
+    assert_trained_on,
+    batches,
+    criterion,
+    every_stage,
+    make_model,
+    make_optimizer,
+    plain_steps,
+    rank,
+    sharded,
+    singly,
+    update_trainer,
+    weights,
+)
+
+# Five batches in windows of three.
+WINDOWS = {
+    "sized": (list, {"max_epochs": 2}, [[0, 1, 2], [3, 4]] * 2),
+    "unknown length": (Stream, {"max_epochs": 2}, [[0, 1, 2], [3, 4]] * 2),
+    "max_iters": (list, {"max_iters": 7}, [[0, 1, 2], [3, 4], [0, 1]]),
+    "max_iters, unknown length": (Stream, {"max_iters": 9}, [[0, 1, 2], [3, 4], [0, 1, 2], [3]]),
+    "carried over": (list, {"max_epochs": 2, "epoch_length": 4}, [[0, 1, 2], [3], [4, 0, 1], [2]]),
+}
+
+
+def _accumulate(stage, case):
+    kind, arguments, _ = WINDOWS[case]
+    model, optimizer = sharded(stage)
+    trainer = update_trainer(model, optimizer, 3)
+    return trainer.run(kind(batches(5)), **arguments).zero_steps, weights(model)
+
+
+@every_stage
+@pytest.mark.parametrize("case", WINDOWS)
+def test_a_short_window_is_weighted_by_its_length(ranks, stage, case):
+    for steps, found in ranks(2).run(_accumulate, stage, case):
+        assert steps == len(WINDOWS[case][2])
+        assert_trained_on(found, WINDOWS[case][2], 2)
+
+
+@pytest.mark.parametrize("case", WINDOWS)
+def test_without_a_process_group(case):
+    assert_trained_on(_accumulate(3, case)[1], WINDOWS[case][2], 1)
+
+
+def _stop_inside_a_window(stage, method):
+    model, optimizer = sharded(stage)
+    trainer = update_trainer(model, optimizer, 3)
+    if rank() == 1:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: getattr(trainer, method)())
+    trainer.run(batches(4), max_epochs=2)
+    assert not optimizer._window_open
+    return weights(model)
+
+
+@every_stage
+@pytest.mark.parametrize(
+    ("method", "windows"), [("terminate", [[0, 1]]), ("terminate_epoch", [[0, 1], [0, 1, 2], [3]])]
+)
+def test_a_stop_closes_the_window(ranks, stage, method, windows):
+    for found in ranks(2).run(_stop_inside_a_window, stage, method):
+        assert_trained_on(found, windows, 2)
+
+
+def test_events_come_before_handlers_that_were_added_earlier():
+    model, optimizer = sharded(2)
+    trainer, seen = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1])), []
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(f"end {optimizer._window_open}"))
+    zero.ZeroUpdate(optimizer, 2).attach(trainer)
+    for event in ZeroEvents:
+        trainer.add_event_handler(event, lambda: seen.append(trainer.last_event_name.name))
+    trainer.run(batches(3))
+    closing = ["BACKWARD_COMPLETED", "STEP_COMPLETED", "end False"]
+    assert seen == ["BACKWARD_COMPLETED", "end True", *closing, *closing]
+
+
+def test_filters_count_the_event_itself_and_start_again_with_a_new_run():
+    trainer, steps, backwards = update_trainer(*sharded(2), 2), [], []
+    trainer.add_event_handler(ZeroEvents.STEP_COMPLETED(every=2), lambda: steps.append(trainer.state.iteration))
+    trainer.add_event_handler(ZeroEvents.BACKWARD_COMPLETED(once=3), lambda: backwards.append(trainer.state.iteration))
+    trainer.run(batches(10))
+    trainer.run(batches(10))
+    assert (steps, backwards) == ([4, 8, 4, 8], [3, 3])
+
+
+def _overflow(stage):
+    model, optimizer = sharded(stage, precision="fp16", loss_scale=64)
+
+    def loss(engine, batch):
+        poison = torch.inf if (rank(), engine.state.iteration) == (1, 3) else 1.0
+        return criterion(model(batch[0]).float(), batch[1]) * poison
+
+    trainer, seen = Engine(loss), []
+    zero.ZeroUpdate(optimizer, 2).attach(trainer)
+    for event in (ZeroEvents.STEP_COMPLETED, ZeroEvents.STEP_SKIPPED):
+        trainer.add_event_handler(event, lambda: seen.append(trainer.last_event_name.name))
+    trainer.run(Stream(batches(5)))
+    resumed = update_trainer(model, optimizer, 2)
+    resumed.load_state_dict(trainer.state_dict())
+    return seen, (resumed.state.zero_steps, resumed.state.zero_skipped_steps), weights(model)
+
+
+@every_stage
+def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, stage):
+    *_, expected = plain_steps([[0, 1], [4]], 2)
+    for seen, counts, found in ranks(2).run(_overflow, stage):
+        assert (seen, counts) == (["STEP_COMPLETED", "STEP_SKIPPED", "STEP_COMPLETED"], (2, 1))
+        torch.testing.assert_close(found, dict(expected.state_dict()), rtol=0, atol=5e-4)
+
+
+def _clip(stage):
+    model, optimizer = sharded(stage, max_grad_norm=0.05)
+    update_trainer(model, optimizer, 3).run(Stream(batches(2)))
+    return weights(model)
+
+
+@every_stage
+def test_clipping_sees_the_mean_over_the_window(ranks, stage):
+    start, (unclipped,) = make_model(), plain_steps([[0, 1]], 2)
+    assert torch.nn.utils.clip_grad_norm_(unclipped.parameters(), 0.05) > 0.1
+    for name, parameter in unclipped.named_parameters():
+        start.get_parameter(name).grad = parameter.grad
+    make_optimizer(start).step()
+    for found in ranks(2).run(_clip, stage):
+        torch.testing.assert_close(found, dict(start.state_dict()))
+
+
+@pytest.mark.parametrize(("iteration", "expected"), [(10, [13, 14]), (8, [10, 13, 14]), (7, [10, 13, 14])])
+def test_windows_line_up_after_a_resume(iteration, expected):
+    trainer, closed = update_trainer(*sharded(2), 3), []
+    trainer.add_event_handler(ZeroEvents.STEP_COMPLETED, lambda: closed.append(trainer.state.iteration))
+    trainer.load_state_dict({"iteration": iteration, "epoch_length": 7, "max_epochs": 2})
+    assert trainer.run(batches(7)).zero_steps == 6
+    assert closed == expected
+
+
+def _save_inside_a_window(stage, folder, resume):
+    model, optimizer = sharded(stage)
+    trainer = update_trainer(model, optimizer, 3)
+    to_save = {"model": model, "optimizer": optimizer, "trainer": trainer}
+    checkpoint = zero.Checkpoint(to_save, DiskSaver(folder, require_empty=False))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=6), checkpoint)
+    assert bool(checkpoint.resume()) == resume
+    start = trainer.state.iteration
+    with pytest.warns(UserWarning, match="different numbers"):
+        trainer.run(batches(5 + 2 * rank()), max_epochs=3)
+    return start, trainer.state.zero_steps, weights(model)
+
+
+@every_stage
+def test_a_run_on_uneven_data_resumes_from_the_end_of_the_window(ranks, stage, tmp_path):
+    for resume in (False, True):
+        for start, steps, found in ranks(2).run(_save_inside_a_window, stage, tmp_path, resume):
+            assert (start, steps) == (8 if resume else 0, 6)
+            assert_trained_on(found, [[0, 1, 2], [3, 4]] * 3, 2)
+
+
+def test_an_interrupt_keeps_the_window_open():
+    model, optimizer = sharded(2)
+    trainer = update_trainer(model, optimizer, 3)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.interrupt())
+    assert trainer.run(batches(3)).iteration == 2 and optimizer._window_open
+    trainer.run(batches(3))
+    assert_trained_on(weights(model), [[0, 1, 2]], 1)
+
+
+def test_an_exception_drops_the_window():
+    model, optimizer = sharded(2)
+    trainer = update_trainer(model, optimizer, 3)
+    with pytest.raises(TypeError):
+        trainer.run([*batches(2), None])
+    assert not optimizer._window_open
+    trainer.run(batches(3))
+    assert_trained_on(weights(model), [[0, 1, 2]], 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    logits: torch.Tensor
+    loss: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", "logits loss")
+OUTPUTS = {
+    "tuple": (lambda loss, logits: (loss, [logits], "text"), lambda output: output[1][0], {}),
+    "dict": (lambda loss, logits: {"logits": logits, "loss": loss}, lambda output: output["logits"], {}),
+    "mapping": (lambda loss, logits: collections.UserDict(loss=loss, y=logits), lambda output: output["y"], {}),
+    "named tuple": (lambda loss, logits: Pair(logits, loss), lambda output: output.logits, {}),
+    "dataclass": (lambda loss, logits: Record(logits, loss), lambda output: output.logits, {}),
+    "transform": (lambda loss, logits: (logits, loss), lambda output: output[0], {"output_transform": lambda o: o[1]}),
+}
+
+
+@pytest.mark.parametrize("form", OUTPUTS)
+def test_the_loss_is_found_and_the_output_is_detached(form):
+    pack, logits_of, options = OUTPUTS[form]
+    model, optimizer = sharded(3)
+    trainer = Engine(lambda engine, batch: pack(criterion(logits := model(batch[0]), batch[1]), logits))
+    zero.ZeroUpdate(optimizer, **options).attach(trainer)
+    logits = logits_of(trainer.run(batches(2)).output)
+    assert logits.shape == (4, 3) and not logits.requires_grad
+    assert_trained_on(weights(model), singly(2), 1)
+
+
+def _two_optimizers(stage):
+    model, trainer = make_model(), Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
+    for dimensions in (1, 2):
+        inner = torch.optim.SGD([p for p in model.parameters() if p.ndim == dimensions], lr=0.1, momentum=0.9)
+        zero.ZeroUpdate(zero.ZeroOptimizer(model, inner, stage=stage), 2).attach(trainer)
+    trainer.run(Stream(batches(3)))
+    return weights(model)
+
+
+@every_stage
+def test_two_optimizers_share_one_backward(ranks, stage):
+    for found in ranks(2).run(_two_optimizers, stage):
+        assert_trained_on(found, [[0, 1], [2]], 2)
+
+
+def test_a_subclass_of_engine_stays_what_it_is():
+    model, optimizer = sharded(2)
+    trainer = DeterministicEngine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
+    zero.ZeroUpdate(optimizer).attach(trainer)
+    trainer.run(batches(2))
+    assert isinstance(trainer, DeterministicEngine) and "rng_states" in trainer.state_dict()
+    assert_trained_on(weights(model), singly(2), 1)
+
+
+def test_a_dropped_trainer_lets_go_of_the_optimizer():
+    model, optimizer = sharded(3)
+    trainer = update_trainer(model, optimizer)
+    trainer.run(batches(2))
+    gc.disable()
+    try:
+        alive = weakref.ref(optimizer)
+        del trainer, optimizer
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "cure"),
+    [
+        (lambda loss: loss.item(), TypeError, r"without \.item\(\)"),
+        (lambda loss: {"total": loss}, TypeError, "output_transform"),
+        (lambda loss: loss.expand(2), ValueError, r"shape \(2,\)"),
+        (lambda loss: loss.detach(), ValueError, "needs no gradient"),
+    ],
+)
+def test_an_unusable_loss_is_explained(spoil, error, cure):
+    model, optimizer = sharded(2)
+    trainer = Engine(lambda engine, batch: spoil(criterion(model(batch[0]), batch[1])))
+    zero.ZeroUpdate(optimizer).attach(trainer)
+    with pytest.raises(error, match=cure):
+        trainer.run(batches(1))
+
+
+def test_bad_arguments_are_refused():
+    model, optimizer = sharded(2)
+    for steps in (0, 1.5, True, "2"):
+        with pytest.raises(ValueError, match="accumulation_steps"):
+            zero.ZeroUpdate(optimizer, steps)
+    with pytest.raises(TypeError, match="Wrap yours"):
+        zero.ZeroUpdate(make_optimizer(make_model()))
+    with pytest.raises(TypeError, match="Engine"):
+        zero.ZeroUpdate(optimizer).attach(model)
+    with pytest.raises(ValueError, match="Attach it once"):
+        zero.ZeroUpdate(optimizer).attach(update_trainer(model, optimizer))
+    with pytest.raises(TypeError, match="needs ZeroJoin instead"):
+        zero.ZeroUpdate(optimizer).attach(create_supervised_trainer(model, optimizer, criterion))
