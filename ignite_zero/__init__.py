@@ -1,5 +1,30 @@
 """ZeRO for PyTorch-Ignite: sharded optimizer state, gradients and weights."""
 
 from ignite_zero._config import ZeroConfig
+from ignite_zero._handlers.checkpoint import Checkpoint
+from ignite_zero._handlers.join import ZeroJoin
+from ignite_zero._handlers.sharded_saver import ShardedSaver
+from ignite_zero._handlers.stats import ZeroStatsHandler
+from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate
+from ignite_zero._model.building import Init
+from ignite_zero._model.contexts import gathered, join
+from ignite_zero._model.stats import memory_stats
+from ignite_zero._model.wrap import shard, unshard
+from ignite_zero._optim.optimizer import ZeroOptimizer
 
-__all__ = ["ZeroConfig"]
+__all__ = [
+    "Checkpoint",
+    "Init",
+    "ShardedSaver",
+    "ZeroConfig",
+    "ZeroEvents",
+    "ZeroJoin",
+    "ZeroOptimizer",
+    "ZeroStatsHandler",
+    "ZeroUpdate",
+    "gathered",
+    "join",
+    "memory_stats",
+    "shard",
+    "unshard",
+]

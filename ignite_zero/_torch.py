@@ -186,6 +186,28 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, An
     return getattr(optimizer, f"_optimizer_{kind}_hooks", {})
 
 
+def offset_in_file(tensor: Tensor) -> int | None:
+    """Where the storage lies in its file, for a tensor that ``torch.load`` has put on the meta device."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """How ``torch.distributed.checkpoint`` records an item's place. That package is too slow to import up front."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside the wrapper that ``torch.compile`` returns."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def share_optimizer_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer, kind: str) -> None:
+    setattr(target, f"_optimizer_{kind}_hooks", optimizer_hooks(source, kind))
+
+
 @contextlib.contextmanager
 def plumbing() -> Iterator[None]:
     """Hide the library's own tensor work from autograd, autocast, inference mode and the user's tensor modes."""
@@ -193,3 +215,10 @@ def plumbing() -> Iterator[None]:
     modes = _without_modes() if _dispatch_modes() else contextlib.nullcontext()
     with outside, modes, torch.no_grad(), _NoFunctionModes(), _NoAutocast():
         yield
+
+
+def version_watch(tensor: Tensor) -> Tensor:
+    """An empty tensor whose ``version`` follows that of ``tensor``, without keeping its memory."""
+    watch = tensor.detach()
+    watch.data = tensor.new_empty(0)
+    return watch

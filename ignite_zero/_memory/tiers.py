@@ -1,0 +1,122 @@
+"""The three tiers, raw memory in the first two, and how much of each there is."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._transfer.streams import Transfer
+
+DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
+KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
+_MAPPED_BYTES = 256 << 10
+_MOST_READERS = 8
+
+
+def host_tensor(numel: int, dtype: torch.dtype) -> Tensor:
+    """Flat host memory that is quick to fill and goes back to the system when dropped, which the heap's does not."""
+    if numel * dtype.itemsize < _MAPPED_BYTES or sys.platform != "linux":
+        return torch.empty(numel, dtype=dtype, device="cpu")
+    return _map(numel * dtype.itemsize, dtype)
+
+
+def _map(nbytes: int, dtype: torch.dtype) -> Tensor:
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+def trim_heap() -> None:
+    """Hand freed heap back to the system, after the original weights have been dropped."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Block:
+    """Raw bytes on the device or the host, and the transfers that still write to or read from them."""
+
+    _registered = False
+
+    def __init__(self, tier: str, nbytes: int, device: torch.device) -> None:
+        self.tier, self.nbytes = tier, nbytes
+        self.filling: list[Transfer] = []
+        self.draining: list[Transfer] = []
+        if device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
+            self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        elif device.type == "cpu":
+            self.raw = host_tensor(nbytes, torch.uint8)
+        else:
+            self.raw = self._pinned(device)
+        self._users = _torch.storage_users(self.raw)
+
+    def _pinned(self, device: torch.device) -> Tensor:
+        if device.type == "cuda" and sys.platform == "linux":
+            # torch's pinned allocator rounds up to a power of two and keeps what is freed.
+            raw = _map(self.nbytes, torch.uint8)
+            torch.cuda.init()
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(raw.data_ptr(), self.nbytes, 0))
+            self._registered = True
+            return raw
+        with contextlib.suppress(RuntimeError):
+            return torch.empty(self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return host_tensor(self.nbytes, torch.uint8)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.filling or self.draining)
+
+    def outside_users(self) -> int:
+        """How many tensors besides ``raw`` point into the block."""
+        return _torch.storage_users(self.raw) - self._users
+
+    def read_by(self, transfer: Transfer) -> None:
+        """Later writes wait for ``transfer``. Frozen weights are never written, so old readers are seen off here."""
+        self.draining.append(transfer)
+        if len(self.draining) > _MOST_READERS:
+            self.draining.pop(0).wait(on_host=self.tier != DEVICE)
+
+    def wait(self, to_write: bool) -> None:
+        for transfers in (self.filling, self.draining) if to_write else (self.filling,):
+            while transfers:
+                transfers.pop(0).wait(on_host=self.tier != DEVICE)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.wait(to_write=True)
+        if self._registered:
+            with contextlib.suppress(Exception):
+                torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
+
+
+def host_capacity() -> float:
+    """This host's memory, or its cgroup's limit if that is lower."""
+    sizes = [math.inf]
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                for folder in (Path(path), *Path(path).parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        sizes.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
+    return min(sizes)
+
+
+def device_gauge(device: torch.device) -> Any:
+    """The device's runtime, if it can tell how much memory is in use."""
+    runtime = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
+    needed = ("mem_get_info", "memory_allocated", "max_memory_allocated", "memory_reserved")
+    return runtime if all(hasattr(runtime, name) for name in needed) else None

@@ -1,0 +1,102 @@
+"""Parking saved activations on the host between forward and backward."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._memory.account import Account
+from ignite_zero._memory.tiers import HOST
+from ignite_zero._model.member import memory_order
+from ignite_zero._transfer.streams import Transfer
+
+_SMALLEST = 1024  # bytes; below this a copy costs more than it frees
+_IN_FLIGHT = 2
+
+
+class Parking:
+    """One forward's activations. Backward takes them in the opposite order, so each fetches the one before it."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._leaving: collections.deque[tuple[Tensor, Transfer]] = collections.deque()
+        self._newest: Callable[[], _Parked | None] = lambda: None
+        self._known: dict[int, tuple[Callable[[], Tensor | None], int, Callable[[], _Parked | None]]] = {}
+
+    def park(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """``None`` for a tensor that is better left where it is."""
+        if type(tensor) is not Tensor or tensor.device != self._account.device or tensor.layout != torch.strided:
+            return None
+        if tensor.nbytes < _SMALLEST or tensor.is_conj():
+            return None
+        known, version, parked = self._known.get(id(tensor), (lambda: None, 0, lambda: None))
+        if known() is tensor and version == _torch.version(tensor) and (earlier := parked()):
+            return earlier
+        with _torch.plumbing():
+            order = memory_order(tensor.shape, tensor.stride())
+            if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
+                return None  # expanded: the copy would be the larger
+            dense = tensor.detach().permute(order).contiguous()
+            new = _Parked(self._account, dense, order, self._newest)
+            new.watch(tensor)
+            self._leaving.append((dense, new.download))
+            self.finish(leave=_IN_FLIGHT)
+        self._newest = weakref.ref(new)
+        self._known[id(tensor)] = weakref.ref(tensor), _torch.version(tensor), self._newest
+        return new
+
+    def finish(self, leave: int = 0) -> None:
+        """A source is held until its copy is done, or its memory would be given to the next operator."""
+        while len(self._leaving) > leave:
+            self._leaving[0][1].wait()
+            self._leaving.popleft()
+
+
+class _Parked:
+    def __init__(
+        self, account: Account, dense: Tensor, order: tuple[int, ...], before: Callable[[], _Parked | None]
+    ) -> None:
+        self._account, self._before, self._shape, self._dtype = account, before, dense.shape, dense.dtype
+        self._back = [order.index(dim) for dim in range(len(order))]
+        self._buffer = account.lease(HOST, "activations", dense.nbytes)
+        self._coming: tuple[Tensor, Transfer] | None = None
+        self.download = account.copier.copy(self._on_host(), dense)
+        self._buffer.block.filling.append(self.download)
+        account.moved["device_to_host"] += dense.nbytes
+
+    def watch(self, tensor: Tensor) -> None:
+        self._watch, self._version = _torch.version_watch(tensor), _torch.version(tensor)
+
+    def _on_host(self) -> Tensor:
+        return self._buffer.view(self._dtype, self._shape.numel()).view(self._shape)
+
+    def _fetch(self) -> tuple[Tensor, Transfer]:
+        if self._coming is None:
+            self.download.wait()  # the upload starts after the compute stream, and so after this
+            target = torch.empty(self._shape, dtype=self._dtype, device=self._account.device)
+            self._coming = target, self._account.copier.copy(target, self._on_host())
+            self._buffer.block.read_by(self._coming[1])
+            self._account.moved["host_to_device"] += target.nbytes
+        return self._coming
+
+    def __call__(self) -> Tensor:
+        if _torch.version(self._watch) != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a tensor of shape {tuple(self._shape)}. Use the operator without the underscore."
+            )
+        with _torch.plumbing():
+            (tensor, upload), self._coming = self._fetch(), None
+            if (before := self._before()) is not None:
+                before._fetch()
+            upload.wait()
+            return tensor.permute(self._back)
+
+    def __del__(self) -> None:
+        if getattr(self, "_coming", None):  # fetched ahead and never used: the copy must end before its target does
+            self._coming[1].wait()  # type: ignore[index]

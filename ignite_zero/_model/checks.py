@@ -1,0 +1,90 @@
+"""What must hold of a model, and be the same on all ranks, before it is sharded."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._config import ZeroConfig
+from ignite_zero._model.hooks import DDP_ERROR
+from ignite_zero._model.parameters import Managed
+from ignite_zero._transfer.ballot import digest
+from ignite_zero._transfer.team import Team
+
+_PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
+
+
+def compute_device(config: ZeroConfig) -> torch.device:
+    """By default the one that ``idist.device()`` names. That call communicates outside ``idist.Parallel``."""
+    device = config.device
+    if device is None and torch.cuda.is_available():
+        device = "cuda"
+    elif device is None and not (dist.is_available() and dist.is_initialized()):
+        import ignite.distributed as idist
+
+        device = idist.device()
+    try:
+        return torch.empty(0, device=device or "cpu").device  # with its index
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise ValueError(f"device={str(device)!r} is not available here: {error}. Choose another.") from error
+
+
+def check_shard_size(config: ZeroConfig, team: Team) -> int:
+    size = config.shard_size or team.size
+    if team.size % size:
+        choices = ", ".join(str(each) for each in range(1, team.size + 1) if team.size % each == 0)
+        raise ValueError(f"shard_size={size} does not divide the {team.size} ranks. Choose one of {choices}.")
+    return size
+
+
+def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ValueError(DDP_ERROR)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+            raise ValueError(f"{name!r} makes sparse gradients, which cannot be sharded. Build it with sparse=False.")
+    extents = []
+    for name, parameter in parameters.items():
+        if isinstance(parameter, Managed):
+            continue
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name!r} is lazy and has no shape yet. Run one forward before sharding the model.")
+        special = type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if special or parameter.layout != torch.strided or parameter.is_quantized:
+            raise ValueError(
+                f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only ordinary dense "
+                "parameters can be sharded. Pass the model as it was before another library converted it."
+            )
+        if parameter.is_meta != (device.type == "meta"):
+            raise ValueError(
+                f"{name!r} is on {parameter.device} and device is {device}. A parameter on meta has no values: to "
+                "build a model that no rank can hold, use `with Init():`; to lay one out only, set device='meta'."
+            )
+        if parameter.numel() and not parameter.is_meta and parameter.is_contiguous():
+            extents.append((_torch.storage_id(parameter), parameter.data_ptr(), parameter.nbytes, name))
+    for first, second in itertools.pairwise(sorted(extents)):
+        if first[0] == second[0] and first[1] + first[2] > second[1]:
+            raise ValueError(
+                f"{first[3]!r} and {second[3]!r} are different Parameters in the same memory, and sharding would part "
+                "them. To tie weights, assign the Parameter itself: b.weight = a.weight."
+            )
+
+
+def describe(model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig) -> dict[str, str]:
+    facts = {
+        f"the setting {field.name}": repr(getattr(config, field.name))
+        for field in dataclasses.fields(config)
+        if field.name not in _PER_RANK
+    }
+    for kind, tensors in (("parameter", parameters), ("buffer", dict(model.named_buffers()))):
+        for name, tensor in tensors.items():
+            layout = "" if tensor.layout != torch.strided or tensor.is_contiguous() else f", strides {tensor.stride()}"
+            frozen = ", frozen" * (kind == "parameter" and not tensor.requires_grad)
+            facts[f"the {kind} {name!r}"] = f"shape {tuple(tensor.shape)}, {tensor.dtype}{layout}{frozen}"
+    return facts | {"the order of the parameters": f"digest {digest(list(parameters)):x}"}

@@ -1,0 +1,218 @@
+"""A chunk's gradient: this rank's own contributions until they are reduced, and its shard of the mean after.
+
+Note [A reduce always adds]: there is no count of micro-steps. A reduce may run at any time and any number of times,
+with zeros from ranks that have nothing, and the shard keeps adding up until the user clears it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ignite_zero._memory.account import Buffer
+from ignite_zero._memory.store import Store
+from ignite_zero._memory.tiers import DEVICE, HOST
+from ignite_zero._model.member import Member
+from ignite_zero._model.parts import Part
+from ignite_zero._transfer.streams import Transfer
+
+if TYPE_CHECKING:
+    from ignite_zero._model.owner import Owner
+
+
+class Gradients:
+    """Sets of members are bit masks."""
+
+    def __init__(self, owner: Owner, index: int, members: list[Member], dtype: torch.dtype, name: str) -> None:
+        self.owner, self.index, self.members, self.dtype, self.name = owner, index, members, dtype, name
+        self.length = members[0].shard_length
+        self.store: Store | None = None  # made by the first reduce, so frozen chunks have none
+        self.reduced = 0  # members whose gradient is in the store; the same on all ranks
+        self.mark = 0  # a digest of the user's edits since the store was last empty
+        self.arrived = 0  # members with a contribution since the last reduce or deferral
+        self.deferred = 0  # members with one in the buffer of no_sync
+        self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        self.offsets = [member.offset for member in members]
+        self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
+        self._scale = 1.0  # of the loss that they come from
+        self._sums: Buffer | None = None
+
+    @property
+    def unreduced(self) -> int:
+        return self.arrived | self.deferred
+
+    def exists(self, index: int) -> bool:
+        return bool((self.reduced | self.arrived | self.deferred) >> index & 1)
+
+    def stamp(self) -> int:
+        return hash((self.reduced, self.mark)) >> 1
+
+    def trainable(self) -> int:
+        parameters = (member.parameter() for member in self.members)
+        return sum(1 << index for index, each in enumerate(parameters) if each is not None and each.requires_grad)
+
+    # Before the reduce
+
+    def add(self, index: int, gradient: Tensor, scale: float, defer: bool) -> bool:
+        """Take a contribution, and say whether its reduce is deferred. Without the room for that, it is not."""
+        member = self.members[index]
+        flat = member.flatten(gradient)
+        size = self.owner.transport.size * self.length
+        if defer and self._sums is None:
+            self._sums = self.owner.account.try_lease(DEVICE, "gradients", size * self._wire.itemsize, horizon=0)
+            if self._sums is not None:
+                self._sums.view(self._wire, size).zero_()
+        if self._sums is not None:
+            self._sums.view(self._wire, size).narrow(0, member.offset, member.numel).add_(flat, alpha=1 / scale)
+            self.deferred |= 1 << index
+            if defer:
+                return True
+        else:
+            if self._pending and scale != self._scale:  # left by a backward that failed
+                self._pending = {key: each * (scale / self._scale) for key, each in self._pending.items()}
+            self._scale = scale
+            self._pending[index] = flat.add(self._pending[index].to(self._wire)) if index in self._pending else flat
+        self.arrived |= 1 << index
+        return False
+
+    def _fill(self, target: Tensor, start: int) -> None:
+        """This rank's share of the mean, with the loss scale taken out."""
+        ranks, stop, done = self.owner.team.size, start + len(target), 0
+        factor = 1 / (ranks * self._scale)
+        for index in range(max(bisect.bisect_right(self.offsets, start) - 1, 0), len(self.offsets)):
+            offset, flat = self.offsets[index], self._pending.get(index)
+            if offset >= stop:
+                break
+            if flat is None:
+                continue
+            first, last = max(offset, start), min(offset + self.members[index].numel, stop)
+            if first >= last:
+                continue
+            if first - start > done:
+                target[done : first - start].zero_()
+            done = last - start
+            source = flat if last - first == self.members[index].numel else flat[first - offset : last - offset]
+            if source.dtype == target.dtype:
+                torch.mul(source, factor, out=target[first - start : done])
+            else:
+                target[first - start : done].copy_(source).mul_(factor)
+        if done < len(target):
+            target[done:].zero_()
+        if self._sums is not None:
+            target.add_(self._sums.view(self._wire, stop)[start:], alpha=1 / ranks)
+
+    # The reduce
+
+    def reduce(self, members: int, contribute: bool) -> Iterator[None]:
+        """Called on all ranks at once. It returns the landing, which communicates nothing and is run a leg at a time."""
+        owner, store = self.owner, self._allocated()
+        fresh = members & ~self.reduced
+        overwrite = not self.reduced and self._wire == self.dtype
+        lease = None if overwrite else owner.account.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
+        out = store.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
+        fill = self._fill if contribute else lambda target, start: target.zero_()
+        with torch.profiler.record_function("ignite_zero::reduce"):
+            transfer = owner.transport.reduce(fill, out, owner.job("reduce", self))
+        owner.account.moved["reduced"] += (owner.transport.size - 1) * out.nbytes
+        if contribute:
+            self._drop_contributions()
+        self.reduced |= members
+        new = [member for index, member in enumerate(self.members) if fresh >> index & 1]
+        return _land(store, transfer, lease, self._wire, new)
+
+    def forget(self) -> None:
+        """Drop every gradient and the memory for them, without waiting for anything."""
+        for member in self.members:
+            member.cleared += 1
+        self._drop_contributions()
+        self.store, self.reduced, self.mark = None, 0, 0
+
+    def _drop_contributions(self) -> None:
+        self._pending, self._sums, self.arrived, self.deferred = {}, None, 0, 0
+
+    def _allocated(self) -> Store:
+        if self.store is None:
+            placement = self.owner.config.offload_optimizer
+            self.store = Store(self.owner.account, "gradients", self.length, self.dtype, placement)
+        return self.store
+
+    # After it
+
+    def clear(self, members: int) -> None:
+        members &= self.reduced | self.unreduced
+        if not members:
+            return
+        self.owner.reducer.changed()
+        for index, member in enumerate(self.members):
+            if members >> index & 1:
+                member.cleared += 1
+                self._pending.pop(index, None)
+                if self._sums is not None:
+                    self._sums.view(self._wire, member.offset + member.numel)[member.offset :].zero_()
+        self.reduced, self.arrived, self.deferred = (
+            mask & ~members for mask in (self.reduced, self.arrived, self.deferred)
+        )
+        if not self.unreduced:
+            self._drop_contributions()
+        if not self.reduced:
+            self.mark = 0
+
+    @contextlib.contextmanager
+    def edit(self, index: int, mark: int, read: bool = True) -> Iterator[Tensor]:
+        """This rank's piece of one gradient, to change in place."""
+        self.owner.reducer.changed()
+        member = self.members[index]
+        with self._allocated().edit(member.low, member.high, read) as piece:
+            yield piece
+        self.reduced |= 1 << index
+        self.note_edit(index, mark)
+
+    def note_edit(self, index: int, mark: int) -> None:
+        self.mark = (self.mark + hash((index, mark))) % (1 << 56)
+
+    @contextlib.contextmanager
+    def pieces(self, members: int, write: bool = False) -> Iterator[dict[int, Tensor]]:
+        """This rank's pieces of those of ``members`` that have a gradient, wherever they live. None is empty."""
+        members &= self.reduced
+        wanted = [(index, each) for index, each in enumerate(self.members) if members >> index & 1 and each.span]
+        if self.store is None or not wanted:
+            yield {}
+            return
+        with self.store.visit(DEVICE if self.store.home == DEVICE else HOST, write=write) as shard:
+            yield {index: shard[member.low : member.high] for index, member in wanted}
+
+    def part(self, index: int) -> Part:
+        member, store = self.members[index], self._allocated()
+        return member.part(self.dtype, lambda: store.read(member.low, member.high), self.owner.primary)
+
+
+def _land(
+    store: Store, transfer: Transfer, lease: Buffer | None, wire: torch.dtype, new: list[Member]
+) -> Iterator[None]:
+    """Add what was reduced to the store, where that lives. Without a ``lease`` it went straight into it."""
+    account, site = store.account, DEVICE
+    with account.waiting():
+        transfer.wait()
+    if lease is None:
+        store.close(DEVICE, wrote=True)
+        return
+    if store.home != DEVICE and not account.in_host_memory:
+        site, source = HOST, lease
+        lease = account.lease(HOST, "buffers", store.numel * wire.itemsize)
+        download = account.copier.copy(lease.view(wire, store.numel), source.view(wire, store.numel))
+        account.moved["device_to_host"] += store.numel * wire.itemsize
+        source.block.read_by(download)
+        lease.block.filling.append(download)
+        del source
+        store.prefetch(HOST)
+        yield
+        lease.wait(to_write=False)
+    with store.visit(site, write=True) as total:
+        for member in new:
+            total[member.low : member.high].zero_()
+        total.add_(lease.view(wire, store.numel))

@@ -1,0 +1,111 @@
+"""Which of a model's modules get which hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._model import calls, state
+from ignite_zero._model.layout import is_block, is_callable, keeps_fp32
+from ignite_zero._model.slots import slot_of
+
+_NO_DDP = "_ddp_params_and_buffers_to_ignore"
+DDP_ERROR = (
+    "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "
+    "place of idist.auto_model and idist.auto_optim: pass it the plain model, and leave those out."
+)
+
+
+class _RefuseDDP:
+    """DistributedDataParallel reads this attribute before it does anything else to a model."""
+
+    def __iter__(self) -> Iterator[str]:
+        raise RuntimeError(DDP_ERROR)
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+def _cast(dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    def cast(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(dtype) if value.is_floating_point() else value
+        # Only plain containers are rebuilt, and only if need be: a module may fill one that it was handed.
+        if type(value) is dict or isinstance(value, list | tuple):
+            old = list(value.values() if type(value) is dict else value)
+            new = [cast(each) for each in old]
+            if any(first is not second for first, second in zip(old, new)):
+                if type(value) is dict:
+                    return dict(zip(value, new))
+                return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+        return value
+
+    return cast(args), cast(kwargs)
+
+
+def cast_to_bf16(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast(torch.bfloat16, args, kwargs)
+
+
+def cast_to_fp16(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast(torch.float16, args, kwargs)
+
+
+def find_blocks(model: nn.Module, where: dict[int, Any], chunk_size: int) -> dict[str, tuple[nn.Module, list[Any]]]:
+    """By name, the modules that are handed their weights all at once, each with the chunks that this takes.
+
+    Args:
+        where: by a parameter's id, the chunk or plan that holds it, for those that must be gathered.
+    """
+
+    def numel(parameter: Tensor) -> int:
+        return parameter.numel() if id(parameter) in where else 0
+
+    blocks = {}
+    for name, module in model.named_modules():
+        chunks = {id(where[id(each)]): where[id(each)] for each in module.parameters() if id(each) in where}
+        if chunks and is_block(module, numel, chunk_size):
+            blocks[name or type(module).__name__] = module, list(chunks.values())
+    return blocks
+
+
+def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, every_call: bool) -> None:
+    """With ``every_call``, modules that hold no sharded weights are followed too."""
+    remove(model)
+    lenders = set(blocks)
+    for module in model.modules():
+        own = [slot for each in module.parameters(recurse=False) if (slot := slot_of(each))]
+        slots = [slot for each in module.parameters() if (slot := slot_of(each))]
+        if slots:
+            module.register_state_dict_pre_hook(state.before_state_dict)
+        if own:
+            module.register_state_dict_post_hook(state.after_state_dict)
+            module.register_load_state_dict_pre_hook(state.before_load)
+        if not is_callable(module):
+            continue
+        # Not at the model's door alone: fp32 buffers, such as rotary tables, widen activations on the way.
+        if precision and (module is model or any(slot.chunk.master is not slot.chunk.weights for slot in own)):
+            cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
+            if not keeps_fp32(module):
+                module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
+        if (module is model and every_call) or any(not slot.chunk.resident for slot in slots):
+            vars(module)[calls.OPEN_CALLS] = 0
+            module.register_forward_pre_hook(
+                calls.enter_block if module in lenders else calls.enter_parent, prepend=True
+            )
+            module.register_forward_hook(calls.leave, always_call=True)
+    vars(model)[_NO_DDP] = _RefuseDDP()
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        _torch.remove_module_hooks(
+            module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model")
+        )
+        vars(module).pop(calls.OPEN_CALLS, None)
+        if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():
+            del vars(module)[_NO_DDP]

@@ -1,0 +1,153 @@
+"""The user's own optimizer: what kind it is, and how it is run on tensors that are not its parameters."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from ignite_zero import _torch
+
+State = dict[str, Any]
+_ELEMENTWISE = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.Adamax,
+    optim.AdamW,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers; all the rest has the parameter's shape
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = enum.auto()  # may be given flat pieces
+    PER_TENSOR = enum.auto()  # needs whole tensors, and treats each on its own
+    COUPLED = enum.auto()  # needs all tensors at once
+
+
+def refuse_unsupported(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, optim.Optimizer):
+        raise TypeError(f"The optimizer must be a torch.optim.Optimizer that is already built, not {name}.")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ValueError(
+            f"{name} runs the model again inside its step, which cannot be sharded. Use another, like AdamW."
+        )
+    if isinstance(optimizer, optim.SparseAdam):
+        raise ValueError("SparseAdam needs sparse gradients, which cannot be sharded. Use Adam, and sparse=False.")
+    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
+        raise ValueError(f"{name} wraps another optimizer, and cannot be wrapped itself. Pass the innermost one.")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError("An optimizer with differentiable=True cannot be sharded. Build it without.")
+
+
+def _step_of(cls: type[optim.Optimizer]) -> Any:
+    return inspect.unwrap(cls.step)
+
+
+def classify(optimizer: optim.Optimizer) -> tuple[Kind, float]:
+    """The kind, and the state as a multiple of the parameters' size.
+
+    Only torch's own are trusted with pieces. Any other is tried on small tensors, together and apart.
+    """
+    elementwise = any(_step_of(type(optimizer)) is _step_of(cls) for cls in _ELEMENTWISE)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            together, states, changed = _trial(optimizer, [(0, 1)])
+            apart = together if elementwise else _trial(optimizer, [(0,), (1,)])[0]
+    except Exception:  # it may need a real device, or the parameters that it was built with
+        return (Kind.ELEMENTWISE, 1) if elementwise else (Kind.COUPLED, 0)
+    if elementwise:
+        return Kind.ELEMENTWISE, states
+    separable = not changed and all(torch.equal(first, second) for first, second in zip(together, apart))
+    return Kind.PER_TENSOR if separable else Kind.COUPLED, states
+
+
+def _trial(optimizer: optim.Optimizer, batches: list[tuple[int, ...]]) -> tuple[list[Tensor], float, bool]:
+    """Step two tensors of each group, in ``batches``. Also tell whether the optimizer changed its own settings."""
+    clone = object.__new__(type(optimizer))
+    own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "step")}
+    vars(clone).update({name: value if "hooks" in name else copy.deepcopy(value) for name, value in own.items()})
+    real = [group for group in optimizer.param_groups if group["params"]]
+    clone.param_groups = [copy.deepcopy(settings_of(group)) | {"params": []} for group in real]
+    clone.state = collections.defaultdict(dict)
+    before = repr(vars(clone))
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(8,) * min(group["params"][0].dim(), 4) for group in real]
+    tensors = [[nn.Parameter(torch.randn(shape, generator=generator)) for _ in range(2)] for shape in shapes]
+    states: dict[Tensor, State] = collections.defaultdict(dict)
+    for sizes in ((1e3, 1.0), (1e-3, 1.0), (1.0, 1e2)):  # wide apart, so that a shared norm or limit shows
+        for pair in tensors:
+            for tensor, size in zip(pair, sizes):
+                tensor.grad = size * torch.randn(tensor.shape, generator=generator)
+        for batch in batches:
+            run(clone, {group: [pair[each] for each in batch] for group, pair in enumerate(tensors)}, states)
+    flat = [tensor for pair in tensors for tensor in pair]
+    held = sum(each.numel() for state in states.values() for key, each in state.items() if _is_sized(key, each))
+    return flat, held / sum(tensor.numel() for tensor in flat), repr(vars(clone)) != before
+
+
+def _is_sized(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and key not in SCALAR_STATE
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], states: dict[Tensor, State]) -> None:
+    """One step on ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated."""
+    groups, real_state = optimizer.param_groups, optimizer.state
+    originals = []
+    try:
+        optimizer.state = collections.defaultdict(dict, states)
+        for index, group in enumerate(groups):
+            mine = list(tensors.get(index, ()))
+            changes = {"params": mine, **_kernel(optimizer, group, mine)}
+            originals.append((group, {name: group[name] for name in changes}))
+            group.update(changes)
+            for tensor in mine:
+                _place_scalars(optimizer.state.get(tensor, {}), tensor, group)
+        _torch.bare_step(optimizer)(optimizer)
+        states.update(optimizer.state)
+    finally:
+        optimizer.state = real_state
+        for group, original in originals:
+            group.update(original)
+
+
+def _kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """Settings that choose an implementation, changed for the length of one call."""
+    if not tensors or "fused" not in group:
+        return {}
+    device, dtype = tensors[0].device.type, tensors[0].dtype
+    changes: dict[str, Any] = {"capturable": False} if device == "cpu" and group.get("capturable") else {}
+    if group["fused"]:
+        wrong = device == "cpu" and isinstance(optimizer, optim.SGD) and dtype.itemsize == 2  # it skips elements
+        return changes | {"fused": not (wrong or device == "meta")}
+    undecided = group["fused"] is None and group.get("foreach") is None and not group.get("capturable")
+    adam = _step_of(type(optimizer)) is _step_of(optim.Adam)
+    if adam and undecided and device in ("cpu", "cuda") and all(each.dtype == torch.float32 for each in tensors):
+        changes["fused"] = not any(isinstance(beta, Tensor) for beta in group["betas"])
+    return changes
+
+
+def _place_scalars(state: State, tensor: Tensor, group: Mapping[str, Any]) -> None:
+    """Fused kernels want the step count beside the parameter, and the others want it on the CPU."""
+    step = state.get("step")
+    if isinstance(step, Tensor) and not (tensor.is_cpu and step.is_cpu) and not tensor.is_meta:
+        state["step"] = step.to(tensor.device if group.get("fused") or group.get("capturable") else "cpu")

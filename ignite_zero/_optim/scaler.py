@@ -1,0 +1,51 @@
+"""The loss scale for fp16."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_FIRST_SCALE = 2.0**16
+_LARGEST_SCALE = 2.0**24
+_GROWTH_INTERVAL = 1000
+_HYSTERESIS = 2
+_MOST_SKIPS = 30  # enough to bring the scale from its largest down to 1
+
+
+class LossScaler:
+    """A dynamic scale doubles after a long run of good steps. It halves from the second overflow after that on,
+    since a lone one is more often an odd batch than a scale that is too high."""
+
+    def __init__(self, setting: float | str) -> None:
+        self._dynamic = setting == "dynamic"
+        self.scale = _FIRST_SCALE if self._dynamic else float(setting)
+        self._good_steps = self._skips = 0
+        self._tolerance = _HYSTERESIS
+
+    def update(self, overflow: bool) -> None:
+        self._good_steps, self._skips = (0, self._skips + 1) if overflow else (self._good_steps + 1, 0)
+        if self._dynamic and overflow:
+            self._tolerance = max(self._tolerance - 1, 0)
+            if not self._tolerance:
+                self.scale = max(self.scale / 2, 1.0)
+        elif self._dynamic and self._good_steps % _GROWTH_INTERVAL == 0:
+            self.scale, self._tolerance = min(self.scale * 2, _LARGEST_SCALE), _HYSTERESIS
+        if self._skips >= _MOST_SKIPS:
+            cure = (
+                "look for a NaN in the data or the loss" if self._dynamic else "lower loss_scale or make it 'dynamic'"
+            )
+            raise FloatingPointError(
+                f"{self._skips} steps in a row were skipped because the gradients overflowed, the last at a loss scale "
+                f"of {self.scale:g}. Use precision='bf16', lower the learning rate, or {cure}."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_steps": self._good_steps, "skips": self._skips, "tolerance": self._tolerance}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A fixed scale is the user's setting, and stays."""
+        if self._dynamic:
+            self.scale = float(state["scale"])
+        self._good_steps, self._skips, self._tolerance = (
+            int(state[key]) for key in ("good_steps", "skips", "tolerance")
+        )

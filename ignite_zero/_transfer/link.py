@@ -1,0 +1,98 @@
+"""Point-to-point messages between the ranks' hosts, on a gloo connection that is the library's own."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Absent(Exception):
+    """Some peers died or did not answer. The team turns this into the error that users see."""
+
+    def __init__(self, peers: Iterable[int], certain: bool = False) -> None:
+        self.peers = sorted(peers)
+        self.certain = certain  # otherwise these may only be waiting for somebody else
+
+
+class Message(NamedTuple):
+    peer: int
+    work: Any
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+class Link:
+    """A full mesh. It is not registered with ``torch.distributed``, so ranks outside it need not take part.
+
+    Without a store it goes nowhere, and every peer seems to say what this rank says. That serves a lone rank
+    and torch's fake process group.
+    """
+
+    def __init__(self, store: dist.Store | None, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.real = rank, size, store is not None
+        self._gloo: Any = store and dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+        return self._post("send", tensor, peer, tag)
+
+    def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+        return self._post("recv", tensor, peer, tag)
+
+    def finish(self, messages: Iterable[Message], timeout: float) -> None:
+        """Wait for messages. Each may be waited for only once."""
+        for peer, work in messages:
+            try:
+                if work is not None:
+                    work.wait(timedelta(seconds=timeout))
+            except RuntimeError as error:
+                raise Absent([peer]) from error
+
+    def shift(self, data: bytes, distance: int, length: int, timeout: float) -> bytes:
+        """Send ``data`` that far down the ring of ranks, and return the ``length`` bytes that come from above."""
+        inbox = bytearray(length if self.real else data)
+        incoming = self.receive(torch.frombuffer(inbox, dtype=torch.uint8), (self.rank + distance) % self.size)
+        outgoing = self.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), (self.rank - distance) % self.size)
+        self.finish((incoming, outgoing), timeout)
+        return bytes(inbox)
+
+    def distances(self) -> list[int]:
+        """After shifting by each of these, every rank has heard from every other: log2(size) rounds."""
+        return [1 << power for power in range((self.size - 1).bit_length())]
+
+    def gather_objects(self, mine: Any, timeout: float) -> list[Any]:
+        if not self.real:
+            return [mine] * self.size
+        known = [mine]
+        for distance in self.distances():
+            data = pickle.dumps(known[: self.size - distance])
+            length = int.from_bytes(self.shift(len(data).to_bytes(8, "little"), distance, 8, timeout), "little")
+            known += pickle.loads(self.shift(data, distance, length, timeout))
+        return [known[(rank - self.rank) % self.size] for rank in range(self.size)]
+
+    def close(self) -> None:
+        """Hang up, so that ranks which wait for this one find out at once."""
+        if self._gloo is not None:
+            peer = (self.rank + 1) % self.size
+            try:
+                # gloo answers a timeout by closing every connection, even those that unfinished messages hold open.
+                self.finish([self.receive(torch.empty(1, device="cpu"), peer, tag=2**31 - 1)], 0.001)
+            except Absent:
+                self._gloo = None
+
+    def _post(self, verb: str, tensor: Tensor, peer: int, tag: int) -> Message:
+        if not self.real:
+            return Message(peer, None)
+        if self._gloo is None:
+            raise Absent([peer])
+        try:
+            return Message(peer, getattr(self._gloo, verb)([tensor], peer, tag))
+        except RuntimeError as error:
+            raise Absent([peer]) from error
