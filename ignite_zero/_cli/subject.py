@@ -1,0 +1,124 @@
+"""The model that an estimate is about, built on the meta device so that none of it is allocated."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+MOST_PARAMETERS = 10**14
+_COUNT = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d*)?(?:e\+?\d+)?) ?([kmbt]?)")
+_FACTORY = re.compile(r"(.+):([^\W\d][\w.]*)")
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_FORMS = "Give a parameter count such as 7B or 1.3B, a Hugging Face model's name or folder, or module:factory."
+
+
+def build_subject(text: str) -> nn.Module:
+    """``text`` is a parameter count, ``module:factory``, ``file.py:factory`` or a Hugging Face model."""
+    text = text.strip()
+    with torch.device("meta"):
+        if count := _COUNT.fullmatch(text.lower()):
+            model = _typical_transformer(text, float(count[1].replace(",", "")) * _SCALES[count[2]])
+        elif factory := _FACTORY.fullmatch(text):
+            model = _from_factory(*factory.groups())
+        elif os.path.exists(text) or re.fullmatch(r"(?![\d.]+[a-zA-Z]*$)[\w.-]+(/[\w.-]+)?", text):
+            model = _from_hub(text)
+        else:
+            raise ValueError(f"{text!r} names no model. {_FORMS}")
+    if not any(parameter.numel() for parameter in _checked(text, model)):
+        raise ValueError(f"{text!r} has no parameters.")
+    return model
+
+
+def _checked(text: str, model: nn.Module) -> Iterator[nn.Parameter]:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError(f"{text!r} has lazy layers, whose size is unknown. Call it once in the factory.")
+    return model.parameters()
+
+
+def _typical_transformer(text: str, size: float) -> nn.Module:
+    """Exactly ``size`` parameters. The shape, about 128 times as wide as deep, decides only the buffers."""
+    if not 1 <= size <= MOST_PARAMETERS or abs(size - round(size)) > 0.1:
+        raise ValueError(f"{text!r} is not a parameter count from 1 to 100T. {_FORMS}")
+    width = (size * 128 / 12) ** (1 / 3)
+    table = int(min(32_000 * width, size / 8))
+    depth = max(1, min(round(width / 128), 256))
+    twelfth = (round(size) - 2 * table) // (12 * depth)
+
+    def weights(*sizes: int) -> nn.Module:
+        return nn.Sequential(*(_Weight(each) for each in sizes))
+
+    layers = nn.ModuleList(weights(*[twelfth] * 4, 4 * twelfth, 4 * twelfth) for _ in range(depth))
+    head = round(size) - table - 12 * twelfth * depth
+    return nn.ModuleDict({"embedding": _Weight(table), "layers": layers, "head": _Weight(head)})
+
+
+class _Weight(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+
+    def forward(self) -> torch.Tensor:
+        return self.weight
+
+
+@contextlib.contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _from_factory(place: str, name: str) -> nn.Module:
+    is_file = place.endswith(".py")
+    with _importing_from(os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd()):
+        try:
+            names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+            first, *others = name.split(".")
+            if first not in names:
+                raise AttributeError(f"{place} has no {first!r}")
+            factory = functools.reduce(getattr, others, names[first])
+        except Exception as error:
+            raise ValueError(f"{place}:{name} cannot be imported: {type(error).__name__}: {error}") from error
+        try:
+            model = factory if isinstance(factory, nn.Module) else factory()
+        except Exception as error:
+            raise ValueError(
+                f"{place}:{name}() failed: {type(error).__name__}: {error}\nIt is called without arguments on the meta "
+                "device, so it must not load, read or move weights. Build from a configuration instead."
+            ) from error
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{place}:{name}() returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    return model
+
+
+def _from_hub(name: str) -> nn.Module:
+    """Only ``config.json`` is fetched, and no code from the repository runs."""
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError(
+            f"Reading {name!r} as a Hugging Face model needs `pip install transformers`. {_FORMS}"
+        ) from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        classes = [getattr(transformers, each, None) for each in config.architectures or ()]
+        known = [each for each in classes if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
+        model = known[0](config) if known else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        untied = config.get_config_dict(name)[0].get("tie_word_embeddings") is False
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name!r} cannot be read as a Hugging Face model: {reason}\n{_FORMS}") from error
+    if untied and (head := model.get_output_embeddings()) is not None:  # some classes untie it only as they load
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    return model.float()
