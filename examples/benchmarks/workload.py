@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import re
 import socket
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -74,6 +76,19 @@ def loss_of(model: Callable[..., Tensor], step: int, rank: int, tokens: int, dev
     return functional.cross_entropy(model(text[:, :-1]).float().flatten(end_dim=1), text[:, 1:].flatten())
 
 
+def train_step(model: nn.Module, optimizer: Any, step: int, tokens: int, device: Any = "cpu") -> Tensor:
+    """One update on this rank's batch. Returns the loss, detached."""
+    loss = loss_of(model, step, dist.get_rank() if dist.is_initialized() else 0, tokens, device)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def adamw(model: nn.Module) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
 def _kernel_figure(file: str, name: str) -> int:
     match = re.search(rf"^{name}:\s+(\d+) kB", Path("/proc/self", file).read_text(), re.MULTILINE)
     return int(match[1]) * 1024 if match else 0
@@ -106,6 +121,8 @@ def free_port() -> int:
 def _rank_main(place: dict[str, str], backend: str, pipe: Connection, function: Callable[..., Any], args: Any) -> None:
     os.environ.update(place)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(place["WORLD_SIZE"])))
+    if backend == "nccl":
+        torch.cuda.set_device(int(place["LOCAL_RANK"]))
     dist.init_process_group(backend)
     pipe.send(function(*args))
     dist.destroy_process_group()
@@ -129,10 +146,13 @@ class Launch:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def receive(self, pipes: list[Connection]) -> list[Any]:
+    def receive(self, pipes: list[Connection], seconds: float = math.inf) -> list[Any]:
         """One message from each of ``pipes``. Raises as soon as a rank fails, where a plain read would hang."""
         messages: dict[Connection, Any] = {}
+        deadline = time.monotonic() + seconds
         while len(messages) < len(pipes):
+            if time.monotonic() > deadline:
+                raise TimeoutError("The ranks ran out of time.")
             for pipe in wait([pipe for pipe in pipes if pipe not in messages], timeout=0.2):
                 try:
                     messages[pipe] = pipe.recv()
@@ -143,9 +163,9 @@ class Launch:
                     raise ChildProcessError(f"Rank {rank} ended with exit code {process.exitcode}.")
         return [messages[pipe] for pipe in pipes]
 
-    def results(self) -> list[Any]:
+    def results(self, seconds: float = math.inf) -> list[Any]:
         """What ``function`` returned, by rank."""
-        results = self.receive(self._pipes)
+        results = self.receive(self._pipes, seconds)
         for process in self._processes:
             process.join(30)
         return results

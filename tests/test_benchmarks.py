@@ -1,0 +1,63 @@
+"""The benchmarks that need no root and no download, at a tiny size. Nothing here asserts on speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "examples" / "benchmarks"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(command):
+        script, *arguments = command.split()
+        command = [sys.executable, FOLDER / script, *arguments, "--json"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(("{", "["))]
+
+    return run
+
+
+def test_step(run):
+    [(ddp, ours)] = run("step.py ddp stage-3-sockets --width 64 --depth 1 --steps 2")
+    assert ours["loss"] == pytest.approx(ddp["loss"], rel=1e-5)
+    assert ddp["ratio"] == 1 and ddp["sent"] == pytest.approx(4, abs=0.1) and 4 <= ours["sent"] <= 6.2
+    assert ddp["peak"] > 16 and ours["peak"] > 8
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gpu(run, device):
+    sizes = "--width 64 --depth 1 --tokens 8 --steps 1 --largest-width 64 --largest-depths 2 1 --largest-tokens 8"
+    [rows] = run(f"gpu.py --device {device} --systems plain fsdp2-offload ours {sizes}")
+    assert [row["system"] for row in rows] == ["plain", "fsdp2-offload", "ours", "largest"]
+    assert all(row["tokens_per_second"] > 0 for row in rows), rows
+    assert [row["loss"] for row in rows[:3]] == pytest.approx([rows[0]["loss"]] * 3, abs=0.05)
+    assert rows[3]["parameters"] > rows[0]["parameters"]
+
+
+def test_disk(run, tmp_path):
+    [figures] = run("disk.py --width 64 --depth 2 --steps 1 --checkpoint")
+    assert figures["resumed_loss"] == figures["loss"] and figures["resumed_steps"] == 1
+    assert min(figures["on_disk"], figures["disk_to_host"], figures["host_to_disk"]) > 10 * figures["parameters"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_70b_parameters_on_1024_ranks(run):
+    default, figures = run("scale.py ranks")
+    assert figures["parameters"] > 70e9 and figures["ratio"] == pytest.approx(1, abs=0.02)
+    assert figures["rounds"] == 10 and figures["meetings"] > 87
+    small = (87 * 13 + 2) * 8192  # biases and norms, which the default keeps whole
+    assert default["state"] - figures["state"] == pytest.approx(4 * small, rel=0.01)
+
+
+def test_growth_and_steady_memory(run):
+    growth, steady = run(
+        "scale.py growth steady --ranks 1 --stages 3 --layers 2 --hidden 20 --timed-steps 1 --steps 30"
+    )
+    assert growth["both"] > 0 and steady["late"] < 1.05 * steady["early"]
