@@ -134,6 +134,14 @@ def is_compiled(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None or hasattr(type(module), "_opt_mod_attributes")
 
 
+def surround_call(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Hooks that run first and last, ``after`` also on an exception. torch.compile guards on the keys of hooks, so
+    with the usual unique ones it would compile every block anew."""
+    module._forward_pre_hooks[-1] = before
+    module._forward_pre_hooks.move_to_end(-1, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks[-2], module._forward_hooks_always_called[-2] = after, True
+
+
 def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
     """Handles do not survive ``deepcopy``, so hooks are found by what they are."""
     marks = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)

@@ -1,8 +1,8 @@
 """Building a model that no rank can hold.
 
-Constructors run unchanged, on the CPU, so they draw the same random numbers as in an ordinary build. Only the newest few
-parameters are whole. Older ones are *parked*: rank 0's values are spread over the ranks, and an operator that comes back
-to one, such as a parent's initialisation, fetches it for the moment. On leaving, the parked parameters are cut into chunks.
+Constructors run unchanged, on the CPU, so they draw the same random numbers as in an ordinary build. Only the newest
+few parameters are whole. Older ones are *parked*: rank 0's values are spread over the ranks, and an operator that comes
+back to one, such as a parent's initialisation, fetches it for the moment. On leaving, they are all cut into chunks.
 """
 
 from __future__ import annotations

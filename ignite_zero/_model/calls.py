@@ -2,7 +2,7 @@
 
 Note [State belongs to the call]: each call gets its own aliases of the full buffer, from an autograd function whose
 backward hands the gradients to the reducer. A leaf would wait for every forward in the graph before it let go of any.
-The hooks hold nothing and look at the module anew each time, so copying, pickling and editing a model cannot stale them.
+The hooks hold nothing and look at the module anew each time, so they survive copying, pickling and editing a model.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from ignite_zero._model.slots import Slot, slot_of
 from ignite_zero._transfer.ballot import Phase
 
 OPEN_CALLS = "_zero_open_calls"
+COVERED = "_zero_covered"  # whether a block around the module has lent it its weights
 _SEARCH_DEPTH = 4
 
 
@@ -91,6 +92,7 @@ class _Call:
         self.chunks: list[Chunk] = []
         self.places: list[tuple[dict[str, Any], str, Tensor]] = []
         self.aliases: dict[Slot, Tensor] = {}
+        self.covered: list[dict[str, Any]] = []
 
     def open(self, lend: bool) -> None:
         if len(calls.stack) == 1:
@@ -106,9 +108,10 @@ class _Call:
             self.pushed = Saver.push(self.parking)
 
     def _lend(self) -> None:
+        modules = list(self.module.modules())
         places = [
             (table, name, parameter)
-            for table in map(_torch.own_parameters, self.module.modules())
+            for table in map(_torch.own_parameters, modules)
             for name, parameter in table.items()
             if isinstance(parameter, Sharded) and isinstance(parameter._zero, Slot)
         ]
@@ -129,12 +132,17 @@ class _Call:
         for table, name, parameter in places:
             table[name] = self.aliases[parameter._zero]
         self.places = places
+        self.covered = [vars(module) for module in modules[1:] if vars(module).get(COVERED) is False]
+        for attributes in self.covered:
+            attributes[COVERED] = True
 
     def close(self, output: Any) -> None:
         if self.pushed:
             _torch.pop_saved_hooks()
         if self.parking:
             self.parking.finish()
+        for attributes in self.covered:
+            attributes[COVERED] = False
         for table, name, parameter in self.places:
             if table.get(name) is self.aliases[parameter._zero]:  # type: ignore[attr-defined]
                 table[name] = parameter
@@ -210,7 +218,9 @@ def unwind(module: nn.Module | None = None, output: Any = None) -> Any:
 
 
 def enter_block(module: nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling() or not _is_gathered(module):
+    # Under a checkpoint's hooks even a covered module opens a call, as it will when it is recomputed on its own.
+    covered = getattr(module, COVERED) and not getattr(module, OPEN_CALLS)
+    if not (covered and (torch.compiler.is_compiling() or Saver.is_active())):
         _open(module, lend=True)
 
 

@@ -62,7 +62,9 @@ class Gatherer:
         try:
             if phase == Phase.BACKWARD:
                 take_part(owner)
-            moment = phase != Phase.READ and self._last != (chunk.index, phase)
+            # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
+            traced = phase != Phase.READ and not (owner.config.lockstep and owner.joined)
+            moment = traced and self._last != (chunk.index, phase)
             if moment:
                 self._last = chunk.index, phase
                 owner.account.trace.visit(chunk.index, phase == Phase.BACKWARD)

@@ -109,7 +109,7 @@ class Gradients:
     # The reduce
 
     def reduce(self, members: int, contribute: bool) -> Iterator[None]:
-        """Called on all ranks at once. It returns the landing, which communicates nothing and is run a leg at a time."""
+        """Called on all ranks at once. It returns the landing, which launches nothing and is run a leg at a time."""
         owner, store = self.owner, self._allocated()
         fresh = members & ~self.reduced
         overwrite = not self.reduced and self._wire == self.dtype

@@ -93,11 +93,8 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
             if not keeps_fp32(module):
                 module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
         if (module is model and every_call) or any(not slot.chunk.resident for slot in slots):
-            vars(module)[calls.OPEN_CALLS] = 0
-            module.register_forward_pre_hook(
-                calls.enter_block if module in lenders else calls.enter_parent, prepend=True
-            )
-            module.register_forward_hook(calls.leave, always_call=True)
+            vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
+            _torch.surround_call(module, calls.enter_block if module in lenders else calls.enter_parent, calls.leave)
     vars(model)[_NO_DDP] = _RefuseDDP()
 
 
@@ -107,5 +104,6 @@ def remove(model: nn.Module) -> None:
             module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model")
         )
         vars(module).pop(calls.OPEN_CALLS, None)
+        vars(module).pop(calls.COVERED, None)
         if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():
             del vars(module)[_NO_DDP]

@@ -40,15 +40,20 @@ class Saver:
     def __init__(self, outer: _torch.SavedHooks | None, parking: Parking | None) -> None:
         self._outer, self._parking = outer, parking
 
+    @staticmethod
+    def is_active() -> bool:
+        """Whether these hooks are the innermost, or none are needed."""
+        if not (torch.is_grad_enabled() and _torch.saved_hooks_allowed()):
+            return True
+        top = _torch.top_saved_hooks()
+        return top is not None and top[1] is _unpack
+
     @classmethod
     def push(cls, parking: Parking | None) -> bool:
         """Say whether hooks were pushed, and must be popped."""
-        if not (torch.is_grad_enabled() and _torch.saved_hooks_allowed()):
+        if cls.is_active():
             return False
-        outer = _torch.top_saved_hooks()
-        if outer and outer[1] is _unpack:
-            return False
-        _torch.push_saved_hooks(cls(outer, parking).pack, _unpack)
+        _torch.push_saved_hooks(cls(_torch.top_saved_hooks(), parking).pack, _unpack)
         return True
 
     @torch.compiler.disable

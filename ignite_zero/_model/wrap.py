@@ -170,7 +170,8 @@ def _lay_out(
     )
     leaving = {_account_of(each) for each in fresh.values() if isinstance(each, Managed)}
     team.run(_SET_UP, lambda: check_budgets(owner, plans, at_once, gradient_bytes, states, [*leaving]), owner.timeout)
-    del leaving, holders
+    leaving.clear()
+    holders.clear()
 
     first = not owner.chunks
     for each in plans:
@@ -338,6 +339,6 @@ def _dissolve_chunk(chunk: Chunk, keep_weights: bool, communicate: bool) -> None
 
 
 def _refresh_weight_lists(module: nn.Module) -> None:
-    """Recurrent layers cache their weights in a list, which still has the last call's aliases. A no-op move renews it."""
+    """Recurrent layers keep a list of their weights, which has the last call's aliases. An empty move renews it."""
     if isinstance(module, nn.RNNBase):
         module.to()

@@ -30,7 +30,7 @@ from ignite_zero._optim.state import ShardedState, StateElsewhere, number_groups
 from ignite_zero._optim.update import promote, update
 from ignite_zero._transfer.ballot import digest
 
-WATCH_NORM, WATCH_GRADIENTS = 1, 2
+WATCH_NORM = 1  # set in _watched on any rank, it has all ranks compute the gradient norm in each step
 _HOOKS = [f"{call}_{when}" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")]
 _TAKEN_OVER = ("step", "state_dict", "load_state_dict", "add_param_group")
 
@@ -83,7 +83,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self._consolidated: dict[int, Any] | None = None
         self._grad_norm: Tensor | None = None
         self._skipped = self._window_open = False
-        self._watched = self._watched_anywhere = self._backwards = 0
+        self._watched = self._backwards = 0
         self._slots: list[Slot] = []
         self._finalizer = weakref.finalize(
             self,
@@ -173,9 +173,6 @@ class ZeroOptimizer(torch.optim.Optimizer):
         """As in plain PyTorch."""
         buckets = self._live.buckets
         calls.unwind()
-        if self._watched_anywhere & WATCH_GRADIENTS:  # a logger on one rank reads them first
-            self._watched_anywhere = 0
-            self._team.vote("optimizer.zero_grad()", 0, self._timeout)
         with _torch.plumbing():
             if not set_to_none:
                 clipping.edit_gradients(buckets, 0, lambda piece: piece.zero_())
@@ -215,10 +212,10 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # what a scheduler that holds it looks at
         with _torch.plumbing(), torch.profiler.record_function("ignite_zero::step"):
-            self._meet()
+            watched = self._meet()
             self._forget_consolidated()
             limit = self.config.max_grad_norm
-            wanted = limit is not None or self._scaler or self._watched_anywhere & WATCH_NORM
+            wanted = limit is not None or self._scaler or watched & WATCH_NORM
             self._grad_norm = norm = self._gradient_norm() if wanted else None
             self._skipped = bool(self._scaler and norm is not None and not math.isfinite(norm.item()))
             if not self._skipped:
@@ -235,8 +232,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
             self._scaler.update(self._skipped)
         return loss
 
-    def _meet(self) -> None:
-        """Make sure that all ranks are about to take the same step, and finish the reduces."""
+    def _meet(self) -> int:
+        """Make sure that all ranks are about to take the same step, finish the reduces, and say what is watched."""
         for owner in self._owners:
             owner.check_snapshots()
             owner.reducer.flush(owner)
@@ -251,9 +248,9 @@ class ZeroOptimizer(torch.optim.Optimizer):
             verdict = self._team.rendezvous("optimizer.step()", self._watched, stamp, self._timeout)
         if verdict.differs:
             self._name_the_difference()
-        self._watched_anywhere = verdict.bits
         for owner in self._owners:
             owner.reducer.reduce_deferred(owner)
+        return verdict.bits
 
     def _name_the_difference(self) -> None:
         def require(facts: dict[str, str], cure: str) -> None:

@@ -137,8 +137,8 @@ class ShardedState:
         if self.kind is Kind.ELEMENTWISE and key not in SCALAR_STATE:
             if value.shape != member.shape:
                 raise ValueError(
-                    f"The loaded state {key!r} of {member.name!r} has shape {tuple(value.shape)}, and the parameter has "
-                    f"{tuple(member.shape)}. Load the state of an optimizer over the same parameters, in the same order."
+                    f"The loaded state {key!r} of {member.name!r} has shape {tuple(value.shape)}, not "
+                    f"{tuple(member.shape)}. Load the state of an optimizer over the same parameters, in order."
                 )
             return functools.partial(member.piece_of, value), torch.Size([len(member.span)])
         return (value.clone(), None) if value.dim() == 0 else (lambda: value, value.shape)
