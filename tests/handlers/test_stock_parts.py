@@ -153,15 +153,16 @@ def _simulate(stage):
     model, optimizer = sharded(stage)
     scheduler, values = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
     for _ in range(2):
-        values.append([rate for _, rate in LRScheduler.simulate_values(3, scheduler)])
+        values.append(LRScheduler.simulate_values(3, scheduler))
         update_trainer(model, optimizer).run(batches(2))
     return values, weights(model)
 
 
 @every_stage
 def test_simulate_values_restores_the_optimizer(ranks, stage):
+    plain = torch.optim.lr_scheduler.ExponentialLR(make_optimizer(make_model()), 0.5)
     for values, found in ranks(2).run(_simulate, stage):
-        assert values == [pytest.approx([0.1, 0.05, 0.025])] * 2
+        assert values == [LRScheduler.simulate_values(3, plain)] * 2
         assert_trained_on(found, singly(2) * 2, 2)
 
 
@@ -193,31 +194,18 @@ def test_tensorboard_handlers_on_rank_0_log_true_values(ranks, stage, stock, tmp
 
 def _log_gradients_that_the_others_have_cleared(stage, folder):
     model, optimizer = sharded(stage)
-    trainer, errors = make_trainer(True, model, optimizer, join=False), []
-    if rank() == 1:
-        return trainer.run(batches(2)).iteration
-
-    def log(engine, logger, event):
-        try:
-            board.GradsScalarHandler(model)(engine, logger, event)
-        except RuntimeError as error:
-            errors.append(str(error))
-
-    with board.TensorboardLogger(log_dir=folder) as logger:
-        logger.attach(trainer, log, Events.ITERATION_COMPLETED(once=1))
-        trainer.run(batches(2))
-    return errors
+    trainer = make_trainer(True, model, optimizer, join=False)
+    with board.TensorboardLogger(log_dir=folder / str(rank())) as logger:
+        if rank() == 0:
+            logger.attach(trainer, board.GradsScalarHandler(model), Events.ITERATION_COMPLETED(once=1))
+        with pytest.raises(RuntimeError, match="ZeroStatsHandler"):
+            trainer.run(batches(2))
 
 
 @every_stage
-def test_without_zero_join_a_gradient_is_true_or_the_error_names_the_cure(ranks, stage, tmp_path):
-    errors, _ = ranks(2).run(_log_gradients_that_the_others_have_cleared, stage, tmp_path)
-    (model,), (scalars, _, _) = plain_steps(singly(1), 2), read_events(tmp_path)
-    assert all("ZeroStatsHandler" in error for error in errors)
-    assert errors or len(scalars) == len(list(model.parameters()))
-    for tag, values in scalars.items():
-        gradient = model.get_parameter(tag.removeprefix("grads_norm/").replace("/", ".")).grad
-        assert values == {1: pytest.approx(gradient.norm().item(), rel=1e-4)}
+def test_without_zero_join_a_read_of_cleared_gradients_names_the_cure(ranks, stage, tmp_path):
+    ranks(2).run(_log_gradients_that_the_others_have_cleared, stage, tmp_path)
+    assert read_events(tmp_path / "0")[0] == {}
 
 
 def _common_handlers(stage, stock, folder):

@@ -1,0 +1,120 @@
+"""Teach a pretrained model to answer politely, by direct preference optimization against a frozen copy of itself.
+
+    python examples/dpo.py
+
+A step has four forwards: two of the policy, which train, and two of the reference under no_grad. Both models are
+sharded, and the weights that each has gathered at any moment stay under max_live_parameters. It needs transformers.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import sys
+
+import ignite.distributed as idist
+import torch
+import torch.nn.functional as F
+import transformers
+from ignite.engine import Engine, Events
+from ignite.metrics import Average
+
+import ignite_zero as zero
+
+TASKS = ["fix my bike", "read this letter", "water the plants", "find my keys", "carry this box", "check my sums"]
+TASKS += ["open the window", "book a table", "walk the dog", "print the report", "call a taxi", "explain the rules"]
+POLITE = ["Of course, I would be glad to help.", "Certainly, give me a moment.", "Yes, with pleasure."]
+RUDE = ["No. Do it yourself.", "Stop bothering me.", "That is not my problem."]
+
+
+def make_pairs(tasks):
+    """(prompt, chosen, rejected) for every task and every two answers."""
+    pairs = [(f"Q: Could you {task}?\nA:", *answers) for task in tasks for answers in itertools.product(POLITE, RUDE)]
+    return random.Random(0).sample(pairs, len(pairs))
+
+
+def encode(tokenizer, prompts, answers):
+    """Token rows, padded on the right, where a causal model never looks, and which of their tokens are the answer."""
+    starts = [tokenizer(prompt).input_ids for prompt in prompts]
+    ends = [tokenizer(" " + answer, add_special_tokens=False).input_ids for answer in answers]
+    tokens = [torch.tensor(start + end) for start, end in zip(starts, ends)]
+    is_answer = [torch.arange(len(row)) >= len(start) for row, start in zip(tokens, starts)]
+    return [torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(idist.device()) for rows in (tokens, is_answer)]
+
+
+def log_probability(model, tokens, is_answer):
+    logits = model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
+    losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view(len(tokens), -1)
+    return -(losses * is_answer[:, 1:]).sum(1)
+
+
+def my_batches(pairs, size):
+    mine = pairs[idist.get_rank() :: idist.get_world_size()]
+    return [mine[start : start + size] for start in range(0, len(mine), size)]
+
+
+def training(local_rank, args):
+    torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
+    transformers.logging.disable_progress_bar()
+    say = print if idist.get_rank() == 0 else lambda *_, **__: None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    config = zero.ZeroConfig(stage=3, max_live_parameters=args.max_live_parameters)
+
+    def load():
+        with zero.Init(config):
+            return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
+
+    policy, reference = load(), zero.shard(load().requires_grad_(False))
+    optimizer = zero.ZeroOptimizer(policy, torch.optim.AdamW(policy.parameters(), lr=args.lr), max_grad_norm=1.0)
+
+    def margin(batch):
+        """How much more than the reference the policy favours the chosen answer over the rejected one."""
+        prompts, *answers = zip(*batch)
+        chosen, rejected = (encode(tokenizer, prompts, each) for each in answers)
+        with torch.no_grad():
+            baseline = log_probability(reference, *chosen) - log_probability(reference, *rejected)
+        return log_probability(policy, *chosen) - log_probability(policy, *rejected) - baseline
+
+    trainer = Engine(lambda engine, batch: -F.logsigmoid(args.beta * margin(batch)).mean())
+    zero.ZeroUpdate(optimizer).attach(trainer)
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def show():
+        say(f"step {trainer.state.iteration}: loss {trainer.state.output:.4f}", flush=True)
+
+    trainer.run(itertools.cycle(my_batches(make_pairs(TASKS[2:]), args.batch_size)), epoch_length=args.steps)
+
+    evaluator = Engine(torch.no_grad()(lambda engine, batch: margin(batch)[:, None]))
+    Average().attach(evaluator, "margin")
+    zero.ZeroJoin(policy).attach(evaluator)
+    held_out = evaluator.run(my_batches(make_pairs(TASKS[:2]), args.batch_size)).metrics["margin"]
+    say(f"on unseen prompts the polite answer gained {float(held_out):.2f} nats on the rude one")
+    for name, model in {"policy": policy, "reference": reference}.items():
+        peak, total = zero.memory_stats(model)["gathered_parameters"]["peak"], model.num_parameters()
+        say(f"{name}: peak gathered weights {peak:,} of {total:,} parameters")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--batch-size", type=int, default=2, help="pairs on each rank")
+    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--beta", type=float, default=0.1, help="how firmly the policy is held to the reference")
+    parser.add_argument("--max-live-parameters", type=int, help="the cap on each model's gathered weights")
+    parser.add_argument("--ranks", type=int, default=min(2, torch.cuda.device_count()) or 2, help="without torchrun")
+    args = parser.parse_args()
+    for name, value in vars(args).items():
+        if isinstance(value, int | float) and not value > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    try:
+        transformers.AutoConfig.from_pretrained(args.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    with idist.Parallel(backend=backend, nproc_per_node=None if "WORLD_SIZE" in os.environ else args.ranks) as parallel:
+        parallel.run(training, args)
+
+
+if __name__ == "__main__":
+    main()
