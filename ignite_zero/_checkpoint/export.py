@@ -79,8 +79,8 @@ def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, pr
 
     skeleton = tree.rebuild(state, untouched)
     with files.replacing(path) as partial:
-        with open(partial, "wb") as file, files.with_crcs(), torch.serialization.skip_data():
-            torch.save(skeleton, file)
+        with open(partial, "wb") as outline, files.with_crcs(), torch.serialization.skip_data():
+            torch.save(skeleton, outline)
         with open(partial, "r+b") as file:
             records = list(_records(file))
             if len(records) != len(sources):

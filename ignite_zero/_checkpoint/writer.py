@@ -159,7 +159,7 @@ def claim(folder: Path, size: int) -> bool:
 def finish(folder: Path, size: int) -> None:
     """Turn the receipts into ``.metadata`` and the manifest. The caller has the claim."""
     entries: dict[str, Entry] = {}
-    facts = {}
+    facts: dict[str, dict[str, int]] = {}
     for path in [folder / _CLAIM, *(folder / f"{rank}{_RECEIPT}" for rank in range(1, size))]:
         receipt = json.loads(path.read_text())
         facts |= receipt["files"]

@@ -237,8 +237,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
 
     def _report(self, collection: collect.Collection) -> tuple[str | None, bool, dict[str, Any]]:
         """What this rank tells the others: an unsound weight, whether gradients are pending, and its own state."""
-        trackers = {name: (engine, tracker_of(engine)) for name, engine in engines_in(self.to_save).items()}
-        places = {name: tracker.place(engine) for name, (engine, tracker) in trackers.items() if tracker}
+        places = {name: tracker_of(engine).place(engine) for name, engine in engines_in(self.to_save).items()}
         own = {"objects": collection.own_states(), "places": places, "random": randomness.capture()}
         return collection.unsound_weight(), any(optimizer._unstepped for optimizer in self._optimizers()), own
 

@@ -75,7 +75,7 @@ def name_matcher(pattern: str, fixed: Mapping[str, Any], varying: Mapping[str, s
     pieces, seen = [], set()
     for literal, field, specification, _ in string.Formatter().parse(pattern):
         pieces.append(re.escape(literal))
-        if field in varying:
+        if field is not None and field in varying:
             pieces.append(f"(?:{varying[field]})" if field in seen else f"(?P<{field}>{varying[field]})")
             seen.add(field)
         elif field is not None:

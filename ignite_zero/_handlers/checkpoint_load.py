@@ -84,8 +84,7 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: Pat
     places = {name: rough_place(engine) for name, engine in engines.items()}
     if everyone and len(everyone) == size:
         places |= everyone[rank]["places"]
-        if all(tracker_of(engine) for engine in engines.values()):
-            randomness.restore(everyone[rank]["random"])
+        randomness.restore(everyone[rank]["random"])
     elif everyone:
         places |= {name: for_another_size(place) for name, place in everyone[extras["saved_by"]]["places"].items()}
         warnings.warn(
@@ -101,5 +100,4 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: Pat
             stacklevel=3,
         )
     for name, engine in engines.items():
-        if tracker := tracker_of(engine):
-            tracker.go_to(engine, places[name])
+        tracker_of(engine).go_to(engine, places[name])

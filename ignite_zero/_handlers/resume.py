@@ -26,10 +26,7 @@ def add_first(engine: Engine, event: Any, handler: Callable[[Engine], None]) -> 
     engine._event_handlers[event] = [(handler, (weakref.ref(engine),), {}), *engine._event_handlers[event]]
 
 
-def tracker_of(engine: Engine) -> Tracker | None:
-    """``None`` for Ignite's ``DeterministicEngine``, which sees to its data and its random state by itself."""
-    if isinstance(engine, DeterministicEngine):
-        return None
+def tracker_of(engine: Engine) -> Tracker:
     if "zero_tracker" not in vars(engine):
         vars(engine)["zero_tracker"] = Tracker(engine)
     return vars(engine)["zero_tracker"]
@@ -51,6 +48,8 @@ class Tracker:
         vars(engine)["_setup_dataloader_iter"] = lambda: self._begin_pass(
             reference(), reference().state.dataloader, "_setup_dataloader_iter"
         )
+        if isinstance(engine, DeterministicEngine):
+            vars(engine)["_from_iteration"] = lambda iteration: _begin_seeded_pass(reference(), iteration)
 
     def _begin_pass(self, engine: Engine, data: Any, method: str, *arguments: Any) -> None:
         continues = isinstance(data, Iterator) and data is engine.state.dataloader and self._record is not None
@@ -88,7 +87,7 @@ class Tracker:
                 "used_up": length is not None and self._record["count"] >= length and not isinstance(data, Iterator),
                 "loader": portable(data.state_dict()) if is_stateful(data) else None,  # type: ignore[attr-defined]
             }
-        return place | {"order": capture_order(data)}
+        return place | {"order": capture_order(data), "seed": getattr(state, "seed", None)}
 
     def go_to(self, engine: Engine, place: Mapping[str, Any]) -> None:
         """The engine's own state has been loaded. The rest has to wait until the run starts and the data is known."""
@@ -136,12 +135,26 @@ class Tracker:
         if place is None:
             return
         data, untouched = engine.state.dataloader, capture_order(engine.state.dataloader)
-        if place["pass"] is not None and data is not None:
+        replays = place["pass"] is not None and data is not None
+        if isinstance(engine, DeterministicEngine):
+            replays &= place["seed"] is not None  # With a checkpoint from elsewhere, it finds its own way.
+            if replays:
+                engine.state.seed, engine._dataloader_len = place["seed"], engine._get_data_length(data)  # type: ignore[arg-type]
+        if replays:
             finished = _at_epoch_end(engine, place) and Engine._is_done(engine.state)
             batches = replay(data, {**place["pass"], "dropped": place["pass"]["dropped"] or finished})
             engine._dataloader_iter, self._record = batches, batches.record
         restore_order(untouched, data)
         restore_order(place["order"], data)
+
+
+def _begin_seeded_pass(engine: DeterministicEngine, iteration: int) -> Any:
+    """That engine makes its first iterator in a way of its own. At the start of a run it comes to the same as this."""
+    if iteration:
+        return type(engine)._from_iteration(engine, iteration)
+    engine._setup_seed(iteration=0)
+    engine._setup_dataloader_iter()
+    return engine._dataloader_iter
 
 
 def _at_epoch_end(engine: Engine, place: Mapping[str, Any]) -> bool:
@@ -170,7 +183,7 @@ def rough_place(engine: Engine) -> dict[str, Any]:
     record = {"at_iter": None, "at_first": None, "count": done, "later": False}
     record |= dict.fromkeys(("ended", "dropped", "used_up"), False)
     place = {"iteration": state.iteration, "epoch": epochs + bool(done), "done": done, "closed": not done}
-    return place | {"pass": record if done else None, "order": None}
+    return place | {"pass": record if done else None, "order": None, "seed": None}
 
 
 def for_another_size(place: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,4 +200,4 @@ def for_another_size(place: Mapping[str, Any]) -> dict[str, Any]:
             "at_first": epochs(record["at_first"]),
             "loader": None,
         }
-    return {**place, "pass": record, "order": epochs(place["order"])}
+    return {**place, "pass": record, "order": epochs(place["order"]), "seed": None}

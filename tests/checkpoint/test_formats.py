@@ -1,0 +1,298 @@
+"""What is on the disk: torch's tools read it, it reads theirs, and damage and code are refused."""
+
+import itertools
+import json
+import math
+import os
+import pickle
+import shutil
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import ignite_zero as zero
+from ignite_zero._checkpoint import boxes, tree
+from ignite_zero._checkpoint.format import KEY
+from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._model.parts import Part, Stored
+from tests.checkpoint.common import (
+    assert_state,
+    both_savers,
+    build,
+    flip,
+    no_warnings,
+    save,
+    saver,
+    snapshot,
+    train,
+    truth,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Trap:
+    """Unpickling this makes a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def saved(kind, folder, steps=2):
+    model, optimizer = build()
+    train(model, optimizer, range(steps))
+    return save(zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder)), steps)
+
+
+def loaded(path):
+    model, optimizer = build(seed=1)
+    zero.Checkpoint.load_objects({"model": model, "optimizer": optimizer}, path)
+    return snapshot(model=model, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 2), (1, 5, 1)])
+def test_any_ranges_in_any_memory_order_come_back(shape):
+    whole, count = torch.randn(shape), math.prod(shape)
+    for order, split in itertools.product(itertools.permutations(range(len(shape))), range(count + 1)):
+        flat, pieces = whole.permute(order).flatten(), []
+        for start, stop in ((0, split), (split, count)):
+            pieces += boxes.cut(Part(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone))
+        assert all(values.untyped_storage().nbytes() == values.nbytes for _, values in pieces)
+        stored = boxes.join(shape, whole.dtype, [(box, values.clone) for box, values in pieces])
+        for start, stop in itertools.combinations(range(count + 1), 2):
+            assert torch.equal(stored.read(start, stop), whole.flatten()[start:stop])
+
+
+@both_savers
+def test_awkward_state_comes_back_as_it_was(kind, tmp_path):
+    base = torch.randn(20, 30)
+    tensors = {"view": base[3:15, 5:20], "transposed": base.t(), "bf16": base.bfloat16(), "flags": base > 0}
+    tensors |= {"complex": torch.randn(90, dtype=torch.complex64), "expanded": base[0].expand(5, 30)}
+    tensors |= {"nested": [base + 1, {7: (base + 2,)}], "empty": torch.zeros(0, 4), "scalar": torch.tensor(3)}
+    plain = {"none": None, "hollow": {}, 3: "three", "pair": (1, 2.5), "naïve.key": [], "rate": numpy.float64(0.25)}
+    objects = {"tensors": Holder(tensors), "plain": Holder(plain)}
+    with no_warnings():
+        path = save(zero.Checkpoint(objects, saver(kind, tmp_path / "ünï code")), 1)
+    found = {"tensors": Holder(), "plain": Holder()}
+    zero.Checkpoint.load_objects(found, path)
+    assert not any(isinstance(leaf, Stored) for _, leaf in tree.leaves(found["tensors"].state))
+    torch.testing.assert_close(found["tensors"].state, tensors, rtol=0, atol=0)
+    assert found["plain"].state == plain
+
+
+@both_savers
+def test_sparse_tensors_load(kind, tmp_path):
+    state, found = {"sparse": torch.eye(9).to_sparse(), "dense": torch.randn(99)}, Holder()
+    zero.Checkpoint.load_objects({"a": found}, save(zero.Checkpoint({"a": Holder(state)}, saver(kind, tmp_path)), 1))
+    torch.testing.assert_close(found.state, state)
+
+
+def test_a_file_is_plain_torch_with_one_reserved_key(tmp_path):
+    content = torch.load(saved("disk", tmp_path), weights_only=True)
+    assert set(content) == {"model", "optimizer", KEY}
+    assert content[KEY]["version"] == 1
+    assert_state(content, truth(2), exact=True)
+    assert_state(loaded(content), truth(2), exact=True)
+
+
+@both_savers
+def test_a_lone_model_loads_strictly_in_plain_torch(kind, tmp_path):
+    model, other = build()[0], build(seed=1)[0]
+    path = save(zero.Checkpoint({"net": model}, saver(kind, tmp_path)), 5)
+    assert path == tmp_path / "net_5.pt"
+    zero.Checkpoint.load_objects({"any name": build()[0]}, path)
+    assert open_checkpoint(path).extras["version"] == 1
+    if kind == "sharded":
+        dcp_to_torch_save(path, path := tmp_path / "converted.pt")
+    other.load_state_dict(torch.load(path, weights_only=True), strict=True)
+    assert_state(snapshot(model=other), snapshot(model=model), exact=True)
+
+
+def save_on_ranks(folder):
+    model, optimizer = build(stage=3)
+    train(model, optimizer, range(2))
+    return save(zero.Checkpoint({"model": model, "optimizer": optimizer}, zero.ShardedSaver(folder)), 2)
+
+
+def test_torchs_own_loader_reads_a_sharded_checkpoint(ranks, tmp_path):
+    path = ranks(3).run(save_on_ranks, tmp_path)[0]
+    assert all((path / f"__{rank}_0.distcp").stat().st_size for rank in range(3))
+    state = truth(1)
+    dcp.load(state, checkpoint_id=path)
+    assert_state(state, truth(2))
+
+
+def test_a_folder_from_torchs_own_saver_loads(tmp_path):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    dcp.save(snapshot(model=model, optimizer=optimizer), checkpoint_id=tmp_path / "by index")
+    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=tmp_path / "by name")
+    for name in ("by index", "by name"):
+        assert_state(loaded(tmp_path / name), truth(2), exact=True)
+
+
+@pytest.mark.parametrize("way", ["plain", "legacy", "no checksums", "recompressed", "module.", "_orig_mod."])
+def test_files_as_people_save_them_load(way, tmp_path):
+    state, path = truth(2), tmp_path / "plain.pth"
+    if way.endswith("."):
+        state["model"] = {way + name: value for name, value in state["model"].items()}
+    torch.serialization.set_crc32_options(way != "no checksums")
+    try:
+        torch.save(state, path, _use_new_zipfile_serialization=way != "legacy")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    if way == "recompressed":
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(path := tmp_path / "z.pt", "w", zipfile.ZIP_DEFLATED) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
+    assert_state(loaded(path), truth(2), exact=True)
+
+
+def test_numpys_numbers_load_but_not_its_objects(tmp_path):
+    state = {"best": numpy.float32(0.5), "grid": numpy.arange(6, dtype=">i4").reshape(2, 3).T, "none": numpy.zeros(0)}
+    torch.save({"a": state}, tmp_path / "numbers.pt")
+    torch.save({"a": numpy.array([None])}, tmp_path / "objects.pt")
+    zero.Checkpoint.load_objects({"a": (found := Holder())}, tmp_path / "numbers.pt")
+    numpy.testing.assert_equal(found.state, state)
+    with pytest.raises(ValueError, match="running code.*numpy.dtype"):
+        zero.Checkpoint.load_objects({"a": found}, tmp_path / "objects.pt")
+
+
+@both_savers
+def test_no_flipped_bit_changes_what_is_loaded(kind, tmp_path):
+    model, other = nn.Linear(20, 20), nn.Linear(20, 20)
+    path = save(zero.Checkpoint({"model": model}, saver(kind, tmp_path)), 1)
+    accepted = tried = 0
+    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        for position in range(0, file.stat().st_size, 37):
+            flip(file, position)
+            nn.init.zeros_(other.weight)
+            try:
+                zero.Checkpoint.load_objects({"model": other}, path)
+            except ValueError as error:
+                assert "damaged" in str(error) and path.name in str(error)
+                assert not other.weight.any()
+            else:  # A zip file has padding and dates that no checksum covers, and that nothing reads.
+                accepted += 1
+                assert_state(snapshot(model=other), snapshot(model=model), exact=True)
+            flip(file, position)
+            tried += 1
+    assert tried > 100 and accepted <= (0 if kind == "sharded" else tried // 10)
+
+
+@both_savers
+def test_checksums_are_written_even_if_torch_is_told_not_to(kind, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = saved(kind, tmp_path)
+        assert not torch.serialization.get_crc32_options()
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert open_checkpoint(path).checksums
+
+
+@both_savers
+def test_a_newer_format_is_refused_by_name_and_not_passed_over(kind, tmp_path):
+    path = saved(kind, tmp_path)
+    if kind == "disk":
+        content = torch.load(path)
+        torch.save({**content, KEY: {"version": 2}}, path)
+    else:
+        content = {"version": 2, "anything": "else"}
+        crc = zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+        (path / "manifest.json").write_text(json.dumps({**content, "crc32": crc}))
+    model, optimizer = build()
+    with pytest.raises(ValueError, match=r"checkpoint_2.pt has format version 2.*up to version 1"):
+        zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, tmp_path)).resume()
+
+
+def test_loading_runs_no_code(tmp_path):
+    trap = Trap(tmp_path / "sprung")
+    torch.save({"model": trap}, tmp_path / "file.pt")
+    torch.save({"model": trap}, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+    dcp.save({"model": {"value": trap}}, checkpoint_id=tmp_path / "item")
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata" / ".metadata").write_bytes(pickle.dumps(trap))
+    for name in ("file.pt", "legacy.pt", "item", "metadata"):
+        with pytest.raises(ValueError, match=r"code.*mkdir|mkdir.*code"):
+            zero.Checkpoint.load_objects({"model": Holder()}, tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_metadata_may_not_point_outside_its_folder(tmp_path):
+    dcp.save({"a": torch.ones(3)}, checkpoint_id=tmp_path)
+    metadata = dcp.FileSystemReader(tmp_path).read_metadata()
+    next(iter(metadata.storage_data.values())).relative_path = "../other"
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(ValueError, match="outside its own folder"):
+        open_checkpoint(tmp_path)
+
+
+@both_savers
+def test_state_that_will_not_load_is_announced_at_the_save(kind, tmp_path):
+    objects, found = {"a": Holder({"value": Holder(3)})}, Holder()
+    with pytest.warns(UserWarning, match=r"will not load.*Holder.*add_safe_globals"):
+        path = save(zero.Checkpoint(objects, saver(kind, tmp_path)), 1)
+    with pytest.raises(ValueError, match="add_safe_globals"):
+        zero.Checkpoint(objects, saver(kind, tmp_path)).resume()
+    with torch.serialization.safe_globals([Holder]):
+        zero.Checkpoint.load_objects({"a": found}, path)
+    assert found.state["value"].state == 3
+
+
+def test_what_is_no_checkpoint_is_refused_with_the_reason(tmp_path):
+    path = saved("disk", tmp_path)
+    (tmp_path / "empty").touch()
+    (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for name in ("empty", "text"):
+        with pytest.raises(ValueError, match="torch.save did not write it"):
+            loaded(tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="no checkpoint at"):
+        loaded(tmp_path / "missing.pt")
+    with pytest.raises(ValueError, match=r"folder of checkpoints.*checkpoint_2.pt"):
+        loaded(tmp_path)
+    model = build(seed=1)[0]
+    with pytest.raises(ValueError, match=r"nothing under 'ema': it has 'model', 'optimizer'"):
+        zero.Checkpoint.load_objects({"model": model, "ema": build()[0]}, path)
+    assert_state(snapshot(model=model), snapshot(model=build(seed=1)[0]), exact=True)
+
+
+STORED = Path(__file__).parent / "stored"
+
+
+def resume_stored(kind, folder):
+    from tests.checkpoint.stored.make import run
+
+    return run(kind, folder, stop=None)
+
+
+@both_savers
+def test_the_stored_checkpoints_of_version_1_still_resume(kind, ranks, tmp_path):
+    from tests.checkpoint.stored.make import expected
+
+    shutil.copytree(STORED / "version-1" / kind, tmp_path / kind)
+    for iterations, weights in ranks(2).run(resume_stored, kind, tmp_path / kind):
+        assert iterations == [4, 5, 6, 7, 8]
+        torch.testing.assert_close(weights, expected())

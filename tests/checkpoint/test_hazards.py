@@ -1,0 +1,415 @@
+"""The ways in which checkpoints get lost elsewhere, with both savers."""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+
+import ignite.handlers
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from ignite.handlers import DiskSaver
+from ignite.handlers.checkpoint import BaseSaveHandler
+
+import ignite_zero as zero
+from tests.checkpoint.common import (
+    all_savers,
+    assert_state,
+    barrier,
+    batch,
+    both_savers,
+    build,
+    engine_at,
+    flip_weight,
+    listing,
+    no_warnings,
+    rank_and_size,
+    save,
+    saver,
+    snapshot,
+    train,
+    truth,
+)
+from tests.support.ranks import Ranks
+
+
+def trained(steps=1, **settings):
+    model, optimizer = build(**{"stage": 3, **settings})
+    train(model, optimizer, range(steps))
+    return {"model": model, "optimizer": optimizer}
+
+
+def content(path):
+    objects = dict(zip(("model", "optimizer"), build(seed=1)))
+    zero.Checkpoint.load_objects(objects, path)
+    return snapshot(**objects)
+
+
+@contextlib.contextmanager
+def files_limited(active):
+    """The system refuses writes past 1,000 bytes, much as a full disk does."""
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]) if active else before)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def one_rank_cannot_write(kind, folder):
+    objects = trained()
+    checkpoint = zero.Checkpoint(objects, saver(kind, folder, **({"save_on_rank": 1} if kind == "disk" else {})))
+    save(checkpoint, 1)
+    train(*objects.values(), [1])
+    with files_limited(dist.get_rank() == 1), pytest.raises(OSError, match="File too large") as caught:
+        save(checkpoint, 2)
+    assert listing(folder) == ["checkpoint_1.pt"]
+    assert_state(content(checkpoint.last_checkpoint), truth(1))
+    assert_state(content(save(checkpoint, 3)), truth(2))
+    assert listing(folder) == ["checkpoint_3.pt"]
+    return str(caught.value)
+
+
+@all_savers
+def test_a_failed_write_is_the_same_error_everywhere_and_the_next_save_works(kind, ranks, tmp_path):
+    assert len(set(ranks(3).run(one_rank_cannot_write, kind, tmp_path))) == 1
+
+
+class Fragile:
+    def state_dict(self):
+        if dist.get_rank() == 1:
+            raise KeyError("only here")
+        return {}
+
+
+def one_rank_has_no_state(kind, folder):
+    with pytest.raises(KeyError, match="only here"):
+        save(zero.Checkpoint({**trained(), "fragile": Fragile()}, saver(kind, folder)), 1)
+
+
+@both_savers
+def test_an_error_in_one_ranks_state_dict_reaches_all(kind, ranks, tmp_path):
+    ranks(2).run(one_rank_has_no_state, kind, tmp_path)
+
+
+def scores_differ(kind, folder):
+    checkpoint = zero.Checkpoint(trained(), saver(kind, folder), score_name="acc")
+    with pytest.warns(UserWarning, match="score is NaN"):
+        assert save(checkpoint, 1, acc=float("nan")) is None
+    for ours, theirs in [(0.5, 0.9), (0.4, 1.0), (numpy.float32(0.75), float("nan"))]:
+        save(checkpoint, 1, acc=theirs if dist.get_rank() else ours)
+    save(checkpoint, 1, **({} if dist.get_rank() else {"acc": 0.6}))
+    with pytest.warns(UserWarning, match="score is NaN"):
+        save(checkpoint, 1, acc=2.0 if dist.get_rank() else float("nan"))
+    assert listing(folder) == [checkpoint.last_checkpoint.name] == ["checkpoint_acc=0.7500.pt"]
+    with pytest.raises(ValueError, match="should be a number"):
+        save(checkpoint, 1, acc=1.0 if dist.get_rank() else torch.tensor(1.0))
+
+
+@both_savers
+def test_the_saving_rank_decides_and_nan_never_ranks(kind, ranks, tmp_path):
+    ranks(2).run(scores_differ, kind, tmp_path)
+
+
+def another_rank_saves(kind, folder):
+    objects = trained()
+    objects["model"].shift.fill_(dist.get_rank())
+    if kind == "disk":
+        checkpoint = zero.Checkpoint(objects, saver(kind, folder, save_on_rank=2))
+        for given, savers in [(0, 1), (1, 0)]:
+            with pytest.raises(ValueError, match=f"save_on_rank={given} conflicts with the save_on_rank={savers}"):
+                zero.Checkpoint(objects, saver(kind, folder, save_on_rank=savers), save_on_rank=given)
+    else:
+        checkpoint = zero.Checkpoint(objects, saver(kind, folder), save_on_rank=2)
+    expected = truth(1)
+    expected["model"]["shift"].fill_(2)
+    assert_state(content(save(checkpoint, 1)), expected)
+    for rank, message in [(dist.get_rank(), "differs between the ranks"), (3, "not among the ranks")]:
+        handler = saver(kind, folder, **({"save_on_rank": rank} if kind == "disk" else {}))
+        with pytest.raises(ValueError, match=message):
+            save(zero.Checkpoint(objects, handler, save_on_rank=rank), 2)
+
+
+@both_savers
+def test_save_on_rank_follows_the_saver_and_conflicts_are_refused(kind, ranks, tmp_path):
+    ranks(3).run(another_rank_saves, kind, tmp_path)
+
+
+def attached_on_rank_0(folder):
+    for kind in ("disk", "sharded"):
+        objects = trained(timeout=10)
+        trainer = Engine(lambda engine, step, objects=objects: train(*objects.values(), [step]))
+        if dist.get_rank() == 0:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, zero.Checkpoint(objects, saver(kind, folder)))
+        with pytest.raises(RuntimeError, match="rank 0 at the saving of a checkpoint"):
+            trainer.run(range(2))
+    assert listing(folder) == []
+
+
+def test_a_handler_on_rank_0_only_is_an_error_and_no_hang(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.run(attached_on_rank_0, tmp_path, deadline=60)
+
+
+def stock_checkpoint(kind, folder, stage):
+    objects = trained(stage=stage)
+    checkpoint = ignite.handlers.Checkpoint(objects, saver(kind, folder))
+    save(checkpoint, 1)
+    train(*objects.values(), [1])
+    save(checkpoint, 2)
+    assert listing(folder) == ["checkpoint_2.pt"]
+    assert_state(content(folder / "checkpoint_2.pt"), truth(2))
+    if kind != "disk":
+        with files_limited(True), pytest.raises(OSError):
+            save(checkpoint, 3)
+        assert listing(folder) == ["checkpoint_2.pt"]
+
+
+@all_savers
+@pytest.mark.parametrize("stage", [1, 3])
+def test_ignites_own_checkpoint_is_whole(kind, stage, ranks, tmp_path):
+    ranks(2).run(stock_checkpoint, kind, tmp_path, stage)
+
+
+def steps_after_consolidating(kind, folder):
+    objects = trained()
+    checkpoint = zero.Checkpoint(objects, saver(kind, folder))
+    objects["optimizer"].consolidate_state_dict(to=0)
+    train(*objects.values(), [1])
+    assert_state(content(save(checkpoint, 2)), truth(2))
+    train(*objects.values(), [2])
+    assert_state(snapshot(**objects), truth(3))
+
+
+@both_savers
+def test_state_is_never_stale(kind, ranks, tmp_path):
+    ranks(2).run(steps_after_consolidating, kind, tmp_path)
+
+
+def do_damage(path, how, weight):
+    if how == "flip":
+        flip_weight(path, weight)
+    elif how == "cut":
+        file = path / "__1_0.distcp" if path.is_dir() else path
+        os.truncate(file, file.stat().st_size // 2)
+    elif how == "bare":
+        shutil.rmtree(path)
+        path.mkdir()
+    else:
+        (path / how).unlink()
+
+
+def damaged_newest(kind, folder, how):
+    objects = trained()
+    checkpoint = zero.Checkpoint(objects, saver(kind, folder), n_saved=2)
+    save(checkpoint, 1)
+    train(*objects.values(), [1])
+    path, weight = save(checkpoint, 2), objects["model"].state_dict()["mix.weight"]
+    if dist.get_rank() == 0:
+        do_damage(path, how, weight)
+    barrier()
+    fresh = trained(0, seed=1)
+    before = snapshot(**fresh)
+    with pytest.raises(ValueError, match=r"checkpoint_2\.pt\S* is damaged"):
+        zero.Checkpoint.load_objects(fresh, path)
+    assert_state(snapshot(**fresh), before, exact=True)
+    checkpoint = zero.Checkpoint(fresh, saver(kind, folder), n_saved=2)
+    with pytest.warns(UserWarning, match="passes over checkpoint_2.pt"):
+        assert checkpoint.resume() == folder / "checkpoint_1.pt"
+    assert_state(snapshot(**fresh), truth(1))
+    train(*fresh.values(), [1])
+    assert_state(content(save(checkpoint, 2)), truth(2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [("disk", "flip"), ("disk", "cut")]
+    + [("sharded", how) for how in ("flip", "cut", "__1_0.distcp", ".metadata", "manifest.json", "bare")],
+)
+def test_damage_is_refused_by_name_and_resume_takes_the_one_before(kind, how, ranks, tmp_path):
+    ranks(2).run(damaged_newest, kind, tmp_path, how)
+
+
+def nan_weights(kind, folder, stage):
+    objects = trained(stage=stage)
+    with torch.no_grad():
+        objects["model"].mix.bias.fill_(float("nan"))  # It is frozen, so it is the user's own business.
+    checkpoint = zero.Checkpoint(objects, saver(kind, folder))
+    save(checkpoint, 1)
+    state = objects["model"].state_dict()
+    state["unused.bias"][-1] = float("nan")
+    objects["model"].load_state_dict(state)
+    with pytest.warns(UserWarning, match="checkpoint_2.pt was not saved, because model.unused.bias holds NaN"):
+        save(checkpoint, 2)
+    assert listing(folder) == [checkpoint.last_checkpoint.name] == ["checkpoint_1.pt"]
+
+
+@both_savers
+@pytest.mark.parametrize("stage", [None, 1, 3])
+def test_nan_weights_do_not_replace_the_good_checkpoint(kind, stage, ranks, tmp_path):
+    ranks(2).run(nan_weights, kind, tmp_path, stage)
+
+
+def inside_a_window(kind, folder):
+    model, optimizer = build(stage=2)
+    trainer = Engine(lambda engine, step: model(batch(step, *rank_and_size())))
+    zero.ZeroUpdate(optimizer, accumulation_steps=4).attach(trainer)
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder), n_saved=None)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=[2, 3, 9, 11]), checkpoint)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=13), lambda: trainer.terminate())
+    with no_warnings():
+        trainer.run(range(10), max_epochs=2)
+    assert listing(folder) == ["checkpoint_10.pt", "checkpoint_13.pt", "checkpoint_4.pt"]
+    assert_state(content(folder / "checkpoint_13.pt"), snapshot(model=model, optimizer=optimizer), exact=True)
+    model(batch(0)).backward()
+    with pytest.warns(UserWarning, match="between a backward and its step"):
+        assert save(checkpoint, 20).exists()
+
+
+@all_savers
+def test_a_save_waits_for_the_windows_end_or_warns(kind, ranks, tmp_path):
+    ranks(2).run(inside_a_window, kind, tmp_path)
+
+
+def separate_folders(kind, folder):
+    objects, own = trained(), folder / str(dist.get_rank())
+    checkpoint = zero.Checkpoint(objects, saver(kind, own))
+    if kind == "disk":
+        save(checkpoint, 1)
+        with pytest.raises(FileNotFoundError, match="do not share a folder: rank 1"):
+            checkpoint.resume()
+    else:
+        with pytest.raises(RuntimeError, match="do not share the folder .* rank 1"):
+            save(checkpoint, 1)
+        assert listing(own) == []
+
+
+@all_savers
+def test_ranks_that_share_no_folder_are_told_so(kind, ranks, tmp_path):
+    ranks(2).run(separate_folders, kind, tmp_path)
+
+
+@all_savers
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_saved": 2, "filename_prefix": "run"},
+        {"n_saved": None, "global_step_transform": lambda engine, event: engine.state.iteration * 10},
+        {"n_saved": 2, "score_name": "acc", "global_step_transform": lambda engine, event: engine.state.iteration},
+        {"score_function": lambda engine: engine.state.metrics["acc"], "greater_or_equal": True},
+        {"filename_pattern": "last.{ext}", "include_self": True},
+        {"filename_pattern": "{name}-{global_step:04d}.ckpt", "n_saved": 3, "include_self": True},
+    ],
+)
+def test_names_and_choices_are_ignites_also_across_restarts(kind, options, tmp_path):
+    objects = dict(zip(("model", "optimizer"), build()))
+    stock = ignite.handlers.Checkpoint(objects, DiskSaver(tmp_path / "stock"), **options)
+    for iteration, acc in enumerate([0.3, -0.5, 0.7, 0.7, 0.1, 2], 8):
+        ours = zero.Checkpoint(objects, saver(kind, tmp_path / "ours"), **options)
+        assert (ours.resume() is None) == (iteration == 8)
+        assert save(ours, iteration, acc=acc).name == save(stock, iteration, acc=acc).name
+        assert listing(tmp_path / "ours") == listing(tmp_path / "stock")
+        assert ours.state_dict() == stock.state_dict()
+    if options.get("include_self"):
+        fresh = zero.Checkpoint(objects, saver(kind, tmp_path / "ours"), **options)
+        fresh.load_objects({"checkpointer": fresh}, ours.last_checkpoint)
+        assert fresh.state_dict() == stock.state_dict()
+
+
+@both_savers
+def test_a_lone_model_with_include_self_and_reload_objects(kind, tmp_path):
+    model, other = build()[0], build(seed=1)[0]
+    checkpoint = zero.Checkpoint({"model": model}, saver(kind, tmp_path), include_self=True)
+    save(checkpoint, 7)
+    checkpoint.reset()
+    checkpoint.reload_objects({"model": other, "checkpointer": checkpoint}, global_step=7)
+    assert_state(snapshot(model=other), snapshot(model=model), exact=True)
+    assert checkpoint.last_checkpoint.name == "model_7.pt"
+
+
+@both_savers
+def test_resume_takes_the_last_written_of_its_own(kind, tmp_path):
+    objects = dict(zip(("model", "optimizer"), build()))
+    save(zero.Checkpoint(objects, saver(kind, tmp_path / "a")), 100)
+    save(zero.Checkpoint(objects, saver(kind, tmp_path / "a")), 9)
+    save(zero.Checkpoint(objects, saver(kind, tmp_path / "a"), score_name="acc"), 200, acc=1.0)
+    save(zero.Checkpoint(objects, saver(kind, tmp_path / "a"), "other"), 300)
+    assert zero.Checkpoint(objects, saver(kind, tmp_path / "a")).resume().name == "checkpoint_9.pt"
+
+
+def test_a_run_may_change_its_saver(tmp_path):
+    objects = dict(zip(("model", "optimizer"), build()))
+    for pattern in (None, "last.pt"):
+        for iteration, kind in enumerate(["disk", "sharded", "disk"], 1):
+            folder = tmp_path / str(pattern)
+            checkpoint = zero.Checkpoint(objects, saver(kind, folder), filename_pattern=pattern)
+            checkpoint.resume()
+            assert save(checkpoint, iteration).is_dir() == (kind == "sharded")
+            assert listing(folder) == [pattern or f"checkpoint_{iteration}.pt"]
+
+
+def other_handlers(folder):
+    calls = []
+
+    class Uploading(DiskSaver):
+        def __call__(self, checkpoint, filename, metadata=None):
+            super().__call__(checkpoint, filename, metadata)
+            calls.append((filename, (self.dirname / filename).exists(), metadata["basename"]))
+
+    class Remote(BaseSaveHandler):
+        def __call__(self, checkpoint, filename, metadata=None):
+            assert_state(checkpoint, truth(1))
+            calls.append(filename)
+
+        def remove(self, filename):
+            calls.append(f"remove {filename}")
+
+    def faulty(checkpoint, filename, metadata):
+        calls.append("faulty")
+        raise TypeError("its own fault")
+
+    objects = trained()
+    for handler in (Uploading(folder), Remote(), lambda checkpoint, filename: calls.append(f"two {filename}")):
+        checkpoint = zero.Checkpoint(objects, handler)
+        save(checkpoint, 1)
+        save(checkpoint, 2)
+    with pytest.raises(TypeError, match="its own fault"):
+        save(zero.Checkpoint(objects, faulty), 1)
+    with pytest.raises(TypeError, match="load_objects"):
+        checkpoint.resume()
+    return calls
+
+
+def test_other_save_handlers_are_called_once_on_the_saving_rank_and_delete_afterwards(ranks, tmp_path):
+    one, two = "checkpoint_1.pt", "checkpoint_2.pt"
+    expected = [(one, True, "checkpoint"), (two, True, "checkpoint"), one, two, f"remove {one}", f"two {one}"]
+    assert ranks(2).run(other_handlers, tmp_path) == [[*expected, f"two {two}", "faulty"], []]
+
+
+def test_disk_savers_options_and_the_saved_event_work(tmp_path):
+    objects, engine, seen = trained(stage=None), engine_at(1), []
+    checkpoint = zero.Checkpoint(objects, DiskSaver(tmp_path, atomic=False, _use_new_zipfile_serialization=False))
+    engine.register_events(checkpoint.SAVED_CHECKPOINT)
+    engine.add_event_handler(checkpoint.SAVED_CHECKPOINT, lambda: seen.append(content(checkpoint.last_checkpoint)))
+    checkpoint(engine)
+    assert not checkpoint.last_checkpoint.read_bytes().startswith(b"PK")
+    assert_state(seen[0], truth(1))
+
+
+def test_bad_arguments_are_refused_at_once(tmp_path):
+    objects = {"model": build()[0]}
+    (tmp_path / "file").touch()
+    for make, message in [
+        (lambda: zero.ShardedSaver("s3://bucket/run"), "local or mounted folder"),
+        (lambda: zero.ShardedSaver(tmp_path / "file"), "is a file"),
+        (lambda: zero.ShardedSaver(tmp_path, asynchronous="yes"), "True or False"),
+        (lambda: zero.Checkpoint(objects, tmp_path, save_on_rank=-1), "number of a rank"),
+        (lambda: zero.Checkpoint(objects, tmp_path, filename_pattern="{epoch}.pt"), "Use the fields"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make()

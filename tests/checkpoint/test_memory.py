@@ -1,0 +1,62 @@
+"""Saving, loading and exporting hold about one tensor, by the system's count of resident memory."""
+
+import contextlib
+import ctypes
+import io
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._cli import main
+from tests.checkpoint.common import save, saver
+
+LAYERS, WIDTH = 40, 512
+WEIGHTS = LAYERS * WIDTH * WIDTH * 4
+
+
+def growth(work):
+    def status(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but resident would hide the growth.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def on_disk(folder, layers=LAYERS):
+    model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)])
+    placement = {"offload_optimizer": "disk", "offload_params": "disk", "offload_dir": folder}
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, chunk_size=2**18, **placement)
+    model(torch.ones(WIDTH)).sum().backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def save_and_load(folder):
+    small = zero.Checkpoint(on_disk(folder, 1), saver("sharded", folder / "imports"))
+    zero.Checkpoint.load_objects(small.to_save, save(small, 1))
+    objects = on_disk(folder)
+    checkpoint = zero.Checkpoint(objects, saver("sharded", folder / "sharded"))
+    found = {"save": growth(lambda: save(checkpoint, 1)), "resume": growth(checkpoint.resume)}
+    path = save(zero.Checkpoint(objects, folder / "disk"), 1)
+    return found | {"file": growth(lambda: zero.Checkpoint.load_objects(objects, path))}
+
+
+def export(source, target):
+    with contextlib.redirect_stderr(io.StringIO()):
+        return growth(lambda: main(["export", str(source), str(target)]))
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's counters")
+def test_no_step_holds_more_than_a_sliver_of_the_state(ranks, tmp_path):
+    for found in ranks(2).run(save_and_load, tmp_path):
+        assert max(found.values()) < 3 * WEIGHTS / 2 / 4, found  # A quarter of one rank's share.
+    for kind, name in [("disk", "a.safetensors"), ("sharded", "b.pt")]:
+        assert ranks(1).run(export, tmp_path / kind / "checkpoint_1.pt", tmp_path / name)[0] < WEIGHTS / 4
+        assert (tmp_path / name).stat().st_size > WEIGHTS
