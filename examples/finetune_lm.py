@@ -228,7 +228,7 @@ def make_parser():
     add("--text", None, "a plain text file of at most 200 MB; by default the help text that ships with Python")
     add("--encoding", None, "the text's encoding, if it is not UTF-8 and has no byte-order mark")
     add("--output", Path("runs/finetune_lm"), "the folder for the checkpoint and the logs", type=Path)
-    add("--steps", 30, "optimizer steps in all, those before a resume included")
+    add("--steps", 45, "optimizer steps in all, those before a resume included")
     add("--save-every", 15, "steps between validations, each followed by a checkpoint")
     add("--batch-size", 2, "rows in a rank's micro-batch")
     add("--accumulation-steps", 1, "micro-batches in a step")

@@ -85,7 +85,7 @@ def joined(engine: Engine) -> JoinedEngine:
     if not isinstance(engine, Engine):
         raise TypeError(f"attach needs an ignite.engine.Engine, not {type(engine).__name__}.")
     if not isinstance(engine, JoinedEngine):
-        engine.__class__ = _subclass(type(engine))
+        engine.__class__ = _subclass(type(engine))  # type: ignore[arg-type]
         assert isinstance(engine, JoinedEngine)
         engine.zero_pace = Pace(trains=is_stock_trainer(engine))
     return engine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from ignite_zero._model.stats import memory_stats
 from ignite_zero._optim.optimizer import WATCH_NORM, ZeroOptimizer
 
 _MIB = 1024**2
+_MOST_MOMENTS = 20_000  # A long evaluation may lie between two steps.
 
 
 class ZeroStatsHandler(BaseHandler):
@@ -124,6 +126,7 @@ class ZeroStatsHandler(BaseHandler):
                 self._log_tensor(writer, step, "weights", name, parameter)
                 if parameter.grad is not None:
                     self._log_tensor(writer, step, "grads", name, parameter.grad)
+        writer.flush()  # A later handler of the same event may have closed the logger already.
 
     @torch.no_grad()
     def _log_tensor(self, writer: Any, step: int, kind: str, name: str, tensor: Tensor) -> None:
@@ -148,12 +151,18 @@ class _Recorder:
 
     def record(self, on: bool) -> None:
         if on != self.recording:
-            self.recording, self.account.timeline = on, [] if on else None
+            self.recording = on
+            self._restart()
 
     def _cut(self, *_: Any) -> None:
         self.has_stepped = True
         if self.recording:
-            self.moments, self.account.timeline = self.account.timeline or self.moments, []
+            self.moments = list(self.account.timeline or self.moments)
+            self._restart()
+
+    def _restart(self) -> None:
+        latest: Any = collections.deque(maxlen=_MOST_MOMENTS)
+        self.account.timeline = latest if self.recording else None
 
 
 def _prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, used: bool) -> tuple[str, ...]:

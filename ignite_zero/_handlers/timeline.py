@@ -17,9 +17,9 @@ _COLOURS = {
     "optimizer": "#0072b2",
     "weights": "#56b4e9",
     "gradients": "#009e73",
-    "buffers": "#bbbbbb",
     "gathered": "#e69f00",
     "activations": "#cc79a7",
+    "buffers": "#cccccc",
 }
 _INK, _GRID, _BUDGET = "#222222", "#e4e4e4", "#d55e00"
 _WIDTH, _LEFT, _RIGHT = 960, 84, 936
@@ -66,11 +66,13 @@ def _draw_tier(
     canvas: ImageDraw.ImageDraw, top: int, tier: str, moments: Sequence[Moment], limits: Sequence[int | None]
 ) -> None:
     stacks = [[moment.held.get((tier, kind), 0) for kind in _COLOURS] for moment in moments]
-    peak, budget = max(map(sum, stacks)), max((limit for limit in limits if limit), default=0)
+    budgets = sorted({limit for limit in limits if limit})
+    peak, budget = max(map(sum, stacks)), max(budgets, default=0)
     # A budget far above what is used would flatten the chart, so it is then only stated.
     ceiling = max(peak, budget if budget <= 4 * peak else 0, 1) * 1.08
     bottom, scale = top + _PLOT, _PLOT / ceiling
-    title = f"{tier}: peak {format_bytes(peak)}" + (f", budget {format_bytes(budget)}" if budget else "")
+    span = " to ".join(map(format_bytes, budgets[:1] + budgets[1:][-1:]))
+    title = f"{tier}: peak {format_bytes(peak)}" + (f", budget {span}" if span else "")
     canvas.text((_LEFT, top - 20), title, _INK)
     for size, text in _ticks(ceiling):
         canvas.line((_LEFT, bottom - size * scale, _RIGHT, bottom - size * scale), _GRID)
