@@ -28,7 +28,8 @@ from ignite_zero._transfer.streams import Copier
 _accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()  # budgets are per rank
 _serial = itertools.count()
 _HOST_MARGIN = 0.1
-_IN_FLIGHT = 3  # buffers of a size that may be draining before a new use waits for one
+# Cached buffers that may still be draining before a new use waits for one: so many of a size, and so much in all.
+_IN_FLIGHT, _BYTES_IN_FLIGHT = 3, 128 << 20
 
 
 class Moment(NamedTuple):
@@ -208,17 +209,23 @@ class Account:
 
     def _reuse(self, tier: str, nbytes: int) -> Block | None:
         """The best cached block. Under a budget, one that is much too large would crowd out what could have stayed."""
-        idle = self.idle[tier]
         slack = 1.125 if self.given[tier] or (self.headroom and tier == DEVICE) else 4
-        while fitting := [block for block in idle if nbytes <= block.nbytes <= slack * nbytes]:
+        tiers = (DEVICE, HOST) if self.in_host_memory and not self.given[DEVICE] else (tier,)
+        while True:
+            idle = [block for each in tiers for block in self.idle[each]]
+            fitting = [block for block in idle if nbytes <= block.nbytes <= slack * nbytes]
+            if not fitting:
+                break
             block = min(fitting, key=lambda block: (block.busy, block.nbytes))
-            if block.busy and len(fitting) < _IN_FLIGHT and self.used(tier) + nbytes <= self._target(tier):
+            few = len(fitting) < _IN_FLIGHT and sum(each.nbytes for each in idle if each.busy) < _BYTES_IN_FLIGHT
+            if block.busy and few and self.used(tier) + nbytes <= self._target(tier):
                 return None
             with self.waiting():
                 self._take(block).wait(to_write=True)
             if not block.outside_users():  # see Note [Memory is never pulled from under a tensor]
+                block.tier = tier
                 return block
-        smaller = [block for block in idle if block.nbytes < nbytes <= slack * block.nbytes]
+        smaller = [block for block in idle if block.nbytes < nbytes <= slack * block.nbytes and not block.busy]
         if smaller:  # the new block will serve its users too
             self._take(smaller[0])
         return None

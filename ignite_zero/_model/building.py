@@ -8,13 +8,14 @@ back to one, such as a parent's initialisation, fetches it for the moment. On le
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import trim_heap
+from ignite_zero._memory.tiers import HOST, trim_heap
 from ignite_zero._model import checks
 from ignite_zero._model.collect import collect, distribute
 from ignite_zero._model.layout import is_persistent
@@ -32,7 +33,6 @@ from ignite_zero._model.member import Member
 from ignite_zero._model.parameters import Managed, Sharded, become, class_for
 from ignite_zero._model.parts import Part
 from ignite_zero._model.remote import Remote
-from ignite_zero._model.slots import Slot
 from ignite_zero._model.wrap import adopt, stage_3
 from ignite_zero._transfer.team import Team
 
@@ -44,42 +44,55 @@ _open: list[Init] = []
 class Parked:
     """The source of a parameter while the model is being built."""
 
-    def __init__(self, parameter: Tensor, build: _Build, placement: str | None) -> None:
-        self._team, self._timeout, self._successor = build.team, build.config.timeout, None  # type: ignore[var-annotated]
-        length = -(-parameter.numel() // build.shards)
-        self._spans = [
-            range(rank % build.shards * length, (rank % build.shards + 1) * length) for rank in range(build.team.size)
-        ]
-        self.member = Member(
-            f"a parameter of shape {tuple(parameter.shape)}", parameter, 0, self._spans[build.team.rank]
-        )
-        self._primary = build.team.rank < build.shards
-        self.store = Store(build.account, "weights", len(self.member.span), parameter.dtype, placement)
-        self._keep(self.member.flatten(parameter.detach()))
+    def __init__(self, parameter: Tensor, values: Tensor, lot: _Lot, placement: str | None) -> None:
+        """Park ``values``, and make ``parameter`` stand for them."""
+        self._lot, self._placement, self._device, self._moved = lot, placement, values.device, False
+        length = -(-values.numel() // lot.shards)
+        starts = [rank % lot.shards * length for rank in range(lot.team.size)]
+        self._shards = [range(start, start + length) for start in starts]
+        name = f"a parameter of shape {tuple(values.shape)}"
+        self.member = Member(name, values, 0, self._shards[lot.team.rank])
+        with _torch.plumbing():
+            lot.team.require_equal("Init", {"the model": name}, "Build the same one on every rank.", lot.timeout)
+            make = functools.partial(Store, lot.account, "weights", len(self.member.span), values.dtype, placement)
+            self.store = lot.team.attempt("Init", make, lot.timeout)
+            self._keep(self.member.flatten(values.detach()))
+            become(parameter, class_for(Sharded, type(parameter)).over(self, values.dtype, values.device))
+        vars(parameter)["_zero"] = self
 
     def _keep(self, flat: Tensor) -> None:
-        self._team.require_equal("Init", {"the model": self.member.name}, "Build the same one on all.", self._timeout)
-        spans = [self.member.span_in(span) for span in self._spans]
+        spans = [self.member.span_in(shard) for shard in self._shards]
         with self.store.edit(0, self.store.numel, read=False) as piece:
-            piece.copy_(distribute(self._team, flat, spans, flat.dtype, self._timeout))
+            piece.copy_(distribute(self._lot.team, flat, spans, flat.dtype, self._lot.timeout))
 
     def part(self) -> Part:
-        return self.member.part(self.store.dtype, lambda: self.store.read(0, self.store.numel), self._primary)
+        primary = self._lot.team.rank < self._lot.shards
+        return self.member.part(self.store.dtype, lambda: self.store.read(0, self.store.numel), primary)
 
-    def hand_over(self, slot: Slot) -> None:
+    def replace(self, parameter: Tensor, values: Tensor) -> None:
+        """``parameter.data = values`` of another dtype, device or shape, as in ``model.half()``."""
+        values = values.clone() if isinstance(values, Remote) else values
+        self.leave()
+        Parked(parameter, values, self._lot, self._placement)
+
+    def park_copy(self, twin: Tensor) -> None:
+        Parked(twin, twin, self._lot, self._placement)
+
+    def leave(self) -> None:
         self.store.free()
-        self._successor = slot  # type: ignore[assignment]
+        self._moved = True
 
     @contextlib.contextmanager
     def whole(self, write: bool) -> Iterator[Tensor]:
-        if self._successor is not None:
+        if self._moved:
             raise RuntimeError(
-                f"This view of {self._successor.member.name!r} was made while the model was being built, and the "
-                "parameter has moved since. Take the view in forward, or clone() it."
+                f"This view of {self.member.name} was made while the model was being built, and the parameter has "
+                "moved since. Take the view in forward, or clone() it."
             )
+        team, timeout = self._lot.team, self._lot.timeout
         with _torch.plumbing():
-            self._team.vote("a use of a parameter inside Init", 0, self._timeout)
-            flat = self.member.flatten(collect(self._team, [self.part()], True, "Init", self._timeout)[0])
+            team.vote("a use of a parameter inside Init", 0, timeout)
+            flat = self.member.flatten(collect(team, [self.part()], True, "Init", timeout)[0]).to(self._device)
         yield flat
         if write:
             with _torch.plumbing():
@@ -92,13 +105,23 @@ class Parked:
         return NotImplemented
 
 
+class _Lot(NamedTuple):
+    """Where parameters are parked."""
+
+    team: Team
+    shards: int
+    account: Account
+    timeout: float | None
+
+
 class _Build:
     """What one ``with Init():`` has seen."""
 
     def __init__(self, config: ZeroConfig) -> None:
         self.config, self.team = config, Team.of(config.process_group, config.timeout)
-        self.shards = checks.check_shard_size(config, self.team)
-        self.account = Account(config, checks.compute_device(config), self.team.neighbours)
+        self.team.vote("the start of Init", 0, config.timeout)
+        account = Account(config, checks.compute_device(config, self.team), self.team.neighbours)
+        self._lot = _Lot(self.team, checks.check_shard_size(config, self.team), account, config.timeout)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._window: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
         self._persistent = self._untrimmed = 0
@@ -113,15 +136,21 @@ class _Build:
             return
         self.modules[id(module)] = module
         if isinstance(parameter, Remote) and not isinstance(parameter, Managed):  # as in Parameter(weight.data)
-            values = nn.Parameter(parameter.detach().clone())
-            become(parameter, values)
+            become(parameter, nn.Parameter(parameter.detach().clone()))
             del vars(parameter)["_zero"]
-        ordinary = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(
-            parameter
-        )
-        if ordinary and not isinstance(parameter, Managed) and not parameter.is_meta:
-            self._window[id(parameter)] = weakref.ref(parameter), parameter.numel(), id(module)
-        self._park_oldest(spare=id(module))
+        self._admit(parameter, id(module))
+
+    def _admit(self, parameter: Tensor, module: int) -> Tensor:
+        special = type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if not (special or isinstance(parameter, Managed) or parameter.is_meta or nn.parameter.is_lazy(parameter)):
+            reference = weakref.ref(parameter)
+            self._window[id(parameter)] = reference, parameter.numel(), module
+            # Copies of a layer register nothing, and nn.TransformerEncoder is made of them.
+            vars(parameter)["__deepcopy__"] = lambda memo: self._admit(
+                type(reference()).__deepcopy__(reference(), memo), 0
+            )  # type: ignore[arg-type, union-attr]
+        self._park_oldest(spare=module)
+        return parameter
 
     def _park_oldest(self, spare: int) -> None:
         """Those of the module that is being built stay, since its ``reset_parameters`` is still to come."""
@@ -137,22 +166,26 @@ class _Build:
             # A parameter of which the constructor holds a view stays whole, or a write to the view would be lost.
             if parameter is None or not _is_viewed(parameter):
                 del self._window[key]
-                if parameter is not None and not isinstance(parameter, Managed) and numel:
+                if parameter is not None:
                     self._park(parameter)
 
     def _park(self, parameter: Tensor) -> None:
+        vars(parameter).pop("__deepcopy__", None)
+        if isinstance(parameter, Managed) or not parameter.numel():
+            return
         persistent = is_persistent(parameter.numel(), self._persistent, self.config)
         self._persistent += parameter.numel() * persistent
-        if self.account.in_host_memory or not self.account.reserve["host"]:
-            self.account.reserve["host"] = max(self.account.reserve["host"], 4 * parameter.nbytes)
-        with _torch.plumbing():
-            parked = Parked(parameter, self, None if persistent else self.config.offload_params)
-            become(parameter, class_for(Sharded, type(parameter)).over(parked, parameter.dtype, parameter.device))
-        vars(parameter)["_zero"] = parked
+        reserve = self._lot.account.reserve  # room for the chunks that the parameters will move into
+        reserve[HOST] = max(reserve[HOST], 4 * parameter.nbytes)
+        Parked(parameter, parameter, self._lot, None if persistent else self.config.offload_params)
         self._untrimmed += parameter.nbytes
         if self._untrimmed > 4 * _WINDOW:
             self._untrimmed = 0
             trim_heap()
+
+    def close(self) -> None:
+        for reference, _, _ in self._window.values():
+            getattr(reference(), "__dict__", {}).pop("__deepcopy__", None)
 
     def roots(self) -> list[nn.Module]:
         """The models that were built: modules with new parameters, which no other such module contains."""
@@ -202,6 +235,7 @@ class Init:
                 if not any(each.config != self.config for each in _open[depth:]):
                     build.on_parameter(*args)
 
+            cleanup.callback(build.close)
             cleanup.callback(registration.register_module_parameter_registration_hook(on_parameter).remove)
             cleanup.callback(registration.register_module_module_registration_hook(build.on_module).remove)
         if _SERIAL_LOADING not in os.environ:

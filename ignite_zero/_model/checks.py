@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -20,15 +22,17 @@ from ignite_zero._transfer.team import Team
 _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
 
 
-def compute_device(config: ZeroConfig) -> torch.device:
-    """By default the one that ``idist.device()`` names. That call communicates outside ``idist.Parallel``."""
+def compute_device(config: ZeroConfig, team: Team, parameters: Iterable[Tensor] = ()) -> torch.device:
+    """Called on all ranks at once."""
     device = config.device
+    if device is None and team.backend == "fake":
+        device = "meta" if any(parameter.is_meta for parameter in parameters) else None
+    elif device is None and (not dist.is_initialized() or team.size == dist.get_world_size()):
+        # Ignite's first call in a process group takes every rank of the world, and knows only some backends.
+        with contextlib.suppress(RuntimeError, ValueError):
+            device = idist.device()
     if device is None and torch.cuda.is_available():
         device = "cuda"
-    elif device is None and not (dist.is_available() and dist.is_initialized()):
-        import ignite.distributed as idist
-
-        device = idist.device()
     try:
         return torch.empty(0, device=device or "cpu").device  # with its index
     except (AssertionError, RuntimeError, ImportError) as error:

@@ -36,6 +36,7 @@ class Member:
         self.optimizer: Callable[[], Any] = lambda: None
         self.mark = 0  # a digest of the user's edits, which must be the same on all ranks
         self.seen = 0  # the version up to which edits of a whole parameter have been noticed
+        self.earlier_versions = 0  # those that the parameter had counted when it last changed its class
         self.watch: Tensor | None = None  # what ``.data`` hands out, so that edits through it are counted too
         self.cleared = 0  # how often the gradient has been dropped
         self.consolidated: Tensor | None = None

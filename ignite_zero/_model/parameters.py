@@ -70,7 +70,10 @@ class Managed(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         slot = slot_of(self)
         if slot is None or (slot.chunk.resident and slot.chunk.master is slot.chunk.weights):
-            return self.original_class(self.detach().clone(), self.requires_grad)
+            twin = self.original_class(self.detach().clone(), self.requires_grad)
+            if slot is None:  # inside Init
+                self._zero.park_copy(twin)
+            return twin
         twin = self.original_class(torch.empty(0), self.requires_grad and self.is_leaf)
         bind(twin, Slot(copy.deepcopy(slot.chunk, memo), slot.index))
         return twin
@@ -153,6 +156,7 @@ def bind(parameter: Tensor, slot: Slot, whole: bool | None = None) -> None:
             replacement.__class__ = class_for(Whole, type(parameter))
         else:
             replacement = class_for(Sharded, type(parameter)).over(slot, chunk.dtype, chunk.owner.device)
+        member.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
         become(parameter, replacement)
     if vars(parameter).get("_zero") != slot:
         vars(parameter).pop("_zero_grad", None)

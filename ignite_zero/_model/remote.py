@@ -118,13 +118,17 @@ def assign(tensor: Tensor, value: Tensor) -> None:
     """``tensor.data = value``, for a tensor whose memory is not its own to give up."""
     if value is tensor:
         return
-    if (value.shape, value.dtype, value.device) != (tensor.shape, tensor.dtype, tensor.device):
+    source = vars(tensor)["_zero"]
+    if (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
+        with torch.no_grad():
+            tensor.data.copy_(value)
+    elif hasattr(source, "replace") and isinstance(tensor, torch.nn.Parameter):  # still being built
+        source.replace(tensor, value)
+    else:
         raise RuntimeError(
-            f"The shape, dtype and device of {vars(tensor)['_zero'].member.name!r} are fixed once it is sharded. "
+            f"The shape, dtype and device of {source.member.name!r} are fixed once it is sharded. "
             "Change the model before that, or use the precision and device settings."
         )
-    with torch.no_grad():
-        tensor.data.copy_(value)
 
 
 @functools.cache

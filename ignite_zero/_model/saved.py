@@ -85,7 +85,7 @@ def _kept(tensor: Tensor, version: int) -> Tensor:
 
 def _version(slot: Slot) -> int:
     parameter = slot.member.parameter()
-    return 0 if parameter is None else _torch.version(parameter)
+    return 0 if parameter is None else slot.member.earlier_versions + _torch.version(parameter)
 
 
 @torch.compiler.disable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -102,10 +103,12 @@ def adopt(
     known = set(map(id, parameters.values()))
     parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
 
+    team.vote(_SET_UP, 0, timeout)
+    device = team.attempt(_SET_UP, lambda: checks.compute_device(config, team, parameters.values()), timeout)
+
     def check() -> None:
         if problem:
             raise problem
-        device = checks.compute_device(config)
         checks.check_shard_size(config, team)
         checks.check_model(model, parameters, device)
         _check_owners(parameters.values(), config, device)
@@ -117,7 +120,6 @@ def adopt(
     facts = checks.describe(model, parameters, config) | dict(facts or {})
     team.require_equal(_SET_UP, facts, "Every rank must have the same model, optimizer and settings.", timeout)
 
-    device = checks.compute_device(config)
     fitting = [owner for owner in _owners(parameters.values()) if not _differences(owner, config, device)]
     fresh = {
         name: each for name, each in parameters.items() if not ((slot := slot_of(each)) and slot.chunk.owner in fitting)
@@ -221,9 +223,10 @@ def _fill(owner: Owner, layout: ChunkPlan) -> None:
         if isinstance(parameter, Managed):
             members[-1].original_dtype = parameter._zero.member.original_dtype
         offset += aligned(parameter.numel())
-    chunk = _on_all_ranks(
-        owner, lambda: Chunk(owner, owner.next_index, members, layout.dtype, layout.master_dtype, layout.resident)
+    make = functools.partial(
+        Chunk, owner, owner.next_index, members, layout.dtype, layout.master_dtype, layout.resident
     )
+    chunk = team.attempt(_SET_UP, make, owner.timeout)
 
     site = DEVICE if chunk.master.home == DEVICE else HOST
     with chunk.master.visit(site, read=False, write=True) as master:
@@ -242,23 +245,10 @@ def _fill(owner: Owner, layout: ChunkPlan) -> None:
     for index, parameter in enumerate(layout.parameters.values()):
         gradient, previous = _torch.raw_grad.__get__(parameter), vars(parameter).get("_zero")
         bind(parameter, Slot(chunk, index))
-        if hasattr(previous, "hand_over"):
-            previous.hand_over(Slot(chunk, index))  # type: ignore[union-attr]
+        if previous is not None and not isinstance(previous, Slot):
+            previous.leave()
         if gradient is not None:  # from a backward before the model was sharded
             owner.reducer.keep(chunk, index, gradient.to(owner.device))
-
-
-def _on_all_ranks(owner: Owner, make: Any) -> Any:
-    """What ``make`` returns, unless it fails on some rank: a full disk, say."""
-    made: list[Any] = []
-    try:
-        made.append(make())
-    except Exception:
-        owner.team.union(_SET_UP, 1, owner.timeout)
-        raise
-    if owner.team.union(_SET_UP, 0, owner.timeout):
-        raise RuntimeError("Another rank had no room for its shard of the model. Its log has the cause.")
-    return made[0]
 
 
 def _part(parameter: Any) -> Any:

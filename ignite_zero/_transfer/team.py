@@ -30,6 +30,10 @@ from ignite_zero._transfer.segment import Segment, host_identity
 
 T = TypeVar("T")
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+_NO_STORE = (
+    " The process group's store does not answer either, so the cause may lie elsewhere: with the network, or with "
+    "the rank that hosts the store, usually rank 0."
+)
 _label_digest = functools.lru_cache(maxsize=256)(digest)
 
 
@@ -69,7 +73,8 @@ class Team:
             self._await_everyone(timeout or self.timeout)
         self.link, self.data_link = (self._connect(name, timeout or self.timeout) for name in ("host", "data"))
         with self.waiting_for("set-up", timeout) as patience:
-            self.neighbours = self.link.gather_objects(host_identity(), patience).count(host_identity())
+            hosts = self.link.gather_objects(host_identity(), patience)
+        self.neighbours = hosts.count(host_identity()) if self.link.real else 1  # the ranks on this host
 
     @classmethod
     def of(cls, process_group: dist.ProcessGroup | None = None, timeout: float | None = None) -> Team:
@@ -165,22 +170,12 @@ class Team:
     def run(self, label: str, function: Callable[[], T], timeout: float | None = None) -> list[T]:
         """Run local work of any length on every rank, and return the results. If it fails on one, all raise."""
         self.vote(label, 0, timeout)
-        result = error = None
-        with self._heartbeat(label, timeout):
-            try:
-                result = function()
-            except Exception as caught:
-                error = caught
-        try:
-            outcomes = self.gather(label, (result, error and _portable(error)), timeout)
-            for rank, (_, failure) in enumerate(outcomes):
-                if failure is not None and rank == self.rank:
-                    raise error or failure
-                if failure is not None:
-                    raise failure from RuntimeError(f"{name_ranks([self.ranks[rank]])} failed at {label}")
-            return [result for result, _ in outcomes]
-        finally:
-            error = failure = outcomes = None  # type: ignore[assignment]  # no cycle through the traceback
+
+        def patiently() -> T:
+            with self._heartbeat(label, timeout):
+                return function()
+
+        return self.gather(label, self.attempt(label, patiently, timeout), timeout)
 
     # Plain exchanges, for when all ranks are known to be at the same line.
 
@@ -199,6 +194,20 @@ class Team:
 
     def union(self, label: str, flags: int, timeout: float | None) -> int:
         return self.exchange(Ballot(0, bits=flags), label, timeout).bits
+
+    def attempt(self, label: str, function: Callable[[], T], timeout: float | None) -> T:
+        """This rank's result, unless ``function`` fails on some rank: then all raise that error."""
+        try:
+            result = function()
+        except Exception as error:
+            self.union(label, 1, timeout)
+            self.gather(label, _portable(error), timeout)
+            raise
+        if self.union(label, 0, timeout):
+            failures = self.gather(label, None, timeout)
+            rank = next(rank for rank, failure in enumerate(failures) if failure is not None)
+            raise failures.pop(rank) from RuntimeError(f"{name_ranks([self.ranks[rank]])} failed at {label}")  # type: ignore[misc]
+        return result
 
     def gather(self, label: str, mine: T, timeout: float | None) -> list[T]:
         with self.waiting_for(label, timeout) as patience:
@@ -271,12 +280,13 @@ class Team:
         thread.start()
         try:
             yield
-            done.set()
-            thread.join()
-        except BaseException:
+        except (KeyboardInterrupt, SystemExit):
             self.failure = f"This rank was interrupted at {label}." if self.link.real else None
-            done.set()
             raise
+        finally:
+            done.set()
+            if not self.failure:
+                thread.join()
 
     def _connect(self, name: str, timeout: float) -> Link:
         link = Link(self._store and dist.PrefixStore(name, self._store), self.rank, self.size, timeout)
@@ -307,7 +317,8 @@ class Team:
             present = call_roll(dist.PrefixStore("absent", self._store), self.rank, self.size, label, seconds)
         missing = [rank for rank in range(self.size) if rank not in present] if present else absent.peers
         if missing:
-            return _missing([self.ranks[rank] for rank in missing], label, timeout)
+            guess = "" if present or absent.certain else _NO_STORE
+            return _missing([self.ranks[rank] for rank in missing], label, timeout) + guess
         labels = by_value({self.ranks[rank]: present[rank] for rank in range(self.size)}, "at")
         return (
             f"The ranks did not meet within timeout={timeout:g} s: {labels}. Either some came after the others had "

@@ -141,3 +141,13 @@ def peak_growth(action):
     before = resident()
     action()
     return resident("VmHWM") - before
+
+
+@contextlib.contextmanager
+def collector_off():
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
