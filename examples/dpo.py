@@ -110,7 +110,7 @@ def main():
     try:
         transformers.AutoConfig.from_pretrained(args.model)
     except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: --model {args.model} did not load, as a folder or a Hugging Face name. {error}")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     with idist.Parallel(backend=backend, nproc_per_node=None if "WORLD_SIZE" in os.environ else args.ranks) as parallel:
         parallel.run(training, args)

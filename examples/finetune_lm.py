@@ -74,7 +74,10 @@ def read_text(path, encoding=None):
 def load_blocks(args):
     """The text as rows of tokens: those to train on, and those from its end to validate on."""
     text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
-    positions = getattr(transformers.AutoConfig.from_pretrained(args.model), "max_position_embeddings", math.inf)
+    try:
+        positions = getattr(transformers.AutoConfig.from_pretrained(args.model), "max_position_embeddings", math.inf)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--model {args.model} did not load, as a folder or a Hugging Face name. {error}") from None
     if not 2 <= args.sequence_length <= positions:
         raise ValueError(f"--sequence-length must be from 2 to {positions}, the most that {args.model} reads.")
     # A marker such as <|endoftext|> in the file is text like any other.
