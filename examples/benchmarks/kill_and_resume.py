@@ -18,6 +18,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -105,25 +106,32 @@ def failure(folder: Path) -> SystemExit:
     return SystemExit(f"torchrun gave up. The end of its log:\n{(folder / 'log').read_text()[-4000:]}")
 
 
-def saved_iterations(folder: Path) -> list[int]:
+def last_saved(folder: Path) -> int:
     matches = (re.fullmatch(r"checkpoint_(\d+)\.pt", name) for name in os.listdir(folder / "saved"))
-    return [int(match[1]) for match in matches if match]
+    return max((int(match[1]) for match in matches if match), default=0)
 
 
 def kill_repeatedly(
     args: argparse.Namespace, folder: Path, job: multiprocessing.process.BaseProcess
 ) -> tuple[int, int]:
     """Returns the epochs that the last attempt will run to, and how many kills left a save half done."""
-    chance, epochs, in_a_save = random.Random(args.seed), 0, 0
-    for attempt in tqdm(range(args.kills), unit=" kills"):
-        life = folder / f"life-{attempt}"
-        while not (life.exists() and len(os.listdir(life)) == args.ranks):
+
+    def wait_until(condition: Callable[[], bool]) -> None:
+        while not condition():
             if not job.is_alive():
                 raise failure(folder)
             time.sleep(0.005)
+
+    chance, epochs, in_a_save = random.Random(args.seed), 0, 0
+    for attempt in tqdm(range(args.kills), unit=" kills"):
+        life = folder / f"life-{attempt}"
+        wait_until(lambda life=life: life.exists() and len(os.listdir(life)) == args.ranks)
+        if chance.random() < 0.75:  # The other kills land in resume() or the first steps, however slow the machine.
+            before = last_saved(folder)
+            wait_until(lambda before=before: last_saved(folder) > before)
         time.sleep(chance.uniform(0, args.lifetime))
         if attempt == args.kills - 1:
-            epochs = max(saved_iterations(folder), default=0) // EPOCH_LENGTH + 3
+            epochs = last_saved(folder) // EPOCH_LENGTH + 3
             (folder / "epochs").write_text(str(epochs))
         os.kill(int(chance.choice(sorted(os.listdir(life)))), signal.SIGKILL)
         in_a_save += any(name.startswith(".") for name in os.listdir(folder / "saved"))
@@ -173,7 +181,7 @@ if __name__ == "__main__":
     parser.add_argument("--saver", choices=("disk", "sharded", "asynchronous"), default="sharded")
     parser.add_argument("--stage", type=int, choices=(1, 2, 3), default=3)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--lifetime", type=float, default=0.5, help="the most seconds from resume() to the kill")
+    parser.add_argument("--lifetime", type=float, default=0.2, help="the longest random wait before a kill, in seconds")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fresh", action="store_true", help="start a new interpreter for every worker")
     parser.add_argument("--dir", help="where to work (default: the system's temporary folder)")

@@ -47,12 +47,12 @@ def cut(part: Part) -> Iterator[tuple[Box, Tensor]]:
     back = [part.order.index(dimension) for dimension in range(len(part.shape))]
     for box in _boxes([part.shape[dimension] for dimension in part.order], part.start, part.stop):
         count = math.prod(box.sizes)
-        values = _alone(flat[position : position + count]).view(box.sizes).permute(back)
+        values = alone(flat[position : position + count]).view(box.sizes).permute(back)
         yield Box(tuple(box.offsets[dimension] for dimension in back), tuple(values.shape)), values
         position += count
 
 
-def _alone(view: Tensor) -> Tensor:
+def alone(view: Tensor) -> Tensor:
     """The same memory as a storage of its own, since ``torch.save`` writes all of a view's storage."""
     start = int(view.storage_offset()) * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from ignite_zero._checkpoint import fsdp, tree, unpickling
-from ignite_zero._checkpoint.ranks import Ranks, owners_in, unwrapped
+from ignite_zero._checkpoint.ranks import Ranks, unwrapped
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.owner import owners_of
 from ignite_zero._model.parts import Part
@@ -29,10 +31,10 @@ _OWN_STATE_LIMIT = 1 << 20
 class Collection:
     """The state of some objects, from which a checkpoint of either format is made. All methods are collective."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any], ranks: Ranks) -> None:
         self._objects = tree.rebuild(dict(objects), lambda _, obj: unwrapped(obj))
         self._flat = dict(tree.leaves(self._objects))
-        check_equal(owners_in(self._objects), "the saving of a checkpoint")
+        check_equal(ranks.owners, "the saving of a checkpoint")
         self._states = {keys: _local_state(obj) for keys, obj in self._flat.items() if not _consolidates(obj)}
 
     def unsound_weight(self) -> str | None:
@@ -151,7 +153,8 @@ def _is_finite(value: Any) -> bool:
         return True
     if not value.is_floating_point() or value.itemsize == 1 or not value.numel():
         return True
-    return all(extreme.isfinite() for extreme in torch.aminmax(value.detach()))
+    # A sum is the quickest pass, but it can also overflow.
+    return math.isfinite(value.detach().sum()) or all(map(math.isfinite, torch.aminmax(value.detach())))
 
 
 def _configuration(module: nn.Module) -> str | None:
@@ -162,8 +165,18 @@ def _configuration(module: nn.Module) -> str | None:
         return None
 
 
+def _is_surely_plain(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict):
+        return all(map(_is_surely_plain, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
+    if type(value) in (list, tuple):
+        return all(map(_is_surely_plain, value))
+    return type(value) in (type(None), bool, int, float, str, Tensor, Part)
+
+
 def why_not_loadable(checkpoint: Mapping[str, Any]) -> str | None:
     """What ``weights_only=True`` will object to, found now instead of on the day when the checkpoint is needed."""
+    if _is_surely_plain(checkpoint):
+        return None
     buffer = io.BytesIO()
     torch.save(tree.rebuild(checkpoint, lambda _, leaf: None if isinstance(leaf, Tensor | Part) else leaf), buffer)
     buffer.seek(0)

@@ -31,7 +31,12 @@ def unwrapped(obj: Any) -> Any:
 
 def owners_in(objects: Any) -> list[Owner]:
     modules = [obj._model if isinstance(obj, ZeroOptimizer) else obj for _, obj in tree.leaves(objects)]
-    found = (owner for module in modules if isinstance(module, nn.Module) for owner in owners_of(module))
+    found = (
+        owner
+        for module in {id(each): each for each in modules}.values()
+        if isinstance(module, nn.Module)
+        for owner in owners_of(module)
+    )
     return list({id(owner): owner for owner in found}.values())
 
 
@@ -41,7 +46,11 @@ class Ranks:
 
     team: Team
     timeout: float | None
-    accounts: list[Account]
+    owners: list[Owner]
+
+    @property
+    def accounts(self) -> list[Account]:
+        return list({id(owner.account): owner.account for owner in self.owners}.values())
 
     @classmethod
     def of(cls, objects: Any) -> Ranks:
@@ -51,7 +60,7 @@ class Ranks:
         if any(owner.team.ranks != owners[0].team.ranks for owner in owners):
             raise ValueError("These objects are sharded over different process groups. Give each its own Checkpoint.")
         timeout = min((owner.timeout for owner in owners if owner.timeout), default=None)
-        return cls(owners[0].team, timeout, list({id(owner.account): owner.account for owner in owners}.values()))
+        return cls(owners[0].team, timeout, owners)
 
     def run(self, label: str, work: Callable[[], T]) -> list[T]:
         """Local work of any length. Every rank gets all results, or the same error."""

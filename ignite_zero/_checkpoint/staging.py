@@ -1,36 +1,50 @@
-"""The copy of a rank's share that an asynchronous save writes while training changes the original."""
+"""The copy of a rank's state that an asynchronous save writes while training changes the original."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint.writer import Share
+from ignite_zero._checkpoint import tree
+from ignite_zero._checkpoint.boxes import alone
+from ignite_zero._checkpoint.format import split_extras, with_extras
+from ignite_zero._checkpoint.writer import SMALL, identity, is_dense
 from ignite_zero._config import format_bytes
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST
 from ignite_zero._model.parts import Part
 
+Bulk = dict[Any, Part | Tensor]
 _ALIGNMENT = 64
 _COMING_AND_GOING = ("gradients", "gathered", "activations")
 
 
-def _parts(share: Share) -> set[Part]:
-    return {value for _, value in share.items.values() if isinstance(value, Part) and value.start < value.stop}
+def bulk_of(checkpoint: Mapping[str, Any], leading: bool) -> Bulk:
+    """What goes into the buffer, by an identity that tied tensors share."""
+    found: Bulk = {}
+    for _, leaf in tree.leaves(checkpoint):
+        if isinstance(leaf, Part) and leaf.start < leaf.stop:
+            found[leaf] = leaf
+        elif leading and is_dense(leaf) and leaf.numel() > SMALL:
+            found[identity(leaf)] = leaf
+    return found
 
 
-def _room(part: Part) -> int:
-    return -(-(part.stop - part.start) * part.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+def _room(value: Part | Tensor) -> int:
+    count = value.stop - value.start if isinstance(value, Part) else value.numel()
+    return -(-count * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def size_of(share: Share) -> int:
-    return sum(map(_room, _parts(share)))
+def size_of(bulk: Bulk) -> int:
+    return sum(map(_room, bulk.values()))
 
 
 def obstacle(size: int, accounts: Sequence[Account]) -> str | None:
@@ -62,17 +76,28 @@ def allocate(size: int, accounts: Sequence[Account]) -> Tensor:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def stage(share: Share, buffer: Tensor) -> Share:
-    """The same share, reading from a copy in ``buffer``."""
-    copies: dict[Part, Part] = {}
+def stage(checkpoint: Mapping[str, Any], leading: bool, bulk: Bulk, buffer: Tensor) -> Mapping[str, Any]:
+    """A copy of what this rank will write. Training waits for this, so all serializing is left to the thread."""
+    copies: Bulk = {}
     position = 0
-    for part in _parts(share):
-        copy = buffer[position : position + _room(part)].view(part.dtype)[: part.stop - part.start]
-        copy.copy_(part.read().detach())
-        copies[part] = dataclasses.replace(part, read=copy.detach)
-        position += _room(part)
-    items = {
-        name: (keys, copies.get(value, value) if isinstance(value, Part) else value)
-        for name, (keys, value) in share.items.items()
-    }
-    return Share(items, share.structure)
+    for key, value in bulk.items():
+        source = (value.read() if isinstance(value, Part) else value).detach()
+        target = buffer[position : position + _room(value)].view(value.dtype)[: source.numel()]
+        if isinstance(value, Part):
+            copies[key] = dataclasses.replace(value, read=target.copy_(source).detach)
+        else:
+            copies[key] = alone(target).view(source.shape).copy_(source)
+        position += _room(value)
+
+    def copied(_: tree.Keys, leaf: Any) -> Any:
+        if isinstance(leaf, Part):
+            return copies.get(leaf, leaf)
+        if not leading or leaf is None:
+            return None
+        if not is_dense(leaf):
+            return copy.deepcopy(leaf)
+        return copies[identity(leaf)] if leaf.numel() > SMALL else leaf.detach().to("cpu", copy=True)
+
+    state, extras = split_extras(checkpoint, "The checkpoint")  # The extras belong to this save alone.
+    state = tree.rebuild(state, copied)
+    return with_extras(state, extras) if extras else state

@@ -28,11 +28,11 @@ from ignite_zero._model.parts import Part
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"
 # A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.
-_SMALL = 64
+SMALL = 64
 
 
 @dataclasses.dataclass
-class Share:
+class _Share:
     """What one rank writes. The leading rank also writes everything that is not sharded.
 
     Args:
@@ -44,8 +44,7 @@ class Share:
     structure: bytes
 
 
-def share_of(checkpoint: Mapping[str, Any], leading: bool) -> Share:
-    """Everything but the tensors is serialized here and now, so that later changes do not reach it."""
+def _share_of(checkpoint: Mapping[str, Any], leading: bool) -> _Share:
     state, extras = split_extras(checkpoint, "The checkpoint")
     items: dict[str, tuple[tree.Keys, Part | bytes]] = {}
     parts: dict[Any, Part] = {}
@@ -57,21 +56,20 @@ def share_of(checkpoint: Mapping[str, Any], leading: bool) -> Share:
         if isinstance(value, Part):
             outside.add(name)
             items[name] = keys, value
-        elif leading and _is_dense(value):
-            outside.update([name] if value.numel() > _SMALL else [])
-            identity = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
-            items[name] = keys, parts.setdefault(identity, _whole(value))
+        elif leading and is_dense(value):
+            outside.update([name] if value.numel() > SMALL else [])
+            items[name] = keys, parts.setdefault(identity(value), _whole(value))
         elif leading:
             items[name] = keys, _dumps(value)
     if not leading:
-        return Share(items, b"")
+        return _Share(items, b"")
 
     def hollow(keys: tree.Keys, leaf: Any) -> Any:
         if isinstance(leaf, Part | Tensor) and tree.dotted(keys) in outside:
             return None
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
-    return Share(items, _dumps({"state": tree.rebuild(state, hollow), KEY: extras or {"version": VERSION}}))
+    return _Share(items, _dumps({"state": tree.rebuild(state, hollow), KEY: extras or {"version": VERSION}}))
 
 
 def _flatten(value: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
@@ -92,9 +90,13 @@ def _splits(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(leaf, Part) for _, leaf in tree.leaves(value))
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     plain = type(value) in (Tensor, torch.nn.Parameter)
     return plain and value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _whole(tensor: Tensor) -> Part:
@@ -110,9 +112,9 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def write(share: Share, folder: Path, rank: int) -> None:
+def write(checkpoint: Mapping[str, Any], folder: Path, rank: int, leading: bool) -> None:
     """Write and flush one rank's files, then its receipt."""
-    name, records = f"__{rank}_0.distcp", {}
+    share, name, records = _share_of(checkpoint, leading), f"__{rank}_0.distcp", {}
     written: dict[int, list[Any]] = {}
     with files.Sink(folder / name, checksum=True) as sink:
         for dotted, (keys, value) in share.items.items():

@@ -143,7 +143,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         plan = self._agree_on_plan(engine, event, ranks, saving)
         if plan is None:
             return
-        collection = ranks.together(_LABEL, lambda: collect.Collection(self.to_save))
+        collection = ranks.together(_LABEL, lambda: collect.Collection(self.to_save, ranks))
         reports = ranks.team.share(_LABEL, ranks.together(_LABEL, lambda: self._report(collection)), ranks.timeout)
         if unsound := next((name for name, _, _ in reports if name), None):
             message = f"{plan.filename} was not saved, because {unsound} holds NaN or infinity."

@@ -62,12 +62,19 @@ def _durable(saver: Any) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as partial, files.Sink(partial) as sink:
             func(checkpoint, sink, **saver.kwargs)
+        written.append(path)
 
+    written: list[Path] = []
     vars(saver)["_save_func"] = save
     try:
         yield
     finally:
         del vars(saver)["_save_func"]
+    if not written and type(saver) is DiskSaver:
+        raise RuntimeError(
+            "DiskSaver wrote nothing, because ignite.distributed does not take this process for its save_on_rank. "
+            "Build the DiskSaver after the process group, or call ignite.distributed.sync()."
+        )
 
 
 def name_matcher(pattern: str, fixed: Mapping[str, Any], varying: Mapping[str, str]) -> re.Pattern[str]:

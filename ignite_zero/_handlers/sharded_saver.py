@@ -91,21 +91,22 @@ class ShardedSaver(BaseSaveHandler):
         """``undo`` is called if an asynchronous write turns out to have failed."""
         self._settle()
         leading, path = ranks.team.rank == saving, self.dirname.absolute() / filename
-        share = ranks.together(_WRITE, lambda: writer.share_of(checkpoint, leading))
         doomed = [self.dirname.absolute() / name for name in {*obsolete, *self._doomed} - {filename}]
         write = _Write(ranks, leading, _make_folder(ranks, saving, path), path, doomed)
         with write.discarded_on_error():
-            staged = self._stage(ranks, share, write.folder)
+            staged = self._stage(ranks, checkpoint, leading, write.folder)
         if staged is None:
-            write.conclude(lambda: writer.write(share, write.folder, ranks.team.rank))
+            write.conclude(lambda: writer.write(checkpoint, write.folder, ranks.team.rank, leading))
         else:
             write.start(staged)
             self._pending = write, undo
-        self._doomed = [name for name in self._doomed if name != filename and staged and (self.dirname / name).exists()]
+        # If an asynchronous write fails, what it was to delete is left to the next.
+        self._doomed = [name for name in self._doomed if name != filename and (self.dirname / name).exists()]
 
-    def _stage(self, ranks: Ranks, share: writer.Share, folder: Path) -> writer.Share | None:
-        """Check that all ranks see the folder, and copy the share if the write is to be asynchronous."""
-        size, obstacle = staging.size_of(share), None
+    def _stage(self, ranks: Ranks, checkpoint: Any, leading: bool, folder: Path) -> Mapping[str, Any] | None:
+        """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
+        bulk = staging.bulk_of(checkpoint, leading) if self.asynchronous else {}
+        size, obstacle = staging.size_of(bulk), None
         if self._buffer is not None and self._buffer.numel() < size:
             self._buffer = None
         if self.asynchronous and self._buffer is None:
@@ -126,10 +127,10 @@ class ShardedSaver(BaseSaveHandler):
         if obstacle or not self.asynchronous:
             return None
 
-        def copy() -> writer.Share:
+        def copy() -> Mapping[str, Any]:
             if self._buffer is None:
                 self._buffer = staging.allocate(size, ranks.accounts)
-            return staging.stage(share, self._buffer)
+            return staging.stage(checkpoint, leading, bulk, self._buffer)
 
         return ranks.together(_WRITE, copy)
 
@@ -165,15 +166,17 @@ class _Write:
         self._errors: list[Exception] = []
         self._committed = False
 
-    def start(self, share: writer.Share) -> None:
+    def start(self, checkpoint: Mapping[str, Any]) -> None:
         """Python waits for a thread that is no daemon before it exits. The last rank to finish commits."""
-        self._thread = threading.Thread(target=self._in_background, args=(share,), name="ShardedSaver", daemon=False)
+        self._thread = threading.Thread(
+            target=self._in_background, args=(checkpoint,), name="ShardedSaver", daemon=False
+        )
         self._thread.start()
 
-    def _in_background(self, share: writer.Share) -> None:
+    def _in_background(self, checkpoint: Mapping[str, Any]) -> None:
         try:
             with files.with_crcs():
-                writer.write(share, self.folder, self.ranks.team.rank)
+                writer.write(checkpoint, self.folder, self.ranks.team.rank, self.leading)
             self._commit()
         except Exception as error:
             # The process may be on its way out, with no later save at which to raise.

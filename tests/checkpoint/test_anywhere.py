@@ -1,5 +1,6 @@
 """Any checkpoint loads anywhere, and training goes on as plain PyTorch's would."""
 
+import ignite.distributed as idist
 import pytest
 import torch
 import torch.distributed as dist
@@ -110,6 +111,7 @@ def test_nested_objects_and_a_model_without_an_optimizer(kind, ranks, tmp_path):
 
 
 def in_a_subgroup(kind, folder):
+    idist.get_rank()  # DiskSaver asks for this, and the first call needs every rank.
     group = dist.new_group([1, 2])
     if dist.get_rank():
         model, optimizer = build(stage=3, process_group=group)

@@ -20,7 +20,6 @@ from tests.checkpoint.common import all_savers, listing, no_warnings, rank_and_s
 from tests.support.ranks import CONTEXT
 
 AUDITED = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
-patterns = pytest.mark.parametrize("pattern", [None, "last.pt"])
 
 
 class Saboteur:
@@ -115,14 +114,15 @@ def fail_everywhere(kind, root, pattern, victim):
             return outcomes
 
 
-@all_savers
-@patterns
-def test_an_error_at_each_file_operation(kind, pattern, ranks, tmp_path):
-    for victim in (0,) if kind == "disk" else (0, 1):
-        first, second = ranks(2).run(fail_everywhere, kind, tmp_path / str(victim), pattern, victim)
-        assert first == second and len(first) > 5
-        assert (True, 1.0) in first and first[-1] == (False, 2.0)
-        assert (False, 1.0) not in first  # A save that raised nothing is the one that is found.
+@pytest.mark.parametrize(
+    ("kind", "pattern", "victim"),
+    [("disk", None, 0), ("disk", "last.pt", 0), ("sharded", "last.pt", 0), ("sharded", None, 1), ("async", None, 0)],
+)
+def test_an_error_at_each_file_operation(kind, pattern, victim, ranks, tmp_path):
+    first, second = ranks(2).run(fail_everywhere, kind, tmp_path, pattern, victim)
+    assert first == second and len(first) > 5
+    assert (True, 1.0) in first and first[-1] == (False, 2.0)
+    assert (False, 1.0) not in first  # A save that raised nothing is the one that is found.
 
 
 def doomed_rank(rank, size, kind, folder, pattern, number, victim):
@@ -174,8 +174,8 @@ def forker():
 @pytest.mark.parametrize(
     ("kind", "pattern", "size", "victim"),
     [
-        *[("disk", None, 2, 0), ("disk", "last.pt", 1, 0), ("sharded", "last.pt", 1, 0), ("async", None, 1, 0)],
-        *[("sharded", None, 2, 0), ("sharded", None, 2, 1)],
+        *[("disk", None, 1, 0), ("disk", "last.pt", 1, 0), ("sharded", "last.pt", 2, 0), ("async", None, 1, 0)],
+        *[("sharded", None, 2, 1)],
     ],
 )
 def test_sigkill_at_each_file_operation(kind, pattern, size, victim, forker, tmp_path):

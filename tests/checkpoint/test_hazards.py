@@ -142,10 +142,10 @@ def test_save_on_rank_follows_the_saver_and_conflicts_are_refused(kind, ranks, t
 
 def attached_on_rank_0(folder):
     for kind in ("disk", "sharded"):
-        objects = trained(timeout=10)
+        objects, handler = trained(timeout=10), saver(kind, folder)
         trainer = Engine(lambda engine, step, objects=objects: train(*objects.values(), [step]))
         if dist.get_rank() == 0:
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, zero.Checkpoint(objects, saver(kind, folder)))
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, zero.Checkpoint(objects, handler))
         with pytest.raises(RuntimeError, match="rank 0 at the saving of a checkpoint"):
             trainer.run(range(2))
     assert listing(folder) == []
@@ -399,6 +399,15 @@ def test_disk_savers_options_and_the_saved_event_work(tmp_path):
     checkpoint(engine)
     assert not checkpoint.last_checkpoint.read_bytes().startswith(b"PK")
     assert_state(seen[0], truth(1))
+
+
+def test_a_disk_saver_that_writes_nothing_is_an_error(tmp_path):
+    checkpoint = zero.Checkpoint({"model": build()[0]}, tmp_path)
+    save(checkpoint, 1)
+    checkpoint.save_handler.save_on_rank = 1
+    with pytest.raises(RuntimeError, match="DiskSaver wrote nothing"):
+        save(checkpoint, 2)
+    assert listing(tmp_path) == ["model_1.pt"]
 
 
 def test_bad_arguments_are_refused_at_once(tmp_path):
