@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
-from ignite_zero._checkpoint import fsdp, tree, unpickling
+from ignite_zero._checkpoint import archive, buffers, fsdp, tree, unpickling
 from ignite_zero._checkpoint.ranks import Ranks, unwrapped
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.owner import owners_of
@@ -24,7 +24,8 @@ from ignite_zero._model.parts import Part
 from ignite_zero._model.state import assemble, check_equal, local_state_dict
 from ignite_zero._optim.optimizer import ZeroOptimizer
 
-# Other objects' state may differ by rank, as a sampler's does. It is kept for each rank up to this many bytes.
+# Buffers, and the state of an object such as a sampler, may differ by rank. Each
+# is kept for each rank up to this many bytes.
 _OWN_STATE_LIMIT = 1 << 20
 
 
@@ -59,6 +60,11 @@ class Collection:
                 found[tree.dotted(keys)] = portable(state)
         return found
 
+    def own_buffers(self) -> dict[str, Any]:
+        modules = {keys: obj for keys, obj in self._flat.items() if isinstance(obj, nn.Module) and keys in self._states}
+        packed = {keys: buffers.pack(obj, self._states[keys], _OWN_STATE_LIMIT) for keys, obj in modules.items()}
+        return {tree.dotted(keys): each for keys, each in packed.items() if each}
+
     def extras(self) -> dict[str, Any]:
         """What the objects' own formats have no place for: loss scalers, and a model's configuration for export."""
         named = {tree.dotted(keys): obj for keys, obj in self._flat.items()}
@@ -86,7 +92,9 @@ class Collection:
                 if keys not in states:
                     states[keys] = _consolidated(obj, ranks, saving)
             for keys, obj in self._flat.items():
-                if any(obj is optimizer._model for optimizer in optimizers):  # It was consolidated with them.
+                if any(
+                    obj is unwrapped(optimizer._model) for optimizer in optimizers
+                ):  # It was consolidated with them.
                     states[keys] = obj.state_dict() if ranks.team.rank == saving else {}
             yield _assembled(tree.rebuild(self._objects, lambda keys, _: states[keys]), ranks, saving)
         finally:
@@ -133,17 +141,27 @@ def portable(state: Any) -> Any:
     return tree.rebuild(_plain(state), lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
 
 
-def same(first: Any, second: Any) -> bool:
-    """Whether two results of ``portable`` are equal."""
+def without_repeats(everyone: list[dict[str, Any]], saving: int) -> list[dict[str, Any]]:
+    """Each rank's own state, less what is the same as on the saving rank."""
+
+    def differing(own: dict[str, Any], kind: str) -> dict[str, Any]:
+        common = everyone[saving][kind]
+        return {name: state for name, state in own[kind].items() if not _same(state, common.get(name))}
+
+    return [own | {kind: differing(own, kind) for kind in ("objects", "buffers")} for own in everyone]
+
+
+def _same(first: Any, second: Any) -> bool:
+    def comparable(leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
+            return pickle.dumps(leaf)
+        dense = leaf.contiguous()
+        return leaf.dtype, leaf.shape, bytes(archive.bytes_of(dense))
 
     def content(state: Any) -> list[Any]:
-        def comparable(leaf: Any) -> Any:
-            dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-            return repr(leaf.tolist()) if dense else pickle.dumps(leaf)
-
         return [(keys, comparable(leaf)) for keys, leaf in tree.leaves(state)]
 
-    return content(first) == content(second)
+    return first is second or content(first) == content(second)
 
 
 def _is_finite(value: Any) -> bool:

@@ -238,18 +238,14 @@ class Checkpoint(ignite.handlers.Checkpoint):
     def _report(self, collection: collect.Collection) -> tuple[str | None, bool, dict[str, Any]]:
         """What this rank tells the others: an unsound weight, whether gradients are pending, and its own state."""
         places = {name: tracker_of(engine).place(engine) for name, engine in engines_in(self.to_save).items()}
-        own = {"objects": collection.own_states(), "places": places, "random": randomness.capture()}
+        own = {"objects": collection.own_states(), "buffers": collection.own_buffers(), "places": places}
+        own["random"] = randomness.capture()
         return collection.unsound_weight(), any(optimizer._unstepped for optimizer in self._optimizers()), own
 
     def _extras(self, plan: _Plan, collection: collect.Collection, owns: list[Any], saving: int) -> dict[str, Any]:
         self._serial = max(self._serial + 1, time.time_ns())
-        common = owns[saving]["objects"]
-        everyone = [
-            own | {"objects": {k: v for k, v in own["objects"].items() if not collect.same(v, common.get(k))}}
-            for own in owns
-        ]
         facts = {"version": VERSION, "serial": self._serial, "kept": plan.kept, "obsolete": plan.obsolete}
-        return facts | {"saved_by": saving, "ranks": everyone} | collection.extras()
+        return facts | {"saved_by": saving, "ranks": collect.without_repeats(owns, saving)} | collection.extras()
 
     def _write(self, plan: _Plan, collection: collect.Collection, extras: Any, ranks: Ranks, saving: int) -> None:
         saver, leading = self.save_handler, ranks.team.rank == saving
@@ -330,7 +326,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
             ranks.run(
                 checkpoint_load.LABEL, functools.partial(self._remember, opened, name, names, team.rank == saving)
             )
-            checkpoint_load.restore_run(self.to_save, opened.extras, folder / name, team.rank, team.size)
+            checkpoint_load.restore_run(self.to_save, opened.extras, folder / name, ranks)
             return folder / name
         return None
 
@@ -365,7 +361,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         """Load from a file, a sharded folder or a dict. If any object is sharded, call it on every rank.
 
         The checksums are verified before anything is changed. ``kwargs``, such as ``strict=False``, go to each
-        module's ``load_state_dict``.
+        module's ``load_state_dict``. With an engine come the random state and its place in the data, as in ``resume``.
         """
         if not isinstance(checkpoint, Mapping | str | os.PathLike):
             raise TypeError(f"checkpoint must be a path or a dictionary, not {type(checkpoint).__name__}.")
@@ -374,11 +370,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
         Checkpoint._check_objects(to_load, "load_state_dict")
         ranks = Ranks.of(to_load) if owners_in(to_load) else None
         if isinstance(checkpoint, Mapping):
-            opened = Opened(*split_extras(checkpoint, "The checkpoint"), [])
-            checkpoint_load.load(to_load, opened, "The checkpoint", ranks, **kwargs)
+            opened, source = Opened(*split_extras(checkpoint, "The checkpoint"), []), "The checkpoint"
         else:
-            opened = checkpoint_load.open_verified(Path(checkpoint), ranks)
-            checkpoint_load.load(to_load, opened, checkpoint, ranks, **kwargs)
+            opened, source = checkpoint_load.open_verified(Path(checkpoint), ranks), os.fspath(checkpoint)
+        checkpoint_load.load(to_load, opened, source, ranks, **kwargs)
+        if engines_in(to_load) and "ranks" in opened.extras:
+            checkpoint_load.restore_run(to_load, opened.extras, source, ranks)
 
     def reload_objects(
         self, to_load: Mapping[str, Any], load_kwargs: dict[str, Any] | None = None, **filename_components: Any

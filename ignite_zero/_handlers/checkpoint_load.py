@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from ignite.engine import Engine
 
-from ignite_zero._checkpoint import files, randomness, restore, tree
+from ignite_zero._checkpoint import buffers, files, randomness, restore, tree
 from ignite_zero._checkpoint.format import Opened
-from ignite_zero._checkpoint.ranks import Ranks
+from ignite_zero._checkpoint.ranks import Ranks, unwrapped
 from ignite_zero._checkpoint.reader import open_checkpoint
 from ignite_zero._handlers.resume import for_another_size, rough_place, tracker_of
 from ignite_zero._transfer.rollcall import name_ranks
@@ -51,12 +51,14 @@ def open_verified(path: Path, ranks: Ranks | None) -> Opened:
     return results[0]
 
 
-def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Ranks | None, **options: Any) -> None:
+def _rank_and_size(ranks: Ranks | None) -> tuple[int, int]:
     if ranks is not None:
-        rank, size = ranks.team.rank, ranks.team.size
-    else:
-        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
+        return ranks.team.rank, ranks.team.size
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Ranks | None, /, **options: Any) -> None:
+    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, *_rank_and_size(ranks))
     engines = [each for each in matched if isinstance(each[1], Engine)]
 
     def work() -> None:
@@ -78,19 +80,24 @@ def _load_engine(engine: Engine, state: Mapping[str, Any]) -> None:
         engine.state.epoch_length = None
 
 
-def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: Path, rank: int, size: int) -> None:
-    """What ``resume`` does beyond loading the objects: each rank's random state, and each engine's place."""
+def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: object, ranks: Ranks | None) -> None:
+    """What a run needs beyond its objects: each rank's random state and buffers, and each engine's place."""
+    rank, size = _rank_and_size(ranks)
     everyone, engines = extras.get("ranks"), engines_in(objects)
     places = {name: rough_place(engine) for name, engine in engines.items()}
     if everyone and len(everyone) == size:
         places |= everyone[rank]["places"]
         randomness.restore(everyone[rank]["random"])
+        for keys, obj in tree.leaves(objects):
+            if packed := everyone[rank].get("buffers", {}).get(tree.dotted(keys)):
+                buffers.unpack(unwrapped(obj), packed)
     elif everyone:
         places |= {name: for_another_size(place) for name, place in everyone[extras["saved_by"]]["places"].items()}
         warnings.warn(
-            f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's random "
-            "state and its exact place in the data cannot carry over: the ranks keep their present random state, and "
-            "skip as many batches as had been used. The engine keeps its epoch_length, so keep the global batch size.",
+            f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's buffers, "
+            "its random state and its exact place in the data cannot carry over: the ranks get the saving rank's "
+            "buffers, keep their present random state, and skip as many batches as had been used. The engine keeps "
+            "its epoch_length, so keep the global batch size.",
             stacklevel=3,
         )
     elif any(place["done"] for place in places.values()):

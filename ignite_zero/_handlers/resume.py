@@ -104,7 +104,7 @@ class Tracker:
             engine._internal_run_generator = engine._internal_run_as_gen() if finished else None
 
     def _on_start(self, engine: Engine) -> None:
-        self._record = self._epoch_began_at = None
+        self._record, self._epoch_began_at = getattr(engine._dataloader_iter, "record", None), None
         if self._pending is not None and self._pending["iteration"] != engine.state.iteration:
             self._pending = None  # The user has reset the engine.
         if self._pending is not None:

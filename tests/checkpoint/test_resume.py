@@ -78,7 +78,7 @@ class Run:
 
     def __init__(self, loader, stage=None, accumulation=1, engine=Engine, seed=0):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
+        self.model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 1))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
         if stage:
             self.optimizer = zero.ZeroOptimizer(self.model, self.optimizer, stage=stage, **TIGHT)
@@ -175,6 +175,18 @@ def test_ignites_deterministic_engine_resumes_too(tmp_path):
     zero.Checkpoint(watched.to_save, tmp_path)
     result = watched.finish()
     assert result == Run("shuffled", engine=DeterministicEngine).finish()
+
+
+def test_loading_a_trainer_by_path_or_from_a_dict_is_a_resume_and_loading_a_model_is_not(tmp_path):
+    Run("shuffled").crash_after(Events.ITERATION_COMPLETED(once=6), saver("disk", tmp_path))
+    path, expected = tmp_path / "checkpoint_6.pt", Run("shuffled").finish()
+    for source in (path, torch.load(path)):
+        run = Run("shuffled", seed=50)
+        before = torch.get_rng_state()
+        zero.Checkpoint.load_objects({"model": run.model}, source)
+        assert torch.equal(torch.get_rng_state(), before)
+        zero.Checkpoint.load_objects(run.to_save, source)
+        assert run.finish() == expected
 
 
 def test_a_run_that_is_stopped_after_every_iteration(tmp_path):
