@@ -27,7 +27,7 @@ OURS = {
     "ours-auto": {"stage": 3, "offload_optimizer": "auto", "offload_params": "auto"},
 }
 SYSTEMS = ["plain", "fsdp2", "ours", "fsdp2-offload", "ours-offload", "ours-auto"]
-STATE_BYTES = 16
+STATE_BYTES = 18  # bf16 weights; fp32 masters, gradients and two moments
 
 
 def set_up(system, model, device):
