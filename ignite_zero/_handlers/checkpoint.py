@@ -143,6 +143,8 @@ class Checkpoint(ignite.handlers.Checkpoint):
         plan = self._agree_on_plan(engine, event, ranks, saving)
         if plan is None:
             return
+        if not self._matcher().fullmatch(plan.filename):
+            warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
         collection = ranks.together(_LABEL, lambda: collect.Collection(self.to_save, ranks))
         reports = ranks.team.share(_LABEL, ranks.together(_LABEL, lambda: self._report(collection)), ranks.timeout)
         if unsound := next((name for name, _, _ in reports if name), None):

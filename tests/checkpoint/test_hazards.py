@@ -342,6 +342,12 @@ def test_resume_takes_the_last_written_of_its_own(kind, tmp_path):
     assert zero.Checkpoint(objects, saver(kind, tmp_path / "a")).resume().name == "checkpoint_9.pt"
 
 
+def test_a_name_that_resume_will_not_find_is_a_warning(tmp_path):
+    checkpoint = zero.Checkpoint({"model": build()[0]}, tmp_path, global_step_transform=lambda engine, event: 0.5)
+    with pytest.warns(UserWarning, match="resume will not find model_0.5.pt"):
+        assert save(checkpoint, 1).exists()
+
+
 def test_a_run_may_change_its_saver(tmp_path):
     objects = dict(zip(("model", "optimizer"), build()))
     for pattern in (None, "last.pt"):
