@@ -21,7 +21,7 @@ try:
     _make_wrapper = Tensor._make_wrapper_subclass
     _swap_impl = torch._C._swap_tensor_impl
     _use_count = torch._C._storage_Use_Count
-    _storage_id = torch._C._storage_address
+    _storage_id = torch._C._storage_address  # type: ignore[attr-defined]
     _forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
     _will_execute = torch._C._will_engine_execute_node
     _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -35,7 +35,7 @@ try:
     running_node = torch._C._current_autograd_node
     push_saved_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     pop_saved_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-    saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+    saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
     unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
     foreach_norm = torch._foreach_norm
 except (AttributeError, ImportError) as error:

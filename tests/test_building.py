@@ -1,9 +1,11 @@
 """Building models under Init, and taking them apart again."""
 
 import copy
+import ctypes
 import os
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.nn.modules import module as registration
 
 import ignite_zero as zero
+from tests.support.ranks import Ranks
 from tests.support.truth import (
     TIGHT,
     Net,
@@ -30,6 +33,7 @@ from tests.support.truth import (
 )
 
 MIB = 1 << 20
+M_MMAP_THRESHOLD = -3
 
 
 class Fussy(Net):
@@ -56,11 +60,11 @@ class Fussy(Net):
 def test_init_builds_rank_0s_model(settings):
     pair = Pair.__new__(Pair)
     pair.plain = seeded(Fussy)
-    seeded(Fussy, rank())
-    after = torch.rand(1)
+    after = torch.rand(1) if rank() == 0 else seeded(lambda: torch.rand(1), rank())
+    torch.manual_seed(rank())
     with zero.Init(**settings):
-        pair.model = seeded(Fussy, rank())
-    assert torch.equal(torch.rand(1), after)
+        pair.model = Fussy()
+    assert torch.equal(torch.rand(1), after)  # the ranks' random numbers are their own again
     assert_same_weights(pair.model, pair.plain, atol=0)
     assert torch.equal(pair.model.noise, pair.plain.noise)
     assert pair.model.layers[4].weight is pair.model.layers[3].weight
@@ -137,8 +141,8 @@ def building_peaks(folder):
     under_init(lambda: LlamaForCausalLM.from_pretrained(folder / "small"))  # imports are not the model's cost
     disk = {"offload_params": "disk", "offload_dir": folder}
     for build in (large, clones, lambda: LlamaForCausalLM.from_pretrained(folder / "large")):  # 192 MiB each
-        assert peak_growth(lambda: under_init(build)) < (192 / world() + 45) * MIB, build  # noqa: B023
-        assert peak_growth(lambda: under_init(build, **disk)) < 45 * MIB, build  # noqa: B023
+        in_memory, on_disk = (peak_growth(partial(under_init, build, **each)) / MIB for each in ({}, disk))
+        assert in_memory < 192 / world() + 45 and on_disk < 45, (build, in_memory, on_disk)
         models.clear()
 
 
@@ -161,6 +165,8 @@ def training_peaks():
             optimizer.step()
             optimizer.zero_grad()
 
+    # glibc's heap keeps a random number of freed gradients. With this, it keeps none.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     Pair(**TIGHT).train(1)
     start = resident()
     with zero.Init():
@@ -170,12 +176,13 @@ def training_peaks():
     for loss in (large_loss, second_forward, both_train):
         before = resident()
         peaks.append(before - start + peak_growth(lambda: train(loss)))  # noqa: B023
-    assert peaks[0] < (2 * 128 / world() + 50) * MIB  # shards of the weights and of the gradient
-    assert max(peaks) < 1.1 * peaks[0]
+    assert peaks[0] < (2 * 128 / world() + 35) * MIB, peaks  # shards of the weights and of the gradient
+    assert max(peaks) < 1.1 * peaks[0], peaks
 
 
-def test_stage_3_frees_weights_however_many_forwards_a_step_has(ranks):
-    ranks(2).run(training_peaks)
+def test_stage_3_frees_weights_however_many_forwards_a_step_has():
+    with Ranks(2) as ranks:
+        ranks.run(training_peaks)
 
 
 @on_ranks(1, 2)

@@ -62,6 +62,8 @@ def test_what_cannot_be_sharded_is_refused(settings):
         wrap(Net(), torch.optim.LBFGS, **settings)
     with pytest.raises(ValueError, match="sparse=False"):
         wrap(nn.Embedding(4, 4, sparse=rank() == 1), **settings)
+    with pytest.raises(ValueError, match="TorchScript"):
+        wrap(torch.jit.script(nn.Linear(3, 3)), **settings)
     with pytest.raises(ValueError, match="lazy"):
         wrap(nn.LazyLinear(3), **settings)
     with pytest.raises(ValueError, match="on meta.*Init"):
@@ -112,7 +114,7 @@ def test_a_missing_rank_is_named(transport, how):
         assert "rank 2 died, or did not come within timeout=3 s" in message
         assert "the gather of 'layers." in message
         assert seconds < 4.5  # before the rank that stays away comes back
-    assert set(os.listdir(segment.FOLDER)) <= segments
+    assert all(name.startswith("sem.") for name in set(os.listdir(segment.FOLDER)) - segments)  # Python's own
 
 
 def break_the_promise_of_lockstep(transport):

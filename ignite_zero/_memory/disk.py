@@ -76,7 +76,7 @@ class Extent:
         file, errors, holder, offset = self._file, self._errors, [as_bytes(tensor)], self._offset + start
 
         def move() -> None:
-            data, done = memoryview(holder.pop().numpy()), 0  # popped, so that no view outlives the wait
+            data, done = holder.pop().numpy().data, 0  # popped, so that no view outlives the wait
             try:
                 while done < len(data) and not errors:
                     count = call(file.descriptor, [data[done:]], offset + done)

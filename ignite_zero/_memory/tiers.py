@@ -21,6 +21,7 @@ DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
 _MAPPED_BYTES = 256 << 10
 _MOST_READERS = 8
+_MADV_PAGEOUT = 21
 
 
 def host_tensor(numel: int, dtype: torch.dtype) -> Tensor:
@@ -41,6 +42,14 @@ def trim_heap() -> None:
     """Hand freed heap back to the system, after the original weights have been dropped."""
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def drop_file_pages(tensor: Tensor) -> None:
+    """Weights that a loader has mapped from a file would stay resident until it closes the file. No value changes."""
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes and not tensor.untyped_storage().resizable():
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 class Block:

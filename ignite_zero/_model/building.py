@@ -25,9 +25,9 @@ from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import HOST, trim_heap
+from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
 from ignite_zero._model import checks
-from ignite_zero._model.collect import collect, distribute
+from ignite_zero._model.collect import broadcast, collect, distribute
 from ignite_zero._model.layout import is_persistent
 from ignite_zero._model.member import Member
 from ignite_zero._model.parameters import Managed, Sharded, become, class_for
@@ -37,6 +37,7 @@ from ignite_zero._model.wrap import adopt, stage_3
 from ignite_zero._transfer.team import Team
 
 _WINDOW = 1 << 22  # elements that stay whole while the constructor may still be filling them
+_WORTH_TRIMMING = 1 << 16
 _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' loader threads read the whole model ahead
 _open: list[Init] = []
 
@@ -57,8 +58,11 @@ class Parked:
             make = functools.partial(Store, lot.account, "weights", len(self.member.span), values.dtype, placement)
             self.store = lot.team.attempt("Init", make, lot.timeout)
             self._keep(self.member.flatten(values.detach()))
+            drop_file_pages(values)
             become(parameter, class_for(Sharded, type(parameter)).over(self, values.dtype, values.device))
-        vars(parameter)["_zero"] = self
+        vars(parameter)["_zero"], self.member.parameter = self, weakref.ref(parameter)
+        if self.member.numel >= _WORTH_TRIMMING:
+            trim_heap()
 
     def _keep(self, flat: Tensor) -> None:
         spans = [self.member.span_in(shard) for shard in self._shards]
@@ -124,8 +128,18 @@ class _Build:
         self._lot = _Lot(self.team, checks.check_shard_size(config, self.team), account, config.timeout)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._window: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
-        self._persistent = self._untrimmed = 0
+        self._persistent = 0
         self._thread = threading.get_ident()
+        # Every rank draws rank 0's numbers, so that initialisers whose course depends on them stay in step.
+        self._random_state = torch.get_rng_state()
+        torch.set_rng_state(broadcast(self.team, torch.get_rng_state(), config.timeout))
+        self._borrowed = not torch.equal(self._random_state, torch.get_rng_state())
+
+    def return_random_state(self) -> None:
+        """Ranks that were seeded differently must not go on to share their dropout."""
+        first = broadcast(self.team, torch.get_rng_state(), self.config.timeout)
+        if self._borrowed and torch.equal(first, torch.get_rng_state()):
+            torch.set_rng_state(self._random_state)
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if threading.get_ident() == self._thread:
@@ -135,7 +149,8 @@ class _Build:
         if threading.get_ident() != self._thread:
             return
         self.modules[id(module)] = module
-        if isinstance(parameter, Remote) and not isinstance(parameter, Managed):  # as in Parameter(weight.data)
+        if isinstance(parameter, Remote) and parameter._zero.member.parameter() is not parameter:
+            # Made from a sharded one, as in ``Parameter(weight.data)``: it gets values of its own.
             become(parameter, nn.Parameter(parameter.detach().clone()))
             del vars(parameter)["_zero"]
         self._admit(parameter, id(module))
@@ -146,11 +161,12 @@ class _Build:
             reference = weakref.ref(parameter)
             self._window[id(parameter)] = reference, parameter.numel(), module
             # Copies of a layer register nothing, and nn.TransformerEncoder is made of them.
-            vars(parameter)["__deepcopy__"] = lambda memo: self._admit(
-                type(reference()).__deepcopy__(reference(), memo), 0
-            )  # type: ignore[arg-type, union-attr]
+            vars(parameter)["__deepcopy__"] = functools.partial(self._copy, reference)
         self._park_oldest(spare=module)
         return parameter
+
+    def _copy(self, reference: Any, memo: dict[int, Any]) -> Tensor:
+        return self._admit(type(reference()).__deepcopy__(reference(), memo), module=0)
 
     def _park_oldest(self, spare: int) -> None:
         """Those of the module that is being built stay, since its ``reset_parameters`` is still to come."""
@@ -178,10 +194,6 @@ class _Build:
         reserve = self._lot.account.reserve  # room for the chunks that the parameters will move into
         reserve[HOST] = max(reserve[HOST], 4 * parameter.nbytes)
         Parked(parameter, parameter, self._lot, None if persistent else self.config.offload_params)
-        self._untrimmed += parameter.nbytes
-        if self._untrimmed > 4 * _WINDOW:
-            self._untrimmed = 0
-            trim_heap()
 
     def close(self) -> None:
         for reference, _, _ in self._window.values():
@@ -259,5 +271,6 @@ class Init:
             del roots
             gc.collect()
             roots = build.roots()
+        build.return_random_state()
         for root in roots:
             adopt(root, self.config)

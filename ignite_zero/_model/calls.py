@@ -89,8 +89,9 @@ class _Call:
         self.outermost: Slot | None = None
         self.parking: Parking | None = None
         self.pushed = False
+        self.refusals = 0
         self.chunks: list[Chunk] = []
-        self.places: list[tuple[dict[str, Any], str, Tensor]] = []
+        self.places: list[tuple[dict[str, Any], str, Sharded]] = []
         self.aliases: dict[Slot, Tensor] = {}
         self.covered: list[dict[str, Any]] = []
 
@@ -99,6 +100,7 @@ class _Call:
             self.outermost = next(filter(None, map(slot_of, self.module.parameters())), None)
         if self.outermost:
             owner = self.outermost.chunk.owner
+            self.refusals = owner.team.refusals
             owner.check_snapshots()
             if owner.config.offload_activations and not owner.account.in_host_memory:
                 self.parking = Parking(owner.account)
@@ -189,7 +191,8 @@ def _close(module: nn.Module, output: Any) -> None:
     if call.outermost and _torch.backward_id() == -1:
         owner = call.outermost.chunk.owner
         # Without this fence, a rank that has skipped a layer could leave for a collective of the user's own.
-        if owner.gatherer.cap and not (owner.team.failure or _is_gathered(module)):
+        stopped = owner.team.failure or owner.team.refusals != call.refusals
+        if owner.gatherer.cap and not (stopped or _is_gathered(module)):
             owner.fence(Phase.FORWARD_END, "the end of forward")
         if not owner.optimizers and not torch.is_grad_enabled():
             owner.account.end_step()

@@ -51,6 +51,11 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
     for name, module in model.named_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ValueError(DDP_ERROR)
+        if isinstance(module, torch.jit.ScriptModule) and any(True for _ in module.parameters()):
+            raise ValueError(
+                f"{name or 'The model'!r} is TorchScript, which holds its weights where they cannot be sharded. "
+                "Use the module as it was before torch.jit, or torch.compile it."
+            )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
             raise ValueError(f"{name!r} makes sparse gradients, which cannot be sharded. Build it with sparse=False.")
     extents = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -95,7 +95,7 @@ def _held(chunk: Chunk) -> Iterator[None]:
             chunk.release()
 
 
-def _settle_edits(owners: list[Owner], members: dict[Slot, Tensor], write: bool) -> None:
+def _settle_edits(owners: list[Owner], members: Mapping[Slot, Tensor], write: bool) -> None:
     if not owners:
         return
     team, timeout = owners[0].team, owners[0].timeout

@@ -35,7 +35,7 @@ class Gradients:
         self.reduced = 0  # members whose gradient is in the store; the same on all ranks
         self.mark = 0  # a digest of the user's edits since the store was last empty
         self.arrived = 0  # members with a contribution since the last reduce or deferral
-        self.deferred = 0  # members with one in the buffer of no_sync
+        self.deferred = 0  # members with one that no_sync has held back
         self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
@@ -58,27 +58,36 @@ class Gradients:
 
     # Before the reduce
 
-    def add(self, index: int, gradient: Tensor, scale: float, defer: bool) -> bool:
-        """Take a contribution, and say whether its reduce is deferred. Without the room for that, it is not."""
-        member = self.members[index]
-        flat = member.flatten(gradient)
-        size = self.owner.transport.size * self.length
-        if defer and self._sums is None:
-            self._sums = self.owner.account.try_lease(DEVICE, "gradients", size * self._wire.itemsize, horizon=0)
-            if self._sums is not None:
-                self._sums.view(self._wire, size).zero_()
-        if self._sums is not None:
-            self._sums.view(self._wire, size).narrow(0, member.offset, member.numel).add_(flat, alpha=1 / scale)
-            self.deferred |= 1 << index
-            if defer:
-                return True
-        else:
-            if self._pending and scale != self._scale:  # left by a backward that failed
+    def add(self, index: int, gradient: Tensor, scale: float) -> None:
+        flat = self.members[index].flatten(gradient)
+        if self._pending:
+            if scale != self._scale:  # left by a backward that failed
                 self._pending = {key: each * (scale / self._scale) for key, each in self._pending.items()}
-            self._scale = scale
-            self._pending[index] = flat.add(self._pending[index].to(self._wire)) if index in self._pending else flat
+            if index in self._pending:
+                flat = flat.add(self._pending[index].to(self._wire))
+        self._pending[index], self._scale = flat, scale
         self.arrived |= 1 << index
-        return False
+
+    def fold(self) -> bool:
+        """Sum autograd's tensors into a buffer of the chunk's size and let go of them, if there is room for one."""
+        size = self.owner.transport.size * self.length
+        if self._sums is None:
+            self._sums = self.owner.account.try_lease(DEVICE, "gradients", size * self._wire.itemsize, horizon=0)
+            if self._sums is None:
+                return False
+            self._sums.view(self._wire, size).zero_()
+        sums = self._sums.view(self._wire, size)
+        while self._pending:
+            index, flat = self._pending.popitem()
+            sums.narrow(0, self.offsets[index], len(flat)).add_(flat, alpha=1 / self._scale)
+        return True
+
+    def defer(self) -> bool:
+        """Hold the contributions back, as ``no_sync`` asks. Without the room for that, say no."""
+        if not self.fold():
+            return False
+        self.deferred, self.arrived = self.unreduced, 0
+        return True
 
     def _fill(self, target: Tensor, start: int) -> None:
         """This rank's share of the mean, with the loss scale taken out."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -121,7 +121,7 @@ def is_persistent(numel: int, already: int, config: ZeroConfig) -> bool:
     return numel == 0 or (small and already + numel <= config.model_persistence_threshold)
 
 
-def _blocks(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> Iterator[list[Tensor]]:
+def _blocks(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> Iterator[Sequence[Tensor]]:
     if is_block(module, numel, chunk_size) and not _torch.is_compiled(module):
         yield list(module.parameters())
         return

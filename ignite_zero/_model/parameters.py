@@ -67,6 +67,8 @@ class Managed(nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
+    _grad = grad  # type: ignore[assignment]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         slot = slot_of(self)
         if slot is None or (slot.chunk.resident and slot.chunk.master is slot.chunk.weights):
@@ -91,6 +93,12 @@ class Sharded(Managed, Remote):  # type: ignore[misc]
 
     __repr__ = Remote.__repr__
 
+    def detach(self) -> Tensor:
+        detached = super().detach()
+        if slot_of(self) is None:  # inside Init, where ``nn.Parameter(weight)`` insists on getting the same class
+            detached.__class__ = type(self)
+        return detached
+
 
 class Whole(Managed):
     """A parameter in a full buffer. Operators run on it at full speed, and edits are found by its version."""
@@ -107,11 +115,11 @@ class Whole(Managed):
     def data(self, value: Tensor) -> None:
         assign(self, value)
 
-    def copy_(self, source: Any, *args: Any, **kwargs: Any) -> Any:
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """``load_state_dict`` calls this. The master takes the source before it is rounded."""
         chunk, member = self._zero.chunk, self._zero.member
-        source = source.whole() if isinstance(source, Stored) else source
-        super().copy_(source, *args, **kwargs)
+        source = other.whole() if isinstance(other, Stored) else other
+        super().copy_(source, non_blocking)
         if chunk.resident and not chunk.pins and chunk.master is not chunk.weights and isinstance(source, Tensor):
             with _torch.plumbing(), chunk.edit(member, checksum(self), read=False) as piece:
                 piece.copy_(member.piece_of(source))

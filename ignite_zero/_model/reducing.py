@@ -40,10 +40,14 @@ class _Pass:
     def __init__(self) -> None:
         self.owners: dict[Owner, None] = {}
 
+    def _carry_over(self, *_: object) -> None:
+        while self.owners:
+            take_part(self.owners.popitem()[0])
+
     def __call__(self) -> None:
         owners = list(self.owners)
         if (node := _torch.running_node()) is not None:  # a reentrant checkpoint: the outer backward goes on
-            node.register_hook(lambda *_: [take_part(owner) for owner in owners] and None)
+            node.register_hook(self._carry_over)
             return
         with _torch.plumbing():
             for owner in owners:
@@ -92,8 +96,8 @@ class Reducer:
         self._norms.clear()
         if gradient.requires_grad:
             gradient = gradient.detach()
-        defer = bool(self.deferring) and owner.config.stage == 1 and owner.team.size > 1
-        if gradients.add(index, gradient, _loss_scales[-1] if _loss_scales else 1.0, defer):
+        gradients.add(index, gradient, _loss_scales[-1] if _loss_scales else 1.0)
+        if self.deferring and owner.config.stage == 1 and owner.team.size > 1 and gradients.defer():
             return
         if chunk.index not in self._waiting:
             self._make_way(owner)
@@ -105,7 +109,7 @@ class Reducer:
 
     def keep(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Take a gradient that is there before any backward. The next flush reduces it."""
-        chunk.gradients.add(index, gradient.detach(), 1.0, defer=False)
+        chunk.gradients.add(index, gradient.detach(), 1.0)
         self._waiting[chunk.index] = -1
 
     def complete(self, other_than: int) -> int | None:
@@ -115,8 +119,15 @@ class Reducer:
     def _make_way(self, owner: Owner) -> None:
         while (index := self.complete(-1)) is not None:
             self._ask(owner, index)
-        persistent = owner.config.stage == 3  # spread over all blocks, and bounded by their threshold
-        waiting = [index for index in self._waiting if not (persistent and owner.chunks[index].resident)]
+        waiting = []
+        for index in self._waiting:
+            chunk = owner.chunks[index]
+            if not (chunk.resident and owner.config.stage == 3):
+                waiting.append(index)
+            elif owner.device.type == "cpu":
+                # Persistent parameters are spread over all blocks, so their chunk waits until the end. Their small
+                # gradients would sit in the holes that large ones leave in the heap, and keep those from being reused.
+                chunk.gradients.fold()
         for index in waiting[: max(len(waiting) + 1 - _MOST_WAITING, 0)]:
             self._ask(owner, index)
 

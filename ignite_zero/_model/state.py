@@ -47,7 +47,7 @@ def part_bytes(parts: Iterable[Part]) -> int:
 def check_equal(owners: list[Owner], label: str) -> None:
     """A rendezvous that refuses to put a model together from shards that do not belong together."""
     for owner in owners:
-        marks = {}
+        marks: dict[str, str] = {}
         for chunk in owner.all_chunks():
             chunk.notice_edits()
             marks |= {f"the edits of {each.name!r}": f"digest {each.mark:x}" for each in chunk.members if each.mark}
@@ -85,7 +85,7 @@ def _whole(slot: Slot, state: dict[str, Any], key: str) -> Tensor:
     if member.consolidated is not None and not _torch.version(member.consolidated):
         whole = member.consolidated
     elif member.last_saved and (tied := member.last_saved[1]()) is not None and state.get(member.last_saved[0]) is tied:
-        return tied
+        return state[member.last_saved[0]]
     else:
         whole = slot.master()
     member.last_saved = key, weakref.ref(whole)

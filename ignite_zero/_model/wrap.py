@@ -99,7 +99,7 @@ def adopt(
         problem: an error that this rank has found, to be raised on all.
     """
     team, timeout = Team.of(config.process_group, config.timeout), config.timeout
-    parameters = dict(model.named_parameters())
+    parameters: dict[str, Tensor] = dict(model.named_parameters())
     known = set(map(id, parameters.values()))
     parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
 
@@ -164,12 +164,9 @@ def _lay_out(
     holders |= {id(parameter): each for each in plans for parameter in each.parameters.values()}
     blocks, at_once = _choose_blocks(owner, model, {key: each for key, each in holders.items() if not each.resident})
 
-    dtypes = {id(parameter): each.master_dtype for each in plans for parameter in each.parameters.values()}
-    gradient_bytes = sum(
-        each.numel() * (dtypes.get(id(each)) or each._zero.chunk.master.dtype).itemsize  # type: ignore[attr-defined]
-        for each in trained
-        if each.requires_grad
-    )
+    dtypes = {id(each): slot.chunk.master.dtype for each in trained if (slot := slot_of(each))}
+    dtypes |= {id(parameter): each.master_dtype for each in plans for parameter in each.parameters.values()}
+    gradient_bytes = sum(each.numel() * dtypes[id(each)].itemsize for each in trained if each.requires_grad)
     leaving = {_account_of(each) for each in fresh.values() if isinstance(each, Managed)}
     team.run(_SET_UP, lambda: check_budgets(owner, plans, at_once, gradient_bytes, states, [*leaving]), owner.timeout)
     leaving.clear()

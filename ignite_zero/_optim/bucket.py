@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import DEVICE, HOST
+from ignite_zero._memory.tiers import DEVICE, HOST, trim_heap
 from ignite_zero._model.chunk import Chunk
 from ignite_zero._model.layout import aligned
 from ignite_zero._optim.inner import State
@@ -73,6 +73,9 @@ class Bucket:
             if repack:
                 large = {entry: _views(entry, raw) for entry in self.entries if entry not in views}
                 self._pack(large | {each: _large(state) for each, state in zip(entries, states)}, site)
+                for state in states:
+                    state.clear()
+                trim_heap()  # the optimizer made its state on the heap, which would keep the pages
 
     def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Place]) -> None:
         """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
@@ -104,7 +107,8 @@ class Bucket:
 
     def _allocate(self, large: Mapping[Entry, Mapping[str, Any]]) -> None:
         """The values need only have a shape and a dtype."""
-        places, end = {}, 0
+        places: dict[Entry, dict[str, Place]] = {}
+        end = 0
         for entry, values in large.items():
             places[entry] = {}
             for key, value in values.items():

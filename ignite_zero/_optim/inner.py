@@ -96,7 +96,7 @@ def _trial(optimizer: optim.Optimizer, batches: list[tuple[int, ...]]) -> tuple[
                 tensor.grad = size * torch.randn(tensor.shape, generator=generator)
         for batch in batches:
             run(clone, {group: [pair[each] for each in batch] for group, pair in enumerate(tensors)}, states)
-    flat = [tensor for pair in tensors for tensor in pair]
+    flat: list[Tensor] = [tensor for pair in tensors for tensor in pair]
     held = sum(each.numel() for state in states.values() for key, each in state.items() if _is_sized(key, each))
     return flat, held / sum(tensor.numel() for tensor in flat), repr(vars(clone)) != before
 

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig, merge
 from ignite_zero._model import calls
-from ignite_zero._model.owner import GRADIENTS_DIFFER, Owner, owners_of
+from ignite_zero._model.owner import Owner, owners_of
 from ignite_zero._model.reducing import scaled_loss
 from ignite_zero._model.slots import Slot, slot_of
 from ignite_zero._model.state import assemble, check_equal
 from ignite_zero._model.wrap import adopt, config_of, dissolve
 from ignite_zero._optim import clipping, inner
+from ignite_zero._optim.agreement import hyperparameters, meet_for_step
 from ignite_zero._optim.scaler import LossScaler
 from ignite_zero._optim.state import ShardedState, StateElsewhere, number_groups
 from ignite_zero._optim.update import promote, update
@@ -101,7 +102,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def _adopt(self, groups: Sequence[Mapping[str, Any]], kind: inner.Kind | None) -> inner.Kind:
         parameters = [parameter for group in groups for parameter in group["params"]]
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        facts = {"the optimizer's class": type(self._inner).__name__} | _hyperparameters(groups)
+        facts = {"the optimizer's class": type(self._inner).__name__} | hyperparameters(groups)
         for index, group in enumerate(groups):
             facts[f"the parameters of group {index}"] = (
                 f"digest {digest([names.get(id(p)) for p in group['params']]):x}"
@@ -212,7 +213,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # what a scheduler that holds it looks at
         with _torch.plumbing(), torch.profiler.record_function("ignite_zero::step"):
-            watched = self._meet()
+            watched = meet_for_step(self._owners, state.number, self.param_groups, self._watched)
             self._forget_consolidated()
             limit = self.config.max_grad_norm
             wanted = limit is not None or self._scaler or watched & WATCH_NORM
@@ -231,44 +232,6 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if self._scaler:
             self._scaler.update(self._skipped)
         return loss
-
-    def _meet(self) -> int:
-        """Make sure that all ranks are about to take the same step, finish the reduces, and say what is watched."""
-        for owner in self._owners:
-            owner.check_snapshots()
-            owner.reducer.flush(owner)
-        settings = digest(_hyperparameters(self.param_groups)) if self._team.size > 1 else 0
-
-        def stamp() -> int:
-            chunks = [chunk for owner in self._owners for chunk in owner.all_chunks()]
-            stamps = [(chunk.stamp(), chunk.gradients.stamp()) for chunk in chunks]
-            return hash((settings, self._live.number, *stamps, *(owner.history for owner in self._owners))) >> 1
-
-        with self._owners[0].account.waiting():
-            verdict = self._team.rendezvous("optimizer.step()", self._watched, stamp, self._timeout)
-        if verdict.differs:
-            self._name_the_difference()
-        for owner in self._owners:
-            owner.reducer.reduce_deferred(owner)
-        return verdict.bits
-
-    def _name_the_difference(self) -> None:
-        def require(facts: dict[str, str], cure: str) -> None:
-            self._team.require_equal("optimizer.step()", facts, cure, self._timeout)
-
-        require({"the optimizer": f"number {self._live.number}"}, "Step them in the same order on every rank.")
-        histories = [owner.history for owner in self._owners]
-        for owner in self._owners:
-            owner.history = 0
-        require(
-            {"the layers that they ran": f"digest {digest(histories):x}"},
-            "lockstep=True promises that all ranks run the same ones. Leave it off for this model.",
-        )
-        require(_hyperparameters(self.param_groups), "Give every rank's scheduler the same inputs.")
-        check_equal(self._owners, "optimizer.step()")
-        chunks = [chunk for owner in self._owners for chunk in owner.all_chunks()]
-        stamps = {f"the gradients of {chunk.name}": f"digest {chunk.gradients.stamp():x}" for chunk in chunks}
-        require(stamps, f"One of them {GRADIENTS_DIFFER}")
 
     # State
 
@@ -374,22 +337,6 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self._state = self._consolidated = None
         self._owners = []
         self._finalizer()
-
-
-def _hyperparameters(groups: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """Those that can be compared between processes without waiting for the device."""
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(is_plain, value))
-        return isinstance(value, int | float | str | None) or (isinstance(value, Tensor) and value.is_cpu)
-
-    return {
-        f"{name} of group {index}": repr(value.tolist() if isinstance(value, Tensor) else value)
-        for index, group in enumerate(groups)
-        for name, value in group.items()
-        if name not in ("params", "param_names") and is_plain(value)
-    }
 
 
 def _refuse_claimed(parameters: Sequence[Tensor]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ def _count_change(bucket: Bucket) -> None:
         bucket.chunk.edited(member, parameter)
 
 
-def _run(optimizer: torch.optim.Optimizer, work: list[tuple[Entry, Tensor, inner.State]]) -> None:
+def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> None:
     groups: dict[int, list[Tensor]] = {}
     for entry, tensor, _ in work:
         groups.setdefault(entry.group, []).append(tensor)
@@ -125,7 +125,7 @@ def _gather(chunk: Chunk, store: Store) -> tuple[Tensor, Buffer]:
     return full, lease
 
 
-def _spread(bucket: Bucket, full: Tensor, stepped: dict[Entry, Tensor]) -> None:
+def _spread(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> None:
     """A sum in which all but the keeper add zeros, which is exact."""
     chunk, owner, entries = bucket.chunk, bucket.chunk.owner, _with_gradient(bucket)
     for entry in entries:

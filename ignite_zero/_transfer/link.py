@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import pickle
 from collections.abc import Iterable
 from datetime import timedelta
@@ -27,6 +29,20 @@ class Message(NamedTuple):
 
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
+
+
+class _Pickler(pickle.Pickler):
+    """torch pickles every tensor through ``torch.save``, which is slow for an optimizer's many step counts."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.dim() == 0 and value.is_cpu and not value.requires_grad:
+            return functools.partial(torch.tensor, dtype=value.dtype, device="cpu"), (value.item(),)
+        return NotImplemented
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 class Link:
@@ -72,7 +88,7 @@ class Link:
             return [mine] * self.size
         known = [mine]
         for distance in self.distances():
-            data = pickle.dumps(known[: self.size - distance])
+            data = _dumps(known[: self.size - distance])
             length = int.from_bytes(self.shift(len(data).to_bytes(8, "little"), distance, 8, timeout), "little")
             known += pickle.loads(self.shift(data, distance, length, timeout))
         return [known[(rank - self.rank) % self.size] for rank in range(self.size)]

@@ -34,7 +34,8 @@ def call_roll(store: dist.Store, rank: int, size: int, label: str, seconds: floa
 
     def ask() -> None:
         with contextlib.suppress(RuntimeError):
-            store.multi_set([str(rank), "anyone"], [label, ""])
+            store.set(str(rank), label)
+            store.set("anyone", "")
             while len(present) < size and time.monotonic() < deadline:
                 for peer in range(size):
                     if peer not in present and store.check([str(peer)]):

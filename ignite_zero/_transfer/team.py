@@ -60,6 +60,7 @@ class Team:
         self.timeout = 0.95 * _torch.group_timeout(group) if group else 1800.0
         self.generation = generation
         self.meetings = 0
+        self.refusals = 0  # requests that ended in an error on all ranks
         self.agreed: tuple[int, ...] | None = None  # the chunk and phase for which all ranks last met together
         self.failure: str | None = None
         self.groups: dict[Any, Any] = {}  # communicators for transfers, which outlive the models that use them
@@ -162,7 +163,8 @@ class Team:
         if not self.rendezvous(label, 0, lambda: stamp, timeout).differs:
             return
         everyone = self.gather(label, facts, timeout)
-        for name in dict.fromkeys(name for each in everyone for name in each):
+        merged = {name: value for each in everyone for name, value in each.items()}
+        for name in sorted(merged, key=lambda name: merged[name].startswith("digest")):  # what says least comes last
             values = {rank: each.get(name, "none") for rank, each in zip(self.ranks, everyone)}
             if len(set(values.values())) > 1:
                 raise ValueError(f"At {label}, the ranks differ in {name}: {by_value(values, 'with')}. {cure}")
@@ -249,6 +251,7 @@ class Team:
             proof = self.exchange(proof, label, timeout)
             differs = proof.differs
             if proof.bits:
+                self.refusals += 1
                 raise RuntimeError(
                     f"A rank needs a sharded model that another rank does not have: {self._whereabouts(label, timeout)}"
                     ". Build, copy and drop sharded models on every rank."
@@ -257,6 +260,7 @@ class Team:
         if differs & Differs.STAMP:
             whereabouts = "" if verdict.unanimous else f" ({self._whereabouts(label, timeout)}.)"
             if mine or verdict.phase not in (Phase.READ, Phase.GRADIENT_READ):
+                self.refusals += 1
                 raise RuntimeError(service.conflict(verdict) + whereabouts)
             return None
         with _torch.plumbing():
