@@ -31,6 +31,7 @@ try:
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
+    in_functional_transform = torch._C._are_functorch_transforms_active
     backward_id = torch._C._current_graph_task_id
     running_node = torch._C._current_autograd_node
     push_saved_hooks = torch._C._autograd._push_saved_tensors_default_hooks
@@ -45,6 +46,33 @@ except (AttributeError, ImportError) as error:
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
+NO_MEMORY = (
+    "A sharded weight or gradient has no memory here that could be shared. Copy the values instead, as in "
+    "`a.data.copy_(b)` in place of `a.data = b.data`, or work inside `with gathered(model)`."
+)
+
+
+def _guard_data_assignment() -> tuple[dict[str, Any], Any]:
+    """``plain.data = hollow`` would get past ``__torch_dispatch__`` and leave a tensor with a null pointer. Its one
+    check is an operator, which is caught under a spare dispatch key that only hollow tensors carry."""
+
+    def is_compatible(target: Tensor, source: Tensor) -> bool:
+        if type(target).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            raise RuntimeError(NO_MEMORY)
+        return True
+
+    key = "TESTING_ONLY_GenericWrapper"
+    try:
+        others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        others.fallback(torch.library.fallthrough_kernel, key)
+        aten.impl("_has_compatible_shallow_copy_type", is_compatible, key)
+        return {"_extra_dispatch_keys": torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))}, (others, aten)
+    except (AttributeError, RuntimeError, TypeError):
+        return {}, None
+
+
+_MARK, _libraries = _guard_data_assignment()
+
 # Older releases lack the new names, and newer ones warn about the old.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -58,7 +86,7 @@ def hollow(
 ) -> T:
     """A tensor without memory, all of whose operations go to ``cls.__torch_dispatch__``."""
     geometry: dict[str, Any] = {} if strides is None else {"strides": strides, "storage_offset": offset}
-    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **geometry)  # type: ignore[arg-type]
+    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **geometry, **_MARK)  # type: ignore[arg-type]
     _forbid_data_ptr(tensor)
     return tensor  # type: ignore[return-value]
 
@@ -84,7 +112,10 @@ def storage_users(tensor: Tensor) -> int:
 
 def version(tensor: Tensor) -> int:
     """Rises with each change in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def top_saved_hooks() -> SavedHooks | None:
@@ -128,6 +159,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def part_recurrent_weights(module: Any) -> None:
+    """Give a recurrent layer's first weight memory of its own for this call."""
+    module._update_flat_weights()
+    module._flat_weights[0] = getattr(module, module._flat_weights_names[0]).clone()
 
 
 def is_compiled(module: nn.Module) -> bool:

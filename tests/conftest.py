@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -17,8 +19,13 @@ def ranks():
         each.close()
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests name no device, and mean the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `-m gpu`"))

@@ -259,3 +259,22 @@ def test_memory_returns_without_the_collector(settings):
         for destroy in (False, True, False, True):
             assert live(destroy)() is None
         assert resident() - before < 50 * MIB  # one run holds about 100
+
+
+@on_ranks(2, stages=[3])
+def test_parts_that_were_built_apart_share_one_cap(settings):
+    def build(context):
+        parts = []
+        for _ in range(4):
+            with context():
+                parts.append(nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)))
+        return nn.Sequential(*parts)
+
+    pair = Pair.__new__(Pair)
+    pair.plain, pair.model = (
+        seeded(partial(build, each)) for each in (torch.enable_grad, partial(zero.Init, **settings))
+    )
+    pair.plain_optimizer = adamw(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
+    pair.train().check()
+    assert zero.memory_stats(pair.model)["gathered_parameters"]["peak"] <= settings["max_live_parameters"]

@@ -180,3 +180,19 @@ def load_generate_and_save(folder, build):
 @pytest.mark.parametrize("build", [gpt2, t5, mixtral])
 def test_from_pretrained_generate_and_save_pretrained(ranks, tmp_path, build):
     ranks(2).run(load_generate_and_save, tmp_path, build)
+
+
+def resize_after_init():
+    pair = Pair.__new__(Pair)
+    pair.plain = seeded(gpt2)
+    with zero.Init(**TIGHT):
+        pair.model = seeded(gpt2)
+    for model in (pair.plain, pair.model):
+        seeded(lambda: model.resize_token_embeddings(60, mean_resizing=False))  # noqa: B023
+    pair.plain_optimizer = sgd(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()))
+    pair.train(2, language_loss).check(atol=1e-4)
+
+
+def test_embeddings_can_be_resized_after_init(ranks):
+    ranks(2).run(resize_after_init)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import math
 import os
@@ -10,11 +11,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._memory import policy
-from ignite_zero._transfer import streams
+from ignite_zero._transfer import streams, transports
+from ignite_zero._transfer.team import Team
 from tests.support import simulated
 from tests.support.truth import (
     STAGES,
@@ -246,6 +249,8 @@ def test_auto_spills_to_disk_on_cpu_ranks(ranks, tmp_path):
 
 def built_across_device_and_host(device):
     runtime, plain = torch.get_device_module(device), seeded(stack)
+    stack_loss(stack().to(device), 0, 0)  # cuBLAS keeps a workspace from its first use
+    gc.collect()
     budgets = {"device_memory": int(0.7 * WEIGHTS), "host_memory": int(0.7 * WEIGHTS)}
     persistent = {"param_persistence_threshold": LAYER, "model_persistence_threshold": DEPTH * LAYER // 2}
     for settings in (persistent | {"offload_params": "cpu"}, AUTO):
@@ -341,6 +346,39 @@ def full_disk(folder):
 def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
     (tmp_path / "file").touch()
     ranks(2).run(full_disk, tmp_path)
+
+
+def nccl_collectives():
+    """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
+    transport = transports.Collectives(Team.of(), [0], None, dist.new_group([0]))
+    values, full = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
+    job = transports.Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
+    transport.gather(values, full, job).wait()
+    transport.gather(full, full, job).wait()
+    assert torch.equal(full, values)
+    transport.reduce(lambda target, start: target.copy_(2 * values), full, job).wait()
+    assert torch.equal(full, 2 * values)
+
+
+@pytest.mark.gpu
+def test_nccl_collectives(ranks):
+    ranks(1, "nccl").run(nccl_collectives)
+
+
+def recurrent_layers(device):
+    def loss(model, *key):
+        model.flatten_parameters()
+        return model(batch(*key, 4, 2, 16).to(next(model.parameters()).device))[0].square().mean()
+
+    torch.backends.cudnn.allow_tf32 = False
+    for bias, threshold in itertools.product((True, False), (0, 100, 10_000)):
+        build = functools.partial(nn.LSTM, 16, 16, bias=bias)
+        Pair(build, device=device, stage=3, param_persistence_threshold=threshold).train(3, loss).check(atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_recurrent_layers(ranks, device):
+    ranks(1, "nccl" if device == "cuda" else "gloo").run(recurrent_layers, device)
 
 
 def test_the_policy_evicts_what_is_needed_last():

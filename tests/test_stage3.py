@@ -141,6 +141,9 @@ def test_no_placeholder_passes_for_a_value(settings):
         ours.data_ptr()
     with pytest.raises(RuntimeError, match="fixed once"):
         pair.model.double()
+    for misuse in (lambda: setattr(torch.zeros(3, 16), "data", ours.data), pair.model.share_memory):
+        with pytest.raises(RuntimeError, match="no memory here"):
+            misuse()
     pair.model.to("cpu")
     if rank() == 1:  # served when the others next meet
         assert torch.equal(ours, theirs)
@@ -493,3 +496,44 @@ def test_a_cap_that_is_too_small_is_refused_with_the_size(settings):
     with pytest.raises(ValueError, match=r"max_live_parameters=200 is too small: 'layers.0' needs 272 at once"):
         zero.ZeroOptimizer(model, adamw(model.parameters()), **settings | {"max_live_parameters": 200})
     assert all(type(each) is nn.Parameter for each in model.parameters())
+
+
+class Recompute(torch.autograd.Function):
+    """Checkpointing by hand, as diffusion models have it."""
+
+    @staticmethod
+    def forward(ctx, function, x, *parameters):
+        ctx.function, ctx.x, ctx.parameters = function, x, parameters
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            x = ctx.x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.function(x), [x, *ctx.parameters], gradient, allow_unused=True)
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        self.second.weight = self.first.weight
+        x = self.second(self.first(x).tanh())
+        return Recompute.apply(self.third, x, *self.third.parameters())
+
+
+@stage_3(2)
+def test_a_forward_that_ties_weights_and_checkpoints_by_hand(settings):
+    pair = Pair(lambda: nn.Sequential(*(Restless() for _ in range(5))), **settings).train().check()
+    assert pair.model[0].second.weight is pair.model[0].first.weight
+    check_cap(pair.model)
+
+
+@stage_3(2)
+def test_functional_transforms(settings):
+    pair = Pair(**settings)
+    torch.testing.assert_close(*pair.both(lambda model, _: torch.vmap(model)(batch(0, 0))))
+    torch.testing.assert_close(*pair.both(lambda model, _: torch.func.grad(lambda x: model(x).sum())(batch(0, 0))))
+    pair.train().check()

@@ -35,7 +35,7 @@ def test_every_transport_gives_the_plain_result(settings):
             with using(transport) as choice:
                 pair = Pair(make=make, **settings, **choice)
             kind = type(pair.optimizer._owners[0].transport).__name__
-            expected = {"shared": "SharedMemory", "sockets": "Sockets", "collectives": "Collectives"}[transport]
+            expected = {"sockets": "Sockets", "collectives": "Collectives"}.get(transport, "SharedMemory")
             assert kind == (expected if world() > 1 else "Alone")
             pair.train(4).check()
 
@@ -51,6 +51,13 @@ def test_every_optimizer_of_torch(settings):
         options = {"eps": 1e-4} if name not in ("ASGD", "Rprop") else {}
         options |= {"Adagrad": {"initial_accumulator_value": 0.1}, "Adam": {"amsgrad": True}}.get(name, {})
         Pair(make=lambda ps: getattr(torch.optim, name)(ps, **options), **settings).train().check()  # noqa: B023
+
+
+@on_ranks(2)
+def test_momentum_turned_on_during_a_run(settings):
+    pair = Pair(make=lambda parameters: torch.optim.SGD(parameters, lr=0.05), **settings).train()
+    pair.both(lambda _, optimizer: optimizer.param_groups[0].update(momentum=0.9))
+    pair.train(start=3).check()
 
 
 @on_ranks(1, 3)
@@ -399,3 +406,91 @@ def test_a_process_group_of_some_ranks(settings):
 def test_no_process_group_is_one_rank():
     for settings in STAGES.values():
         Pair(**settings).train().check()
+
+
+@on_ranks(2)
+def test_swapping_data_keeps_both_sides(settings):
+    pair = Pair(**settings).train(1)
+    for model in (pair.plain, pair.model):
+        first, second = model.layers[0].weight, model.layers[1].weight
+        first.data, second.data = second.data, first.data
+        old = model.last.weight.data
+        model.last.weight.data = torch.zeros(3, 16)
+        assert not model.last.weight.any()
+        model.last.weight.data = old
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_constant_edits_that_differ_by_rank_raise(settings):
+    def build():
+        return nn.Sequential(nn.Linear(8, 128, bias=False))
+
+    for edit in (lambda each: rank() or each.zero_(), lambda each: each.copy_(torch.full((128, 8), rank() + 1.0))):
+        pair = Pair(build, **settings | {"max_live_parameters": None})
+        edit(pair.model[0].weight.data)
+        with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+            pair.train(1)
+
+
+@on_ranks(2)
+def test_collectives_of_the_user_on_weights_and_gradients(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    for parameter in pair.model.parameters():
+        dist.broadcast(parameter.data, 0)
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= world()
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+@on_ranks(2)
+def test_scaling_gradients_waits_for_a_rank_with_more_micro_batches(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    (net_loss(pair.plain, 1, 1) / world()).backward()
+    if rank() == 1:
+        net_loss(pair.model, 1, 1).backward()
+    pair.both(lambda model, _: [each.grad.div_(3) for each in model.parameters()])
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+class Choosy(torch.optim.Optimizer):
+    """Knows its parameters by name and by identity."""
+
+    def __init__(self, named):
+        super().__init__(named, {})
+        self.slow = {id(each) for each in self.param_groups[0]["params"][::3]}
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for name, each in zip(group["param_names"], group["params"]):
+                each.data = each.data - (0.01 if id(each) in self.slow else 0.1) * len(name) / 10 * each.grad
+
+
+@on_ranks(2)
+def test_an_optimizer_that_knows_its_parameters(settings):
+    Pair(make=Choosy, select=lambda model: model.named_parameters(), **settings).train().check()
+
+
+@on_ranks(2)
+def test_loading_again_on_one_rank_raises(settings):
+    pair, weights = Pair(**settings), seeded(Net, 3).state_dict()
+    pair.model.load_state_dict(weights)
+    pair.train(1)
+    if rank() == 0:
+        pair.model.load_state_dict(weights)
+    with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+        pair.train(1)
+
+
+@on_ranks(2, stages=[1, 2])
+def test_one_rank_may_try_other_weights_and_put_these_back(settings):
+    pair = Pair(**settings).train(1)
+    if rank() == 0:
+        kept = copy.deepcopy(pair.model.state_dict())
+        pair.model.load_state_dict(Net().state_dict())
+        pair.model.load_state_dict(kept)
+    pair.train().check()

@@ -24,7 +24,7 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._checkpoint import tree, unpickling
 from ignite_zero._checkpoint.format import Checksum, Opened, damaged, split_extras
-from ignite_zero._model.parts import Stored
+from ignite_zero._chunks.parts import Stored
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, ValueError, RuntimeError, EOFError, OverflowError)

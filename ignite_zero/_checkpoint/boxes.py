@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ignite_zero._model.parts import Part, Stored
+from ignite_zero._chunks.parts import Part, Stored
 
 
 class Box(NamedTuple):

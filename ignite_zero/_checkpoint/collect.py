@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 
 from ignite_zero._checkpoint import archive, buffers, fsdp, tree, unpickling
 from ignite_zero._checkpoint.ranks import Ranks, unwrapped
+from ignite_zero._chunks.owner import owners_of
+from ignite_zero._chunks.parts import Part
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._model.owner import owners_of
-from ignite_zero._model.parts import Part
 from ignite_zero._model.state import assemble, check_equal, local_state_dict
 from ignite_zero._optim.optimizer import ZeroOptimizer
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero._checkpoint import archive, files, tree
-from ignite_zero._model.parts import Stored
+from ignite_zero._chunks.parts import Stored
 
 Progress = Callable[[int], object]
 

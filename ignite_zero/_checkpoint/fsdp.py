@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero._checkpoint import tree
-from ignite_zero._model.parts import Part
+from ignite_zero._chunks.parts import Part
 
 
 def is_dtensor(value: object) -> bool:

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ignite_zero import _torch
 from ignite_zero._checkpoint import tree
+from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._memory.account import Account
-from ignite_zero._model.owner import Owner, owners_of
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._transfer.team import Team
 

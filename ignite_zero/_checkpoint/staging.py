@@ -17,10 +17,10 @@ from ignite_zero._checkpoint import tree
 from ignite_zero._checkpoint.boxes import alone
 from ignite_zero._checkpoint.format import split_extras, with_extras
 from ignite_zero._checkpoint.writer import SMALL, identity, is_dense
+from ignite_zero._chunks.parts import Part
 from ignite_zero._config import format_bytes
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST
-from ignite_zero._model.parts import Part
 
 Bulk = dict[Any, Part | Tensor]
 _ALIGNMENT = 64

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ignite_zero._model.parts import Stored
+from ignite_zero._chunks.parts import Stored
 
 Keys = tuple[Any, ...]
 

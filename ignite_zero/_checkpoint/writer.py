@@ -23,7 +23,7 @@ from ignite_zero._checkpoint import boxes, files, manifest, metadata, tree
 from ignite_zero._checkpoint.boxes import Box
 from ignite_zero._checkpoint.format import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
 from ignite_zero._checkpoint.metadata import Entry, Span
-from ignite_zero._model.parts import Part
+from ignite_zero._chunks.parts import Part
 
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ignite_zero._chunks.chunk import master_placement
+from ignite_zero._chunks.layout import ChunkPlan, choose_chunk_size, plan
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST
-from ignite_zero._model.chunk import master_placement
 from ignite_zero._model.hooks import find_blocks
-from ignite_zero._model.layout import ChunkPlan, choose_chunk_size, plan
 
 _AUTO = "auto"
 _TIERS = {None: DEVICE, "cpu": HOST, "disk": DISK, "auto": _AUTO}

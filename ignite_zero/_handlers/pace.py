@@ -23,7 +23,7 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ignite_zero._model.owner import Owner, owners_of
+from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._transfer.team import Team
 
 _IN_EPOCH = "the end of an iteration"

@@ -31,10 +31,12 @@ def host_tensor(numel: int, dtype: torch.dtype) -> Tensor:
     return _map(numel * dtype.itemsize, dtype)
 
 
-def _map(nbytes: int, dtype: torch.dtype) -> Tensor:
+def _map(nbytes: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+    if not inherited:
+        memory.madvise(mmap.MADV_DONTFORK)
     return torch.frombuffer(memory, dtype=dtype)
 
 
@@ -72,7 +74,8 @@ class Block:
     def _pinned(self, device: torch.device) -> Tensor:
         if device.type == "cuda" and sys.platform == "linux":
             # torch's pinned allocator rounds up to a power of two and keeps what is freed.
-            raw = _map(self.nbytes, torch.uint8)
+            # A forked DataLoader worker must not share the pages, or our next write would move away from the device's.
+            raw = _map(self.nbytes, torch.uint8, inherited=False)
             torch.cuda.init()
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(raw.data_ptr(), self.nbytes, 0))
             self._registered = True

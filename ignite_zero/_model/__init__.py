@@ -1,1 +1,1 @@
-"""The sharded model: its chunks, and the parameters and hooks through which a module uses them."""
+"""The sharded model: the parameters and hooks through which a module uses its chunks."""

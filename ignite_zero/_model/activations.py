@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._chunks.member import memory_order
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._model.member import memory_order
 from ignite_zero._transfer.streams import Transfer
 
 _SMALLEST = 1024  # bytes; below this a copy costs more than it frees
@@ -41,7 +41,10 @@ class Parking:
             order = memory_order(tensor.shape, tensor.stride())
             if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
                 return None  # expanded: the copy would be the larger
-            dense = tensor.detach().permute(order).contiguous()
+            dense = tensor.detach().permute(order)
+            if not dense.is_contiguous() and dense.shape[-1] % 8:
+                return None  # its rows may be padded for a kernel that insists on that, as attention's masks are
+            dense = dense.contiguous()
             new = _Parked(self._account, dense, order, self._newest)
             new.watch(tensor)
             self._leaving.append((dense, new.download))

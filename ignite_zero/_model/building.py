@@ -22,16 +22,16 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registration
 
 from ignite_zero import _torch
+from ignite_zero._chunks.collect import broadcast, collect, distribute
+from ignite_zero._chunks.layout import is_persistent
+from ignite_zero._chunks.member import Member
+from ignite_zero._chunks.parts import Part
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
 from ignite_zero._model import checks
-from ignite_zero._model.collect import broadcast, collect, distribute
-from ignite_zero._model.layout import is_persistent
-from ignite_zero._model.member import Member
 from ignite_zero._model.parameters import Managed, Sharded, become, class_for
-from ignite_zero._model.parts import Part
 from ignite_zero._model.remote import Remote
 from ignite_zero._model.wrap import adopt, stage_3
 from ignite_zero._transfer.team import Team

@@ -8,6 +8,7 @@ The hooks hold nothing and look at the module anew each time, so they survive co
 from __future__ import annotations
 
 import dataclasses
+import types
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.gathering import calls
 from ignite_zero._model.activations import Parking
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.gathering import calls
-from ignite_zero._model.parameters import Sharded, Whole, class_for
+from ignite_zero._model.parameters import Lent, Sharded, Whole, class_for
 from ignite_zero._model.remote import Remote
 from ignite_zero._model.saved import Saver, locate
 from ignite_zero._model.slots import Slot, slot_of
@@ -83,6 +84,17 @@ def _tensors_in(value: Any, depth: int = _SEARCH_DEPTH) -> Iterator[Tensor]:
             yield from _tensors_in(each, depth - 1)
 
 
+def _original(tensor: Any) -> Any:
+    return tensor._zero.member.parameter() if isinstance(tensor, Lent) else tensor
+
+
+def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+    """During a call ``parameters()`` still gives the leaves. Hand-written checkpointing takes them, runs the module
+    again in backward and asks for their gradients, which this call's aliases would not get."""
+    for name, parameter in type(module).named_parameters(module, *args, **kwargs):
+        yield name, parameter if torch.compiler.is_compiling() else _original(parameter)
+
+
 class _Call:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -91,8 +103,10 @@ class _Call:
         self.pushed = False
         self.refusals = 0
         self.chunks: list[Chunk] = []
-        self.places: list[tuple[dict[str, Any], str, Sharded]] = []
+        self.tables: list[dict[str, Any]] = []
+        self.parameters: dict[Slot, Sharded] = {}  # nothing else may hold them while their aliases stand in
         self.aliases: dict[Slot, Tensor] = {}
+        self.modules: list[nn.Module] = []
         self.covered: list[dict[str, Any]] = []
 
     def open(self, lend: bool) -> None:
@@ -104,16 +118,17 @@ class _Call:
             owner.check_snapshots()
             if owner.config.offload_activations and not owner.account.in_host_memory:
                 self.parking = Parking(owner.account)
-        if lend:
+        if lend and not _torch.in_functional_transform():  # there, each operator fetches what it needs
             self._lend()
         if lend or self.parking:
             self.pushed = Saver.push(self.parking)
 
     def _lend(self) -> None:
         modules = list(self.module.modules())
+        tables = list(map(_torch.own_parameters, modules))
         places = [
             (table, name, parameter)
-            for table in map(_torch.own_parameters, modules)
+            for table in tables
             for name, parameter in table.items()
             if isinstance(parameter, Sharded) and isinstance(parameter._zero, Slot)
         ]
@@ -129,14 +144,17 @@ class _Call:
         if trainable:
             self.aliases.update(zip(trainable, _Lend.apply(trainable, *(parameters[slot] for slot in trainable))))
         for slot, alias in self.aliases.items():
-            alias.__class__ = class_for(Whole, type(parameters[slot]))
+            alias.__class__ = class_for(Lent, type(parameters[slot]))
             vars(alias).update(vars(parameters[slot]))
         for table, name, parameter in places:
             table[name] = self.aliases[parameter._zero]
-        self.places = places
+        self.tables, self.parameters = tables, parameters
         self.covered = [vars(module) for module in modules[1:] if vars(module).get(COVERED) is False]
         for attributes in self.covered:
             attributes[COVERED] = True
+        self.modules = [module for module in modules if "named_parameters" not in vars(module)]
+        for module in self.modules:
+            vars(module)["named_parameters"] = types.MethodType(_named_parameters, module)
 
     def close(self, output: Any) -> None:
         if self.pushed:
@@ -145,9 +163,13 @@ class _Call:
             self.parking.finish()
         for attributes in self.covered:
             attributes[COVERED] = False
-        for table, name, parameter in self.places:
-            if table.get(name) is self.aliases[parameter._zero]:  # type: ignore[attr-defined]
-                table[name] = parameter
+        for module in self.modules:
+            del vars(module)["named_parameters"]
+        for table in self.tables:  # all entries, since forward may have tied or added some
+            for name, entry in table.items():
+                if isinstance(entry, Lent) and self.aliases.get(entry._zero) is entry:
+                    table[name] = self.parameters[entry._zero]
+        entry = None
         try:
             self._take_back(output)
         finally:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.collect import broadcast
-from ignite_zero._model.owner import Owner, owners_of
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.collect import broadcast
+from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._model.parameters import Sharded, bind
 from ignite_zero._model.slots import Slot, slot_of
 
@@ -69,9 +69,14 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
         for slot, parameter in members.items():
             if isinstance(parameter, Sharded):
                 bind(parameter, slot, whole=True)
-                stack.callback(bind, parameter, slot, whole=False)
+                stack.callback(_shard_again, parameter, slot)
         yield
-        _settle_edits(owners, members, write)
+        _settle_edits(owners, {slot: each for slot, each in members.items() if slot_of(each) == slot}, write)
+
+
+def _shard_again(parameter: Tensor, slot: Slot) -> None:
+    if slot_of(parameter) == slot:  # unless it has been resized meanwhile
+        bind(parameter, slot, whole=False)
 
 
 @contextlib.contextmanager

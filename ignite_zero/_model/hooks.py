@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.layout import is_block, is_callable, keeps_fp32
 from ignite_zero._model import calls, state
-from ignite_zero._model.layout import is_block, is_callable, keeps_fp32
 from ignite_zero._model.slots import slot_of
 
 _NO_DDP = "_ddp_params_and_buffers_to_ignore"
@@ -55,6 +55,16 @@ def cast_to_fp16(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return _cast(torch.float16, args, kwargs)
 
 
+def _leave_weights_in_place() -> None:
+    """In place of ``flatten_parameters``, with which cuDNN would move a recurrent layer's weights out of their chunk."""
+
+
+def _hide_neighbours(module: nn.Module, args: Any) -> None:
+    """cuDNN takes a chunk that starts with a layer's matrices for its own buffer, and what follows for the biases."""
+    if next(module.parameters()).is_cuda:
+        _torch.part_recurrent_weights(module)
+
+
 def find_blocks(model: nn.Module, where: dict[int, Any], chunk_size: int) -> dict[str, tuple[nn.Module, list[Any]]]:
     """By name, the modules that are handed their weights all at once, each with the chunks that this takes.
 
@@ -85,6 +95,10 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if own:
             module.register_state_dict_post_hook(state.after_state_dict)
             module.register_load_state_dict_pre_hook(state.before_load)
+        if own and isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_weights_in_place
+            if not module.bias:
+                module.register_forward_pre_hook(_hide_neighbours)
         if not is_callable(module):
             continue
         # Not at the model's door alone: fp32 buffers, such as rotary tables, widen activations on the way.
@@ -105,5 +119,7 @@ def remove(model: nn.Module) -> None:
         )
         vars(module).pop(calls.OPEN_CALLS, None)
         vars(module).pop(calls.COVERED, None)
+        if vars(module).get("flatten_parameters") is _leave_weights_in_place:
+            del vars(module)["flatten_parameters"]
         if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():
             del vars(module)[_NO_DDP]

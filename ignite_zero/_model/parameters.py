@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.member import checksum
-from ignite_zero._model.parts import Stored
+from ignite_zero._chunks.member import checksum
+from ignite_zero._chunks.parts import Stored
 from ignite_zero._model.remote import Remote, assign
 from ignite_zero._model.slots import GradientSlot, Slot, resident_parameters, slot_of
 
@@ -92,6 +92,7 @@ class Sharded(Managed, Remote):  # type: ignore[misc]
     """A parameter without memory: see Note [No placeholder]."""
 
     __repr__ = Remote.__repr__
+    data = property(vars(Remote)["data"].fget, lambda self, value: _set_data(self, value))  # type: ignore[assignment]
 
     def detach(self) -> Tensor:
         detached = super().detach()
@@ -109,11 +110,11 @@ class Whole(Managed):
         if member.watch is None:
             with _torch.plumbing():
                 member.watch = _torch.raw_data.__get__(self)
-        return member.watch.detach()
+        return member.hand_out(member.watch.detach())
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        assign(self, value)
+        _set_data(self, value)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """``load_state_dict`` calls this. The master takes the source before it is rounded."""
@@ -130,6 +131,24 @@ class Whole(Managed):
         return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
 
 
+class Lent(Whole):
+    """What a module finds in a parameter's place for the length of a call."""
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        return None  # as the parameter's is; a module refuses to be assigned any other
+
+
+def _set_data(parameter: Managed, value: Tensor) -> None:
+    """A parameter that is resized before it has an optimizer is an ordinary one until the model is next sharded."""
+    slot = slot_of(parameter)
+    if slot and value.shape != parameter.shape and not slot.member.optimizer() and not isinstance(parameter, Lent):
+        slot.member.parameter = lambda: None
+        unbind(parameter, value.clone() if isinstance(value, Remote) else value)
+    else:
+        assign(parameter, value)
+
+
 @functools.cache
 def class_for(kind: type[Managed], original: type) -> Any:
     """``kind``, with the methods of the user's own Parameter class behind it."""
@@ -141,7 +160,7 @@ def class_for(kind: type[Managed], original: type) -> Any:
 
 def take_gradient(parameter: Tensor) -> None:
     gradient = _torch.raw_grad.__get__(parameter)
-    if gradient is not None and (slot := slot_of(parameter)):
+    if gradient is not None and type(slot := getattr(parameter, "_zero", None)) is Slot:
         _torch.raw_grad.__set__(parameter, None)
         slot.chunk.owner.reducer.deposit(slot.chunk, slot.index, gradient)
 

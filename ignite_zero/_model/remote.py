@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.member import Member, checksum
+from ignite_zero._chunks.member import Member, checksum
 from ignite_zero._transfer.ballot import digest
 
 aten = torch.ops.aten
@@ -64,7 +64,7 @@ class Remote(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return _torch.raw_data.__get__(self)
+        return self._zero.member.hand_out(_torch.raw_data.__get__(self))
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -87,6 +87,9 @@ class Remote(Tensor):
             f"{self._zero.member.name!r} is sharded and has no address here. Use it inside its module's forward, "
             "clone() it, or enter `with gathered(model)`."
         )
+
+    def share_memory_(self) -> Any:
+        raise RuntimeError(_torch.NO_MEMORY)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
@@ -121,14 +124,25 @@ def assign(tensor: Tensor, value: Tensor) -> None:
     source = vars(tensor)["_zero"]
     if (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
         with torch.no_grad():
+            _part_with_old_data(source, value)
             tensor.data.copy_(value)
     elif hasattr(source, "replace") and isinstance(tensor, torch.nn.Parameter):  # still being built
         source.replace(tensor, value)
     else:
         raise RuntimeError(
             f"The shape, dtype and device of {source.member.name!r} are fixed once it is sharded. "
-            "Change the model before that, or use the precision and device settings."
+            "Change the model before that or inside `with Init()`, or use the precision and device settings."
         )
+
+
+def _part_with_old_data(source: Source, value: Tensor) -> None:
+    """In plain PyTorch, ``old = p.data`` keeps its values when ``p.data`` is assigned. Code swaps weights that way."""
+    for reference in source.member.handed_out:
+        old = reference()
+        if old is not None and old is not value and vars(old).get("_zero", source) == source:
+            _torch.swap(old, old.clone())
+            vars(old).clear()
+    source.member.handed_out = []
 
 
 @functools.cache
@@ -231,8 +245,11 @@ def window(flat: Tensor, like: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _on_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    written = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, Remote)}
     sources = dict.fromkeys(each._zero for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, Remote))
+    written = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, Remote)}
+    collective = func.namespace == "c10d"  # these do not declare what they write, and finish later
+    if collective:
+        written = set(sources)
     flats: dict[Source, Tensor] = {}
     originals: dict[int, Remote] = {}
 
@@ -259,7 +276,10 @@ def _on_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         borrowed = {_torch.storage_id(flats[source]) for source in kept}
         args, kwargs = _torch.tree_map_only(Remote, real, (args, kwargs))
         try:
-            return _torch.tree_map_only(Tensor, result, func(*args, **kwargs))
+            outputs = func(*args, **kwargs)
+            if collective:
+                _torch.tree_leaves(outputs)[-1].wait()
+            return _torch.tree_map_only(Tensor, result, outputs)
         finally:
             flats.clear()
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._chunks.chunk import gathered_chunks
 from ignite_zero._model.activations import Parking
-from ignite_zero._model.chunk import gathered_chunks
 from ignite_zero._model.remote import Remote, window
 from ignite_zero._model.slots import Slot, resident_parameters
 

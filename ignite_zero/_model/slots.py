@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.actions import Action
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.member import Member, checksum
+from ignite_zero._chunks.actions import Action
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.member import Member, checksum
 from ignite_zero._model.remote import Remote, aten, is_entire
 from ignite_zero._transfer.ballot import Ballot, Phase, digest
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable
@@ -11,13 +12,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.collect import collect
+from ignite_zero._chunks.member import checksum
+from ignite_zero._chunks.owner import WEIGHTS_DIFFER, Owner, owners_of
+from ignite_zero._chunks.parts import Part
 from ignite_zero._config import format_bytes
 from ignite_zero._memory.tiers import host_capacity
-from ignite_zero._model.collect import collect
-from ignite_zero._model.owner import WEIGHTS_DIFFER, Owner, owners_of
 from ignite_zero._model.parameters import Whole
-from ignite_zero._model.parts import Part
 from ignite_zero._model.slots import Slot, slot_of
+from ignite_zero._transfer.ballot import digest
 from ignite_zero._transfer.team import Team
 
 _parts: contextvars.ContextVar[dict[Slot, Part] | None] = contextvars.ContextVar("parts", default=None)
@@ -47,11 +51,23 @@ def part_bytes(parts: Iterable[Part]) -> int:
 def check_equal(owners: list[Owner], label: str) -> None:
     """A rendezvous that refuses to put a model together from shards that do not belong together."""
     for owner in owners:
-        marks: dict[str, str] = {}
-        for chunk in owner.all_chunks():
-            chunk.notice_edits()
-            marks |= {f"the edits of {each.name!r}": f"digest {each.mark:x}" for each in chunk.members if each.mark}
+        chunks = owner.all_chunks()
+        if not owner.team.rendezvous(label, 0, functools.partial(_stamp, chunks), owner.timeout).differs:
+            continue
+        # Whole weights can be compared by value: one rank may have tried other weights and put these back.
+        marks = {}
+        for chunk in chunks:
+            for member in chunk.members:
+                with _torch.plumbing():
+                    mark = checksum(chunk.window(member)) if chunk.resident else member.mark
+                marks[f"the edits of {member.name!r}"] = f"digest {mark:x}"
         owner.team.require_equal(label, marks, f"That weight {WEIGHTS_DIFFER}", owner.timeout)
+        for chunk in chunks:
+            chunk.forget_edits()
+
+
+def _stamp(chunks: list[Chunk]) -> int:
+    return digest([chunk.stamp() for chunk in chunks])
 
 
 # The hooks

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ignite_zero._chunks.owner import owners_of
 from ignite_zero._memory.tiers import KINDS, TIERS
-from ignite_zero._model.owner import owners_of
 
 ROUTES = ("host_to_device", "device_to_host", "disk_to_host", "host_to_disk", "gathered", "reduced")
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.budget import check_budgets
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.collect import broadcast, collect, distribute
+from ignite_zero._chunks.gathering import too_small
+from ignite_zero._chunks.layout import ChunkPlan, aligned, choose_chunk_size, plan
+from ignite_zero._chunks.member import Member
+from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._config import ZeroConfig, merge
 from ignite_zero._memory.tiers import DEVICE, HOST, trim_heap
 from ignite_zero._model import calls, checks, hooks
-from ignite_zero._model.budget import check_budgets
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.collect import broadcast, collect, distribute
-from ignite_zero._model.gathering import too_small
-from ignite_zero._model.layout import ChunkPlan, aligned, choose_chunk_size, plan
-from ignite_zero._model.member import Member
-from ignite_zero._model.owner import Owner, owners_of
 from ignite_zero._model.parameters import Managed, Whole, bind, unbind
 from ignite_zero._model.slots import Slot, slot_of
 from ignite_zero._model.state import check_equal, check_room, part_bytes
@@ -121,6 +121,8 @@ def adopt(
     team.require_equal(_SET_UP, facts, "Every rank must have the same model, optimizer and settings.", timeout)
 
     fitting = [owner for owner in _owners(parameters.values()) if not _differences(owner, config, device)]
+    # Parts that were sharded one by one become one model, under one cap.
+    fitting = [owner for owner in fitting if owner.optimizers] or fitting[:1]
     fresh = {
         name: each for name, each in parameters.items() if not ((slot := slot_of(each)) and slot.chunk.owner in fitting)
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_zero._model.owner import GRADIENTS_DIFFER, Owner
+from ignite_zero._chunks.owner import GRADIENTS_DIFFER, Owner
 from ignite_zero._model.state import check_equal
 from ignite_zero._transfer.ballot import digest
 
@@ -35,6 +35,8 @@ def meet_for_step(owners: Sequence[Owner], optimizer: int, groups: Sequence[Mapp
         _name_the_difference(owners, optimizer, groups)
     for owner in owners:
         owner.reducer.reduce_deferred(owner)
+        for chunk in owner.all_chunks():
+            chunk.forget_edits()
     return verdict.bits
 
 

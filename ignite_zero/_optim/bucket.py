@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.layout import aligned
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST, trim_heap
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.layout import aligned
 from ignite_zero._optim.inner import State
 
 _ALIGNMENT = 64
@@ -49,6 +49,7 @@ class Bucket:
         self.entries: list[Entry] = []
         self.members = 0  # as a bit mask
         self.store: Store | None = None
+        self.prepared: Any = None  # the last update's arguments, for as long as they can serve the next
 
     @property
     def site(self) -> str:
@@ -79,7 +80,7 @@ class Bucket:
 
     def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Place]) -> None:
         """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
-        self.store = None
+        self.store = self.prepared = None
         for entry in self.entries:
             state = states.get(entry, {})
             entry.keys = tuple(state)

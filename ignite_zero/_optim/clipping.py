@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.owner import Owner
+from ignite_zero._chunks.owner import Owner
 from ignite_zero._optim.bucket import Bucket
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import enum
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -80,9 +81,10 @@ def _trial(optimizer: optim.Optimizer, batches: list[tuple[int, ...]]) -> tuple[
     """Step two tensors of each group, in ``batches``. Also tell whether the optimizer changed its own settings."""
     clone = object.__new__(type(optimizer))
     own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "step")}
-    vars(clone).update({name: value if "hooks" in name else copy.deepcopy(value) for name, value in own.items()})
+    same = {id(each): each for group in optimizer.param_groups for each in group["params"]}  # not to be copied
+    vars(clone).update({name: value if "hooks" in name else copy.deepcopy(value, same) for name, value in own.items()})
     real = [group for group in optimizer.param_groups if group["params"]]
-    clone.param_groups = [copy.deepcopy(settings_of(group)) | {"params": []} for group in real]
+    clone.param_groups = [copy.deepcopy(settings_of(group), same) | {"params": []} for group in real]
     clone.state = collections.defaultdict(dict)
     before = repr(vars(clone))
 
@@ -109,6 +111,12 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name != "params"}
 
 
+def switches(optimizer: optim.Optimizer) -> list[list[bool]]:
+    """Which settings are on. While that stays the same, torch's optimizers update their state in place and add none."""
+    groups = optimizer.param_groups
+    return [[bool(value) for value in group.values() if isinstance(value, int | float)] for group in groups]
+
+
 def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], states: dict[Tensor, State]) -> None:
     """One step on ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated."""
     groups, real_state = optimizer.param_groups, optimizer.state
@@ -118,9 +126,12 @@ def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], sta
         for index, group in enumerate(groups):
             mine = list(tensors.get(index, ()))
             changes = {"params": mine, **_kernel(optimizer, group, mine)}
+            if "param_names" in group:
+                names = dict(zip(map(id, group["params"]), group["param_names"]))
+                changes["param_names"] = [names.get(id(tensor), "") for tensor in mine]
             originals.append((group, {name: group[name] for name in changes}))
             group.update(changes)
-            for tensor in mine:
+            for tensor in mine if _has_accelerator() else ():
                 _place_scalars(optimizer.state.get(tensor, {}), tensor, group)
         _torch.bare_step(optimizer)(optimizer)
         states.update(optimizer.state)
@@ -130,12 +141,19 @@ def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], sta
             group.update(original)
 
 
+@functools.cache
+def _has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
 def _kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
     """Settings that choose an implementation, changed for the length of one call."""
-    if not tensors or "fused" not in group:
+    if not tensors:
         return {}
     device, dtype = tensors[0].device.type, tensors[0].dtype
     changes: dict[str, Any] = {"capturable": False} if device == "cpu" and group.get("capturable") else {}
+    if "fused" not in group:
+        return changes
     if group["fused"]:
         wrong = device == "cpu" and isinstance(optimizer, optim.SGD) and dtype.itemsize == 2  # it skips elements
         return changes | {"fused": not (wrong or device == "meta")}
@@ -148,6 +166,8 @@ def _kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], tensors: Seque
 
 def _place_scalars(state: State, tensor: Tensor, group: Mapping[str, Any]) -> None:
     """Fused kernels want the step count beside the parameter, and the others want it on the CPU."""
-    step = state.get("step")
-    if isinstance(step, Tensor) and not (tensor.is_cpu and step.is_cpu) and not tensor.is_meta:
-        state["step"] = step.to(tensor.device if group.get("fused") or group.get("capturable") else "cpu")
+    beside = group.get("fused") or group.get("capturable")
+    for key in SCALAR_STATE if not tensor.is_meta else ():
+        value, device = state.get(key), tensor.device if beside else torch.device("cpu")
+        if isinstance(value, Tensor) and value.device != device and (key == "step" or beside or tensor.is_cpu):
+            _torch.swap(value, value.to(device))  # in place, for whoever else holds it

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.owner import Owner, owners_of
+from ignite_zero._chunks.reducing import scaled_loss
 from ignite_zero._config import ZeroConfig, merge
 from ignite_zero._model import calls
-from ignite_zero._model.owner import Owner, owners_of
-from ignite_zero._model.reducing import scaled_loss
 from ignite_zero._model.slots import Slot, slot_of
 from ignite_zero._model.state import assemble, check_equal
 from ignite_zero._model.wrap import adopt, config_of, dissolve
@@ -222,7 +222,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
             if not self._skipped:
                 if limit is not None and norm is not None:
                     clipping.clip(state.buckets, norm, limit)
-                update(self._inner, state.kind, state.buckets)
+                with self._team.in_step():
+                    update(self._inner, state.kind, state.buckets)
                 self.state.stepped = True  # type: ignore[attr-defined]
             for owner in self._owners:
                 owner.gatherer.release_all(owner)
@@ -374,6 +375,5 @@ def _let_go(optimizer: torch.optim.Optimizer, slots: list[Slot], original: dict[
     for chunk in {slot.chunk for slot in slots}:
         if not any(member.optimizer() for member in chunk.members):
             chunk.gradients.forget()
-        chunk.owner.reducer.forget_norms()
         chunk.owner.account.drop_cache()
     slots.clear()

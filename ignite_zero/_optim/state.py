@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.collect import collect
-from ignite_zero._model.member import Member
-from ignite_zero._model.parts import Part, Stored
+from ignite_zero._chunks.collect import collect
+from ignite_zero._chunks.member import Member
+from ignite_zero._chunks.parts import Part, Stored
 from ignite_zero._model.slots import Slot
 from ignite_zero._model.state import check_room, map_parts, part_bytes, parts_in
 from ignite_zero._optim.bucket import Bucket, Entry, Place

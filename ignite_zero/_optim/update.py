@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.owner import Owner
 from ignite_zero._memory.account import Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.owner import Owner
 from ignite_zero._optim import inner
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.inner import Kind
@@ -54,11 +55,11 @@ def _count_change(bucket: Bucket) -> None:
     members = [bucket.chunk.members[entry.index] for entry in _with_gradient(bucket)]
     pairs = [(member, parameter) for member in members if (parameter := member.parameter()) is not None]
     torch.autograd.graph.increment_version([parameter for _, parameter in pairs])
-    for member, parameter in pairs:
-        bucket.chunk.edited(member, parameter)
+    for member, _ in pairs:
+        member.seen += 1  # it is no edit of the user's
 
 
-def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> None:
+def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> tuple[Any, Any]:
     groups: dict[int, list[Tensor]] = {}
     for entry, tensor, _ in work:
         groups.setdefault(entry.group, []).append(tensor)
@@ -69,50 +70,67 @@ def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, i
         if states[tensor] is not state:  # the optimizer has put a dict of its own in place of the empty one
             state.clear()
             state.update(states[tensor])
+    return groups, states
 
 
 def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
-    chunk, site = bucket.chunk, bucket.site
-    entries = [entry for entry in _with_gradient(bucket) if entry.mine]
-    assert chunk.gradients.store is not None
-    with (
-        chunk.master.visit(site, write=True) as master,
-        chunk.gradients.store.visit(site) as gradient,
-        bucket.states(entries, site) as states,
-    ):
-        work = []
-        for entry, state in zip(entries, states):
-            member = chunk.members[entry.index]
-            piece = master[member.low : member.high]
-            piece.grad = gradient[member.low : member.high]
-            work.append((entry, piece, state))
-        _run(optimizer, work)
+    chunk, site, gradients = bucket.chunk, bucket.site, bucket.chunk.gradients
+    assert gradients.store is not None
+    with chunk.master.visit(site, write=True) as master, gradients.store.visit(site) as gradient:
+        key = (gradients.reduced, gradients.store, bucket.store, inner.switches(optimizer))
+        if bucket.prepared and bucket.prepared[0] == key:
+            inner.run(optimizer, *bucket.prepared[1:])
+        else:
+            entries = [entry for entry in _with_gradient(bucket) if entry.mine]
+            with bucket.states(entries, site) as states:
+                work = []
+                for entry, state in zip(entries, states):
+                    member = chunk.members[entry.index]
+                    piece = master[member.low : member.high]
+                    piece.grad = gradient[member.low : member.high]
+                    work.append((entry, piece, state))
+                arguments = _run(optimizer, work)
+            bucket.prepared = (key, *arguments) if work and bucket.store is key[2] and _stays_put(chunk) else None
         chunk.publish(master, site)
+
+
+def _stays_put(chunk: Chunk) -> bool:
+    """Whether views of its stores may be kept. Those of a lone rank's shard would pass for weights in use."""
+    config = chunk.owner.config
+    return not (config.offload_optimizer or config.offload_params) and (
+        chunk.resident or chunk.owner.transport.size > 1
+    )
 
 
 def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -> None:
     """Each parameter's keeper steps it whole, and sends every rank its piece of the result."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as restore:
+        torch.clear_autocast_cache()
         work, results = [], []
+        stepped: dict[Entry, Tensor] = {}
         for bucket in buckets:
             chunk, site = bucket.chunk, bucket.site
             assert chunk.gradients.store is not None
             (weights, lease), (gradients, other) = _gather(chunk, chunk.master), _gather(chunk, chunk.gradients.store)
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
             device = chunk.owner.device if site == DEVICE else "cpu"
-            tensors = {}
             for entry, state in zip(entries, stack.enter_context(bucket.states(entries, site))):
                 member = chunk.members[entry.index]
-                tensor = tensors[entry] = nn.Parameter(member.shaped(weights, member.offset).to(device))
-                vars(tensor).update(
-                    (key, value) for key, value in vars(member.parameter()).items() if key[:5] != "_zero"
-                )
+                tensor = nn.Parameter(member.shaped(weights, member.offset).to(device))
                 tensor.grad = member.shaped(gradients, member.offset).to(device)
-                work.append((entry, tensor, state))
-            results.append((bucket, weights, tensors, lease, other))
+                # The Parameter object itself stands in, since the optimizer may know it by its id or attributes.
+                parameter = member.parameter()
+                assert parameter is not None
+                _torch.swap(parameter, tensor)
+                restore.callback(_torch.swap, parameter, tensor)
+                work.append((entry, parameter, state))
+            results.append((bucket, weights, lease, other))
         _run(optimizer, work)
-        for bucket, weights, tensors, *_ in results:
-            _spread(bucket, weights, tensors)
+        for entry, parameter, _ in work:  # it may have assigned to ``.data``
+            stepped[entry] = parameter.detach()
+        restore.close()
+        for bucket, weights, *_ in results:
+            _spread(bucket, weights, stepped)
 
 
 def _gather(chunk: Chunk, store: Store) -> tuple[Tensor, Buffer]:

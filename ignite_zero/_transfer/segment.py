@@ -114,6 +114,28 @@ class Segment:
                 else:
                     self._check_peers(waited >= timeout)
 
+    def read_directly(self, peer: int, address: int, target: int, nbytes: int) -> bool:
+        """Copy from a peer's own memory, as MPI does within a host. Many systems do not allow it."""
+        span, pid = ctypes.c_size_t * 2, self._pids[peer]
+        while nbytes:
+            one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
+            count = _libc.process_vm_readv(pid, span(target, nbytes), one, span(address, nbytes), one, none)
+            if count <= 0:
+                return False
+            address, target, nbytes = address + count, target + count, nbytes - count
+        return True
+
+    def allows_direct_reads(self, timeout: float) -> bool:
+        """Called on all members at once."""
+        mine, theirs = ctypes.c_int64(os.getpid()), ctypes.c_int64()
+        addresses = self.exchange(struct.pack("Q", ctypes.addressof(mine)), timeout)
+        allowed = hasattr(_libc, "process_vm_readv") and all(
+            self.read_directly(peer, *struct.unpack("Q", address), ctypes.addressof(theirs), 8)  # type: ignore[call-arg]
+            and theirs.value == self._pids[peer]
+            for peer, address in zip(self.peers, addresses)
+        )
+        return all(each == b"\1" for each in self.exchange(bytes([allowed]), timeout)) and allowed
+
     def close(self) -> None:
         """Sound the alarm: this rank will take no more turns."""
         self.memory[0] = 1

@@ -232,6 +232,16 @@ class Team:
             self.fail(f"This rank was interrupted at {label}.")
             raise
 
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Surrounds transfers that the ranks have agreed on. One that leaves early could never pair them up again."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.failure:
+                self.fail(f"This rank broke off a transfer with {type(error).__name__}: {error}")
+            raise
+
     def fail(self, reason: str) -> None:
         """Give up for good, and hang up so that nobody waits for this rank."""
         if self.link.real:
@@ -263,7 +273,7 @@ class Team:
                 self.refusals += 1
                 raise RuntimeError(service.conflict(verdict) + whereabouts)
             return None
-        with _torch.plumbing():
+        with _torch.plumbing(), self.in_step():
             return service.serve(verdict, mine)
 
     def _whereabouts(self, label: str, timeout: float | None) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import struct
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,7 @@ Fill = Callable[[Tensor, int], object]
 
 _SLOT_BYTES = 2 << 20  # small enough to stay in the processor's cache between the writer and the readers
 _SLOT_HEADER = 64
+_HEADER = struct.Struct("qQ")
 
 
 class Lease(Protocol):
@@ -149,8 +151,8 @@ class Sockets(Transport):
 
 
 class SharedMemory(Transport):
-    """Streams each transfer through a few megabytes that the ranks of one host share. Nobody reads another's shard
-    in place, so a rank's state stays private and the space that is needed does not grow with the model."""
+    """Streams each transfer through a few megabytes that the ranks of one host share, so the space that is needed does
+    not grow with the model. Where the system allows it, a gather skips that copy and reads the peers' shards."""
 
     overlaps = False
 
@@ -158,8 +160,25 @@ class SharedMemory(Transport):
         super().__init__(team, members, timeout)
         self._segment = segment
         self._slots: dict[torch.dtype, list[list[Tensor]]] = {}
+        with team.waiting_for("set-up", timeout) as patience:
+            self.direct = segment.allows_direct_reads(patience)
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
+        return self._gather_directly(shard, full, job) if self.direct else self._gather_in_turns(shard, full, job)
+
+    def _gather_directly(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
+        with self.team.waiting_for(job.label, self.timeout) as patience:
+            addresses = self._meet(job, patience, shard.data_ptr())
+            if full is not None:
+                rows = full.view(self.size, -1)
+                rows[self.index].copy_(shard)
+                for peer, address in zip(self._segment.peers, addresses):
+                    if not self._segment.read_directly(peer, address, rows[peer].data_ptr(), shard.nbytes):
+                        raise Absent([self.members[peer]], certain=True)
+            self._segment.barrier(patience)  # no shard may change while it is being read
+        return Transfer()
+
+    def _gather_in_turns(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         length = len(shard)
         step = (_SLOT_BYTES - _SLOT_HEADER) // shard.element_size()
         with self.team.waiting_for(job.label, self.timeout) as patience:
@@ -199,14 +218,16 @@ class SharedMemory(Transport):
             ]
         return self._slots[dtype][segment.turn % 2]
 
-    def _meet(self, job: Job, patience: float) -> None:
-        tag = struct.pack("q", job.tag)
-        if any(other != tag for other in self._segment.exchange(tag, patience)):
+    def _meet(self, job: Job, patience: float, address: int = 0) -> list[int]:
+        """A barrier that returns the peers' addresses."""
+        others = [_HEADER.unpack(each) for each in self._segment.exchange(_HEADER.pack(job.tag, address), patience)]
+        if any(tag != job.tag for tag, _ in others):
             self.team.fail(
                 f"This rank is at {job.label} while another is at a different transfer. lockstep=True promises that "
                 "all ranks run the same layers. Leave it off for this model."
             )
             raise RuntimeError(self.team.failure)
+        return [address for _, address in others]
 
 
 class Replicated(Transport):
@@ -238,7 +259,7 @@ def connect(team: Team, device: torch.device, shard_size: int, shared_memory: bo
     return Replicated(within, _connect(team, replicas, device, shared_memory, timeout))
 
 
-def needs_collectives(team: Team, device: torch.device) -> bool:
+def needs_collectives(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
@@ -248,17 +269,19 @@ def _connect(
     members = next(members for members in partition if team.rank in members)
     if len(members) == 1:
         return Alone(team, members, timeout)
-    if needs_collectives(team, device) or team.backend == "fake":
-        return Collectives(team, members, timeout, _own_group(team, partition, members))
+    if needs_collectives(device) or team.backend == "fake":
+        return Collectives(team, members, timeout, _own_group(team, partition, members, timeout))
     segment = team.open_segment(members, _SLOT_BYTES, timeout) if shared_memory else None
     return SharedMemory(team, members, timeout, segment) if segment else Sockets(team, members, timeout)
 
 
-def _own_group(team: Team, partition: list[list[int]], members: list[int]) -> dist.ProcessGroup:
+def _own_group(team: Team, partition: list[list[int]], members: list[int], timeout: float | None) -> dist.ProcessGroup:
     """A communicator apart from the user's, so that their collectives and ours cannot be paired by mistake."""
     if tuple(members) not in team.groups:
         world = team.size == dist.get_world_size()
         for each in partition if world else [members]:
             ranks = [team.ranks[rank] for rank in each]
-            team.groups[tuple(each)] = dist.new_group(ranks, backend=team.backend, use_local_synchronization=not world)
+            team.groups[tuple(each)] = dist.new_group(
+                ranks, timedelta(seconds=timeout or team.timeout), team.backend, use_local_synchronization=not world
+            )
     return team.groups[tuple(members)]

@@ -22,7 +22,7 @@ import ignite_zero as zero
 from ignite_zero._checkpoint import boxes, tree
 from ignite_zero._checkpoint.format import KEY
 from ignite_zero._checkpoint.reader import open_checkpoint
-from ignite_zero._model.parts import Part, Stored
+from ignite_zero._chunks.parts import Part, Stored
 from tests.checkpoint.common import (
     assert_state,
     both_savers,

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._transfer import transports
+from ignite_zero._transfer import segment, transports
 
 # Small models hide faults, because everything stays cached. With these, little does.
 TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 300, "max_live_parameters": 900}
 STAGES = {1: {"stage": 1, "chunk_size": 300}, 2: {"stage": 2, "chunk_size": 300}, 3: TIGHT}
-TRANSPORTS = ("shared", "sockets", "collectives")
+TRANSPORTS = ("shared", "sockets", "collectives", "staged")
 
 
 def on_ranks(*sizes, stages=(1, 2, 3)):
@@ -84,8 +84,12 @@ def seeded(build, seed=0):
 @contextlib.contextmanager
 def using(transport):
     """The settings that choose a transport. NCCL's collectives are forced on gloo, so that CI covers them."""
-    with mock.patch.object(transports, "needs_collectives", lambda *_: transport == "collectives"):
-        yield {"shared_memory": transport == "shared"}
+    forbidden = mock.patch.object(segment.Segment, "read_directly", lambda *_: False)
+    with (
+        mock.patch.object(transports, "needs_collectives", lambda *_: transport == "collectives"),
+        forbidden if transport == "staged" else contextlib.nullcontext(),
+    ):
+        yield {"shared_memory": transport in ("shared", "staged")}
 
 
 class Pair:

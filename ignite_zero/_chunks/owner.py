@@ -14,15 +14,15 @@ import torch
 from torch import nn
 
 from ignite_zero import _torch
+from ignite_zero._chunks.actions import Action, unpack_float, unpack_gather
+from ignite_zero._chunks.chunk import Chunk
+from ignite_zero._chunks.collect import collect
+from ignite_zero._chunks.gathering import Gatherer
+from ignite_zero._chunks.gradients import Gradients
+from ignite_zero._chunks.reducing import Reducer
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._model.actions import Action, unpack_float, unpack_gather
-from ignite_zero._model.chunk import Chunk
-from ignite_zero._model.collect import collect
-from ignite_zero._model.gathering import Gatherer
-from ignite_zero._model.gradients import Gradients
-from ignite_zero._model.reducing import Reducer
 from ignite_zero._transfer.ballot import Ballot, Phase, digest
 from ignite_zero._transfer.team import Team
 from ignite_zero._transfer.transports import Job, Transport
@@ -102,7 +102,7 @@ class Owner:
             with self.account.waiting():
                 return self.team.ask(ballot, label, self.timeout)
         self.history = hash((self.history, ballot)) if self.team.size > 1 else 0
-        with _torch.plumbing():
+        with _torch.plumbing(), self.team.in_step():
             return self.serve(ballot, mine=True)
 
     def fence(self, phase: Phase, label: str) -> None:

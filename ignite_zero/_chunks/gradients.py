@@ -14,15 +14,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ignite_zero._chunks.layout import ALIGNMENT
+from ignite_zero._chunks.member import Member
+from ignite_zero._chunks.parts import Part
 from ignite_zero._memory.account import Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
-from ignite_zero._model.member import Member
-from ignite_zero._model.parts import Part
 from ignite_zero._transfer.streams import Transfer
 
 if TYPE_CHECKING:
-    from ignite_zero._model.owner import Owner
+    from ignite_zero._chunks.owner import Owner
+
+_FEW = 6
 
 
 class Gradients:
@@ -91,27 +94,21 @@ class Gradients:
 
     def _fill(self, target: Tensor, start: int) -> None:
         """This rank's share of the mean, with the loss scale taken out."""
-        ranks, stop, done = self.owner.team.size, start + len(target), 0
+        ranks, stop = self.owner.team.size, start + target.numel()
         factor = 1 / (ranks * self._scale)
-        for index in range(max(bisect.bisect_right(self.offsets, start) - 1, 0), len(self.offsets)):
-            offset, flat = self.offsets[index], self._pending.get(index)
-            if offset >= stop:
-                break
-            if flat is None:
-                continue
-            first, last = max(offset, start), min(offset + self.members[index].numel, stop)
-            if first >= last:
-                continue
-            if first - start > done:
-                target[done : first - start].zero_()
-            done = last - start
-            source = flat if last - first == self.members[index].numel else flat[first - offset : last - offset]
-            if source.dtype == target.dtype:
-                torch.mul(source, factor, out=target[first - start : done])
-            else:
-                target[first - start : done].copy_(source).mul_(factor)
-        if done < len(target):
-            target[done:].zero_()
+        runs: list[Tensor | int] = []  # values, and counts of zeros between them
+        done = start
+        for index in range(
+            max(bisect.bisect_right(self.offsets, start) - 1, 0), bisect.bisect_left(self.offsets, stop)
+        ):
+            flat, offset, numel = self._pending.get(index), self.offsets[index], self.members[index].numel
+            first, last = max(offset, start), min(offset + numel, stop)
+            if flat is not None and first < last:
+                if first > done:
+                    runs.append(first - done)
+                runs.append(flat if last - first == numel else flat[first - offset : last - offset])
+                done = last
+        _write(runs + [stop - done] * (done < stop), factor, target)
         if self._sums is not None:
             target.add_(self._sums.view(self._wire, stop)[start:], alpha=1 / ranks)
 
@@ -198,6 +195,21 @@ class Gradients:
     def part(self, index: int) -> Part:
         member, store = self.members[index], self._allocated()
         return member.part(self.dtype, lambda: store.read(member.low, member.high), self.owner.primary)
+
+
+def _write(runs: list[Tensor | int], factor: float, target: Tensor) -> None:
+    """Large tensors are scaled on the way. For many small ones, two passes cost less than a call for each."""
+    if len(runs) > _FEW and all(run < ALIGNMENT if isinstance(run, int) else run.dtype == target.dtype for run in runs):
+        zeros = target.new_zeros(ALIGNMENT)
+        torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target).mul_(factor)
+        return
+    for run, place in zip(runs, target.split([run if isinstance(run, int) else run.numel() for run in runs])):
+        if isinstance(run, int):
+            place.zero_()
+        elif run.dtype == target.dtype:
+            torch.mul(run, factor, out=place)
+        else:
+            place.copy_(run).mul_(factor)
 
 
 def _land(

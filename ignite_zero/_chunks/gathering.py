@@ -9,15 +9,15 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ignite_zero import _torch
+from ignite_zero._chunks.actions import Action, pack_gather
+from ignite_zero._chunks.chunk import Chunk, State
+from ignite_zero._chunks.reducing import take_part
 from ignite_zero._memory.policy import choose_victim
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._model.actions import Action, pack_gather
-from ignite_zero._model.chunk import Chunk, State
-from ignite_zero._model.reducing import take_part
 from ignite_zero._transfer.ballot import Ballot, Differs, Phase
 
 if TYPE_CHECKING:
-    from ignite_zero._model.owner import Owner
+    from ignite_zero._chunks.owner import Owner
 
 _LOOK_AHEAD = 3  # moments: one each for the way from disk, the upload and the gather
 

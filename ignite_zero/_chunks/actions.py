@@ -10,7 +10,7 @@ class Action(enum.IntEnum):
     MASTER = 2  # one whole fp32 weight: the place is the chunk, the argument the member
     GRADIENT = 3  # one whole gradient, likewise
     NORMS = 4  # the argument is the order of the norm
-    SETTLE = 5  # reduce what no_sync has held back
+    SETTLE = 5  # wait for every rank's backward, and reduce what no_sync has held back
 
 
 def pack_float(value: float) -> int:

@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ignite_zero._chunks.chunk import master_placement
+from ignite_zero._chunks.layout import ChunkPlan
 from ignite_zero._config import format_bytes
 from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST
-from ignite_zero._model.chunk import master_placement
-from ignite_zero._model.layout import ChunkPlan
 
 if TYPE_CHECKING:
-    from ignite_zero._model.owner import Owner
+    from ignite_zero._chunks.owner import Owner
 
 _TIERS = {None: DEVICE, "cpu": HOST, "disk": DISK, "auto": "auto"}
 
@@ -52,6 +52,8 @@ def check_budgets(
     buffers = Counter({DEVICE: training * wide * (1 + 2 * shards * owner.transport.overlaps)})
     if shards > 1 or config.offload_params:
         buffers[DEVICE] += at_once * itemsize + bool(config.offload_params and shards > 1) * length * itemsize
+    if at_once and owner.transport.overlaps:  # the chunk ahead
+        buffers[DEVICE] += shards * length * itemsize
     if config.offload_optimizer or config.offload_params:
         buffers[DEVICE if config.offload_optimizer is None else HOST] += int(wide * (1 + training * (2 + 2 * states)))
     account.reserve = {DEVICE: buffers[DEVICE] + 2 * length * itemsize, HOST: buffers[HOST], DISK: 0}

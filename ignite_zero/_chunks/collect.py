@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ignite_zero._chunks.parts import Part
 from ignite_zero._memory.tiers import host_tensor
-from ignite_zero._model.parts import Part
 from ignite_zero._transfer.link import as_bytes
 from ignite_zero._transfer.team import Team
 

@@ -20,16 +20,16 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._chunks.gradients import Gradients
+from ignite_zero._chunks.member import Member, checksum
+from ignite_zero._chunks.parts import Part
 from ignite_zero._memory.account import Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
-from ignite_zero._model.gradients import Gradients
-from ignite_zero._model.member import Member, checksum
-from ignite_zero._model.parts import Part
 from ignite_zero._transfer.ballot import digest
 
 if TYPE_CHECKING:
-    from ignite_zero._model.owner import Owner
+    from ignite_zero._chunks.owner import Owner
 
 gathered_chunks: weakref.WeakValueDictionary[int, Chunk] = weakref.WeakValueDictionary()
 """By the storage of their full buffers, so that a tensor can be recognised as weights."""
@@ -220,17 +220,23 @@ class Chunk:
             if parameter is not None and self.edited(member, parameter):
                 with _torch.plumbing():
                     whole = self.window(member)
-                    if (
-                        whole.is_cuda and whole.data_ptr() != parameter.data_ptr()
-                    ):  # cuDNN moves a recurrent layer's weights
+                    if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
                         _torch.raw_data.__set__(parameter, whole.copy_(parameter))
                         member.watch, member.seen = None, _torch.version(parameter)
                     self.commit(member, whole)
 
+    def forget_edits(self) -> None:
+        """Once all ranks are known to agree. Otherwise one rank could repeat an old edit unnoticed."""
+        if self._stamp != 0:
+            for member in self.members:
+                member.mark = 0
+            self._stamp = 0
+
     def stamp(self) -> int:
         self.notice_edits()
         if self._stamp is None:
-            self._stamp = digest([member.mark for member in self.members])
+            marks = [member.mark for member in self.members]
+            self._stamp = digest(marks) if any(marks) else 0
         return self._stamp
 
     # Reading
@@ -256,6 +262,7 @@ class Chunk:
         for member in members:
             member.parameter = member.optimizer = lambda: None
             member.watch = member.consolidated = member.last_saved = None
+            member.handed_out = []
         with _torch.plumbing():
             twin = Chunk(copy.deepcopy(self.owner, memo), self.index, members, self.dtype, self.master.dtype, False)
             twin.exempt = int(self.resident)

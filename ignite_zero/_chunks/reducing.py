@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.actions import Action, pack_float
+from ignite_zero._chunks.actions import Action, pack_float
 from ignite_zero._transfer.ballot import Ballot, Phase
 
 if TYPE_CHECKING:
-    from ignite_zero._model.chunk import Chunk
-    from ignite_zero._model.owner import Owner
+    from ignite_zero._chunks.chunk import Chunk
+    from ignite_zero._chunks.owner import Owner
 
 _MOST_WAITING = 2  # chunks that may wait for an unused parameter's gradient before they are reduced without it
 _loss_scales: list[float] = []
@@ -62,7 +62,8 @@ class _Pass:
 def take_part(owner: Owner) -> None:
     """Have the running backward end with this model's last reduces, and a fence."""
     task = _torch.backward_id()
-    if task != -1:
+    if task != -1 and task != owner.reducer.task:
+        owner.reducer.task = task
         current = _passes.get(task)
         if current is None:
             current = _passes[task] = _Pass()
@@ -73,6 +74,8 @@ def take_part(owner: Owner) -> None:
 class Reducer:
     def __init__(self) -> None:
         self.deferring = 0
+        self._unsettled = False
+        self.task = -1  # the backward that it last took part in
         self.served = 0  # reduces that only other ranks asked for
         self._waiting: dict[int, int] = {}  # for each chunk with contributions, the members that may yet add one
         self._landings: collections.deque[tuple[int, Iterator[None]]] = collections.deque()
@@ -93,6 +96,7 @@ class Reducer:
             )
         take_part(owner)
         owner.backwards += 1
+        self._unsettled = True
         self._norms.clear()
         if gradient.requires_grad:
             gradient = gradient.detach()
@@ -164,6 +168,7 @@ class Reducer:
             for chunk in chunks:
                 if members := owner.team.union(label, chunk.gradients.unreduced, owner.timeout):
                     self.reduce(chunk, members, contribute=True)
+        self._unsettled = False
         self.land()
 
     def compute_norms(self, owner: Owner, order: float) -> dict[int, Tensor]:
@@ -190,10 +195,10 @@ class Reducer:
         return owner.config.stage == 1 and any(chunk.gradients.deferred for chunk in owner.all_chunks())
 
     def settle(self, owner: Owner) -> None:
-        """Bring this rank's contributions into the shards."""
+        """Before an edit: have every rank's contributions in the shards, also those of one with more micro-batches."""
         self.flush(owner)
-        if self.has_deferred(owner):
-            self.read(owner, Action.SETTLE, 0, 0, "a use of gradients that no_sync held back")
+        if self._unsettled and (self.has_deferred(owner) or not owner.in_lockstep):
+            self.read(owner, Action.SETTLE, 0, 0, "an edit of the gradients")
         self.land()
 
     def norms(self, owner: Owner, order: float) -> dict[int, Tensor]:
@@ -216,9 +221,6 @@ class Reducer:
     def changed(self) -> None:
         """Before the shards are cleared or edited."""
         self.land()
-        self._norms.clear()
-
-    def forget_norms(self) -> None:
         self._norms.clear()
 
     def land(self) -> None:

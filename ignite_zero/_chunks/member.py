@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ignite_zero._model.parts import Part, Stored
+from ignite_zero._chunks.parts import Part, Stored
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ROW = 1021  # odd, so that the wrapping sum of a constant row still tells the constant
 
 
 class Member:
@@ -26,6 +28,7 @@ class Member:
         self.name, self.shape, self.numel, self.offset = name, like.shape, like.numel(), offset
         self.strides = torch.empty_like(_shadow(like)).stride()
         self.order = memory_order(self.shape, self.strides)
+        self._contiguous = list(self.order) == sorted(self.order)
         self.original_dtype = like.dtype
         self.shard_length = len(shard)
         self.span = self.span_in(shard)  # this rank's elements, counted in the parameter
@@ -38,9 +41,14 @@ class Member:
         self.seen = 0  # the version up to which edits of a whole parameter have been noticed
         self.earlier_versions = 0  # those that the parameter had counted when it last changed its class
         self.watch: Tensor | None = None  # what ``.data`` hands out, so that edits through it are counted too
+        self.handed_out: list[Callable[[], Tensor | None]] = []  # what ``.data`` has returned
         self.cleared = 0  # how often the gradient has been dropped
         self.consolidated: Tensor | None = None
         self.last_saved: tuple[str, Callable[[], Tensor | None]] | None = None
+
+    def hand_out(self, data: Tensor) -> Tensor:
+        self.handed_out = [each for each in self.handed_out if each() is not None] + [weakref.ref(data)]
+        return data
 
     def span_in(self, shard: range) -> range:
         return range(*(min(max(edge - self.offset, 0), self.numel) for edge in (shard.start, shard.stop)))
@@ -55,12 +63,12 @@ class Member:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset).data
 
     def flatten(self, whole: Tensor) -> Tensor:
-        return flatten(whole, self.order)
+        return (whole if self._contiguous else whole.permute(self.order)).reshape(-1)
 
     def piece_of(self, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""
         if isinstance(whole, Stored):
-            if whole.shape == self.shape and list(self.order) == sorted(self.order):
+            if whole.shape == self.shape and self._contiguous:
                 return whole.read(self.span.start, self.span.stop) if self.span else torch.empty(0, dtype=whole.dtype)
             whole = whole.whole()
         return self.flatten(whole.expand(self.shape))[self.span.start : self.span.stop]
@@ -82,13 +90,11 @@ def memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]
     return tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
 
 
-def flatten(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
-    return tensor.permute(order).reshape(-1)
-
-
 def checksum(tensor: Tensor) -> int:
-    """A cheap digest of the values, by which ranks notice that they have written different things."""
+    """A cheap digest of the values, by which ranks notice that they have written different things. It is never 0."""
     if isinstance(tensor, Stored) or tensor.is_meta or not tensor.numel():
-        return 0
+        return 1
     bits = tensor.contiguous().view(-1).view(_INTEGERS[min(tensor.element_size(), 4)])
-    return int(bits.sum(dtype=bits.dtype))
+    rows = len(bits) // _ROW
+    sums = bits[: rows * _ROW].view(rows, _ROW).sum(1, dtype=bits.dtype)
+    return 1 + zlib.crc32(torch.cat([sums, bits[rows * _ROW :]]).cpu().numpy().tobytes())

@@ -1,0 +1,1 @@
+"""Chunks: shards of weights and gradients, and when the ranks gather and reduce them."""
