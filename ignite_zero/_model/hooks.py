@@ -56,7 +56,7 @@ def cast_to_fp16(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _leave_weights_in_place() -> None:
-    """In place of ``flatten_parameters``, with which cuDNN would move a recurrent layer's weights out of their chunk."""
+    """In place of ``flatten_parameters``, with which cuDNN would move a layer's weights out of their chunk."""
 
 
 def _hide_neighbours(module: nn.Module, args: Any) -> None:
