@@ -356,7 +356,7 @@ def nccl_collectives():
     transport.gather(values, full, job).wait()
     transport.gather(full, full, job).wait()
     assert torch.equal(full, values)
-    transport.reduce(lambda target, start: target.copy_(2 * values), full, job).wait()
+    transport.reduce(transports.fill_from(2 * values), full, job).wait()
     assert torch.equal(full, 2 * values)
 
 

@@ -21,6 +21,7 @@ from ignite_zero._memory.account import Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._transfer.streams import Transfer
+from ignite_zero._transfer.transports import fill_from
 
 if TYPE_CHECKING:
     from ignite_zero._chunks.owner import Owner
@@ -92,7 +93,7 @@ class Gradients:
         self.deferred, self.arrived = self.unreduced, 0
         return True
 
-    def _fill(self, target: Tensor, start: int) -> None:
+    def _fill(self, target: Tensor, start: int, plus: Tensor | None = None) -> None:
         """This rank's share of the mean, with the loss scale taken out."""
         ranks, stop = self.owner.team.size, start + target.numel()
         factor = 1 / (ranks * self._scale)
@@ -108,7 +109,7 @@ class Gradients:
                     runs.append(first - done)
                 runs.append(flat if last - first == numel else flat[first - offset : last - offset])
                 done = last
-        _write(runs + [stop - done] * (done < stop), factor, target)
+        _write(runs + [stop - done] * (done < stop), factor, target, plus)
         if self._sums is not None:
             target.add_(self._sums.view(self._wire, stop)[start:], alpha=1 / ranks)
 
@@ -121,7 +122,7 @@ class Gradients:
         overwrite = not self.reduced and self._wire == self.dtype
         lease = None if overwrite else owner.account.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
         out = store.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
-        fill = self._fill if contribute else lambda target, start: target.zero_()
+        fill = self._fill if contribute else fill_from(None)
         with torch.profiler.record_function("ignite_zero::reduce"):
             transfer = owner.transport.reduce(fill, out, owner.job("reduce", self))
         owner.account.moved["reduced"] += (owner.transport.size - 1) * out.nbytes
@@ -197,19 +198,23 @@ class Gradients:
         return member.part(self.dtype, lambda: store.read(member.low, member.high), self.owner.primary)
 
 
-def _write(runs: list[Tensor | int], factor: float, target: Tensor) -> None:
-    """Large tensors are scaled on the way. For many small ones, two passes cost less than a call for each."""
+def _write(runs: list[Tensor | int], factor: float, target: Tensor, plus: Tensor | None) -> None:
+    """Large tensors take one pass. For many small ones, a second pass costs less than a call for each."""
+
+    def scale(values: Tensor, place: Tensor, other: Tensor | None) -> None:
+        torch.mul(values, factor, out=place) if other is None else torch.add(other, values, alpha=factor, out=place)
+
     if len(runs) > _FEW and all(run < ALIGNMENT if isinstance(run, int) else run.dtype == target.dtype for run in runs):
         zeros = target.new_zeros(ALIGNMENT)
-        torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target).mul_(factor)
+        scale(torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target), target, plus)
         return
-    for run, place in zip(runs, target.split([run if isinstance(run, int) else run.numel() for run in runs])):
+    sizes = [run if isinstance(run, int) else run.numel() for run in runs]
+    others = [None] * len(runs) if plus is None else plus.split_with_sizes(sizes)
+    for run, place, other in zip(runs, target.split_with_sizes(sizes), others):
         if isinstance(run, int):
-            place.zero_()
-        elif run.dtype == target.dtype:
-            torch.mul(run, factor, out=place)
+            place.zero_() if other is None else place.copy_(other)
         else:
-            place.copy_(run).mul_(factor)
+            scale(run if run.dtype == target.dtype else place.copy_(run), place, other)
 
 
 def _land(

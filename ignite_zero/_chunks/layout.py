@@ -14,7 +14,6 @@ from ignite_zero._transfer.ballot import BITS
 
 ALIGNMENT = 16  # elements; vector and tensor-core kernels want aligned weights
 _SMALLEST_DEFAULT = 1 << 20  # below this, the cost of a transfer is mostly its meeting
-_CHUNKS_IN_A_MODEL = 24
 
 
 def aligned(count: int, multiple: int = ALIGNMENT) -> int:
@@ -37,13 +36,13 @@ class ChunkPlan:
         return aligned(max(1, -(-padded // shards)), ALIGNMENT * replicas)
 
 
-def choose_chunk_size(config: ZeroConfig, total: int, device: torch.device, overlaps: bool = False) -> int:
-    """Small chunks save memory. Large ones save meetings, which matter once transfers cross sockets."""
+def choose_chunk_size(config: ZeroConfig, total: int, device: torch.device) -> int:
+    """Small chunks save memory. Large ones save meetings, which CPU ranks cannot hide behind their compute."""
     if config.chunk_size:
         return config.chunk_size
     on_cpu = device.type == "cpu"
-    largest = 1 << 23 if on_cpu or config.offload_dir else 1 << 26
-    size = min(max(total // (_CHUNKS_IN_A_MODEL // (3 if on_cpu and overlaps else 1)), _SMALLEST_DEFAULT), largest)
+    count = 9 if on_cpu and not (config.offload_optimizer or config.offload_params) else 24
+    size = min(max(total // count, _SMALLEST_DEFAULT), 1 << 23 if on_cpu or config.offload_dir else 1 << 26)
     for budget in (config.device_memory, config.host_memory):
         size = min(size, int(budget) // 128) if budget else size
     if config.stage == 3 and config.max_live_parameters:

@@ -157,7 +157,7 @@ def _lay_out(
     config, team = owner.config, owner.team
     total = sum(each.numel() for each in model.parameters())
     if not owner.chunk_size:  # budgets may differ by rank, and the layout must not
-        size = choose_chunk_size(config, total, owner.device, owner.transport.overlaps)
+        size = choose_chunk_size(config, total, owner.device)
         owner.chunk_size = min(team.gather(_SET_UP, size, owner.timeout))
     plans = plan(
         model, fresh, config, owner.chunk_size, sum(each.numel for each in owner.all_chunks() if each.resident)

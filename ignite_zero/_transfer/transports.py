@@ -18,12 +18,25 @@ from ignite_zero._transfer.segment import Segment
 from ignite_zero._transfer.streams import Transfer
 from ignite_zero._transfer.team import Team
 
-Fill = Callable[[Tensor, int], object]
-"""``fill(target, start)`` writes this rank's contribution to the elements from ``start`` on into ``target``."""
-
 _SLOT_BYTES = 2 << 20  # small enough to stay in the processor's cache between the writer and the readers
 _SLOT_HEADER = 64
 _HEADER = struct.Struct("qQ")
+
+
+class Fill(Protocol):
+    def __call__(self, target: Tensor, start: int, plus: Tensor | None = None) -> object:
+        """Write this rank's contribution to the elements from ``start`` on, and ``plus``, into ``target``."""
+
+
+def fill_from(source: Tensor | None) -> Fill:
+    """A contribution that is one flat tensor, or nothing."""
+
+    def fill(target: Tensor, start: int, plus: Tensor | None = None) -> None:
+        target.zero_() if source is None else target.copy_(source[start : start + len(target)])
+        if plus is not None:
+            target.add_(plus)
+
+    return fill
 
 
 class Lease(Protocol):
@@ -201,11 +214,14 @@ class SharedMemory(Transport):
                 count, slots = min(step, length - start), self._next_slots(out.dtype)
                 for row, peer in enumerate(self.peers):
                     fill(slots[self.index].narrow(0, row * step, count), peer * length + start)
-                piece = out[start : start + count]
-                fill(piece, self.index * length + start)
                 self._meet(job, patience)
-                for peer in self.peers:
-                    piece.add_(slots[peer].narrow(0, ((self.index - peer) % self.size - 1) * step, count))
+                first, *rest = (
+                    slots[peer].narrow(0, ((self.index - peer) % self.size - 1) * step, count) for peer in self.peers
+                )
+                piece = out[start : start + count]
+                fill(piece, self.index * length + start, plus=first)
+                for other in rest:
+                    piece.add_(other)
         return Transfer()
 
     def _next_slots(self, dtype: torch.dtype) -> list[Tensor]:
@@ -244,7 +260,7 @@ class Replicated(Transport):
         # Every leg is launched here. Left to a later wait, ranks might launch them in different orders.
         self._within.reduce(fill, out, job).wait()
         own = out.view(self._across.size, -1)[self._across.index]
-        self._across.reduce(lambda target, start: target.copy_(out[start : start + len(target)]), own, job).wait()
+        self._across.reduce(fill_from(out), own, job).wait()
         return self._across.gather(own, out, job)
 
 
