@@ -129,12 +129,15 @@ def test_no_placeholder_passes_for_a_value(settings):
         lambda each: copy.deepcopy(each.detach()),
         lambda each: pickle.loads(pickle.dumps(each)),
         lambda each: torch.zeros_like(each),
+        lambda each: each.new([1, 2]) + each.new_tensor([3, 4]) + each.new_ones(2),
         lambda each: torch.tensor(each[1, 2].item()),
     ]
     for read in reads:
         assert torch.equal(read(ours), read(theirs))
         with torch.inference_mode():
             assert torch.equal(read(ours), read(theirs))
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert torch.equal(pair.model(batch(0, 0)), pair.plain(batch(0, 0))) and torch.is_autocast_enabled("cpu")
     with pytest.raises(ValueError, match="read-only"):
         ours.detach().numpy()[0] = 1
     with pytest.raises(RuntimeError, match="gathered"):

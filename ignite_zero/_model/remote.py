@@ -88,6 +88,14 @@ class Remote(Tensor):
             "clone() it, or enter `with gathered(model)`."
         )
 
+    # These two take the device from the dispatch keys, which a hollow tensor's own would confuse.
+
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.new_empty(0).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.new_empty(0).new_tensor(*args, **kwargs)
+
     def share_memory_(self) -> Any:
         raise RuntimeError(_torch.NO_MEMORY)
 
@@ -179,7 +187,8 @@ def _without_fetching(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
             raise RuntimeError(f"{func} would reshape {first!r} in place. Use the operator without the underscore.")
         return first
     if kind == "factory":
-        blank = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device=first.device)
+        like = first if "_like" in func.__name__ else torch.empty(0)
+        blank = torch.empty_strided(like.shape, like.stride(), dtype=first.dtype, device=first.device)
         return func(blank, *args[1:], **kwargs)
     result = first._zero.shortcut(func, args, kwargs)
     if result is NotImplemented and kind in ("elementwise", "foreach") and func.__name__.partition(".")[0][-1] == "_":
