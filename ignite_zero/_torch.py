@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,8 @@ try:
     _engine = torch.autograd.Variable._execution_engine
     _NoFunctionModes = torch._C.DisableTorchFunction
     _NoAutocast = torch._C._DisableAutocast
+    _set_grad_enabled = torch._C._set_grad_enabled
+    _profiling = torch._C._autograd._profiler_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
@@ -253,13 +255,38 @@ def share_optimizer_hooks(source: torch.optim.Optimizer, target: torch.optim.Opt
     setattr(target, f"_optimizer_{kind}_hooks", optimizer_hooks(source, kind))
 
 
-@contextlib.contextmanager
-def plumbing() -> Iterator[None]:
-    """Hide the library's own tensor work from autograd, autocast, inference mode and the user's tensor modes."""
-    outside = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-    modes = _without_modes() if _dispatch_modes() else contextlib.nullcontext()
-    with outside, modes, torch.no_grad(), _NoFunctionModes(), _NoAutocast():
-        yield
+class plumbing:
+    """Hide the library's own tensor work from autograd, autocast, inference mode and the user's tensor modes.
+
+    It is entered for every weight in a step, where a generator would cost twice as much.
+    """
+
+    __slots__ = ("_grad", "_guards")
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = []
+        if torch.is_inference_mode_enabled():
+            self._enter(torch.inference_mode(False))
+        if _dispatch_modes():
+            self._enter(_without_modes())
+        self._enter(_NoFunctionModes())
+        self._enter(_NoAutocast())
+        self._grad = torch.is_grad_enabled()
+        _set_grad_enabled(False)
+
+    def _enter(self, guard: Any) -> None:
+        guard.__enter__()
+        self._guards.append(guard)
+
+    def __exit__(self, *_: object) -> None:
+        _set_grad_enabled(self._grad)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A name in ``torch.profiler`` traces. It is not free, so it is left out while nothing records."""
+    return torch.profiler.record_function(name) if _profiling() else contextlib.nullcontext()
 
 
 def version_watch(tensor: Tensor) -> Tensor:

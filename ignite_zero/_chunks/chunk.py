@@ -122,7 +122,7 @@ class Chunk:
     def gather(self, take: bool) -> None:
         """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
         owner = self.owner
-        with torch.profiler.record_function("ignite_zero::gather"):
+        with _torch.profiled("ignite_zero::gather"):
             shard = self.weights.open(DEVICE)
             transfer = owner.transport.gather(shard, self.flat if take else None, owner.job("gather", self))
             self.weights.close(DEVICE, reader=transfer)

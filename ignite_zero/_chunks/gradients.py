@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ignite_zero import _torch
 from ignite_zero._chunks.layout import ALIGNMENT
 from ignite_zero._chunks.member import Member
 from ignite_zero._chunks.parts import Part
@@ -123,7 +124,7 @@ class Gradients:
         lease = None if overwrite else owner.account.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
         out = store.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
         fill = self._fill if contribute else fill_from(None)
-        with torch.profiler.record_function("ignite_zero::reduce"):
+        with _torch.profiled("ignite_zero::reduce"):
             transfer = owner.transport.reduce(fill, out, owner.job("reduce", self))
         owner.account.moved["reduced"] += (owner.transport.size - 1) * out.nbytes
         if contribute:

@@ -63,7 +63,7 @@ class Member:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset).data
 
     def flatten(self, whole: Tensor) -> Tensor:
-        return (whole if self._contiguous else whole.permute(self.order)).reshape(-1)
+        return (whole if self._contiguous else whole.permute(self.order)).flatten()
 
     def piece_of(self, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ignite_zero._config import ZeroConfig, format_bytes
 from ignite_zero._memory.disk import Extent, SwapFile
+from ignite_zero._memory.heap import HeapWatch
 from ignite_zero._memory.policy import Headroom, Tenant, Trace, choose_victim
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Block, host_capacity
 from ignite_zero._transfer.streams import Copier
@@ -82,6 +83,7 @@ class Account:
         share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity() / neighbours
         self._bounds = {DEVICE: self.given[DEVICE] or math.inf, HOST: self.given[HOST] or share, DISK: math.inf}
         self._moment = 0
+        self._heap = HeapWatch() if device.type == "cpu" else None
         self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
         self._files: weakref.WeakValueDictionary[str, SwapFile] = weakref.WeakValueDictionary()
         _accounts[next(_serial)] = self
@@ -263,6 +265,8 @@ class Account:
         self._moment = 0
         if self.headroom is not None:
             self.headroom.restart()
+        if self._heap is not None:
+            self._heap.after_step()
 
     def spare(self) -> float:
         """Device memory that stays unused all through a step, even if all that likes to linger there does."""

@@ -40,12 +40,6 @@ def _map(nbytes: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype)
 
 
-def trim_heap() -> None:
-    """Hand freed heap back to the system, after the original weights have been dropped."""
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def drop_file_pages(tensor: Tensor) -> None:
     """Weights that a loader has mapped from a file would stay resident until it closes the file. No value changes."""
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes and not tensor.untyped_storage().resizable():

@@ -28,8 +28,9 @@ from ignite_zero._chunks.member import Member
 from ignite_zero._chunks.parts import Part
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account
+from ignite_zero._memory.heap import trim_heap
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
+from ignite_zero._memory.tiers import HOST, drop_file_pages
 from ignite_zero._model import checks
 from ignite_zero._model.parameters import Managed, Sharded, become, class_for
 from ignite_zero._model.remote import Remote

@@ -20,7 +20,8 @@ from ignite_zero._chunks.layout import ChunkPlan, aligned, choose_chunk_size, pl
 from ignite_zero._chunks.member import Member
 from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._config import ZeroConfig, merge
-from ignite_zero._memory.tiers import DEVICE, HOST, trim_heap
+from ignite_zero._memory.heap import trim_heap
+from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._model import calls, checks, hooks
 from ignite_zero._model.parameters import Managed, Whole, bind, unbind
 from ignite_zero._model.slots import Slot, slot_of

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ignite_zero._chunks.chunk import Chunk
 from ignite_zero._chunks.layout import aligned
+from ignite_zero._memory.heap import trim_heap
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import DEVICE, HOST, trim_heap
+from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._optim.inner import State
 
 _ALIGNMENT = 64

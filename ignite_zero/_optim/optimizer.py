@@ -212,7 +212,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # what a scheduler that holds it looks at
-        with _torch.plumbing(), torch.profiler.record_function("ignite_zero::step"):
+        with _torch.plumbing(), _torch.profiled("ignite_zero::step"):
             watched = meet_for_step(self._owners, state.number, self.param_groups, self._watched)
             self._forget_consolidated()
             limit = self.config.max_grad_norm

@@ -135,6 +135,11 @@ class Run:
             self.finish()
         getattr(handler, "wait", int)()
 
+    def close(self):
+        """A loader that is left to the cyclic collector waits five seconds for its worker."""
+        for each in (self.trainer._dataloader_iter, getattr(self.loader, "_iterator", None)):
+            getattr(each, "_shutdown_workers", int)()
+
 
 def check_resumes(kind, folder, loader, iterations, epochs, **options):
     whole = Run(loader, **options)
@@ -150,6 +155,8 @@ def check_resumes(kind, folder, loader, iterations, epochs, **options):
         result = second.finish()
         assert first.seen + second.seen == whole.seen, f"stop {number}"
         assert result == expected, f"stop {number}"
+        for run in (whole, first, second):
+            run.close()
 
 
 @pytest.mark.parametrize("loader", [name for name in LOADERS if "uneven" not in name])
