@@ -174,6 +174,7 @@ def _device_module():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         manual_seed_all=lambda seed: None,
+        _lazy_init=lambda: None,  # without it torch 2.11 takes the device for unused, and skips synchronize()
         _is_in_bad_fork=lambda: False,
     )
     return module
