@@ -25,6 +25,7 @@ from ignite_zero import _torch
 from ignite_zero._checkpoint import tree, unpickling
 from ignite_zero._checkpoint.format import Checksum, Opened, damaged, split_extras
 from ignite_zero._chunks.parts import Stored
+from ignite_zero._memory.tiers import host_tensor
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, ValueError, RuntimeError, EOFError, OverflowError)
@@ -87,7 +88,7 @@ class _Place:
         return whole.contiguous().view(-1)[start:stop]
 
     def _fetch(self, start: int, stop: int) -> Tensor:
-        result = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        result = host_tensor(stop - start, self.dtype)
         with open(self.file, "rb") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
             if file.readinto(bytes_of(result)) != result.nbytes:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero._chunks.parts import Part, Stored
+from ignite_zero._memory.tiers import host_tensor
 
 
 class Box(NamedTuple):
@@ -69,7 +70,7 @@ def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Call
         if not shape:
             return _flat(boxes[0][1](), 0, 1)
         low, high = start // row, -(-stop // row)
-        slab = torch.empty((high - low, *shape[1:]), dtype=dtype, device="cpu")
+        slab = host_tensor((high - low) * row, dtype).view(high - low, *shape[1:])
         for box, opened in boxes:
             top, width = box.offsets[0], math.prod(box.sizes[1:])
             first, last = max(low, top), min(high, top + box.sizes[0])
