@@ -60,7 +60,8 @@ class JoinedEngine(Engine):
             return
         if self.zero_updates:
             self.zero_updates.before(self, event_name, self.zero_pace)
-        super()._fire_event(event_name, *event_args, **event_kwargs)
+        with self.zero_pace.around(self, event_name):
+            super()._fire_event(event_name, *event_args, **event_kwargs)
         self.zero_pace.after(self, event_name)
 
     def state_dict(self) -> OrderedDict[str, Any]:

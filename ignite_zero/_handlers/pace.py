@@ -24,6 +24,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ignite_zero._chunks.owner import Owner, owners_of
+from ignite_zero._handlers.metrics import evened_out
 from ignite_zero._transfer.team import Team
 
 _IN_EPOCH = "the end of an iteration"
@@ -132,6 +133,12 @@ class Pace:
         elif event is Events.STARTED:
             self._start_run(engine)
         return True
+
+    def around(self, engine: Engine, event: Any) -> contextlib.AbstractContextManager[None]:
+        """Surrounds an event's handlers."""
+        if event is not Events.EPOCH_COMPLETED or self.trains or self._team.size == 1:
+            return contextlib.nullcontext()
+        return evened_out(engine, lambda mine: self._team.share("the metrics", mine, self._timeout))
 
     def after(self, engine: Engine, event: Any) -> None:
         """Runs after an event's handlers, just before the engine looks at its stop flags."""

@@ -1,0 +1,79 @@
+"""Ignite's metrics on uneven data. Their reductions take the ranks' state to have one shape, and gloo aborts if not."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.metrics import EpochMetric, Metric
+from torch import Tensor
+
+Share = Callable[[Any], list[Any]]
+_LEARNED_FROM_DATA = ("_updated", "_type", "_num_classes")
+
+
+@contextlib.contextmanager
+def evened_out(engine: Engine, share: Share) -> Iterator[None]:
+    """Surrounds ``EPOCH_COMPLETED`` on every rank. ``share`` returns what each rank gives it."""
+    metrics = _attached(engine)
+    everyone = share([(type(metric).__name__, _outline(metric)) for metric in metrics])
+    with contextlib.ExitStack() as stack:
+        if len({tuple(name for name, _ in each) for each in everyone}) == 1:
+            for index, metric in enumerate(metrics):
+                outlines = [each[index][1] for each in everyone]
+                if not isinstance(metric, EpochMetric):
+                    _widen(metric, outlines)
+                elif any(each != outlines[0] for each in outlines):
+                    stack.enter_context(_on_all_rows(metric, share))
+        yield
+
+
+def _attached(engine: Engine) -> list[Metric]:
+    """The metrics that the engine updates, and those inside them."""
+    listed = engine._event_handlers[Events.ITERATION_COMPLETED]
+    handlers = (inspect.unwrap(each, stop=inspect.ismethod) for each, _, _ in listed)
+    waiting, found = [getattr(handler, "__self__", None) for handler in handlers], {}
+    while waiting:
+        metric = waiting.pop()
+        if isinstance(metric, Metric) and id(metric) not in found:
+            found[id(metric)] = metric
+            for value in vars(metric).values():
+                waiting += value.values() if isinstance(value, dict) else [value]
+    return list(found.values())
+
+
+def _outline(metric: Metric) -> dict[str, Any]:
+    if isinstance(metric, EpochMetric):
+        return {"rows": sum(map(len, metric._predictions))}
+    state = {name: vars(metric).get(name) for name in metric._state_dict_all_req_keys}
+    outline = {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
+    return outline | {name: vars(metric)[name] for name in _LEARNED_FROM_DATA if vars(metric).get(name)}
+
+
+def _widen(metric: Metric, outlines: list[dict[str, Any]]) -> None:
+    """A sum that starts as a plain 0 gets its shape from the first batch, which this rank may not have had."""
+    for name, like in (item for outline in outlines for item in outline.items()):
+        mine = vars(metric).get(name)
+        if name in _LEARNED_FROM_DATA:
+            setattr(metric, name, mine or like)
+        elif isinstance(mine, numbers.Number) or (isinstance(mine, Tensor) and mine.dim() < len(like[0])):
+            setattr(metric, name, torch.zeros(like[0], dtype=like[1], device=metric._device).add_(mine))
+
+
+@contextlib.contextmanager
+def _on_all_rows(metric: EpochMetric, share: Share) -> Iterator[None]:
+    """The metric's own gather gets one row from each rank, and its function is handed all of the rows instead."""
+    function, mine = metric.compute_fn, (metric._predictions, metric._targets)
+    everyone = share([torch.cat(rows).cpu() for rows in mine if rows])
+    predictions, targets = (torch.cat(rows).to(metric._device) for rows in zip(*filter(None, everyone)))
+    metric._predictions, metric._targets = [predictions[:1]], [targets[:1]]
+    metric.compute_fn = lambda *_: function(predictions, targets)
+    try:
+        yield
+    finally:
+        metric.compute_fn, (metric._predictions, metric._targets) = function, mine

@@ -1,0 +1,43 @@
+"""Metrics whose state takes its shape from the data, on ranks with little or none of it."""
+
+import pytest
+import torch
+from ignite.engine import create_supervised_evaluator
+from ignite.metrics import CohenKappa, EpochMetric, Fbeta, MetricGroup, Precision, Recall
+
+import ignite_zero as zero
+from tests.handlers.common import batch, batches, make_model, rank, sharded
+
+RUNS = [(3, 2, 0), (0, 0, 4), (1, 1, 1), (0, 2, 1)]
+
+
+def evaluator_for(model):
+    metrics = {
+        "precision": Precision(average=True),
+        "recall": Recall(average="weighted"),
+        "f1": Fbeta(1.0),
+        "kappa": CohenKappa(output_transform=lambda output: (output[0].argmax(1), output[1])),
+        "median": EpochMetric(lambda logits, labels: (logits[:, 0] + labels).median().item()),
+        "group": MetricGroup({"micro": Precision(average="micro"), "macro": Recall(average=True)}),
+    }
+    return create_supervised_evaluator(model, metrics)
+
+
+def numbers(state):
+    return {name: value for name, value in state.metrics.items() if name != "group"}
+
+
+def evaluate():
+    model, _optimizer = sharded(3)
+    evaluator = evaluator_for(model)
+    zero.ZeroJoin(model).attach(evaluator)
+    return [numbers(evaluator.run(batches(counts[rank()]))) for counts in RUNS]
+
+
+def test_they_equal_those_of_one_process(ranks):
+    expected = []
+    for counts in RUNS:
+        pairs = [batch(each, index) for each, count in enumerate(counts) for index in range(count)]
+        whole = tuple(map(torch.cat, zip(*pairs)))
+        expected.append(pytest.approx(numbers(evaluator_for(make_model()).run([whole])), abs=1e-5))
+    assert ranks(3).run(evaluate) == [expected] * 3
