@@ -191,16 +191,15 @@ class _Windows:
             self.planned = min(self.planned, state.max_iters - state.iteration + 1)
 
     def _backward(self, engine: Engine) -> None:
-        losses: dict[int, tuple[ZeroOptimizer, Tensor]] = {}
-        for update in self.updates:
-            loss = update._loss(engine.state.output)
-            losses.setdefault(id(loss), (update.optimizer, loss))
+        transforms = {id(update.output_transform): update for update in self.updates}
+        losses = {id(loss): loss for loss in [update._loss(engine.state.output) for update in transforms.values()]}
+        optimizers = [update.optimizer for update in self.updates]
+        scaling = min(optimizers, key=lambda optimizer: optimizer._loss_scale or math.inf)
         with contextlib.ExitStack() as stack:
-            if self.done + 1 < self.planned:
-                for update in self.updates:
-                    stack.enter_context(update.optimizer.no_sync())
-            for optimizer, loss in losses.values():
-                optimizer.backward(loss if self.planned == 1 else loss / self.planned)
+            for optimizer in optimizers if self.done + 1 < self.planned else ():
+                stack.enter_context(optimizer.no_sync())
+            for loss in losses.values():
+                scaling.backward(loss if self.planned == 1 else loss / self.planned)
         self._set_done(self.done + 1)
         engine.state.output = _detached(engine.state.output)
         engine.fire_event(ZeroEvents.BACKWARD_COMPLETED)
@@ -213,7 +212,11 @@ class _Windows:
             for parameter in (parameter for group in groups for parameter in group["params"]):
                 if parameter.grad is not None:
                     parameter.grad.mul_(self.planned / self.done)
+        overflow = len(optimizers) > 1 and any(
+            each._loss_scale and not math.isfinite(each._gradient_norm().item()) for each in optimizers
+        )
         for optimizer in optimizers:
+            optimizer._must_skip = overflow
             optimizer.step()
         self._set_done(0)
         event = ZeroEvents.STEP_SKIPPED if any(each._skipped for each in optimizers) else ZeroEvents.STEP_COMPLETED

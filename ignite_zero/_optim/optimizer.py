@@ -84,6 +84,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self._consolidated: dict[int, Any] | None = None
         self._grad_norm: Tensor | None = None
         self._skipped = self._window_open = False
+        self._must_skip = False  # set by ZeroUpdate, when another optimizer of the trainer has an overflow
         self._watched = self._backwards = 0
         self._slots: list[Slot] = []
         self._finalizer = weakref.finalize(
@@ -155,8 +156,11 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if self._scaler is None:
             loss.backward(**kwargs)
             return
-        with scaled_loss(self._scaler.scale):
-            (loss.float() * self._scaler.scale).backward(**kwargs)
+        # One backward serves all of a model's optimizers, so an overflow in any of them must lower its scale.
+        scalers = [each._scaler for owner in self._owners for each in owner.optimizers]
+        scale = min(scaler.scale for scaler in (self._scaler, *scalers) if scaler)
+        with scaled_loss(scale):
+            (loss.float() * scale).backward(**kwargs)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -219,6 +223,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             wanted = limit is not None or self._scaler or watched & WATCH_NORM
             self._grad_norm = norm = self._gradient_norm() if wanted else None
             self._skipped = bool(self._scaler and norm is not None and not math.isfinite(norm.item()))
+            self._skipped, self._must_skip = self._skipped or self._must_skip, False
             if not self._skipped:
                 if limit is not None and norm is not None:
                     clipping.clip(state.buckets, norm, limit)

@@ -282,3 +282,26 @@ def test_bad_arguments_are_refused():
         zero.ZeroUpdate(optimizer).attach(update_trainer(model, optimizer))
     with pytest.raises(TypeError, match="needs ZeroJoin instead"):
         zero.ZeroUpdate(optimizer).attach(create_supervised_trainer(model, optimizer, criterion))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_overflow_in_a_second_optimizer_lowers_the_scale_of_both(by_hand):
+    model = torch.nn.ParameterList([torch.ones(4), torch.ones(4)])
+    first, second = (zero.ZeroOptimizer(model, torch.optim.SGD([each], lr=1e-3), precision="fp16") for each in model)
+
+    def step(engine, batch):
+        loss = 0.1 * model[0].float().sum() + 3 * model[1].float().sum()  # 3 x 16,384 is the first to fit
+        if by_hand:
+            first.backward(loss)
+            for optimizer in (first, second):
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss
+
+    trainer = Engine(step)
+    for optimizer in () if by_hand else (first, second):
+        zero.ZeroUpdate(optimizer).attach(trainer)
+    trainer.run(range(5))
+    state = model.state_dict()
+    torch.testing.assert_close(state["0"], torch.ones(4) - 1e-4 * (5 if by_hand else 2))
+    torch.testing.assert_close(state["1"], torch.ones(4) - 3e-3 * 2)
