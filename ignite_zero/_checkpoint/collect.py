@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import io
 import math
 import pickle
@@ -103,7 +104,7 @@ class Collection:
 
 
 def _consolidates(obj: Any) -> bool:
-    return hasattr(obj, "consolidate_state_dict")
+    return hasattr(type(obj), "consolidate_state_dict")  # an Ignite metric claims to have every attribute
 
 
 def _local_state(obj: Any) -> Any:
@@ -113,7 +114,14 @@ def _local_state(obj: Any) -> Any:
         return fsdp.as_parts(fsdp.model_state(obj))
     # An FSDP2 optimizer gives its own state too. torch's get_state_dict would take a step with one that has none yet,
     # and would key it in a way that no plain optimizer loads.
-    return fsdp.as_parts(_plain(obj.state_dict()))
+    return fsdp.as_parts(_plain(_without_methods(obj.state_dict())))
+
+
+def _without_methods(state: Any) -> Any:
+    """Ignite's ``ReduceLROnPlateauScheduler`` lists a method of its own as state, and with it the whole optimizer."""
+    if type(state) not in (dict, OrderedDict) or not any(inspect.ismethod(leaf) for _, leaf in tree.leaves(state)):
+        return state
+    return type(state)((key, _without_methods(value)) for key, value in state.items() if not inspect.ismethod(value))
 
 
 def _consolidated(obj: Any, ranks: Ranks, saving: int) -> Any:
@@ -176,9 +184,10 @@ def _is_finite(value: Any) -> bool:
 
 
 def _configuration(module: nn.Module) -> str | None:
-    """Models that load with ``from_pretrained`` describe themselves in JSON."""
+    """Models that load with ``from_pretrained`` describe themselves in JSON. A wrapper's keys would not fit that of
+    the model inside it."""
     try:
-        return str(module.config.to_json_string())  # type: ignore[union-attr, operator]
+        return str(vars(module)["config"].to_json_string())
     except Exception:  # A checkpoint must not fail for the sake of a convenience.
         return None
 

@@ -102,7 +102,10 @@ def _write_config(text: str | None, path: Path, args: argparse.Namespace) -> Non
     if path.exists() and not (args.force and text):
         return
     if text is None:
-        print(f"The checkpoint has no configuration. For from_pretrained, put the model's config.json in {path.parent}")
+        print(
+            f"The checkpoint has no configuration. For from_pretrained, put the model's config.json in {path.parent}. "
+            "A wrapped model, such as a LoRA one, has other keys: load the weights into it and call save_pretrained."
+        )
         return
     config = json.loads(text)
     if args.dtype:

@@ -27,9 +27,9 @@ from ignite_zero._checkpoint.ranks import Ranks, owners_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._handlers import checkpoint_files, checkpoint_load
 from ignite_zero._handlers.checkpoint_load import engines_in
+from ignite_zero._handlers.checkpoint_window import Window
 from ignite_zero._handlers.resume import add_first, tracker_of
 from ignite_zero._handlers.sharded_saver import ShardedSaver, delete_old
-from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._transfer.rollcall import by_value
 
 _LABEL = "the saving of a checkpoint"
@@ -97,8 +97,8 @@ class Checkpoint(ignite.handlers.Checkpoint):
         self._serial = 0
         self._swept = False
         self._failed: list[str] = []
-        self._postponed: tuple[weakref.ref[Engine], Any] | None = None
-        self._watched: dict[str, weakref.WeakSet[Engine]] = {"window": weakref.WeakSet(), "end": weakref.WeakSet()}
+        self._window = Window(to_save)
+        self._watched: weakref.WeakSet[Engine] = weakref.WeakSet()
         for engine in engines_in(to_save).values():
             tracker_of(engine)
 
@@ -111,31 +111,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
             engine.register_events(*CheckpointEvents)
-        if not self._in_window():
-            self._save(engine, engine.last_event_name)
+        if self._window.postpones(engine, self._save, scored=self.score_function is not None):
             return
-        self._postponed = weakref.ref(engine), engine.last_event_name
-        for trainer in {engine, *engines_in(self.to_save).values()} - set(self._watched["window"]):
-            self._watched["window"].add(trainer)
-            for event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED, *_RUN_ENDS):
-                trainer.add_event_handler(event, self._catch_up, event)
-
-    def _optimizers(self) -> list[ZeroOptimizer]:
-        return [obj for _, obj in tree.leaves(self.to_save) if isinstance(obj, ZeroOptimizer)]
-
-    def _in_window(self) -> bool:
-        trainers = engines_in(self.to_save).values()
-        counting = any(getattr(getattr(trainer, "zero_updates", None), "done", 0) for trainer in trainers)
-        return counting or any(optimizer._window_open for optimizer in self._optimizers())
-
-    def _catch_up(self, engine: Engine, event: Any) -> None:
-        # With no trainer among the objects, the end of the run that asked is the last chance.
-        last_chance = event is Events.COMPLETED and not engines_in(self.to_save)
-        if self._postponed and (last_chance or not self._in_window()):
-            self._save(self._postponed[0]() or engine, self._postponed[1])
+        self._save(engine, engine.last_event_name)
 
     def _save(self, engine: Engine, event: Any) -> None:
-        self._postponed = None
+        self._window.forget()
         ranks = Ranks.of(self.to_save)
         saving = self._agree_on_saving_rank(ranks)
         if isinstance(self.save_handler, ShardedSaver):
@@ -151,10 +132,10 @@ class Checkpoint(ignite.handlers.Checkpoint):
             message = f"{plan.filename} was not saved, because {unsound} holds NaN or infinity."
             warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
             return
-        if any(unstepped for _, unstepped, _ in reports):
+        if self._window.is_open or any(unstepped for _, unstepped, _ in reports):
             warnings.warn(
                 f"{plan.filename} is saved between a backward and its step, and those gradients are not in it. "
-                "Save right after a step, or accumulate with ZeroUpdate, which waits for one.",
+                "Save right after a step. On a running trainer's own events, ZeroUpdate makes a save wait for one.",
                 stacklevel=2,
             )
         extras = self._extras(plan, collection, [own for _, _, own in reports], saving)
@@ -242,7 +223,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         places = {name: tracker_of(engine).place(engine) for name, engine in engines_in(self.to_save).items()}
         own = {"objects": collection.own_states(), "buffers": collection.own_buffers(), "places": places}
         own["random"] = randomness.capture()
-        return collection.unsound_weight(), any(optimizer._unstepped for optimizer in self._optimizers()), own
+        return collection.unsound_weight(), any(optimizer._unstepped for optimizer in self._window.optimizers), own
 
     def _extras(self, plan: _Plan, collection: collect.Collection, owns: list[Any], saving: int) -> dict[str, Any]:
         self._serial = max(self._serial + 1, time.time_ns())
@@ -297,8 +278,8 @@ class Checkpoint(ignite.handlers.Checkpoint):
         saver = self.save_handler
         if not (isinstance(saver, ShardedSaver) and saver.asynchronous):
             return
-        if engine not in self._watched["end"]:
-            self._watched["end"].add(engine)
+        if engine not in self._watched:
+            self._watched.add(engine)
             for event in _RUN_ENDS:
                 engine.add_event_handler(event, saver.wait)
                 add_first(engine, event, lambda _: saver.wait())
@@ -328,16 +309,30 @@ class Checkpoint(ignite.handlers.Checkpoint):
             ranks.run(
                 checkpoint_load.LABEL, functools.partial(self._remember, opened, name, names, team.rank == saving)
             )
+            for _, other in tree.leaves(self.to_save):
+                if isinstance(other, Checkpoint) and other.score_function:
+                    other._recall_scores(ranks)
             checkpoint_load.restore_run(self.to_save, opened.extras, folder / name, ranks)
             return folder / name
         return None
+
+    def _recall_scores(self, ranks: Ranks) -> None:
+        """This handler may have saved a better model since its state went into the other one's checkpoint."""
+        saver, saving = self.save_handler, self._agree_on_saving_rank(ranks)
+
+        def kept() -> list[tuple[float, str]]:
+            leads = ranks.team.rank == saving and isinstance(saver, DiskSaver | ShardedSaver)
+            return checkpoint_files.last_kept(saver.dirname, self._matcher()) if leads else []  # type: ignore[union-attr]
+
+        self._saved = [self.Item(*each) for each in ranks.run(checkpoint_load.LABEL, kept)[saving]] or self._saved
 
     def _remember(self, opened: Opened, name: str, present: list[str], leading: bool) -> None:
         """Take over the files of the run that was cut off, and finish its housekeeping."""
         own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
         kept = opened.extras.get("kept", own_state.get("_saved", ()))
         self._saved = [self.Item(priority, filename) for priority, filename in kept if filename in present]
-        self._serial, self._postponed = opened.extras.get("serial", 0), None
+        self._serial = opened.extras.get("serial", 0)
+        self._window.forget()
         if leading:
             folder = self._folder("resume")
             with contextlib.suppress(OSError):

@@ -118,6 +118,15 @@ def newest_first(root: Path, matcher: re.Pattern[str]) -> list[str]:
     return names if None in serials.values() else sorted(names, key=serials.__getitem__, reverse=True)
 
 
+def last_kept(root: Path, matcher: re.Pattern[str]) -> list[tuple[float, str]]:
+    """The priority and name of each checkpoint that is there, as the newest readable one lists them."""
+    names = newest_first(root, matcher)
+    for name in names:
+        with contextlib.suppress(ValueError, OSError):
+            return [each for each in open_checkpoint(root / name).extras.get("kept", ()) if each[1] in names]
+    return []
+
+
 def _serial(path: Path) -> float | None:
     try:
         return open_checkpoint(path).extras.get("serial")

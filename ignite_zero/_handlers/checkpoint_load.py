@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 from ignite.engine import Engine
+from ignite.metrics import Metric
 
 from ignite_zero._checkpoint import buffers, files, randomness, restore, tree
 from ignite_zero._checkpoint.format import Opened
@@ -59,6 +60,8 @@ def _rank_and_size(ranks: Ranks | None) -> tuple[int, int]:
 
 def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Ranks | None, /, **options: Any) -> None:
     matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, *_rank_and_size(ranks))
+    if len(opened.extras.get("ranks") or ()) not in (0, _rank_and_size(ranks)[1]):
+        matched = [each for each in matched if not isinstance(each[1], Metric)]  # Theirs is a state for each rank.
     engines = [each for each in matched if isinstance(each[1], Engine)]
 
     def work() -> None:
@@ -95,9 +98,9 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: obj
         places |= {name: for_another_size(place) for name, place in everyone[extras["saved_by"]]["places"].items()}
         warnings.warn(
             f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's buffers, "
-            "its random state and its exact place in the data cannot carry over: the ranks get the saving rank's "
-            "buffers, keep their present random state, and skip as many batches as had been used. The engine keeps "
-            "its epoch_length, so keep the global batch size.",
+            "its metrics, its random state and its exact place in the data cannot carry over: the ranks get the saving "
+            "rank's buffers, keep their present metrics and random state, and skip as many batches as had been used. "
+            "The engine keeps its epoch_length, so keep the global batch size.",
             stacklevel=3,
         )
     elif any(place["done"] for place in places.values()):
@@ -107,4 +110,4 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: obj
             stacklevel=3,
         )
     for name, engine in engines.items():
-        tracker_of(engine).go_to(engine, places[name])
+        tracker_of(engine).go_to(engine, places[name], [obj for _, obj in tree.leaves(objects)])

@@ -6,19 +6,15 @@ over. A ``Tracker`` watches the engine from the time that a ``Checkpoint`` is bu
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ignite.engine import DeterministicEngine, Engine, Events
-from ignite.exceptions import NotComputableError
 
 from ignite_zero._checkpoint.collect import portable
 from ignite_zero._handlers.checkpoint_data import Pass, capture_order, is_stateful, new_record, replay, restore_order
-
-# What handlers raise when they look for the results of an epoch that ran in another process.
-_NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, AttributeError)
+from ignite_zero._handlers.repeated_events import complete_epoch, results_of, undoer
 
 
 def add_first(engine: Engine, event: Any, handler: Callable[[Engine], None]) -> None:
@@ -38,6 +34,8 @@ class Tracker:
         self._epoch_closed = False
         self._record: dict[str, Any] | None = None
         self._pending: Mapping[str, Any] | None = None
+        self._loaded: list[Any] = []  # the objects that were resumed with the engine
+        self._undo: Callable[[Engine], None] | None = None
         self._hooked: set[Any] = set()
         add_first(engine, Events.STARTED, self._on_start)
         add_first(engine, Events.EPOCH_STARTED, self._on_epoch_start)
@@ -64,6 +62,7 @@ class Tracker:
         if done is None and engine._dataloader_iter is None:
             done = state.iteration % state.epoch_length if state.epoch_length else state.iteration
         self._epoch_began_at, self._epoch_closed = state.iteration - (done or 0), False
+        self._undo = undoer(self._loaded) if self._pending is not None else None
 
     def _on_epoch_end(self, engine: Engine) -> None:
         self._epoch_closed = True
@@ -80,6 +79,8 @@ class Tracker:
                 "done": state.iteration - self._epoch_began_at,
                 "closed": self._epoch_closed,
             }
+        if _at_epoch_end(engine, place) and not place["closed"]:
+            place["results"] = results_of(engine)
         if self._record is not None and data is not None:
             current, length = engine._dataloader_iter, engine._get_data_length(data)
             place["pass"] = self._record | {
@@ -89,12 +90,12 @@ class Tracker:
             }
         return place | {"order": capture_order(data), "seed": getattr(state, "seed", None)}
 
-    def go_to(self, engine: Engine, place: Mapping[str, Any]) -> None:
+    def go_to(self, engine: Engine, place: Mapping[str, Any], loaded: list[Any]) -> None:
         """The engine's own state has been loaded. The rest has to wait until the run starts and the data is known."""
         running = getattr(engine._internal_run_generator, "gi_running", False)
         if running and engine.last_event_name != Events.STARTED:
             return
-        self._pending = place
+        self._pending, self._loaded = place, [each for each in loaded if not isinstance(each, Engine)]
         engine.state.epoch = place["epoch"] - (not _at_epoch_end(engine, place))
         if running:
             self._on_start(engine)
@@ -128,12 +129,15 @@ class Tracker:
         self._epoch_began_at, self._epoch_closed = place["iteration"] - place["done"], place["closed"]
         engine._init_iter = 0 if not Engine._is_done(engine.state) else None
         if not place["closed"]:
-            _complete_epoch(engine, place["done"])
+            complete_epoch(engine, place["done"], place.get("results", {}))
 
     def _arrive(self, engine: Engine) -> None:
-        place, self._pending = self._pending, None
+        place, undo = self._pending, self._undo
+        self._pending, self._undo, self._loaded = None, None, []
         if place is None:
             return
+        if undo:
+            undo(engine)
         data, untouched = engine.state.dataloader, capture_order(engine.state.dataloader)
         replays = place["pass"] is not None and data is not None
         if isinstance(engine, DeterministicEngine):
@@ -159,21 +163,6 @@ def _begin_seeded_pass(engine: DeterministicEngine, iteration: int) -> Any:
 
 def _at_epoch_end(engine: Engine, place: Mapping[str, Any]) -> bool:
     return bool(place["closed"] or place["done"] == engine.state.epoch_length)
-
-
-def _complete_epoch(engine: Engine, length: int) -> None:
-    """The save came after an epoch's last iteration and before its ``EPOCH_COMPLETED``, where schedulers may step."""
-    if pace := getattr(engine, "zero_pace", None):
-        pace.position = length
-    try:
-        engine.fire_event(Events.EPOCH_COMPLETED)
-    except _NOTHING_TO_REPORT as error:
-        warnings.warn(
-            f"The checkpoint was saved just before the end of epoch {engine.state.epoch}, so resuming fired its "
-            f"EPOCH_COMPLETED. A handler raised {error!r}, and those after it did not run. To avoid this, save at "
-            "EPOCH_COMPLETED too, or let the handler cope with an epoch of which it saw no iteration.",
-            stacklevel=2,
-        )
 
 
 def rough_place(engine: Engine) -> dict[str, Any]:

@@ -78,6 +78,15 @@ def test_from_pretrained_loads_an_export(command, tmp_path):
         torch.testing.assert_close(loaded(ids).logits, expected)
 
 
+def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0)
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), peft.LoraConfig(fan_in_fan_out=True))
+    path = save(zero.Checkpoint({"model": model}, saver("disk", tmp_path)), 1)
+    assert "save_pretrained" in command("export", path, tmp_path / "folder")[1]
+    assert not (tmp_path / "folder" / "config.json").exists()
+
+
 def test_export_finds_the_model_or_asks(command, tmp_path):
     first, second = nn.BatchNorm1d(3), nn.Linear(2, 2)
     optimizer = torch.optim.SGD(second.parameters())

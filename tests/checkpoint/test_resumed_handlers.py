@@ -1,0 +1,146 @@
+"""Schedulers, reports and best-model handlers around a save and a resume."""
+
+import contextlib
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import ExpStateScheduler, LRScheduler, ReduceLROnPlateauScheduler
+from ignite.metrics import Average
+
+import ignite_zero as zero
+from tests.checkpoint.common import batch, build, engine_at, listing, no_warnings, rank_and_size, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|not defined in the engine.state)")
+
+
+class Crash(Exception):
+    pass
+
+
+def training(accumulation_steps=1):
+    model, optimizer = build(stage=3)
+    trainer = Engine(lambda engine, step: model(batch(step, *rank_and_size())))
+    zero.ZeroUpdate(optimizer, accumulation_steps).attach(trainer)
+    return trainer, optimizer, {"model": model, "optimizer": optimizer, "trainer": trainer}
+
+
+def run(trainer, to_save, folder, crash_at):
+    """Three epochs of four batches, or as far as the one save at ``crash_at``."""
+
+    def crash():
+        checkpoint(trainer)
+        raise Crash
+
+    checkpoint = zero.Checkpoint(to_save, folder)
+    if crash_at:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=crash_at), crash)
+    checkpoint.resume()
+    with contextlib.suppress(Crash):
+        trainer.run(range(4), max_epochs=3)
+
+
+def with_handlers_at_the_epochs_start(folder, crash_at=None):
+    trainer, optimizer, to_save = training()
+    rate, other = LRScheduler(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)), ExpStateScheduler(1.0, 0.1, "alpha")
+    mean, seen = Average(), []
+    trainer.add_event_handler(Events.EPOCH_STARTED, rate)
+    other.attach(trainer, Events.EPOCH_STARTED)
+    mean.attach(trainer, "loss")
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED,
+        lambda: seen.append((optimizer.param_groups[0]["lr"], trainer.state.alpha, trainer.state.metrics["loss"])),
+    )
+    run(trainer, to_save | {"rate": rate, "other": other, "mean": mean}, folder, crash_at)
+    return seen
+
+
+def epoch_starts_once(folder):
+    first = with_handlers_at_the_epochs_start(folder / "cut", crash_at=6)
+    assert first + with_handlers_at_the_epochs_start(folder / "cut") == with_handlers_at_the_epochs_start(folder / "b")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_resume_in_mid_epoch_does_not_step_or_reset_twice(ranks, size, tmp_path):
+    ranks(size).run(epoch_starts_once, tmp_path)
+
+
+def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):
+    ranks(2).run(with_handlers_at_the_epochs_start, tmp_path, crash_at=6)
+    with pytest.warns(UserWarning, match="its metrics"):
+        assert [rate for rate, *_ in with_handlers_at_the_epochs_start(tmp_path)] == [0.005, 0.0025]
+
+
+def with_handlers_at_the_epochs_end(folder, crash_at=None):
+    trainer, optimizer, to_save = training()
+    scheduler, reports, sizes = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), [], []
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: sizes.append(1))
+    if rank_and_size()[0] == 0:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: sizes[-1])
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: reports.append(f"{trainer.state.output:.6f}"))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
+    run(trainer, to_save | {"scheduler": scheduler}, folder, crash_at)
+    return reports, optimizer.param_groups[0]["lr"]
+
+
+def epoch_ends_for_all(folder):
+    with_handlers_at_the_epochs_end(folder / "cut", crash_at=4)
+    with pytest.warns(UserWarning, match="IndexError") if rank_and_size()[0] == 0 else contextlib.nullcontext():
+        resumed = with_handlers_at_the_epochs_end(folder / "cut")
+    assert resumed == with_handlers_at_the_epochs_end(folder / "whole")
+
+
+def test_a_handler_that_misses_the_epochs_results_stops_no_other(ranks, tmp_path):
+    ranks(2).run(epoch_ends_for_all, tmp_path)
+
+
+@pytest.mark.parametrize("event", [Events.INTERRUPT, Events.ITERATION_COMPLETED(once=1)])
+def test_a_run_that_is_interrupted_inside_a_window_is_saved(event, tmp_path):
+    trainer, _, to_save = training(accumulation_steps=4)
+    trainer.add_event_handler(event, zero.Checkpoint(to_save, tmp_path))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.interrupt())
+    with pytest.warns(UserWarning, match="between a backward and its step"):
+        trainer.run(range(8))
+    assert listing(tmp_path) == ["checkpoint_2.pt"]
+
+
+def test_an_evaluators_score_goes_with_the_weights_that_earned_it(tmp_path):
+    trainer, _, to_save = training(accumulation_steps=4)
+    evaluator = Engine(lambda engine, step: to_save["model"](batch(step)).item())
+    best = zero.Checkpoint(to_save, tmp_path, score_function=lambda engine: engine.state.output)
+    evaluator.add_event_handler(Events.COMPLETED, best)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=6), lambda: evaluator.run([0]))
+    with pytest.warns(UserWarning, match="between a backward and its step"):
+        trainer.run(range(8))
+    score = evaluator.state.output
+    zero.Checkpoint.load_objects({"model": to_save["model"]}, best.last_checkpoint)
+    assert evaluator.run([0]).output == score
+
+
+def test_a_best_model_from_after_the_last_checkpoint_is_remembered(tmp_path):
+    def handlers():
+        model = build()[0]
+        best = zero.Checkpoint({"model": model}, tmp_path, score_name="score", filename_pattern="best.pt")
+        return best, zero.Checkpoint({"model": model, "best": best}, tmp_path)
+
+    best, last = handlers()
+    save(best, 1, score=0.5), save(last, 1), save(best, 2, score=0.9)
+    kept = (tmp_path / "best.pt").read_bytes()
+    best, last = handlers()
+    last.resume()
+    save(best, 2, score=0.6)
+    assert (tmp_path / "best.pt").read_bytes() == kept
+
+
+def test_ignites_plateau_scheduler_is_saved_without_its_method(tmp_path):
+    def objects():
+        optimizer = build(stage=2)[1]
+        return {"optimizer": optimizer, "plateau": ReduceLROnPlateauScheduler(optimizer, "loss", patience=1)}
+
+    first, second = objects(), objects()
+    for _ in range(2):
+        first["plateau"](engine_at(1, loss=1.0))
+    with no_warnings():
+        zero.Checkpoint.load_objects(second, save(zero.Checkpoint(first, tmp_path), 1))
+    second["plateau"](engine_at(2, loss=1.0))
+    assert second["optimizer"].param_groups[0]["lr"] == pytest.approx(0.001)
