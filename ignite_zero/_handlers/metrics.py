@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from ignite.engine import Engine, Events
 from ignite.metrics import EpochMetric, Metric
 from torch import Tensor
 
 Share = Callable[[Any], list[Any]]
+_NUMBERS = (int, numpy.int64, float, numpy.float32, numpy.float64)  # each gives way to those after it
 _LEARNED_FROM_DATA = ("_updated", "_type", "_num_classes")
 
 
@@ -26,7 +27,7 @@ def evened_out(engine: Engine, share: Share) -> Iterator[None]:
         if len({tuple(name for name, _ in each) for each in everyone}) == 1:
             for index, metric in enumerate(metrics):
                 outlines = [each[index][1] for each in everyone]
-                if not isinstance(metric, EpochMetric):
+                if not _keeps_rows(metric):
                     _widen(metric, outlines)
                 elif any(each != outlines[0] for each in outlines):
                     stack.enter_context(_on_all_rows(metric, share))
@@ -47,27 +48,46 @@ def _attached(engine: Engine) -> list[Metric]:
     return list(found.values())
 
 
+def _keeps_rows(metric: Metric) -> bool:
+    stock = type(metric).__module__.startswith("ignite.")
+    return isinstance(metric, EpochMetric) or (stock and isinstance(vars(metric).get("_predictions"), list))
+
+
 def _outline(metric: Metric) -> dict[str, Any]:
-    if isinstance(metric, EpochMetric):
-        return {"rows": sum(map(len, metric._predictions))}
-    state = {name: vars(metric).get(name) for name in metric._state_dict_all_req_keys}
-    outline = {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
-    return outline | {name: vars(metric)[name] for name in _LEARNED_FROM_DATA if vars(metric).get(name)}
+    state = vars(metric)
+    if _keeps_rows(metric):
+        return {"rows": sum(map(len, state["_predictions"]))}
+    outline: dict[str, Any] = {name: type(value) for name, value in state.items() if type(value) in _NUMBERS}
+    outline |= {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
+    return outline | {name: state[name] for name in _LEARNED_FROM_DATA if state.get(name)}
 
 
 def _widen(metric: Metric, outlines: list[dict[str, Any]]) -> None:
-    """A sum that starts as a plain 0 gets its shape from the first batch, which this rank may not have had."""
+    """A sum that starts as a plain 0 gets its shape and type from the first batch, which this rank may not have had."""
     for name, like in (item for outline in outlines for item in outline.items()):
-        mine = vars(metric).get(name)
+        mine: Any = vars(metric).get(name)
         if name in _LEARNED_FROM_DATA:
             setattr(metric, name, mine or like)
-        elif isinstance(mine, numbers.Number) or (isinstance(mine, Tensor) and mine.dim() < len(like[0])):
-            setattr(metric, name, torch.zeros(like[0], dtype=like[1], device=metric._device).add_(mine))
+        elif like in _NUMBERS:
+            if type(mine) in _NUMBERS[: _NUMBERS.index(like)]:
+                setattr(metric, name, like(mine))
+        elif type(mine) in _NUMBERS or (isinstance(mine, Tensor) and _is_narrower(mine, *like)):
+            setattr(
+                metric, name, torch.full(like[0], torch.as_tensor(mine).item(), dtype=like[1], device=metric._device)
+            )
+
+
+def _is_narrower(mine: Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return not mine.dim() and (bool(shape) or mine.dtype != dtype == torch.promote_types(mine.dtype, dtype))
 
 
 @contextlib.contextmanager
-def _on_all_rows(metric: EpochMetric, share: Share) -> Iterator[None]:
+def _on_all_rows(metric: Metric, share: Share) -> Iterator[None]:
     """The metric's own gather gets one row from each rank, and its function is handed all of the rows instead."""
+    if not isinstance(metric, EpochMetric):
+        raise ValueError(
+            f"{type(metric).__name__} needs the same number of samples on every rank. Split the data evenly."
+        )
     function, mine = metric.compute_fn, (metric._predictions, metric._targets)
     everyone = share([torch.cat(rows).cpu() for rows in mine if rows])
     predictions, targets = (torch.cat(rows).to(metric._device) for rows in zip(*filter(None, everyone)))

@@ -1,4 +1,4 @@
-"""The two events that a resumed run fires for an epoch whose iterations ran in another process."""
+"""The events that a resumed run fires for iterations that ran in another process."""
 
 from __future__ import annotations
 
@@ -28,9 +28,19 @@ def _is_small(value: Any) -> bool:
     return dense and sum(leaf.nbytes for leaf in leaves) <= _SMALL_BYTES
 
 
-def undoer(objects: list[Any]) -> Callable[[Engine], None]:
-    """``EPOCH_STARTED`` fires again in mid-epoch, for the handlers that set an epoch up. The function that this
-    returns takes back what they do to the learning rates, and to small objects such as schedulers and metrics."""
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return len(value) <= 1024 and all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
+
+
+def undoer(engine: Engine, objects: list[Any]) -> Callable[[Engine], None]:
+    """``STARTED`` and ``EPOCH_STARTED`` fire again, for the handlers that set things up. The function that this returns
+    takes back what they do to saved state: the engine's own keys, learning rates, schedulers, metrics and the like."""
+    keys = {key: getattr(engine.state, key) for key in engine.state_dict_user_keys if hasattr(engine.state, key)}
+    keys = {key: copy.deepcopy(value) for key, value in keys.items() if _is_plain(value)}
     groups = [group for each in objects if isinstance(each, torch.optim.Optimizer) for group in each.param_groups]
     settings = [copy.deepcopy({name: value for name, value in group.items() if name != "params"}) for group in groups]
     others = (
@@ -39,6 +49,7 @@ def undoer(objects: list[Any]) -> Callable[[Engine], None]:
     states = [(each, portable(state)) for each in others if _is_small(state := each.state_dict())]
 
     def undo(engine: Engine) -> None:
+        vars(engine.state).update(keys)
         for group, saved in zip(groups, settings):
             group.update(saved)
         for each, state in states:
@@ -52,16 +63,8 @@ def undoer(objects: list[Any]) -> Callable[[Engine], None]:
 
 def results_of(engine: Engine) -> dict[str, Any]:
     """What the handlers of ``EPOCH_COMPLETED`` are likely to report, as far as it is small and loads without code."""
-
-    def is_plain(value: Any) -> bool:
-        if type(value) is dict:
-            return is_plain([*value, *value.values()])
-        if type(value) in (list, tuple):
-            return len(value) <= 1024 and all(map(is_plain, value))
-        return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
-
-    metrics = {name: value for name, value in engine.state.metrics.items() if is_plain((name, value))}
-    return portable({"metrics": metrics, "output": engine.state.output if is_plain(engine.state.output) else None})
+    metrics = {name: value for name, value in engine.state.metrics.items() if _is_plain((name, value))}
+    return portable({"metrics": metrics, "output": engine.state.output if _is_plain(engine.state.output) else None})
 
 
 class _Forgiving:

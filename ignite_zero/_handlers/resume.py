@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ignite.engine import DeterministicEngine, Engine, Events
+from torch.optim import Optimizer
 
 from ignite_zero._checkpoint.collect import portable
 from ignite_zero._handlers.checkpoint_data import Pass, capture_order, is_stateful, new_record, replay, restore_order
@@ -62,7 +63,7 @@ class Tracker:
         if done is None and engine._dataloader_iter is None:
             done = state.iteration % state.epoch_length if state.epoch_length else state.iteration
         self._epoch_began_at, self._epoch_closed = state.iteration - (done or 0), False
-        self._undo = undoer(self._loaded) if self._pending is not None else None
+        self._undo = undoer(engine, self._loaded) if self._pending is not None else None
 
     def _on_epoch_end(self, engine: Engine) -> None:
         self._epoch_closed = True
@@ -109,6 +110,8 @@ class Tracker:
         if self._pending is not None and self._pending["iteration"] != engine.state.iteration:
             self._pending = None  # The user has reset the engine.
         if self._pending is not None:
+            # Handlers of STARTED reset running metrics. One that sets the learning rate means to.
+            self._undo = undoer(engine, [each for each in self._loaded if not isinstance(each, Optimizer)])
             self._add_last(engine, Events.STARTED, self._after_start)
 
     def _add_last(self, engine: Engine, event: Any, handler: Callable[[Engine], None]) -> None:
@@ -120,6 +123,7 @@ class Tracker:
         place = self._pending
         if place is None:
             return
+        self._take_back(engine)
         if not _at_epoch_end(engine, place):
             # EPOCH_STARTED fires again for this epoch, and its handlers may draw random numbers or change the data.
             engine._init_iter = place["done"] if not Engine._is_done(engine.state) else None
@@ -131,13 +135,16 @@ class Tracker:
         if not place["closed"]:
             complete_epoch(engine, place["done"], place.get("results", {}))
 
-    def _arrive(self, engine: Engine) -> None:
-        place, undo = self._pending, self._undo
-        self._pending, self._undo, self._loaded = None, None, []
-        if place is None:
-            return
+    def _take_back(self, engine: Engine) -> None:
+        undo, self._undo = self._undo, None
         if undo:
             undo(engine)
+
+    def _arrive(self, engine: Engine) -> None:
+        place, self._pending, self._loaded = self._pending, None, []
+        if place is None:
+            return
+        self._take_back(engine)
         data, untouched = engine.state.dataloader, capture_order(engine.state.dataloader)
         replays = place["pass"] is not None and data is not None
         if isinstance(engine, DeterministicEngine):

@@ -90,7 +90,7 @@ class Remote(Tensor):
 
     # These two take the device from the dispatch keys, which a hollow tensor's own would confuse.
 
-    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         return self.new_empty(0).new(*args, **kwargs)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -322,7 +322,10 @@ class ZeroOptimizer(torch.optim.Optimizer):
             self._scaler.load_state_dict(state["loss_scaler"])
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("A ZeroOptimizer is one rank's share and cannot be copied or pickled. Use its state_dict().")
+        raise TypeError(
+            "A ZeroOptimizer is one rank's share and cannot be copied or pickled. Use its state_dict(). To save an "
+            "object whose state refers to it, as Ignite's plateau scheduler does, use ignite_zero.Checkpoint."
+        )
 
     # The end
 

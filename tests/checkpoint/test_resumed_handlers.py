@@ -5,8 +5,9 @@ import contextlib
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import ExpStateScheduler, LRScheduler, ReduceLROnPlateauScheduler
-from ignite.metrics import Average
+from ignite.handlers import EMAHandler, ExpStateScheduler, LRScheduler, ReduceLROnPlateauScheduler
+from ignite.handlers.ema_handler import EMAWarmUp
+from ignite.metrics import Average, RunningAverage
 
 import ignite_zero as zero
 from tests.checkpoint.common import batch, build, engine_at, listing, no_warnings, rank_and_size, save
@@ -63,6 +64,27 @@ def epoch_starts_once(folder):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_resume_in_mid_epoch_does_not_step_or_reset_twice(ranks, size, tmp_path):
     ranks(size).run(epoch_starts_once, tmp_path)
+
+
+def with_running_state(folder, crash_at=None):
+    trainer, _, to_save = training()
+    running, ema = RunningAverage(output_transform=float), EMAHandler(to_save["model"], 0.1, 0.9, warmup_iters=5)
+    running.attach(trainer, "loss", usage="running_batch_wise")
+    ema.attach(trainer)
+    trainer.state_dict_user_keys.append("heat")
+    trainer.add_event_handler(Events.STARTED, lambda: setattr(trainer.state, "heat", 1.0))
+    trainer.add_event_handler(Events.EPOCH_STARTED, lambda: setattr(trainer.state, "heat", trainer.state.heat / 2))
+    with torch.serialization.safe_globals([EMAWarmUp]):
+        more = {"running": running, "ema": ema.ema_model, "warm-up": ema.momentum_scheduler}
+        run(trainer, to_save | more, folder, crash_at)
+    return trainer.state.metrics["loss"], trainer.state.heat, ema.ema_model.state_dict()["mix.weight"].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("crash_at", [6, 8])
+def test_running_metrics_user_keys_and_an_average_go_on(crash_at, tmp_path):
+    with_running_state(tmp_path / "cut", crash_at)
+    assert with_running_state(tmp_path / "cut") == with_running_state(tmp_path / "whole")
 
 
 def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):

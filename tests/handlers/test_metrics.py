@@ -3,7 +3,9 @@
 import pytest
 import torch
 from ignite.engine import create_supervised_evaluator
-from ignite.metrics import CohenKappa, EpochMetric, Fbeta, MetricGroup, Precision, Recall
+from ignite.metrics import CohenKappa, EpochMetric, Fbeta, Metric, MetricGroup, Precision, Recall
+from ignite.metrics.metric import sync_all_reduce
+from ignite.metrics.regression import GeometricMeanRelativeAbsoluteError, MaximumAbsoluteError
 
 import ignite_zero as zero
 from tests.handlers.common import batch, batches, make_model, rank, sharded
@@ -11,10 +13,28 @@ from tests.handlers.common import batch, batches, make_model, rank, sharded
 RUNS = [(3, 2, 0), (0, 0, 4), (1, 1, 1), (0, 2, 1)]
 
 
+class Total(Metric):
+    def reset(self):
+        self.number = self.vector = 0
+
+    def update(self, output):
+        self.number, self.vector = self.number + output[0].sum().item(), self.vector + output[0].sum(0)
+
+    @sync_all_reduce("number", "vector")
+    def compute(self):
+        return self.number + self.vector.max().item()
+
+
+def first_column(output):
+    return output[0][:, 0], output[1].float()
+
+
 def evaluator_for(model):
     metrics = {
         "precision": Precision(average=True),
         "recall": Recall(average="weighted"),
+        "total": Total(),
+        "worst": MaximumAbsoluteError(first_column),
         "f1": Fbeta(1.0),
         "kappa": CohenKappa(output_transform=lambda output: (output[0].argmax(1), output[1])),
         "median": EpochMetric(lambda logits, labels: (logits[:, 0] + labels).median().item()),
@@ -41,3 +61,15 @@ def test_they_equal_those_of_one_process(ranks):
         whole = tuple(map(torch.cat, zip(*pairs)))
         expected.append(pytest.approx(numbers(evaluator_for(make_model()).run([whole])), abs=1e-5))
     assert ranks(3).run(evaluate) == [expected] * 3
+
+
+def gather_unevenly():
+    model = make_model()
+    evaluator = create_supervised_evaluator(model, {"error": GeometricMeanRelativeAbsoluteError(first_column)})
+    zero.ZeroJoin(model).attach(evaluator)
+    with pytest.raises(ValueError, match="same number of samples"):
+        evaluator.run(batches(1 + rank()))
+
+
+def test_one_that_cannot_be_evened_out_is_refused(ranks):
+    ranks(2).run(gather_unevenly)
