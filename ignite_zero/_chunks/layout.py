@@ -41,8 +41,9 @@ def choose_chunk_size(config: ZeroConfig, total: int, device: torch.device) -> i
     if config.chunk_size:
         return config.chunk_size
     on_cpu = device.type == "cpu"
-    count = 9 if on_cpu and not (config.offload_optimizer or config.offload_params) else 24
-    size = min(max(total // count, _SMALLEST_DEFAULT), 1 << 23 if on_cpu or config.offload_dir else 1 << 26)
+    ample = on_cpu and not (config.offload_optimizer or config.offload_params)
+    smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
+    size = min(max(total // (9 if ample else 24), smallest), 1 << 23 if on_cpu or config.offload_dir else 1 << 26)
     for budget in (config.device_memory, config.host_memory):
         size = min(size, int(budget) // 128) if budget else size
     if config.stage == 3 and config.max_live_parameters:
