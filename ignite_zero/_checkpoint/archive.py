@@ -169,10 +169,10 @@ def _lazily(path: Path, window: _Window, start: int, records: list[Checksum]) ->
         if isinstance(leaf, _PLAIN):
             return leaf
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.is_quantized or leaf.is_conj() or leaf.is_neg():
-            raise NotImplementedError
+            raise ValueError("not an ordinary tensor")
         offset = _torch.offset_in_file(leaf)
         if offset is None or (leaf.numel() and lengths.get(start + offset) != leaf.untyped_storage().nbytes()):
-            raise NotImplementedError
+            raise ValueError("its storage is not one record of the file")
         offset += start + int(leaf.storage_offset()) * leaf.itemsize
         place = _Place(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
         if place not in made:

@@ -59,8 +59,9 @@ def _rank_and_size(ranks: Ranks | None) -> tuple[int, int]:
 
 
 def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Ranks | None, /, **options: Any) -> None:
-    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, *_rank_and_size(ranks))
-    if len(opened.extras.get("ranks") or ()) not in (0, _rank_and_size(ranks)[1]):
+    rank, size = _rank_and_size(ranks)
+    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
+    if len(opened.extras.get("ranks") or ()) not in (0, size):
         matched = [each for each in matched if not isinstance(each[1], Metric)]  # Theirs is a state for each rank.
     engines = [each for each in matched if isinstance(each[1], Engine)]
 
