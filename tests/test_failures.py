@@ -85,7 +85,7 @@ def test_what_cannot_be_sharded_is_refused(settings):
 
 def lose_a_rank(transport, how):
     with using(transport) as choice:
-        pair = Pair(timeout=3, **TIGHT, **choice).train(1)
+        pair = Pair(timeout=3, **TIGHT, **choice).train(2)
     if rank() == world() - 2:
         pair.model.layers[2].register_forward_pre_hook(
             lambda *_: os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else time.sleep(4.5)
@@ -105,7 +105,7 @@ def lose_a_rank(transport, how):
 
 
 @pytest.mark.parametrize("how", ["dies", "stays away"])
-@pytest.mark.parametrize("transport", TRANSPORTS[:2])
+@pytest.mark.parametrize("transport", TRANSPORTS[:3])
 def test_a_missing_rank_is_named(transport, how):
     segments = set(os.listdir(segment.FOLDER))
     with Ranks(4) as ranks:
@@ -126,7 +126,7 @@ def break_the_promise_of_lockstep(transport):
     dist.barrier()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS[:2])
+@pytest.mark.parametrize("transport", TRANSPORTS[:3])
 def test_lockstep_is_checked(transport):
     with Ranks(2) as ranks:
         ranks.run(break_the_promise_of_lockstep, transport)

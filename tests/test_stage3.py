@@ -33,7 +33,7 @@ from tests.support.truth import (
 
 
 def stage_3(*sizes):
-    return on_ranks(*sizes or (1, 2), stages=[3])
+    return on_ranks(*sizes or (1, 2), stages=[3], map_too=True)
 
 
 def gathered_now(model):
@@ -198,7 +198,7 @@ class Checkpointed(Net):
         return self.last(x)
 
 
-@on_ranks(1, 2, stages=[2, 3])
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
 def test_activation_checkpointing(settings):
     def uneven(model, step, rank):
         return model(batch(step, rank), order=[(0, 1, 2, 3), (3, 1)][rank]).square().mean()
@@ -214,7 +214,7 @@ def test_activation_checkpointing(settings):
             assert gathered_now(pair.model) == 0
 
 
-@on_ranks(2, stages=[2, 3])
+@on_ranks(2, stages=[2, 3], map_too=True)
 def test_freezing_and_thawing(settings):
     def build():
         model = Net()
@@ -272,7 +272,7 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
-@on_ranks(1, 2, stages=[2, 3])
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
 def test_edits_inside_forward(settings):
     def loss(model, step, rank):
         return model(batch(step, rank)).square().mean()
@@ -280,7 +280,7 @@ def test_edits_inside_forward(settings):
     Pair(lambda: nn.Sequential(Clamping(8, 16), nn.Linear(16, 16), Clamping(16, 3)), **settings).train(3, loss).check()
 
 
-@on_ranks(1, 2, stages=[2, 3])
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
 def test_a_gan_with_a_gradient_penalty(settings):
     def critic():
         return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), *(nn.Linear(16, 16) for _ in range(4)), nn.Linear(16, 1))
@@ -312,7 +312,7 @@ def test_a_gan_with_a_gradient_penalty(settings):
         stale.backward()
 
 
-@on_ranks(2, stages=[2, 3])
+@on_ranks(2, stages=[2, 3], map_too=True)
 def test_autograd_by_hand(settings):
     pair, seen = Pair(make=sgd, **settings), []
     grads = pair.both(lambda model, _: torch.autograd.grad(net_loss(model, 0, rank()), list(model.parameters())))
@@ -346,7 +346,7 @@ def test_an_edit_of_a_saved_activation_is_still_caught(settings):
         net_loss(Pair(lambda: Careless(8, 8), **settings).model, 0, 0).backward()
 
 
-@on_ranks(2, stages=[2, 3])
+@on_ranks(2, stages=[2, 3], map_too=True)
 def test_an_exception_leaves_the_next_step_right(settings):
     class Fail(Exception):
         pass
@@ -385,7 +385,7 @@ def test_join_covers_different_numbers_of_calls(settings):
         pair.train().check()
 
 
-@on_ranks(1, 2, stages=[2, 3])
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
 def test_gathered(settings):
     pair = Pair(**settings).train(1)
     weight = pair.model.layers[0].weight

@@ -23,10 +23,13 @@ from ignite_zero import _torch
 from ignite_zero._chunks.gradients import Gradients
 from ignite_zero._chunks.member import Member, checksum
 from ignite_zero._chunks.parts import Part
+from ignite_zero._memory import mapped
 from ignite_zero._memory.account import Buffer
+from ignite_zero._memory.mapped import MappedStore
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._transfer.ballot import digest
+from ignite_zero._transfer.streams import Transfer
 
 if TYPE_CHECKING:
     from ignite_zero._chunks.owner import Owner
@@ -71,6 +74,8 @@ class Chunk:
             self.flat = self.buffer.view(dtype, transport.size * self.length)
             within = (self.buffer, transport.index * self.length)
             self.weights = Store(account, "weights", self.length, dtype, None, within=within)
+        elif transport.on_host and mapped.pays(config, self.full_bytes):
+            self.weights = MappedStore(account, self.length, dtype, transport.on_host)
         else:
             self.weights = Store(account, "weights", self.length, dtype, config.offload_params, chunk=index)
         self.master = self.weights
@@ -108,7 +113,9 @@ class Chunk:
             self.flat = self.weights.open(DEVICE)
             self.buffer, self._filled = self.weights.buffers[self.weights.near(DEVICE)], True
         else:
-            if horizon is None:
+            if isinstance(self.weights, MappedStore) and (buffer := self.weights.reserve_mapping()):
+                self.buffer = buffer
+            elif horizon is None:
                 self.buffer = account.lease(DEVICE, "gathered", self.full_bytes)
             elif not (buffer := account.try_lease(DEVICE, "gathered", self.full_bytes, horizon)):
                 return False
@@ -119,14 +126,16 @@ class Chunk:
         gathered_chunks[_torch.storage_id(self.flat)] = self
         return True
 
-    def gather(self, take: bool) -> None:
+    def gather(self, take: bool, in_call: bool = False) -> None:
         """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
-        owner = self.owner
+        owner, weights, job = self.owner, self.weights, self.owner.job("gather", self)
         with _torch.profiled("ignite_zero::gather"):
-            shard = self.weights.open(DEVICE)
-            transfer = owner.transport.gather(shard, self.flat if take else None, owner.job("gather", self))
-            self.weights.close(DEVICE, reader=transfer)
-        owner.account.moved["gathered"] += (owner.transport.size - 1) * shard.nbytes
+            if isinstance(weights, MappedStore) and weights.map(self.buffer if take else None, job, in_call):
+                transfer = Transfer()
+            else:
+                transfer = owner.transport.gather(weights.open(DEVICE), self.flat if take else None, job)
+                weights.close(DEVICE, reader=transfer)
+        owner.account.moved["gathered"] += (owner.transport.size - 1) * weights.nbytes
         if take:
             assert self.buffer is not None
             self.buffer.block.filling.append(transfer)

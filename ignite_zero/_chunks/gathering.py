@@ -100,7 +100,7 @@ class Gatherer:
         """Called on all ranks at once."""
         owner = chunk.owner
         if verdict.lacks & 1:
-            chunk.gather(take=mine and not chunk.present)
+            chunk.gather(take=mine and not chunk.present, in_call=verdict.phase != Phase.READ)
         if not verdict.unanimous:
             if owner.config.lockstep:
                 self.release_all(owner)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +45,7 @@ class Store:
         self._valid: set[str] = set()  # empty until something has been written
         self._extent: Extent | None = None
         self.buffers: dict[str, Buffer] = {}
+        self.derived: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()  # others' views, dropped if it moves
         self._start = 0
         self.home = self._first_home() if self.flexible else _HOMES[placement]
         if within:
@@ -109,7 +112,7 @@ class Store:
     def free(self) -> None:
         for buffer in self.buffers.values():
             buffer.cached = False
-        self.buffers, self._valid, self._extent = {}, set(), None
+        self.buffers, self.derived, self._valid, self._extent = {}, {}, set(), None
 
     def near(self, tier: str) -> str:
         """On a CPU rank device and host are the same memory, so nothing moves between them."""

@@ -53,11 +53,13 @@ class Block:
 
     _registered = False
 
-    def __init__(self, tier: str, nbytes: int, device: torch.device) -> None:
+    def __init__(self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None) -> None:
         self.tier, self.nbytes = tier, nbytes
         self.filling: list[Transfer] = []
         self.draining: list[Transfer] = []
-        if device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
+        if raw is not None:
+            self.raw = raw
+        elif device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
             self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
         elif device.type == "cpu":
             self.raw = host_tensor(nbytes, torch.uint8)

@@ -50,7 +50,6 @@ class Bucket:
         self.entries: list[Entry] = []
         self.members = 0  # as a bit mask
         self.store: Store | None = None
-        self.prepared: Any = None  # the last update's arguments, for as long as they can serve the next
 
     @property
     def site(self) -> str:
@@ -81,7 +80,8 @@ class Bucket:
 
     def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Place]) -> None:
         """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
-        self.store = self.prepared = None
+        self.store = None
+        self.chunk.master.derived.pop(self, None)
         for entry in self.entries:
             state = states.get(entry, {})
             entry.keys = tuple(state)

@@ -217,6 +217,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._inner._opt_called = True  # type: ignore[attr-defined]  # what a scheduler that holds it looks at
         with _torch.plumbing(), _torch.profiled("ignite_zero::step"):
+            for owner in self._owners:  # before the ranks meet, so that none has a mapping of what another updates
+                owner.gatherer.release_all(owner)
             watched = meet_for_step(self._owners, state.number, self.param_groups, self._watched)
             self._forget_consolidated()
             limit = self.config.max_grad_norm

@@ -79,8 +79,9 @@ def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
     assert gradients.store is not None
     with chunk.master.visit(site, write=True) as master, gradients.store.visit(site) as gradient:
         key = (gradients.reduced, gradients.store, bucket.store, inner.switches(optimizer))
-        if bucket.prepared and bucket.prepared[0] == key:
-            inner.run(optimizer, *bucket.prepared[1:])
+        prepared = chunk.master.derived.pop(bucket, None)  # the last update's arguments, which may serve this one
+        if prepared and prepared[0] == key:
+            inner.run(optimizer, *prepared[1:])
         else:
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
             with bucket.states(entries, site) as states:
@@ -91,7 +92,9 @@ def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
                     piece.grad = gradient[member.low : member.high]
                     work.append((entry, piece, state))
                 arguments = _run(optimizer, work)
-            bucket.prepared = (key, *arguments) if work and bucket.store is key[2] and _stays_put(chunk) else None
+            prepared = (key, *arguments) if work and bucket.store is key[2] and _stays_put(chunk) else None
+        if prepared:
+            chunk.master.derived[bucket] = prepared
         chunk.publish(master, site)
 
 

@@ -50,7 +50,7 @@ class Segment:
     """``slot_bytes`` twice over for each of ``members``, which are ranks of the team."""
 
     def __init__(self, memory: mmap.mmap, members: list[int], rank: int, pids: list[int], slot_bytes: int) -> None:
-        self.memory, self.members, self.slot_bytes, self._pids = memory, members, slot_bytes, pids
+        self.memory, self.members, self.slot_bytes, self.pids = memory, members, slot_bytes, pids
         self.index, size = members.index(rank), len(members)
         self.turn = 0
         self.peers = [peer for peer in range(size) if peer != self.index]
@@ -116,7 +116,7 @@ class Segment:
 
     def read_directly(self, peer: int, address: int, target: int, nbytes: int) -> bool:
         """Copy from a peer's own memory, as MPI does within a host. Many systems do not allow it."""
-        span, pid = ctypes.c_size_t * 2, self._pids[peer]
+        span, pid = ctypes.c_size_t * 2, self.pids[peer]
         while nbytes:
             one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
             count = _libc.process_vm_readv(pid, span(target, nbytes), one, span(address, nbytes), one, none)
@@ -131,7 +131,7 @@ class Segment:
         addresses = self.exchange(struct.pack("Q", ctypes.addressof(mine)), timeout)
         allowed = hasattr(_libc, "process_vm_readv") and all(
             self.read_directly(peer, *struct.unpack("Q", address), ctypes.addressof(theirs), 8)  # type: ignore[call-arg]
-            and theirs.value == self._pids[peer]
+            and theirs.value == self.pids[peer]
             for peer, address in zip(self.peers, addresses)
         )
         return all(each == b"\1" for each in self.exchange(bytes([allowed]), timeout)) and allowed
@@ -147,6 +147,6 @@ class Segment:
     def _check_peers(self, out_of_time: bool) -> None:
         turns = [struct.unpack_from("q", self.memory, (1 + peer) * _LINE)[0] for peer in self.peers]
         late = [peer for peer, turn in zip(self.peers, turns) if turn < self.turn]
-        dead = [peer for peer in late if not _alive(self._pids[peer])]
+        dead = [peer for peer in late if not _alive(self.pids[peer])]
         if dead or (late and (out_of_time or self.memory[0])):
             raise Absent((self.members[peer] for peer in dead or late), certain=bool(dead))

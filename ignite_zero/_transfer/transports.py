@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import struct
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._transfer.link import Absent, Message
+from ignite_zero._transfer.region import Region, can_open_more
 from ignite_zero._transfer.segment import Segment
 from ignite_zero._transfer.streams import Transfer
 from ignite_zero._transfer.team import Team
@@ -60,6 +62,11 @@ class Transport(abc.ABC):
         self.team, self.members, self.timeout = team, members, timeout
         self.index, self.size = members.index(team.rank), len(members)
         self.peers = [(self.index + step) % self.size for step in range(1, self.size)]
+
+    @property
+    def on_host(self) -> SharedMemory | None:
+        """What carries the gathers, if that is shared memory."""
+        return None
 
     @abc.abstractmethod
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
@@ -176,6 +183,30 @@ class SharedMemory(Transport):
         with team.waiting_for("set-up", timeout) as patience:
             self.direct = segment.allows_direct_reads(patience)
 
+    @property
+    def on_host(self) -> SharedMemory:
+        return self
+
+    def poll(self, job: Job, word: int) -> list[int]:
+        """Every member's word, in their order."""
+        with self.team.waiting_for(job.label, self.timeout) as patience:
+            words = self._meet(job, patience, word)
+        return [*words[: self.index], word, *words[self.index :]]
+
+    def open_region(self, shard_bytes: int, job: Job) -> Region | None:
+        """All members get a region, or none does."""
+
+        def attempt(path: str | None) -> Region | None:
+            with contextlib.suppress(OSError):
+                return Region(path, shard_bytes, self.index, self.size) if can_open_more() else None
+            return None
+
+        region = attempt(None) if self.index == 0 else None
+        offer = self.poll(job, region.file + 1 if region else 0)[0]
+        if offer and self.index:
+            region = attempt(f"/proc/{self._segment.pids[0]}/fd/{offer - 1}")
+        return region if all(self.poll(job, region is not None)) else None
+
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         return self._gather_directly(shard, full, job) if self.direct else self._gather_in_turns(shard, full, job)
 
@@ -234,16 +265,16 @@ class SharedMemory(Transport):
             ]
         return self._slots[dtype][segment.turn % 2]
 
-    def _meet(self, job: Job, patience: float, address: int = 0) -> list[int]:
-        """A barrier that returns the peers' addresses."""
-        others = [_HEADER.unpack(each) for each in self._segment.exchange(_HEADER.pack(job.tag, address), patience)]
+    def _meet(self, job: Job, patience: float, word: int = 0) -> list[int]:
+        """A barrier that returns the peers' words."""
+        others = [_HEADER.unpack(each) for each in self._segment.exchange(_HEADER.pack(job.tag, word), patience)]
         if any(tag != job.tag for tag, _ in others):
             self.team.fail(
                 f"This rank is at {job.label} while another is at a different transfer. lockstep=True promises that "
                 "all ranks run the same layers. Leave it off for this model."
             )
             raise RuntimeError(self.team.failure)
-        return [address for _, address in others]
+        return [theirs for _, theirs in others]
 
 
 class Replicated(Transport):
@@ -252,6 +283,10 @@ class Replicated(Transport):
     def __init__(self, within: Transport, across: Transport) -> None:
         super().__init__(within.team, within.members, within.timeout)
         self._within, self._across, self.overlaps = within, across, within.overlaps
+
+    @property
+    def on_host(self) -> SharedMemory | None:
+        return self._within.on_host
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         return self._within.gather(shard, full, job)

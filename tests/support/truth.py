@@ -11,16 +11,20 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
+from ignite_zero._memory import mapped
 from ignite_zero._transfer import segment, transports
 
 # Small models hide faults, because everything stays cached. With these, little does.
 TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 300, "max_live_parameters": 900}
 STAGES = {1: {"stage": 1, "chunk_size": 300}, 2: {"stage": 2, "chunk_size": 300}, 3: TIGHT}
-TRANSPORTS = ("shared", "sockets", "collectives", "staged")
+TRANSPORTS = ("shared", "sockets", "mapped", "collectives", "staged")
 
 
-def on_ranks(*sizes, stages=(1, 2, 3)):
-    """Make a function of the settings into a test, at each stage and on each number of ranks."""
+def on_ranks(*sizes, stages=(1, 2, 3), map_too=False):
+    """Make a function of the settings into a test, at each stage and on each number of ranks.
+
+    With ``map_too``, stage 3 runs once more with its small chunks mapped, as large ones are.
+    """
 
     def decorate(function):
         function.__qualname__ = function.__name__ = f"_{function.__name__}"  # so that the ranks can import it
@@ -30,10 +34,17 @@ def on_ranks(*sizes, stages=(1, 2, 3)):
         @pytest.mark.parametrize("size", sizes)
         def test(ranks, size, stage):
             ranks(size).run(function, STAGES[stage])
+            if stage == 3 and size > 1 and map_too:
+                ranks(size).run(_with_mapping, function)
 
         return test
 
     return decorate
+
+
+def _with_mapping(function):
+    with mock.patch.multiple(mapped, _SMALLEST_BYTES=0, _PAUSE=1):
+        function(TIGHT)
 
 
 def rank():
@@ -88,8 +99,9 @@ def using(transport):
     with (
         mock.patch.object(transports, "needs_collectives", lambda *_: transport == "collectives"),
         forbidden if transport == "staged" else contextlib.nullcontext(),
+        mock.patch.object(mapped, "_SMALLEST_BYTES", 0) if transport == "mapped" else contextlib.nullcontext(),
     ):
-        yield {"shared_memory": transport in ("shared", "staged")}
+        yield {"shared_memory": transport in ("shared", "mapped", "staged")}
 
 
 class Pair:
