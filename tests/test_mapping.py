@@ -57,7 +57,7 @@ def train_steadily(**settings):
         assert copies(lambda: pair.both(lambda _, optimizer: optimizer.step())) == 0
         assert open_files() == files
         pair.train(1).check()
-        del pair
+        pair = None
         assert not open_files()
         assert NAME not in Path("/proc/self/maps").read_text()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -51,9 +52,11 @@ class MappedStore(Store):
             self._make_writable()
         return super().open(tier, read, write)
 
-    def edit(self, start: int, stop: int, read: bool = True) -> contextlib.AbstractContextManager[Tensor]:
+    @contextlib.contextmanager
+    def edit(self, start: int, stop: int, read: bool = True) -> Iterator[Tensor]:
         self._make_writable()
-        return super().edit(start, stop, read)
+        with super().edit(start, stop, read) as elements:
+            yield elements
 
     def free(self) -> None:
         super().free()

@@ -12,6 +12,7 @@ import mmap
 import os
 import sys
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ class Region:
             raise OSError(ctypes.get_errno(), f"Weights could not be mapped: {os.strerror(ctypes.get_errno())}")
 
 
-def _count_drop(counter: Tensor, process: int) -> None:
+def _count_drop(counter: Any, process: int) -> None:
     if os.getpid() == process:  # a forked DataLoader worker drops only its own
         counter[0] += 1
 
