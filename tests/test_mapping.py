@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._transfer.transports import SharedMemory
+from ignite_zero._transfer.shared_memory import SharedMemory
 from tests.support.truth import Net, Pair, batch, collector_off, rank
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")

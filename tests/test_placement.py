@@ -16,8 +16,10 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._memory import policy
-from ignite_zero._transfer import streams, transports
+from ignite_zero._transfer import streams
+from ignite_zero._transfer.contribution import Contribution
 from ignite_zero._transfer.team import Team
+from ignite_zero._transfer.transport import Collectives, Job
 from tests.support import simulated
 from tests.support.truth import (
     STAGES,
@@ -350,13 +352,13 @@ def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
 
 def nccl_collectives():
     """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
-    transport = transports.Collectives(Team.of(), [0], None, dist.new_group([0]))
+    transport = Collectives(Team.of(), [0], None, dist.new_group([0]))
     values, full = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
-    job = transports.Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
+    job = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
     transport.gather(values, full, job).wait()
     transport.gather(full, full, job).wait()
     assert torch.equal(full, values)
-    transport.reduce(transports.fill_from(2 * values), full, job).wait()
+    transport.reduce(Contribution.of(2 * values), full, job).wait()
     assert torch.equal(full, 2 * values)
 
 

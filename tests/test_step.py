@@ -288,6 +288,7 @@ class Odd(nn.Module):
 
 @on_ranks(1, 3)
 def test_odd_parameters(settings):
+    Pair(Odd, shared_memory=False, **settings).train().check()
     pair = Pair(Odd, **settings).train().check()
     assert pair.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
     pair.optimizer.load_state_dict(copy.deepcopy(pair.plain_optimizer.state_dict()))

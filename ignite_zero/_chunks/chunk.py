@@ -29,6 +29,7 @@ from ignite_zero._memory.mapped import MappedStore
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._transfer.ballot import digest
+from ignite_zero._transfer.shared_memory import SharedMemory
 from ignite_zero._transfer.streams import Transfer
 
 if TYPE_CHECKING:
@@ -74,8 +75,8 @@ class Chunk:
             self.flat = self.buffer.view(dtype, transport.size * self.length)
             within = (self.buffer, transport.index * self.length)
             self.weights = Store(account, "weights", self.length, dtype, None, within=within)
-        elif transport.on_host and mapped.pays(config, self.full_bytes):
-            self.weights = MappedStore(account, self.length, dtype, transport.on_host)
+        elif isinstance(transport.within, SharedMemory) and mapped.pays(config, self.full_bytes):
+            self.weights = MappedStore(account, self.length, dtype, transport.within)
         else:
             self.weights = Store(account, "weights", self.length, dtype, config.offload_params, chunk=index)
         self.master = self.weights

@@ -6,8 +6,8 @@ with zeros from ranks that have nothing, and the shard keeps adding up until the
 
 from __future__ import annotations
 
-import bisect
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,19 +15,18 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._chunks.layout import ALIGNMENT
 from ignite_zero._chunks.member import Member
 from ignite_zero._chunks.parts import Part
 from ignite_zero._memory.account import Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, HOST
+from ignite_zero._transfer.contribution import Contribution
 from ignite_zero._transfer.streams import Transfer
-from ignite_zero._transfer.transports import fill_from
 
 if TYPE_CHECKING:
     from ignite_zero._chunks.owner import Owner
 
-_FEW = 6
+_LARGE = 1 << 18  # elements, from which a message of their own costs less than a copy
 
 
 class Gradients:
@@ -43,6 +42,7 @@ class Gradients:
         self.deferred = 0  # members with one that no_sync has held back
         self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
+        self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
         self._scale = 1.0  # of the loss that they come from
         self._sums: Buffer | None = None
@@ -94,25 +94,13 @@ class Gradients:
         self.deferred, self.arrived = self.unreduced, 0
         return True
 
-    def _fill(self, target: Tensor, start: int, plus: Tensor | None = None) -> None:
+    def _contribution(self, given: bool) -> Contribution:
         """This rank's share of the mean, with the loss scale taken out."""
-        ranks, stop = self.owner.team.size, start + target.numel()
-        factor = 1 / (ranks * self._scale)
-        runs: list[Tensor | int] = []  # values, and counts of zeros between them
-        done = start
-        for index in range(
-            max(bisect.bisect_right(self.offsets, start) - 1, 0), bisect.bisect_left(self.offsets, stop)
-        ):
-            flat, offset, numel = self._pending.get(index), self.offsets[index], self.members[index].numel
-            first, last = max(offset, start), min(offset + numel, stop)
-            if flat is not None and first < last:
-                if first > done:
-                    runs.append(first - done)
-                runs.append(flat if last - first == numel else flat[first - offset : last - offset])
-                done = last
-        _write(runs + [stop - done] * (done < stop), factor, target, plus)
-        if self._sums is not None:
-            target.add_(self._sums.view(self._wire, stop)[start:], alpha=1 / ranks)
+        zeros = Contribution(self.offsets, {}, self._large, weight=1 / self.owner.team.size)
+        if not given:
+            return zeros
+        sums = None if self._sums is None else self._sums.view(self._wire, self.owner.transport.size * self.length)
+        return dataclasses.replace(zeros, tensors=self._pending, scale=self._scale, earlier=sums)
 
     # The reduce
 
@@ -123,9 +111,8 @@ class Gradients:
         overwrite = not self.reduced and self._wire == self.dtype
         lease = None if overwrite else owner.account.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
         out = store.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
-        fill = self._fill if contribute else fill_from(None)
         with _torch.profiled("ignite_zero::reduce"):
-            transfer = owner.transport.reduce(fill, out, owner.job("reduce", self))
+            transfer = owner.transport.reduce(self._contribution(contribute), out, owner.job("reduce", self))
         owner.account.moved["reduced"] += (owner.transport.size - 1) * out.nbytes
         if contribute:
             self._drop_contributions()
@@ -197,25 +184,6 @@ class Gradients:
     def part(self, index: int) -> Part:
         member, store = self.members[index], self._allocated()
         return member.part(self.dtype, lambda: store.read(member.low, member.high), self.owner.primary)
-
-
-def _write(runs: list[Tensor | int], factor: float, target: Tensor, plus: Tensor | None) -> None:
-    """Large tensors take one pass. For many small ones, a second pass costs less than a call for each."""
-
-    def scale(values: Tensor, place: Tensor, other: Tensor | None) -> None:
-        torch.mul(values, factor, out=place) if other is None else torch.add(other, values, alpha=factor, out=place)
-
-    if len(runs) > _FEW and all(run < ALIGNMENT if isinstance(run, int) else run.dtype == target.dtype for run in runs):
-        zeros = target.new_zeros(ALIGNMENT)
-        scale(torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target), target, plus)
-        return
-    sizes = [run if isinstance(run, int) else run.numel() for run in runs]
-    others = [None] * len(runs) if plus is None else plus.split_with_sizes(sizes)
-    for run, place, other in zip(runs, target.split_with_sizes(sizes), others):
-        if isinstance(run, int):
-            place.zero_() if other is None else place.copy_(other)
-        else:
-            scale(run if run.dtype == target.dtype else place.copy_(run), place, other)
 
 
 def _land(

@@ -25,7 +25,7 @@ from ignite_zero._memory.account import Account
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._transfer.ballot import Ballot, Phase, digest
 from ignite_zero._transfer.team import Team
-from ignite_zero._transfer.transports import Job, Transport
+from ignite_zero._transfer.transport import Job, Transport
 
 WEIGHTS_DIFFER = (
     "was edited on some ranks only, or in different ways. Make the same edit on every rank, or make it on rank 0 "

@@ -15,7 +15,8 @@ from ignite_zero._memory.account import Account, Buffer
 from ignite_zero._memory.store import Store
 from ignite_zero._memory.tiers import DEVICE, Block, host_tensor
 from ignite_zero._transfer.region import Region, blank, can_open_more
-from ignite_zero._transfer.transports import Job, SharedMemory
+from ignite_zero._transfer.shared_memory import SharedMemory
+from ignite_zero._transfer.transport import Job
 
 _SMALLEST_BYTES = 2 << 20  # of a chunk; a smaller one is copied as quickly
 _PAUSE = 32  # gathers before a shard that had to leave its region joins another, which costs several copies

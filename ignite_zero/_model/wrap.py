@@ -26,8 +26,8 @@ from ignite_zero._model import calls, checks, hooks
 from ignite_zero._model.parameters import Managed, Whole, bind, unbind
 from ignite_zero._model.slots import Slot, slot_of
 from ignite_zero._model.state import check_equal, check_room, part_bytes
+from ignite_zero._transfer.connect import connect
 from ignite_zero._transfer.team import Team
-from ignite_zero._transfer.transports import connect
 
 M = TypeVar("M", bound=nn.Module)
 _SET_UP = "sharding the model"

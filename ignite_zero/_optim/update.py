@@ -18,7 +18,7 @@ from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._optim import inner
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.inner import Kind
-from ignite_zero._transfer.transports import fill_from
+from ignite_zero._transfer.contribution import Contribution
 
 
 def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucket]) -> None:
@@ -158,7 +158,7 @@ def _spread(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> No
     mine = lease.view(full.dtype, chunk.length)
     job = owner.job("return of the update", chunk)
     with owner.account.waiting():
-        owner.transport.reduce(fill_from(full), mine, job).wait()
+        owner.transport.reduce(Contribution.of(full), mine, job).wait()
     owner.account.moved["reduced"] += full.nbytes - mine.nbytes
     with chunk.master.visit(DEVICE, write=True) as master:
         for entry in entries:

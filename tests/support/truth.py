@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
+from ignite_zero._chunks import gradients
 from ignite_zero._memory import mapped
-from ignite_zero._transfer import segment, transports
+from ignite_zero._transfer import connect, segment
 
 # Small models hide faults, because everything stays cached. With these, little does.
 TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 300, "max_live_parameters": 900}
@@ -97,7 +98,8 @@ def using(transport):
     """The settings that choose a transport. NCCL's collectives are forced on gloo, so that CI covers them."""
     forbidden = mock.patch.object(segment.Segment, "read_directly", lambda *_: False)
     with (
-        mock.patch.object(transports, "needs_collectives", lambda *_: transport == "collectives"),
+        mock.patch.object(connect, "needs_collectives", lambda *_: transport == "collectives"),
+        mock.patch.object(gradients, "_LARGE", 100),  # so that small models have tensors of both kinds
         forbidden if transport == "staged" else contextlib.nullcontext(),
         mock.patch.object(mapped, "_SMALLEST_BYTES", 0) if transport == "mapped" else contextlib.nullcontext(),
     ):
