@@ -34,7 +34,7 @@ def test_step(run):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gpu(run, device):
     sizes = "--width 64 --depth 1 --tokens 8 --steps 1 --largest-width 64 --largest-depths 2 1 --largest-tokens 8"
-    [rows] = run(f"gpu.py --device {device} --systems plain fsdp2-offload ours {sizes}")
+    rows = run(f"gpu.py --device {device} --systems plain fsdp2-offload ours {sizes}")
     assert [row["system"] for row in rows] == ["plain", "fsdp2-offload", "ours", "largest"]
     assert all(row["tokens_per_second"] > 0 for row in rows), rows
     assert [row["loss"] for row in rows[:3]] == pytest.approx([rows[0]["loss"]] * 3, abs=0.05)

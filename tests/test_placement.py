@@ -171,10 +171,10 @@ def test_auto_uploads_less_on_two_ranks(on_device):
 
 
 def no_host_waits(device):
-    for settings in STAGES.values():
+    for settings in (*STAGES.values(), STAGES[3] | AUTO):
         model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
         inputs = batch(0, 0).to(device)
-        for _ in range(3):
+        for _ in range(4):
             before = simulated.counters()
             take_step(model, optimizer, 0, lambda model, *_: model(inputs).mean())  # noqa: B023
         assert simulated.counters()["synchronizations"] == before["synchronizations"]
@@ -183,6 +183,30 @@ def no_host_waits(device):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_step_never_waits_for_the_device(ranks, size):
     ranks(size, simulated.BACKEND, simulated.install).run(without_races, no_host_waits)
+
+
+def update_during_backward():
+    """Were the last download the first to be waited for, the host would stand idle all through backward."""
+    model, optimizer = wrapped(stack, device="sim", offload_optimizer="cpu", **LAYERED)
+    take_step(model, optimizer, 0)
+    copy, wait, downloads, waited = streams.Copier.copy, streams._Copy.wait, [], []
+
+    def note_copy(copier, target, *args):
+        transfer = copy(copier, target, *args)
+        downloads.extend([transfer] * target.is_cpu)
+        return transfer
+
+    def note_wait(transfer, on_host=False):
+        waited.extend([transfer] * (on_host and transfer in downloads))
+        wait(transfer, on_host)
+
+    with mock.patch.object(streams.Copier, "copy", note_copy), mock.patch.object(streams._Copy, "wait", note_wait):
+        take_step(model, optimizer, 1)
+    assert waited[:DEPTH:2] == [each for each in downloads if each in waited[:DEPTH:2]] and waited[0] is downloads[0]
+
+
+def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive(ranks):
+    ranks(1, simulated.BACKEND, simulated.install).run(update_during_backward)
 
 
 def forget_to_wait(on_host):

@@ -6,6 +6,9 @@ Every system computes in bf16 over fp32 weights with AdamW, in a process of its 
 parameters and suits an 80 GB card; lower --depth and --tokens for a smaller one. The search for the largest model goes
 down a list of depths with automatic placement over device and host, and stops at the first that trains. The whole
 run ends within --minutes. With --device cpu it only shows that the command works.
+
+ours-offload and fsdp2-offload keep all state on the host. ours-auto offloads only what does not fit, which by default
+is nothing, so it is compared with plain.
 """
 
 import argparse
@@ -75,7 +78,7 @@ def compare(system, options):
 
 
 def stretch(depth, options):
-    with zero.Init(precision="bf16", device=options.device, **OURS["ours-auto"]):
+    with zero.Init(precision="bf16", device=options.device, **OURS["ours-auto"]), options.device:
         model = workload.Transformer(options.largest_width, depth)
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
     return time_steps(model, optimizer, options.device, options.largest_tokens, 2, 1)
@@ -109,7 +112,7 @@ def measure(options):
     for depth in sorted(options.largest_depths, reverse=True):
         parameters = workload.count_parameters(options.largest_width, depth)
         if STATE_BYTES * parameters < 0.9 * memory and time.monotonic() < deadline:
-            row = attempt(stretch, depth, options, deadline)
+            row = attempt(stretch, depth, options, deadline - (deadline - time.monotonic()) / 3)  # Smaller ones follow.
             yield {"system": "largest", "parameters": parameters} | row
             if "failure" not in row:
                 return
@@ -120,7 +123,7 @@ def show(row, speeds):
     if "failure" in row:
         return f"{line}  {row['failure']}"
     speed = speeds[row["system"]] = row["tokens_per_second"]
-    peer = "fsdp2-offload" if row["system"] in ("ours-offload", "ours-auto") else "plain"
+    peer = "fsdp2-offload" if row["system"] == "ours-offload" else "plain"
     ratio = f"{speed / speeds[peer]:.2f} x {peer}" if peer in speeds and row["system"] != "largest" else ""
     device = "-" if row["device_peak"] is None else f"{row['device_peak'] / 2**30:.2f}"
     return f"{line}{speed:10,.0f}{device:>12}{row['host_peak'] / 2**30:10.2f}{row['loss']:8.3f}  {ratio}"
@@ -137,15 +140,16 @@ def main():
     parser.add_argument("--largest-width", type=int, default=4096, help="a layer of 4096 has 0.2B parameters")
     parser.add_argument("--largest-depths", type=int, nargs="*", default=[70, 50, 40, 30, 20, 15, 10, 5, 2])
     parser.add_argument("--largest-tokens", type=int, default=512)
-    parser.add_argument("--minutes", type=float, default=9.5)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--minutes", type=float, default=9)
+    parser.add_argument("--json", action="store_true", help="one object a line")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device; --device cpu with a small --width and --depth tries the command")
     options.device = torch.device("cuda:0" if options.device == "cuda" else "cpu")
 
     if options.json:
-        print(json.dumps(list(measure(options))))
+        for row in measure(options):
+            print(json.dumps(row), flush=True)
         return
     print(torch.cuda.get_device_name() if options.device.type == "cuda" else "CPU", "with torch", torch.__version__)
     print(f"{'':14} parameters  tokens/s  device GiB  host GiB    loss")

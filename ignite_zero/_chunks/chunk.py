@@ -90,6 +90,11 @@ class Chunk:
         return self.owner.transport.size * self.length * self.dtype.itemsize
 
     @property
+    def persistent(self) -> bool:
+        """Such a chunk has parameters from all over the model, so its gradients are the last to be complete."""
+        return self.resident and self.owner.config.stage == 3
+
+    @property
     def state(self) -> State:
         if self.buffer is None:
             return State.RELEASED

@@ -126,11 +126,10 @@ class Reducer:
         waiting = []
         for index in self._waiting:
             chunk = owner.chunks[index]
-            if not (chunk.resident and owner.config.stage == 3):
+            if not chunk.persistent:
                 waiting.append(index)
             elif owner.device.type == "cpu":
-                # Persistent parameters are spread over all blocks, so their chunk waits until the end. Their small
-                # gradients would sit in the holes that large ones leave in the heap, and keep those from being reused.
+                # Its small gradients would sit in the holes that large ones leave in the heap, and prevent their reuse.
                 chunk.gradients.fold()
         for index in waiting[: max(len(waiting) + 1 - _MOST_WAITING, 0)]:
             self._ask(owner, index)
@@ -177,12 +176,12 @@ class Reducer:
         chunks = [chunk for chunk in owner.all_chunks() if chunk.gradients.reduced]
         wide = any(chunk.master.dtype in (torch.float64, torch.complex128) for chunk in chunks)
         dtype, columns = torch.float64 if wide else torch.float32, []
-        for chunk in chunks:
+        for chunk in reversed(chunks):  # as they arrive on the host, if they are offloaded
             with chunk.gradients.pieces(-1) as pieces:
                 columns.append(_norms(pieces, len(chunk.members), order, dtype, owner.device))
         norms: Any = ()
         if chunks:
-            mine = torch.cat(columns)
+            mine = torch.cat([column.to(owner.device) for column in reversed(columns)])
             rows = mine.new_empty(owner.transport.size, len(mine))
             owner.transport.gather(mine, rows.view(-1), owner.job("norm", chunks[0])).wait()
             norms = torch.linalg.vector_norm(rows, order, dim=0).split([len(chunk.members) for chunk in chunks])
@@ -241,4 +240,4 @@ def _norms(pieces: dict[int, Tensor], count: int, order: float, dtype: torch.dty
     tensors = list(pieces.values())
     found = dict(zip(pieces, _torch.foreach_norm(tensors, order, dtype=None if tensors[0].is_complex() else dtype)))
     zero = torch.zeros((), dtype=dtype, device=tensors[0].device)
-    return torch.stack([found.get(index, zero) for index in range(count)]).to(device, dtype)
+    return torch.stack([found.get(index, zero) for index in range(count)]).to(dtype)

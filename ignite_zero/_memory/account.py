@@ -29,7 +29,8 @@ from ignite_zero._transfer.streams import Copier
 _accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()  # budgets are per rank
 _serial = itertools.count()
 _HOST_MARGIN = 0.1
-# Cached buffers that may still be draining before a new use waits for one: so many of a size, and so much in all.
+# Cached buffers that may still be draining before a new use waits for one: so many of a size, and in host memory so
+# much in all. On a device that wait would hold up the compute.
 _IN_FLIGHT, _BYTES_IN_FLIGHT = 3, 128 << 20
 
 
@@ -199,7 +200,7 @@ class Account:
         sharers = self._sharers()
         for account, each in itertools.product(sharers, tiers):
             if account.idle[each]:
-                account._take(account.idle[each][0])
+                account._take(min(account.idle[each], key=lambda block: block.busy))
                 return True
         for each in tiers:
             tenants = (tenant for account in sharers for tenant in list(account._tenants.values()))
@@ -219,7 +220,8 @@ class Account:
             if not fitting:
                 break
             block = min(fitting, key=lambda block: (block.busy, block.nbytes))
-            few = len(fitting) < _IN_FLIGHT and sum(each.nbytes for each in idle if each.busy) < _BYTES_IN_FLIGHT
+            draining = sum(each.nbytes for each in idle if each.busy) if tier == HOST or self.in_host_memory else 0
+            few = len(fitting) < _IN_FLIGHT and draining < _BYTES_IN_FLIGHT
             if block.busy and few and self.used(tier) + nbytes <= self._target(tier):
                 return None
             with self.waiting():

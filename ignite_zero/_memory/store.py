@@ -245,15 +245,16 @@ class Store:
         if tier != HOST:
             self._bring(HOST, read)  # the way between device and disk leads through the host
         source = HOST if tier != HOST else DEVICE if DEVICE in self._valid else DISK
-        if source != DISK:
-            self.buffers[source].wait(to_write=False)
-        if tier != DISK:
-            self.buffers[tier].wait(to_write=True)
         if DISK in (source, tier):
             assert self._extent is not None
+            self.buffers[HOST].wait(to_write=tier == HOST)
             transfer = (self._extent.write if tier == DISK else self._extent.read)(self._view(HOST))
         else:
-            transfer = self.account.copier.copy(self._view(tier), self._view(source))
+            start, end = self.buffers[source].block, self.buffers[tier].block
+            with self.account.waiting():
+                after = (*start.filling, *end.filling, *end.draining)
+                transfer = self.account.copier.copy(self._view(tier), self._view(source), after)
+            end.filling, end.draining = [], []  # whoever waits for this copy has waited for those
         if source != DISK:
             self.buffers[source].block.read_by(transfer)
         if tier != DISK:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._chunks.owner import Owner
+from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._optim.bucket import Bucket
 
 
@@ -29,26 +30,30 @@ def clip(buckets: Sequence[Bucket], norm: Tensor, max_norm: float) -> None:
     with _torch.plumbing():
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         factors = {factor.device: factor}
-        offloaded = any(bucket.chunk.owner.config.offload_optimizer for bucket in buckets)
-        if (factor.is_cpu or offloaded) and not factor.is_meta and factor.item() == 1:
-            return  # a pass over the gradients is saved, where looking costs no wait of its own
+        if factor.is_cpu and factor.item() == 1:
+            return
+        stores = filter(None, (bucket.chunk.gradients.store for bucket in buckets))
+        # A pass over the gradients is saved where looking costs no wait of its own, which need not be on all ranks.
+        needless = any(store.home != DEVICE for store in stores) and not factor.is_meta and factor.item() == 1
 
         def scale(piece: Tensor) -> None:
             if piece.device not in factors:
                 factors[piece.device] = factor.to(piece.device)
             piece.mul_(factors[piece.device])
 
-        edit_gradients(buckets, hash(max_norm), scale)
+        edit_gradients(buckets, hash(max_norm), None if needless else scale)
 
 
-def edit_gradients(buckets: Sequence[Bucket], mark: int, edit: Callable[[Tensor], object]) -> None:
+def edit_gradients(buckets: Sequence[Bucket], mark: int, edit: Callable[[Tensor], object] | None) -> None:
+    """Without ``edit`` it is only counted, so that this rank agrees with those that carry it out."""
     for owner in dict.fromkeys(bucket.chunk.owner for bucket in buckets):
         owner.reducer.settle(owner)
         owner.reducer.changed()
     for bucket in buckets:
         gradients = bucket.chunk.gradients
-        with gradients.pieces(bucket.members, write=True) as pieces:
-            for piece in pieces.values():
-                edit(piece)
+        if edit:
+            with gradients.pieces(bucket.members, write=True) as pieces:
+                for piece in pieces.values():
+                    edit(piece)
         if gradients.reduced & bucket.members:
             gradients.note_edit(-1, mark)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,13 +24,13 @@ class Transfer:
 
 class _Copy(Transfer):
     def __init__(self, runtime: Any, device: torch.device, event: Any) -> None:
-        self._runtime, self._device, self._event = runtime, device, event
+        self._runtime, self._device, self.event = runtime, device, event
 
     def wait(self, on_host: bool = False) -> None:
         if on_host:
-            self._event.synchronize()
+            self.event.synchronize()
         else:
-            self._runtime.current_stream(self._device).wait_event(self._event)
+            self._runtime.current_stream(self._device).wait_event(self.event)
 
 
 class Copier:
@@ -40,13 +40,19 @@ class Copier:
         self._device = device
         self._streams: dict[bool, Any] = {}
 
-    def copy(self, target: Tensor, source: Tensor) -> Transfer:
-        """Starts after the compute that is queued so far. Both tensors must be left alone until it is waited for."""
+    def copy(self, target: Tensor, source: Tensor, after: Iterable[Transfer] = ()) -> Transfer:
+        """Starts after the compute that is queued so far. Both tensors must be left alone until it is waited for.
+
+        Args:
+            after: transfers to follow too. For the copies among them, neither the host nor the compute waits.
+        """
         runtime: Any = torch.get_device_module(self._device)
         upload = source.device.type == "cpu"
         if upload not in self._streams:
             self._streams[upload] = runtime.Stream(self._device) if self._device.type == "cuda" else runtime.Stream()
         stream, event = self._streams[upload], runtime.Event()
+        for earlier in after:
+            stream.wait_event(earlier.event) if isinstance(earlier, _Copy) else earlier.wait()
         stream.wait_stream(runtime.current_stream(self._device))
         with runtime.stream(stream):
             target.copy_(source, non_blocking=True)
