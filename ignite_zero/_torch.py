@@ -20,6 +20,7 @@ try:
     _TensorBase = torch._C.TensorBase
     _make_wrapper = Tensor._make_wrapper_subclass
     _swap_impl = torch._C._swap_tensor_impl
+    _is_zeros = Tensor._is_zerotensor
     _use_count = torch._C._storage_Use_Count
     _storage_id = torch._C._storage_address  # type: ignore[attr-defined]
     _forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
@@ -110,6 +111,17 @@ def storage_id(tensor: Tensor) -> int:
 def storage_users(tensor: Tensor) -> int:
     """Rises by one for each further tensor over the same storage."""
     return _use_count(tensor.untyped_storage()._cdata)
+
+
+def is_sole_user(tensor: Tensor) -> bool:
+    """Whether no other tensor is over its storage. The storage's Python object counts as one user."""
+    return storage_users(tensor) <= 2
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its memory can be read as it is. Autograd's zeros have none, and a conjugate is only marked as one."""
+    lazy = tensor.is_conj() or tensor.is_neg() or _is_zeros(tensor)
+    return type(tensor) is Tensor and tensor.is_contiguous() and not lazy
 
 
 def version(tensor: Tensor) -> int:

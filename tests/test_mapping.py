@@ -15,7 +15,7 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._transfer.shared_memory import SharedMemory
-from tests.support.truth import Net, Pair, batch, collector_off, rank
+from tests.support.truth import Net, Pair, batch, collector_off, rank, seeded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
 WIDTH = 1100  # a layer is 4.6 MiB: two huge pages and a rest, with no shard starting at a page
@@ -38,6 +38,13 @@ def open_files():
             if NAME in os.readlink(path):
                 found.add(path.stat().st_ino)
     return found
+
+
+def mapping_of(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if start <= tensor.data_ptr() < stop:
+            return line
 
 
 def copies(action):
@@ -102,23 +109,66 @@ def test_an_edit_does_not_reach_a_rank_that_is_still_reading(ranks):
     ranks(2).run(edit_at_different_times)
 
 
-def keep_a_view():
+def keep_a_view(forked):
+    """The chunk is cached as a mapping when ``gathered`` takes it."""
     pair = large().train(2)
-    with zero.gathered(pair.model.layers[2]):
-        view = pair.model.layers[2].weight.detach()[::2] if rank() else None
-    before = pair.plain.layers[2].weight.detach().clone()
-    if (child := os.fork()) == 0:  # as a DataLoader's worker, which drops what it has inherited
-        del view
-        os._exit(0)
-    os.waitpid(child, 0)
+    with torch.no_grad():
+        pair.model(batch(0, 0))
+    with zero.gathered(pair.model.layers[3]):
+        view = pair.model.layers[3].weight.detach()[::2] if rank() else None
+    assert not rank() or NAME in mapping_of(view)
+    before = view.clone() if rank() else None
+    reader, writer = os.pipe()
+    if child := forked and rank() and os.fork():
+        view = None
+    elif forked and rank():
+        os.read(reader, 1)
+        os._exit(0 if torch.equal(view, before) else 1)
     pair.train(2).check()
-    if rank():
-        torch.testing.assert_close(view, before[::2])
+    os.write(writer, b".")
+    assert os.waitpid(child, 0)[1] == 0 if child else not rank() or torch.equal(view, before)
+    for each in (reader, writer):
+        os.close(each)
     pair.optimizer.destroy()
 
 
-def test_a_view_that_one_rank_keeps_is_not_changed_by_the_others(ranks):
-    ranks(2).run(keep_a_view)
+@pytest.mark.parametrize("forked", [False, True])
+def test_a_view_that_one_rank_or_its_child_keeps_is_not_changed_by_later_steps(ranks, forked):
+    ranks(2).run(keep_a_view, forked)
+
+
+def write_under_gathered():
+    pair = large().train(2)
+    files, before = open_files(), zero.memory_stats(pair.model)["device"]["total"]["current"]
+    with zero.gathered(pair.model, write=True), torch.no_grad():
+        pair.both(lambda model, _: [each.mul_(0.5) for each in model.parameters()])
+    assert zero.memory_stats(pair.model)["device"]["total"]["current"] == before
+    assert copies(lambda: pair.train(1)) == 0 and open_files() == files
+    pair.check().optimizer.destroy()
+
+
+def test_writing_under_gathered_moves_no_shard_and_keeps_no_buffer(ranks):
+    ranks(2).run(write_under_gathered)
+
+
+def share_a_budget():
+    """A budget holds for all of a rank's models, and ranks need not have the same one."""
+    budget = 48 << 20
+    teacher = zero.shard(seeded(lambda: Net(depth=8, width=WIDTH)), chunk_size=WIDTH**2, max_live_parameters=10**8)
+    student = zero.shard(Net(), host_memory=budget if rank() else None)
+    for step in range(3):
+        with torch.no_grad():
+            torch.testing.assert_close(teacher(batch(step, 0)), seeded(lambda: Net(8, WIDTH))(batch(step, 0)))
+        with zero.join(teacher):  # its end empties the cache
+            pass
+    assert not rank() or zero.memory_stats(teacher)["device"]["total"]["peak"] <= budget
+    for model in (teacher, student):
+        zero.unshard(model, keep_weights=False)
+    large(host_memory="1GiB" if rank() else None).train(3).check().optimizer.destroy()
+
+
+def test_a_budget_on_one_rank_and_another_model_is_kept(ranks):
+    ranks(2).run(share_a_budget)
 
 
 def train_without_regions():

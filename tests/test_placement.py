@@ -202,7 +202,8 @@ def update_during_backward():
 
     with mock.patch.object(streams.Copier, "copy", note_copy), mock.patch.object(streams._Copy, "wait", note_wait):
         take_step(model, optimizer, 1)
-    assert waited[:DEPTH:2] == [each for each in downloads if each in waited[:DEPTH:2]] and waited[0] is downloads[0]
+    gradients = downloads[:DEPTH]  # the rest are weights, which go to the host for the update
+    assert [each for each in dict.fromkeys(waited) if each in gradients] == gradients
 
 
 def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive(ranks):

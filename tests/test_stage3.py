@@ -264,6 +264,43 @@ def test_weights_and_graphs_that_outlive_the_call(settings):
     pair.train(1, lambda model, *key: (model(batch(*key)), model.layers[3].side_loss)[1]).check()
 
 
+class IntoWorkspace(torch.autograd.Function):
+    """Every layer's backward writes its weight's gradient to the same memory."""
+
+    workspace = torch.empty(16, 16)
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, torch.mm(gradient.t(), x, out=IntoWorkspace.workspace)
+
+
+class OddGradients(nn.Linear):
+    sign = torch.sgn
+
+    def forward(self, x):
+        return IntoWorkspace.apply(x, self.weight).tanh() if self.bias is None else x @ self.sign(self.weight)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_gradients_that_are_not_the_librarys_to_keep(settings):
+    """That of ``sgn`` is a tensor of zeros with no memory."""
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 16), *(OddGradients(16, 16, bias=index == 4) for index in range(5)))
+
+    for transport in TRANSPORTS:
+        with using(transport) as choice:
+            pair = Pair(build, **settings, **choice)
+        pair.plain[-1].sign = torch.sign  # plain PyTorch cannot add to those zeros
+        pair.train().check()
+
+
 class Clamping(nn.Linear):
     def forward(self, x):
         self.weight.data.clamp_(-0.1, 0.1)

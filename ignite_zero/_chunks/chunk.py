@@ -82,7 +82,7 @@ class Chunk:
         self.master = self.weights
         if master_dtype != dtype:
             self.master = Store(account, "optimizer", self.length, master_dtype, master_placement(config, resident))
-        self.gradients = Gradients(owner, index, members, master_dtype, self.name)
+        self.gradients = Gradients(owner, index, members, master_dtype, self.name, resident)
         owner.add(self)
 
     @property
@@ -119,7 +119,9 @@ class Chunk:
             self.flat = self.weights.open(DEVICE)
             self.buffer, self._filled = self.weights.buffers[self.weights.near(DEVICE)], True
         else:
-            if isinstance(self.weights, MappedStore) and (buffer := self.weights.reserve_mapping()):
+            if self.exempt and horizon is None:  # gathered() may be written to, and is too much to keep in the cache
+                self.buffer = account.lease(DEVICE, "gathered", self.full_bytes, lasting=True)
+            elif isinstance(self.weights, MappedStore) and (buffer := self.weights.reserve_mapping()):
                 self.buffer = buffer
             elif horizon is None:
                 self.buffer = account.lease(DEVICE, "gathered", self.full_bytes)

@@ -32,7 +32,9 @@ _LARGE = 1 << 18  # elements, from which a message of their own costs less than 
 class Gradients:
     """Sets of members are bit masks."""
 
-    def __init__(self, owner: Owner, index: int, members: list[Member], dtype: torch.dtype, name: str) -> None:
+    def __init__(
+        self, owner: Owner, index: int, members: list[Member], dtype: torch.dtype, name: str, resident: bool
+    ) -> None:
         self.owner, self.index, self.members, self.dtype, self.name = owner, index, members, dtype, name
         self.length = members[0].shard_length
         self.store: Store | None = None  # made by the first reduce, so frozen chunks have none
@@ -43,6 +45,7 @@ class Gradients:
         self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
         self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
+        self._borrowed = not resident  # a leaf's gradient is its own, as autograd copies one that somebody holds
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
         self._scale = 1.0  # of the loss that they come from
         self._sums: Buffer | None = None
@@ -64,7 +67,7 @@ class Gradients:
     # Before the reduce
 
     def add(self, index: int, gradient: Tensor, scale: float) -> None:
-        flat = self.members[index].flatten(gradient)
+        flat = self.members[index].flatten(gradient).detach()  # also from its base, which would count as a user
         if self._pending:
             if scale != self._scale:  # left by a backward that failed
                 self._pending = {key: each * (scale / self._scale) for key, each in self._pending.items()}
@@ -100,7 +103,9 @@ class Gradients:
         if not given:
             return zeros
         sums = None if self._sums is None else self._sums.view(self._wire, self.owner.transport.size * self.length)
-        return dataclasses.replace(zeros, tensors=self._pending, scale=self._scale, earlier=sums)
+        return dataclasses.replace(
+            zeros, tensors=self._pending, scale=self._scale, earlier=sums, borrowed=self._borrowed
+        )
 
     # The reduce
 

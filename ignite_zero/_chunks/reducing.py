@@ -98,8 +98,6 @@ class Reducer:
         owner.backwards += 1
         self._unsettled = True
         self._norms.clear()
-        if gradient.requires_grad:
-            gradient = gradient.detach()
         gradients.add(index, gradient, _loss_scales[-1] if _loss_scales else 1.0)
         if self.deferring and owner.config.stage == 1 and owner.team.size > 1 and gradients.defer():
             return
@@ -113,7 +111,7 @@ class Reducer:
 
     def keep(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Take a gradient that is there before any backward. The next flush reduces it."""
-        chunk.gradients.add(index, gradient.detach(), 1.0)
+        chunk.gradients.add(index, gradient, 1.0)
         self._waiting[chunk.index] = -1
 
     def complete(self, other_than: int) -> int | None:

@@ -114,6 +114,11 @@ class Account:
     def _sharers(self) -> list[Account]:
         return [account for account in _accounts.values() if account.device == self.device]
 
+    @property
+    def budgeted(self) -> bool:
+        """Whether the user has set a budget for this rank, on any of its models."""
+        return any(any(account.given.values()) for account in self._sharers())
+
     def limit(self, tier: str) -> float:
         sharers = self._sharers()
         given = [account.given[tier] for account in sharers if account.given.get(tier)]

@@ -13,7 +13,7 @@ from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.account import Account, Buffer
 from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import DEVICE, Block, host_tensor
+from ignite_zero._memory.tiers import DEVICE, HOST, Block, host_tensor
 from ignite_zero._transfer.region import Region, blank, can_open_more
 from ignite_zero._transfer.shared_memory import SharedMemory
 from ignite_zero._transfer.transport import Job
@@ -23,8 +23,12 @@ _PAUSE = 32  # gathers before a shard that had to leave its region joins another
 
 
 def pays(config: ZeroConfig, chunk_bytes: int) -> bool:
-    """Not under a budget: a move takes room for a second shard, at a moment that the other ranks have a say in."""
-    return chunk_bytes >= _SMALLEST_BYTES and not (config.offload_params or config.device_memory or config.host_memory)
+    """The same on all ranks."""
+    return chunk_bytes >= _SMALLEST_BYTES and not config.offload_params
+
+
+class _Mapping(Buffer):
+    """A full buffer that is mere addresses until it is mapped or written to."""
 
 
 class _Word(enum.IntFlag):
@@ -65,27 +69,33 @@ class MappedStore(Store):
 
     def reserve_mapping(self) -> Buffer | None:
         """A full buffer for ``map``, unless the gather is sure to copy. It counts as memory, which an edit makes it."""
-        if self._pause or not (self._region or can_open_more()):
-            return None
-        return self._adopt(blank(self._transport.size * self.nbytes), "gathered")
+        nbytes, account = self._transport.size * self.nbytes, self.account
+        if self._willing() and (self._region or can_open_more()) and account.used(HOST) + nbytes <= account.limit(HOST):
+            return _Mapping(account, self._block(blank(nbytes)), "gathered", cached=False)
+        return None
 
     def map(self, target: Buffer | None, job: Job, in_call: bool) -> bool:
         """Called on all ranks at once, each with the buffer to fill or none. If it says no, the shards must be sent."""
-        willing = not (self._pause or self._pins or (target and target.cached))
+        willing = self._willing() and (target is None or isinstance(target, _Mapping))
         self._pause -= in_call and self._pause > 0
         word = _Word.WILLING * willing | _Word.INSIDE * bool(self._region) | _Word.TAKES * bool(target)
         words = self._transport.poll(job, word)
+        whole = all(each & _Word.INSIDE for each in words)
         if not all(each & _Word.WILLING for each in words):
-            if self._region and not self._pins:
+            if self._region and not (whole or self._pins):  # it would keep the others' old shards in memory
                 self._leave()
             return False
-        if not (all(each & _Word.INSIDE for each in words) or self._join(job)):
+        if not (whole or self._join(job)):
             return False
         assert self._region is not None
         self._region.taken += sum(bool(each & _Word.TAKES) for each in words)
         if target:
             self._region.map_over(target.block.raw)
         return True
+
+    def _willing(self) -> bool:
+        """Not under a budget: leaving takes room for a second shard, at a moment that the other ranks have a say in."""
+        return not (self._pause or self._pins or self.account.budgeted)
 
     def _join(self, job: Job) -> bool:
         self.account.drop_cache()  # the buffers that gathers have used so far
@@ -111,7 +121,7 @@ class MappedStore(Store):
         raw.copy_(self.buffers[DEVICE].block.raw)
         self.derived.clear()
         del self.buffers[DEVICE]
-        self.buffers[DEVICE] = self._adopt(raw, self.kind)
+        self.buffers[DEVICE] = Buffer(self.account, self._block(raw), self.kind, cached=False)
 
-    def _adopt(self, raw: Tensor, kind: str) -> Buffer:
-        return Buffer(self.account, Block(DEVICE, raw.nbytes, self.account.device, raw), kind, cached=False)
+    def _block(self, raw: Tensor) -> Block:
+        return Block(DEVICE, raw.nbytes, self.account.device, raw)

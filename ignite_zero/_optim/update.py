@@ -30,7 +30,8 @@ def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucke
     if kind is Kind.COUPLED and due:
         _update_whole(optimizer, due)
     # As the gradients arrive, so that the host updates offloaded chunks while the device is still in backward.
-    due = sorted(due[::-1], key=lambda bucket: bucket.chunk.persistent)
+    due.reverse()
+    due.sort(key=lambda bucket: bucket.chunk.persistent)
     for position, bucket in enumerate(due):
         for coming in due[position : position + 2]:
             for store in filter(None, (coming.chunk.master, coming.chunk.gradients.store, coming.store)):

@@ -66,7 +66,7 @@ class Region:
         """Turn a ``blank`` tensor into the whole chunk, until the last view of it is dropped."""
         self._overlay(target, 0, mmap.MAP_PRIVATE)
         _advise(target, _MADV_POPULATE_READ)
-        weakref.finalize(target.untyped_storage(), _count_drop, self._dropped[self._index :], os.getpid())
+        weakref.finalize(target.untyped_storage(), _count_drop, self._dropped[self._index :], _Forks.count)
 
     def _share(self, start: int, stop: int) -> Tensor:
         """Only the pages of that range are mapped, so that no other rank's count as this one's memory."""
@@ -94,8 +94,22 @@ class Region:
             raise OSError(ctypes.get_errno(), f"Weights could not be mapped: {os.strerror(ctypes.get_errno())}")
 
 
-def _count_drop(counter: Any, process: int) -> None:
-    if os.getpid() == process:  # a forked DataLoader worker drops only its own
+class _Forks:
+    """A child inherits mappings, and nobody can tell when it drops them. So those count for good."""
+
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
+
+
+if _libc:
+    os.register_at_fork(before=_Forks.note)
+
+
+def _count_drop(counter: Any, forks: int) -> None:
+    if forks == _Forks.count:
         counter[0] += 1
 
 
