@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import pickle
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+_PASSED_ON = 2**31 - 2  # a tag
 
 
 class Absent(Exception):
@@ -29,6 +33,10 @@ class Message(NamedTuple):
 
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
+
+
+def _wrap(data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 class _Pickler(pickle.Pickler):
@@ -54,6 +62,7 @@ class Link:
 
     def __init__(self, store: dist.Store | None, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.real = rank, size, store is not None
+        self._expected: dict[int, tuple[bytearray, Message]] = {}
         self._gloo: Any = store and dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
@@ -74,10 +83,29 @@ class Link:
     def shift(self, data: bytes, distance: int, length: int, timeout: float) -> bytes:
         """Send ``data`` that far down the ring of ranks, and return the ``length`` bytes that come from above."""
         inbox = bytearray(length if self.real else data)
-        incoming = self.receive(torch.frombuffer(inbox, dtype=torch.uint8), (self.rank + distance) % self.size)
-        outgoing = self.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), (self.rank - distance) % self.size)
+        incoming = self.receive(_wrap(inbox), (self.rank + distance) % self.size)
+        outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size)
         self.finish((incoming, outgoing), timeout)
         return bytes(inbox)
+
+    def pass_on(self, data: bytes, distance: int, timeout: float) -> bytes:
+        """A ``shift`` of the same length every time, whose next receive is posted at once.
+
+        gloo sends only when it has heard that the peer is ready. So the rank that comes last, and holds up the others,
+        finds the message waiting, and neither sleeps nor needs gloo's thread to be scheduled.
+        """
+        if not self.real:
+            return data
+        inbox, incoming = self._expected.pop(distance, None) or self._expect(data, distance)
+        outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size, _PASSED_ON)
+        self.finish((incoming, outgoing), timeout)
+        with contextlib.suppress(Absent):  # the peer may have finished its work, and gone
+            self._expected[distance] = self._expect(data, distance)
+        return bytes(inbox)
+
+    def _expect(self, like: bytes, distance: int) -> tuple[bytearray, Message]:
+        inbox = bytearray(like)
+        return inbox, self.receive(_wrap(inbox), (self.rank + distance) % self.size, _PASSED_ON)
 
     def distances(self) -> list[int]:
         """After shifting by each of these, every rank has heard from every other: log2(size) rounds."""

@@ -191,7 +191,7 @@ class Team:
                 others = (other for other in self._segment.exchange(data, patience) if other != data)
                 return functools.reduce(Ballot.merge, map(Ballot.unpack, others), ballot)
             for distance in self.link.distances():
-                ballot = ballot.merge(Ballot.unpack(self.link.shift(ballot.pack(), distance, len(data), patience)))
+                ballot = ballot.merge(Ballot.unpack(self.link.pass_on(ballot.pack(), distance, patience)))
             return ballot
 
     def union(self, label: str, flags: int, timeout: float | None) -> int:
