@@ -1,6 +1,7 @@
 """Large chunks, which CPU ranks on one host map from each other instead of copying."""
 
 import contextlib
+import gc
 import os
 import resource
 import sys
@@ -27,6 +28,7 @@ def sgd(parameters):
 
 
 def large(build=lambda: Net(depth=4, width=WIDTH), **settings):
+    gc.collect()  # an earlier test's model may have regions, or a budget
     return Pair(build, sgd, stage=3, chunk_size=WIDTH**2, max_live_parameters=2 * WIDTH**2, **settings)
 
 

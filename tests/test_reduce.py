@@ -1,5 +1,6 @@
 """A reduce on its own: random layouts over every transport, against a sum of whole tensors."""
 
+import gc
 import random
 from unittest import mock
 
@@ -8,9 +9,10 @@ import torch
 
 from ignite_zero._transfer.connect import connect
 from ignite_zero._transfer.contribution import Contribution
+from ignite_zero._transfer.link import Link
 from ignite_zero._transfer.team import Team
 from ignite_zero._transfer.transport import Job
-from tests.support.truth import rank, using, world
+from tests.support.truth import Net, Pair, rank, using, world
 
 JOB = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.full([numel], torch.nan, dtype=dtype)))
 
@@ -55,3 +57,26 @@ def reduce_at_random(name):
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_reduce_gives_the_mean_whatever_each_rank_has(ranks, size, name):
     ranks(size).run(reduce_at_random, name)
+
+
+def count_sent_in_place(stage, budget):
+    """How many large weights' gradients go to the socket from autograd's own memory."""
+    gc.collect()  # an earlier test's model may have a budget
+    pair = Pair(lambda: Net(width=600), stage=stage, chunk_size=600 * 601, shared_memory=False, host_memory=budget)
+    send, in_place = Link.send, []
+
+    def note(link, tensor, *args):
+        storage = tensor.untyped_storage()  # the library's own large buffers cannot be resized
+        in_place.append(storage.resizable() and storage.nbytes() == 4 * 600**2)
+        return send(link, tensor, *args)
+
+    with mock.patch.object(Link, "send", note):
+        pair.backward(0)
+    pair.optimizer.destroy()
+    return sum(in_place)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_sockets_copy_no_large_gradient_unless_a_budget_must_count_it(ranks, stage):
+    assert ranks(2).run(count_sent_in_place, stage, None) == [4, 4]
+    assert ranks(2).run(count_sent_in_place, stage, "1GiB") == [0, 0]

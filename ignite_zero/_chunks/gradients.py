@@ -45,7 +45,7 @@ class Gradients:
         self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
         self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
-        self._borrowed = not resident  # a leaf's gradient is its own, as autograd copies one that somebody holds
+        self._resident = resident
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
         self._scale = 1.0  # of the loss that they come from
         self._sums: Buffer | None = None
@@ -104,8 +104,12 @@ class Gradients:
             return zeros
         sums = None if self._sums is None else self._sums.view(self._wire, self.owner.transport.size * self.length)
         return dataclasses.replace(
-            zeros, tensors=self._pending, scale=self._scale, earlier=sums, borrowed=self._borrowed
+            zeros, tensors=self._pending, scale=self._scale, earlier=sums, may_keep=self._may_keep
         )
+
+    def _may_keep(self, gradient: Tensor) -> bool:
+        """No budget would count it, and whoever else holds it may write to it. For a leaf, autograd copies that."""
+        return not self.owner.account.budgeted and (self._resident or _torch.is_sole_user(gradient))
 
     # The reduce
 

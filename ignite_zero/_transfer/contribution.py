@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Contribution:
         weight: what each rank's values are multiplied by in the sum.
         scale: what ``tensors`` are divided by first.
         earlier: values for the whole chunk that are added to them.
-        borrowed: whether somebody else may hold one of ``tensors``, and write to it before the reduce is over.
+        may_keep: whether one of ``tensors`` may be read until the reduce is over, and not only at its start.
     """
 
     offsets: Sequence[int]
@@ -36,7 +36,7 @@ class Contribution:
     weight: float = 1.0
     scale: float = 1.0
     earlier: Tensor | None = None
-    borrowed: bool = False
+    may_keep: Callable[[Tensor], bool] = lambda tensor: True
 
     @classmethod
     def of(cls, whole: Tensor) -> Contribution:
@@ -54,14 +54,14 @@ class Contribution:
         flat, offset = self.tensors.get(index), self.offsets[index]
         if flat is None or self.earlier is not None or self.scale != 1 or span.stop > offset + len(flat):
             return None
-        if flat.dtype != dtype or not _torch.holds_its_values(flat) or index in self._shared:
+        if flat.dtype != dtype or not _torch.holds_its_values(flat) or index not in self._keepable:
             return None
         return flat[span.start - offset : span.stop - offset]
 
     @functools.cached_property
-    def _shared(self) -> set[int]:
-        """Looked at once, before any is lent, which adds a user."""
-        return {index for index, flat in self.tensors.items() if self.borrowed and not _torch.is_sole_user(flat)}
+    def _keepable(self) -> set[int]:
+        """Asked before any is lent, which makes another view of it."""
+        return {index for index, flat in self.tensors.items() if self.may_keep(flat)}
 
     def write(self, target: Tensor, start: int, plus: Tensor | None = None, weighted: bool = True) -> None:
         """Set ``target`` to the elements from ``start`` on, and ``plus``."""

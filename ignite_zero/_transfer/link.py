@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-_PASSED_ON = 2**31 - 2  # a tag
+_PASSED_ON, _NEVER_SENT = 2**31 - 2, 2**31 - 1  # tags
 
 
 class Absent(Exception):
@@ -96,7 +95,7 @@ class Link:
         """
         if not self.real:
             return data
-        inbox, incoming = self._expected.pop(distance, None) or self._expect(data, distance)
+        inbox, incoming = self._expected.pop(distance) if distance in self._expected else self._expect(data, distance)
         outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size, _PASSED_ON)
         self.finish((incoming, outgoing), timeout)
         with contextlib.suppress(Absent):  # the peer may have finished its work, and gone
@@ -123,13 +122,13 @@ class Link:
 
     def close(self) -> None:
         """Hang up, so that ranks which wait for this one find out at once."""
-        if self._gloo is not None:
-            peer = (self.rank + 1) % self.size
-            try:
-                # gloo answers a timeout by closing every connection, even those that unfinished messages hold open.
-                self.finish([self.receive(torch.empty(1, device="cpu"), peer, tag=2**31 - 1)], 0.001)
-            except Absent:
-                self._gloo = None
+        # gloo answers a timeout by closing every connection, even those that unfinished messages hold open. A peer that
+        # is gone gives another error, which closes nothing, so all are tried.
+        for peer in range(self.size) if self._gloo is not None else ():
+            with contextlib.suppress(Absent):
+                if peer != self.rank:
+                    self.finish([self.receive(torch.empty(1, device="cpu"), peer, _NEVER_SENT)], 0.001)
+        self._gloo, self._expected = None, {}
 
     def _post(self, verb: str, tensor: Tensor, peer: int, tag: int) -> Message:
         if not self.real:
