@@ -76,7 +76,7 @@ class Region:
         return addresses[start - base :]
 
     def _use_huge_pages(self, start: int, stop: int) -> None:
-        """With them a mapping costs next to nothing, and without them about half as much as a copy."""
+        """With them a mapping costs next to nothing. Without them each small page must be entered in a table."""
         starts = range(start, stop - _HUGE_PAGE + 1, _HUGE_PAGE)
         for each in starts:
             os.posix_fallocate(self.file, each, 1)  # the system passes over a range that is all empty
