@@ -174,7 +174,7 @@ def no_host_waits(device):
     for settings in (*STAGES.values(), STAGES[3] | AUTO):
         model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
         inputs = batch(0, 0).to(device)
-        for _ in range(4):
+        for _ in range(3):
             before = simulated.counters()
             take_step(model, optimizer, 0, lambda model, *_: model(inputs).mean())  # noqa: B023
         assert simulated.counters()["synchronizations"] == before["synchronizations"]

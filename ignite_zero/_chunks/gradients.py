@@ -103,13 +103,13 @@ class Gradients:
         if not given:
             return zeros
         sums = None if self._sums is None else self._sums.view(self._wire, self.owner.transport.size * self.length)
-        return dataclasses.replace(
-            zeros, tensors=self._pending, scale=self._scale, earlier=sums, may_keep=self._may_keep
-        )
+        # No budget counts a kept gradient, and another holder may write to it. For a leaf, autograd copies those.
+        budgeted = self.owner.account.budgeted
 
-    def _may_keep(self, gradient: Tensor) -> bool:
-        """No budget would count it, and whoever else holds it may write to it. For a leaf, autograd copies that."""
-        return not self.owner.account.budgeted and (self._resident or _torch.is_sole_user(gradient))
+        def may_keep(gradient: Tensor) -> bool:
+            return not budgeted and (self._resident or _torch.is_sole_user(gradient))
+
+        return dataclasses.replace(zeros, tensors=self._pending, scale=self._scale, earlier=sums, may_keep=may_keep)
 
     # The reduce
 

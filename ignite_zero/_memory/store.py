@@ -112,7 +112,8 @@ class Store:
     def free(self) -> None:
         for buffer in self.buffers.values():
             buffer.cached = False
-        self.buffers, self.derived, self._valid, self._extent = {}, {}, set(), None
+        self.buffers, self._valid, self._extent = {}, set(), None
+        self.derived.clear()
 
     def near(self, tier: str) -> str:
         """On a CPU rank device and host are the same memory, so nothing moves between them."""

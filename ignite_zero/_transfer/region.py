@@ -6,7 +6,6 @@ written to while any rank has a mapping. To its user it is the same as a copy.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -19,7 +18,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0x10, 22, 25
-_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_libc: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _regions: weakref.WeakSet[Region] = weakref.WeakSet()
 
 
@@ -84,13 +83,9 @@ class Region:
             _advise(self._share(start, starts[-1] + _HUGE_PAGE), _MADV_COLLAPSE)
 
     def _overlay(self, target: Tensor, offset: int, flags: int) -> None:
-        assert _libc is not None
-        _libc.mmap.restype = ctypes.c_void_p
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        if (
-            _libc.mmap(*_span(target), access, flags | _MAP_FIXED, self.file, ctypes.c_long(offset))
-            != target.data_ptr()
-        ):
+        address = _libc.mmap(*_span(target), access, flags | _MAP_FIXED, self.file, ctypes.c_long(offset))
+        if address != target.data_ptr():
             raise OSError(ctypes.get_errno(), f"Weights could not be mapped: {os.strerror(ctypes.get_errno())}")
 
 
@@ -105,6 +100,7 @@ class _Forks:
 
 
 if _libc:
+    _libc.mmap.restype = ctypes.c_void_p
     os.register_at_fork(before=_Forks.note)
 
 
@@ -115,8 +111,7 @@ def _count_drop(counter: Any, forks: int) -> None:
 
 def _advise(tensor: Tensor, advice: int) -> None:
     """A system that does not take the advice is only slower."""
-    with contextlib.suppress(AttributeError):
-        _libc.madvise(*_span(tensor), advice)  # type: ignore[union-attr]
+    _libc.madvise(*_span(tensor), advice)
 
 
 def _span(tensor: Tensor) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:

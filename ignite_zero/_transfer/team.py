@@ -186,8 +186,8 @@ class Team:
             return ballot
         self.meetings += 1
         with self.waiting_for(label, timeout) as patience:
-            data = ballot.pack()
             if self._segment:
+                data = ballot.pack()
                 others = (other for other in self._segment.exchange(data, patience) if other != data)
                 return functools.reduce(Ballot.merge, map(Ballot.unpack, others), ballot)
             for distance in self.link.distances():
