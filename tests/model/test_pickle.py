@@ -1,0 +1,26 @@
+"""A pickled sharded model names the library's hooks, so those names must stay where they are."""
+
+import pickle
+from pathlib import Path
+
+import torch
+
+import ignite_zero as zero
+from tests.support.truth import TIGHT, Net, Pair, adamw, batch, seeded
+
+STORED = Path(__file__).with_name("stored")  # pickle.dumps(zero.shard(seeded(Net), precision=..., **TIGHT)) at d9b6212
+
+
+def train_a_stored_model():
+    model = pickle.loads((STORED / "stage-3.pickle").read_bytes())
+    assert torch.equal(model(batch(0, 0)), seeded(Net)(batch(0, 0)))
+    for name in ("stage-3.pickle", "stage-3-bf16.pickle"):
+        pair = Pair(**TIGHT)
+        pair.model = pickle.loads((STORED / name).read_bytes())
+        torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
+        pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), **TIGHT)
+        pair.train().check()
+
+
+def test_a_model_that_a_release_has_pickled_loads_and_trains(ranks):
+    ranks(2).run(train_a_stored_model)

@@ -1,0 +1,66 @@
+"""What a steady step costs, by counts. After a change that is meant to alter them, run this file to record them anew."""
+
+import gc
+import json
+from pathlib import Path
+
+import pytest
+
+import ignite_zero as zero
+from tests.support import simulated
+from tests.support.ranks import Ranks
+from tests.support.truth import STAGES, Net, adamw, net_loss, rank, seeded, using
+
+RECORD = Path(__file__).with_name("counts.json")
+OFFLOAD = {"offload_optimizer": "cpu", "offload_params": "cpu"}
+CASES = {
+    f"{transport}, stage {stage}": (transport, settings)
+    for transport in ("shared", "sockets", "sim")
+    for stage, settings in STAGES.items()
+}
+CASES["mapped, stage 3"] = "mapped", STAGES[3]
+CASES["sim, bf16"] = "sim", STAGES[3] | {"precision": "bf16"}
+CASES["sim, offload"] = "sim", STAGES[3] | OFFLOAD | {"precision": "bf16"}
+
+
+def steady_step(transport, settings):
+    gc.collect()
+    with using("collectives" if transport == "sim" else transport) as choice:
+        model, device = seeded(lambda: Net(depth=8)), "sim" if transport == "sim" else "cpu"
+        optimizer = zero.ZeroOptimizer(
+            model, adamw(model.parameters()), device=device, max_grad_norm=1.0, **settings, **choice
+        )
+        for step in range(5):
+            before = zero.memory_stats(model)
+            optimizer.zero_grad()
+            net_loss(model, step, rank()).backward()
+            optimizer.step()
+    after = zero.memory_stats(model)
+    optimizer.destroy(keep_weights=False)
+    counts = {route: nbytes - before["moved"][route] for route, nbytes in after["moved"].items() if nbytes}
+    counts |= {f"{tier} peak": after[tier]["total"]["peak"] for tier in ("device", "host")}
+    return counts | {"meetings": after["meetings"] - before["meetings"], "live": after["gathered_parameters"]["peak"]}
+
+
+def count(ranks, name):
+    pool = ranks(2, simulated.BACKEND, simulated.install) if CASES[name][0] == "sim" else ranks(2)
+    return pool.run(steady_step, *CASES[name])[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_costs_what_is_recorded(ranks, name):
+    assert count(ranks, name) == json.loads(RECORD.read_text())[name]
+
+
+def record():
+    lines = []
+    for name in CASES:
+        pools = []
+        counts = count(lambda *args: pools.append(Ranks(*args)) or pools[0], name)  # noqa: B023
+        pools[0].close()
+        lines.append(f"  {json.dumps(name)}: {json.dumps(counts)}")
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    record()
