@@ -6,10 +6,11 @@ from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.sharded_saver import ShardedSaver
 from ignite_zero._handlers.stats import ZeroStatsHandler
 from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate
-from ignite_zero._model.building import Init
 from ignite_zero._model.contexts import gathered, join
+from ignite_zero._model.init import Init
 from ignite_zero._model.stats import memory_stats
-from ignite_zero._model.wrap import shard, unshard
+from ignite_zero._model.unwrap import unshard
+from ignite_zero._model.wrap import shard
 from ignite_zero._optim.optimizer import ZeroOptimizer
 
 __all__ = [

@@ -7,19 +7,17 @@ import difflib
 import math
 import numbers
 import os
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
 
+from ignite_zero._deepspeed import read_settings
+from ignite_zero._sizes import parse_bytes
+
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
-_UNITS = {"": 1, "b": 1}
-for _power, _letter in enumerate("kmgt", 1):
-    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
-    _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class ZeroConfig:
         chunk_size: target elements in a chunk. By default chosen from the model's size.
         offload_optimizer: ``"cpu"``, ``"disk"`` or ``"auto"`` for optimizer state, masters and gradients.
         offload_params: the same for stage-3 weights.
-        offload_activations: park saved activations on the host.
+        offload_activations: keep saved activations on the host until backward.
         offload_dir: the folder for state on disk.
         device_memory: bound on the library's device bytes in a rank; a number or text such as ``"20GiB"``.
         host_memory: the same for host memory.
@@ -85,8 +83,6 @@ class ZeroConfig:
 
         Keys that have no meaning here are listed in one warning.
         """
-        from ignite_zero._deepspeed import read_settings
-
         return cls(**read_settings(source))
 
 
@@ -106,37 +102,17 @@ def merge(config: ZeroConfig | None, settings: Mapping[str, Any], default: ZeroC
     return dataclasses.replace(config or default, **settings)
 
 
-def parse_bytes(name: str, value: object) -> int:
-    """A positive size from a number, or from text such as ``"20GiB"`` or ``"1.5 GB"``."""
-    size = float(value) if _is_number(value) else math.nan  # type: ignore[arg-type]
-    if isinstance(value, str):
-        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)\s*", value.lower())
-        if match and match[2] in _UNITS:
-            size = float(match[1]) * _UNITS[match[2]]
-    if not 1 <= size < math.inf:
-        raise ValueError(f"{name}={value!r} is not a size. Give a number of bytes, or text such as '20GiB' or '500MB'.")
-    return int(size)
-
-
-def format_bytes(size: float) -> str:
-    """A size as people read it, such as ``1.50 GiB``."""
-    for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
-        if size >= 1024**power:
-            return f"{size / 1024**power:.2f} {unit}"
-    return f"{size:.0f} B"
-
-
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def _count(name: str, value: object, least: int) -> int:
     if not (_is_number(value) and least <= value < math.inf and value == int(value)):
         raise ValueError(f"{name}={value!r} is not allowed. Give a whole number of at least {least}.")
     return int(value)
 
 
-def _positive(name: str, value: Any, otherwise: str) -> float:
+def _positive(name: str, value: object, otherwise: str) -> float:
     if not (_is_number(value) and 0 < value < math.inf):
         raise ValueError(f"{name}={value!r} is not allowed. Give a finite number above 0, or {otherwise}.")
     return float(value)
@@ -147,7 +123,7 @@ def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name}={value!r} is not allowed. Choose one of {', '.join(map(repr, choices))}.")
 
 
-def _normalised(config: ZeroConfig) -> dict[str, Any]:
+def _normalised(config: ZeroConfig) -> dict[str, object]:
     """Check each setting alone, and return those that have several spellings in one."""
     given = {name: value for name, value in vars(config).items() if value is not None}
     _choice("stage", config.stage, (1, 2, 3))
@@ -162,7 +138,7 @@ def _normalised(config: ZeroConfig) -> dict[str, Any]:
             "that this rank belongs to, or None for the world."
         )
 
-    result: dict[str, Any] = {}
+    result: dict[str, object] = {}
     for name in ("param_persistence_threshold", "model_persistence_threshold"):
         result[name] = _count(name, given.get(name), 0)
     for name in given.keys() & {"max_live_parameters", "chunk_size", "shard_size"}:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import GetSetDescriptorType
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +12,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T", bound=Tensor)
+Hook = Callable[..., Any]
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def _unsupported(error: Exception) -> ImportError:
+    return ImportError(
+        f"ignite_zero does not support torch {torch.__version__}: {error}. Install a release from 2.11 to 2.14."
+    )
+
 
 try:
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+    Operator = torch._ops.OpOverload
     NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
     _TensorBase = torch._C.TensorBase
     _make_wrapper = Tensor._make_wrapper_subclass
@@ -43,9 +53,7 @@ try:
     unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
     foreach_norm = torch._foreach_norm
 except (AttributeError, ImportError) as error:
-    raise ImportError(
-        f"ignite_zero does not support torch {torch.__version__}: {error}. Install a release from 2.11 to 2.14."
-    ) from error
+    raise _unsupported(error) from error
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
@@ -55,9 +63,11 @@ NO_MEMORY = (
 )
 
 
-def _guard_data_assignment() -> tuple[dict[str, Any], Any]:
-    """``plain.data = hollow`` would get past ``__torch_dispatch__`` and leave a tensor with a null pointer. Its one
-    check is an operator, which is caught under a spare dispatch key that only hollow tensors carry."""
+def _guard_data_assignment() -> tuple[torch._C.DispatchKeySet, list[torch.library.Library]]:
+    """Make ``plain.data = proxy`` raise. It would get past ``__torch_dispatch__`` and leave a null pointer.
+
+    Its one check is an operator, which is caught under a spare dispatch key that only tensors without storage carry.
+    """
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         if type(target).__torch_dispatch__ is Tensor.__torch_dispatch__:
@@ -69,27 +79,34 @@ def _guard_data_assignment() -> tuple[dict[str, Any], Any]:
         others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         others.fallback(torch.library.fallthrough_kernel, key)
         aten.impl("_has_compatible_shallow_copy_type", is_compatible, key)
-        return {"_extra_dispatch_keys": torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))}, (others, aten)
-    except (AttributeError, RuntimeError, TypeError):
-        return {}, None
+        return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key)), [others, aten]
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise _unsupported(error) from error
 
 
-_MARK, _libraries = _guard_data_assignment()
+_GUARD_KEYS, _libraries = _guard_data_assignment()
 
 # Older releases lack the new names, and newer ones warn about the old.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-raw_grad: Any = _TensorBase.grad
-raw_data: Any = _TensorBase.data
+raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
+raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
 
 
-def hollow(
-    cls: type[T], shape: Sequence[int], strides: Sequence[int] | None, offset: int, dtype: torch.dtype, device: Any
+def without_storage(
+    cls: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    offset: int | torch.SymInt,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> T:
     """A tensor without memory, all of whose operations go to ``cls.__torch_dispatch__``."""
-    geometry: dict[str, Any] = {} if strides is None else {"strides": strides, "storage_offset": offset}
-    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **geometry, **_MARK)  # type: ignore[arg-type]
+    options = {"_extra_dispatch_keys": _GUARD_KEYS} | (
+        {} if strides is None else {"strides": strides, "storage_offset": offset}
+    )
+    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
     _forbid_data_ptr(tensor)
     return tensor  # type: ignore[return-value]
 
@@ -140,7 +157,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 
 
-def accumulates(node: Any) -> bool | None:
+def accumulates(node: torch.autograd.graph.Node) -> bool | None:
     """Whether this backward adds to the ``.grad`` behind ``node``; ``None`` if ``autograd.grad`` asks for it."""
     try:
         return _will_execute(node)
@@ -148,7 +165,7 @@ def accumulates(node: Any) -> bool | None:
         return None
 
 
-def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+def gradient_hooks(tensor: Tensor) -> tuple[list[Hook], list[Hook]]:
     """The hooks from ``register_hook``, and those from ``register_post_accumulate_grad_hook``."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return list(before.values()) if before else [], list(after.values()) if after else []
@@ -162,20 +179,20 @@ def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
-def remove_gradient_hook(tensor: Tensor, hook: Any) -> None:
+def remove_gradient_hook(tensor: Tensor, hook: Hook) -> None:
     _remove(tensor._post_accumulate_grad_hooks or {}, lambda each: each is hook)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     """The table behind a module's own parameters. Writing to it runs no registration hook."""
-    return module._parameters
+    return module._parameters  # type: ignore[return-value]
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def part_recurrent_weights(module: Any) -> None:
+def copy_first_recurrent_weight(module: nn.RNNBase) -> None:
     """Give a recurrent layer's first weight memory of its own for this call."""
     module._update_flat_weights()
     module._flat_weights[0] = getattr(module, module._flat_weights_names[0]).clone()
@@ -185,7 +202,7 @@ def is_compiled(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None or hasattr(type(module), "_opt_mod_attributes")
 
 
-def surround_call(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+def surround_call(module: nn.Module, before: Hook, after: Hook) -> None:
     """Hooks that run first and last, ``after`` also on an exception. torch.compile guards on the keys of hooks, so
     with the usual unique ones it would compile every block anew."""
     module._forward_pre_hooks[-1] = before
@@ -193,7 +210,7 @@ def surround_call(module: nn.Module, before: Callable[..., Any], after: Callable
     module._forward_hooks[-2], module._forward_hooks_always_called[-2] = after, True
 
 
-def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+def remove_module_hooks(module: nn.Module, unwanted: Callable[[Hook], bool]) -> None:
     """Handles do not survive ``deepcopy``, so hooks are found by what they are."""
     marks = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
     for table in (
@@ -208,14 +225,14 @@ def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> N
                 marked.pop(key, None)
 
 
-def _remove(table: dict[Any, Any], unwanted: Callable[[Any], bool]) -> list[Any]:
+def _remove(table: dict[int, Hook], unwanted: Callable[[Hook], bool]) -> list[int]:
     keys = [key for key, hook in table.items() if unwanted(hook)]
     for key in keys:
         del table[key]
     return keys
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     """The arguments that an ATen operator changes in place."""
     found = []
     for position, argument in enumerate(op._schema.arguments):
@@ -232,15 +249,25 @@ def group_timeout(group: dist.ProcessGroup) -> float:
     return 600.0
 
 
-def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+def bare_step(optimizer: torch.optim.Optimizer) -> Hook:
     """The class's ``step`` without the wrapper that runs step hooks."""
-    step: Any = type(optimizer).step
+    step: Hook = type(optimizer).step
     while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):
         step = step.__wrapped__
     return step
 
 
-def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Any]:
+def hide_from_schedulers(step: Hook) -> None:
+    """Keep a learning-rate scheduler from wrapping this replacement of ``step``, and from warning about it."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """Set what a scheduler looks at to see whether its optimizer has stepped."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Hook]:
     """``kind`` is ``step``, ``state_dict`` or ``load_state_dict``, followed by ``_pre`` or ``_post``."""
     return getattr(optimizer, f"_optimizer_{kind}_hooks", {})
 
@@ -250,7 +277,7 @@ def offset_in_file(tensor: Tensor) -> int | None:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
-def storage_info(file: str, offset: int, length: int) -> Any:
+def storage_info(file: str, offset: int, length: int) -> object:
     """How ``torch.distributed.checkpoint`` records an item's place. That package is too slow to import up front."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
@@ -267,7 +294,7 @@ def share_optimizer_hooks(source: torch.optim.Optimizer, target: torch.optim.Opt
     setattr(target, f"_optimizer_{kind}_hooks", optimizer_hooks(source, kind))
 
 
-class plumbing:
+class internal_ops:
     """Hide the library's own tensor work from autograd, autocast, inference mode and the user's tensor modes.
 
     It is entered for every weight in a step, where a generator would cost twice as much.
@@ -276,7 +303,7 @@ class plumbing:
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
-        self._guards: list[Any] = []
+        self._guards: list[contextlib.AbstractContextManager[object]] = []
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
         if _dispatch_modes():
@@ -286,7 +313,7 @@ class plumbing:
         self._grad = torch.is_grad_enabled()
         _set_grad_enabled(False)
 
-    def _enter(self, guard: Any) -> None:
+    def _enter(self, guard: contextlib.AbstractContextManager[object]) -> None:
         guard.__enter__()
         self._guards.append(guard)
 
@@ -296,7 +323,7 @@ class plumbing:
             self._guards.pop().__exit__(None, None, None)
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     """A name in ``torch.profiler`` traces. It is not free, so it is left out while nothing records."""
     return torch.profiler.record_function(name) if _profiling() else contextlib.nullcontext()
 

@@ -42,7 +42,10 @@ def lay_out(options, threshold):
     state = sum(after["device"][kind]["peak"] for kind in STATE)
     figures |= {"world": options.world, "parameters": parameters, "set_up": set_up, "state": state}
     figures |= {"ratio": state / (16 * parameters / options.world), "peak": after["device"]["total"]["peak"]}
-    figures |= {"meetings": after["meetings"] - before["meetings"], "rounds": len(optimizer._team.link.distances())}
+    figures |= {
+        "meetings": after["meetings"] - before["meetings"],
+        "rounds": len(optimizer._core.group.connection.link.distances()),
+    }
     optimizer.destroy(keep_weights=False)
     dist.destroy_process_group()
     return figures | {"threshold": threshold}

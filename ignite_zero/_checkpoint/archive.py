@@ -21,11 +21,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ignite_zero import _torch
-from ignite_zero._checkpoint import tree, unpickling
+from ignite_zero import _torch, _tree
+from ignite_zero._checkpoint import unpickling
 from ignite_zero._checkpoint.format import Checksum, Opened, damaged, split_extras
-from ignite_zero._chunks.parts import Stored
 from ignite_zero._memory.tiers import host_tensor
+from ignite_zero._sharding.shards import FileTensor
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, ValueError, RuntimeError, EOFError, OverflowError)
@@ -161,11 +161,11 @@ def _index(path: Path, window: _Window, start: int) -> tuple[list[Checksum], boo
 
 
 def _lazily(path: Path, window: _Window, start: int, records: list[Checksum]) -> Any:
-    """The content with ``Stored`` tensors, or ``None`` if it has to be read whole, as sparse tensors must."""
+    """The content with ``FileTensor`` tensors, or ``None`` if it has to be read whole, as sparse tensors must."""
     lengths = {record.start: record.length for record in records}
     made: dict[_Place, Tensor] = {}
 
-    def stored(_: tree.Keys, leaf: Any) -> Any:
+    def stored(_: _tree.Keys, leaf: Any) -> Any:
         if isinstance(leaf, _PLAIN):
             return leaf
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.is_quantized or leaf.is_conj() or leaf.is_neg():
@@ -176,14 +176,14 @@ def _lazily(path: Path, window: _Window, start: int, records: list[Checksum]) ->
         offset += start + int(leaf.storage_offset()) * leaf.itemsize
         place = _Place(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
         if place not in made:
-            made[place] = Stored(place.shape, place.dtype, place.read)
+            made[place] = FileTensor(place.shape, place.dtype, place.read)
         return made[place]
 
     try:
         window.seek(0)
-        state = tree.rebuild(unpickling.load(window, "meta"), stored)
+        state = _tree.rebuild(unpickling.load(window, "meta"), stored)
         if getattr(state, "_metadata", None):
-            state._metadata = tree.rebuild(state._metadata, stored)
+            state._metadata = _tree.rebuild(state._metadata, stored)
         return state
     except Exception:  # Whatever it was, the ordinary load either copes or reports it.
         return None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ignite_zero._chunks.parts import Part, Stored
 from ignite_zero._memory.tiers import host_tensor
+from ignite_zero._sharding.shards import FileTensor, LocalShard
 
 
 class Box(NamedTuple):
@@ -40,7 +40,7 @@ def _within_row(shape: Sequence[int], index: int, start: int, stop: int) -> Iter
         yield Box((index, *box.offsets), (1, *box.sizes))
 
 
-def cut(part: Part) -> Iterator[tuple[Box, Tensor]]:
+def cut(part: LocalShard) -> Iterator[tuple[Box, Tensor]]:
     """The part as boxes, with their values. Nothing is copied."""
     if part.start >= part.stop:
         return
@@ -60,7 +60,7 @@ def alone(view: Tensor) -> Tensor:
     return torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, 0, view.shape, (1,))
 
 
-def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Callable[[], Tensor]]]) -> Stored:
+def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Callable[[], Tensor]]]) -> FileTensor:
     """One tensor from boxes, each of which is opened only when a read touches its rows."""
     row = math.prod(shape[1:])
 
@@ -84,8 +84,8 @@ def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Call
             slab[(slice(first - low, last - low), *across)] = values.view(last - first, *box.sizes[1:])
         return slab.view(-1)[start - low * row : stop - low * row]
 
-    return Stored(shape, dtype, read)
+    return FileTensor(shape, dtype, read)
 
 
 def _flat(tensor: Tensor, start: int, stop: int) -> Tensor:
-    return tensor.read(start, stop) if isinstance(tensor, Stored) else tensor.contiguous().view(-1)[start:stop]
+    return tensor.read(start, stop) if isinstance(tensor, FileTensor) else tensor.contiguous().view(-1)[start:stop]

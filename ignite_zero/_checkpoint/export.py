@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint import archive, files, tree
-from ignite_zero._chunks.parts import Stored
+from ignite_zero import _tree
+from ignite_zero._checkpoint import archive, files
+from ignite_zero._sharding.shards import FileTensor
 
 Progress = Callable[[int], object]
 
@@ -35,7 +36,7 @@ def _dtype(tensor: Tensor, wanted: torch.dtype | None) -> torch.dtype:
 
 
 def _values(tensor: Tensor, wanted: torch.dtype | None) -> Tensor:
-    whole = tensor.whole() if isinstance(tensor, Stored) else tensor.detach()
+    whole = tensor.whole() if isinstance(tensor, FileTensor) else tensor.detach()
     return whole.to(_dtype(tensor, wanted)).resolve_conj().resolve_neg().contiguous()
 
 
@@ -68,7 +69,7 @@ def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, pr
     """torch lays the file out around tensors that are never touched; then the values and checksums are filled in."""
     sources: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def untouched(keys: tree.Keys, leaf: Any) -> Any:
+    def untouched(keys: _tree.Keys, leaf: Any) -> Any:
         if not _is_plain(leaf):
             return leaf
         if id(leaf) in sources:
@@ -77,7 +78,7 @@ def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, pr
             sources[id(leaf)] = leaf, torch.empty(leaf.shape, dtype=_dtype(leaf, dtype), device="cpu")
         return sources[id(leaf)][1]
 
-    skeleton = tree.rebuild(state, untouched)
+    skeleton = _tree.rebuild(state, untouched)
     with files.replacing(path) as partial:
         with open(partial, "wb") as outline, files.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)

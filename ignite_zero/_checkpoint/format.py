@@ -47,7 +47,7 @@ class Checksum:
 
 @dataclasses.dataclass(frozen=True)
 class Opened:
-    """A checkpoint whose structure has been read and checked. Its large tensors are ``Stored``.
+    """A checkpoint whose structure has been read and checked. Its large tensors are ``FileTensor``.
 
     Args:
         extras: what was under the reserved key; empty if something else wrote the checkpoint.

@@ -1,4 +1,4 @@
-"""FSDP2 keeps its state in DTensors. As ``Part`` objects they take the same road as this library's own shards."""
+"""FSDP2 keeps its state in DTensors. As ``LocalShard`` objects they take the same road as this library's own shards."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ignite_zero._checkpoint import tree
-from ignite_zero._chunks.parts import Part
+from ignite_zero import _tree
+from ignite_zero._sharding.shards import LocalShard, read_whole
 
 
 def is_dtensor(value: object) -> bool:
@@ -51,7 +51,7 @@ def load_model(module: nn.Module, state: dict[str, Any], strict: bool = True) ->
 
 def spread_like(model: Any, value: Any) -> Any:
     """``value`` in memory; if ``model`` is a DTensor, only this rank's share of it. No rank communicates."""
-    value = tree.read_whole(value)
+    value = read_whole(value)
     if not is_dtensor(model):
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -60,10 +60,10 @@ def spread_like(model: Any, value: Any) -> Any:
 
 
 def as_parts(state: Any) -> Any:
-    return tree.rebuild(state, lambda _, leaf: _part(leaf) if is_dtensor(leaf) else leaf)
+    return _tree.rebuild(state, lambda _, leaf: _part(leaf) if is_dtensor(leaf) else leaf)
 
 
-def _part(tensor: Any) -> Part | Tensor:
+def _part(tensor: Any) -> LocalShard | Tensor:
     """Cut along one dimension, a share is a flat range once that dimension comes first. Other layouts are gathered."""
     from torch.distributed.tensor import Shard
 
@@ -81,4 +81,4 @@ def _part(tensor: Any) -> Part | Tensor:
     def read() -> Tensor:
         return local.permute(order).reshape(-1).cpu() if count else torch.empty(0, dtype=local.dtype, device="cpu")
 
-    return Part(tensor.shape, tensor.dtype, order, start, start + count, read)
+    return LocalShard(tensor.shape, tensor.dtype, order, start, start + count, read)

@@ -13,7 +13,7 @@ import torch
 from ignite_zero import _torch
 from ignite_zero._checkpoint.boxes import Box
 from ignite_zero._checkpoint.format import damaged
-from ignite_zero._checkpoint.tree import Keys
+from ignite_zero._tree import Keys
 
 _PACKAGE = "torch.distributed.checkpoint"
 _KNOWN = {

@@ -10,9 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_zero._checkpoint import archive, boxes, files, manifest, metadata, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import archive, boxes, files, manifest, metadata
 from ignite_zero._checkpoint.format import MANIFEST, METADATA, STRUCTURE, Opened, damaged
 from ignite_zero._checkpoint.metadata import Entry, Span
+from ignite_zero._sharding.shards import read_whole
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Opened:
@@ -33,7 +35,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Opened:
         if inside:
             raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
         raise damaged(found, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
-    return dataclasses.replace(opened, extras=tree.read_whole(opened.extras))
+    return dataclasses.replace(opened, extras=read_whole(opened.extras))
 
 
 def _open_sharded(folder: Path) -> Opened:
@@ -44,13 +46,13 @@ def _open_sharded(folder: Path) -> Opened:
     entries = metadata.load(folder / METADATA)
     tied: dict[Any, Tensor] = {}
 
-    def restored(keys: tree.Keys, leaf: Any) -> Any:
-        entry = entries.get(tree.dotted(keys)) if leaf is None else None
+    def restored(keys: _tree.Keys, leaf: Any) -> Any:
+        entry = entries.get(_tree.dotted(keys)) if leaf is None else None
         if entry is None or entry.dtype is None:
             return leaf
         return tied.setdefault((entry.shape, entry.dtype, *entry.spans), _tensor(folder, entry))
 
-    return Opened(tree.rebuild(structure.state["state"], restored), structure.extras, list(checksums.values()))
+    return Opened(_tree.rebuild(structure.state["state"], restored), structure.extras, list(checksums.values()))
 
 
 def _open_foreign(folder: Path) -> Opened:

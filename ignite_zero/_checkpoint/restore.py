@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
-from ignite_zero._checkpoint import fsdp, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import fsdp
 from ignite_zero._checkpoint.format import Opened
 from ignite_zero._checkpoint.ranks import unwrapped
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._sharding.shards import read_whole
 
 CHECKPOINTER = "checkpointer"
 
@@ -30,8 +32,8 @@ def match(objects: Mapping[str, Any], opened: Opened, source: object) -> list[tu
         # A lone object is stored without its key, so it loads under any name.
         saved = _keyed(saved, wanted[0] if len(wanted) == 1 else str(lone))
     found = []
-    for keys, obj in tree.leaves(objects):
-        name = tree.dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
+    for keys, obj in _tree.leaves(objects):
+        name = _tree.dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
         found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
     return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not _is_optimizer(each[1])))
 
@@ -39,18 +41,18 @@ def match(objects: Mapping[str, Any], opened: Opened, source: object) -> list[tu
 def _keyed(state: Any, name: str) -> dict[str, Any]:
     if not (isinstance(state, Mapping) and CHECKPOINTER in state):
         return {name: state}
-    rest = tree.rebuild(state, lambda _, leaf: leaf)
+    rest = _tree.rebuild(state, lambda _, leaf: leaf)
     return {CHECKPOINTER: rest.pop(CHECKPOINTER), name: rest}
 
 
-def _look_up(saved: Any, keys: tree.Keys, source: object) -> Any:
+def _look_up(saved: Any, keys: _tree.Keys, source: object) -> Any:
     for key in keys:
         try:
             saved = saved[key]
         except (LookupError, TypeError):
             present = ", ".join(map(repr, list(saved)[:10])) if isinstance(saved, Mapping) else "no keys there"
             raise ValueError(
-                f"{source} has nothing under {tree.dotted(keys)!r}: it has {present}. Nothing was loaded. "
+                f"{source} has nothing under {_tree.dotted(keys)!r}: it has {present}. Nothing was loaded. "
                 "Use the keys with which it was saved, or leave this object out."
             ) from None
     return saved
@@ -86,10 +88,11 @@ def load(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], options
             _load_module(obj, state, options)
         elif _is_optimizer(obj) and isinstance(state, Mapping) and "param_groups" in state:
             _load_optimizer(obj, _by_index(obj, state, modules))
-            if isinstance(obj, ZeroOptimizer) and extras.get("scalers", {}).get(name):
-                obj._load_extra_state(extras["scalers"][name])
+            saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
+            if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
+                obj._core.scaler.load_state_dict(saved)
         else:
-            obj.load_state_dict(tree.read_whole(state))
+            obj.load_state_dict(read_whole(state))
 
 
 def _is_optimizer(obj: Any) -> bool:
@@ -119,7 +122,7 @@ def _load_module(module: nn.Module, saved: Any, options: Mapping[str, Any]) -> N
     # Parameters are copied into, one at a time. Anything else may be kept as it is given, so it has to be real.
     copied = () if options.get("assign") else parameters
     state: Any = OrderedDict((renamed(name), value) for name, value in saved.items())
-    state.update({name: tree.read_whole(value) for name, value in state.items() if name not in copied})
+    state.update({name: read_whole(value) for name, value in state.items() if name not in copied})
     if hasattr(saved, "_metadata"):
         state._metadata = OrderedDict((renamed(name), dict(value)) for name, value in saved._metadata.items())
     module.load_state_dict(state, **options)
@@ -136,7 +139,7 @@ def _by_index(optimizer: Any, saved: Mapping[str, Any], modules: list[nn.Module]
     if not any(isinstance(each, str) for each in ids):
         numbered = {str(each): each for each in ids}
         return {**saved, "state": {numbered.get(str(key), key): states[str(key)] for key in saved.get("state", ())}}
-    modules = [*modules, *([optimizer._model] if isinstance(optimizer, ZeroOptimizer) else [])]
+    modules = [*modules, *([optimizer._core.model] if isinstance(optimizer, ZeroOptimizer) else [])]
     names = {id(each): bare_name(name) for module in modules for name, each in module.named_parameters()}
     groups = [dict(group) for group in saved["param_groups"]]
     for group, live in zip(groups, optimizer.param_groups):
@@ -149,7 +152,7 @@ def _by_index(optimizer: Any, saved: Mapping[str, Any], modules: list[nn.Module]
 
 def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     if isinstance(optimizer, ZeroOptimizer):
-        optimizer.load_state_dict({**saved, "param_groups": tree.read_whole(saved["param_groups"])})
+        optimizer.load_state_dict({**saved, "param_groups": read_whole(saved["param_groups"])})
         return
     ids = [each for group in saved["param_groups"] for each in group["params"]]
     parameters = dict(zip(ids, _parameters(optimizer)))
@@ -160,17 +163,17 @@ def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
         for key, values in saved["state"].items()
         if key not in parameters or id(parameters[key]) in mine
     }
-    optimizer.load_state_dict({**tree.read_whole({**saved, "state": None}), "state": state})
+    optimizer.load_state_dict({**read_whole({**saved, "state": None}), "state": state})
 
 
 def _placed(values: Any, parameter: Any) -> Any:
     """Fused optimizers go wrong unless state is laid out in memory like its parameter."""
 
-    def place(_: tree.Keys, leaf: Any) -> Any:
+    def place(_: _tree.Keys, leaf: Any) -> Any:
         if not (isinstance(leaf, Tensor) and parameter is not None and leaf.dim() and leaf.shape == parameter.shape):
-            return tree.read_whole(leaf)
+            return read_whole(leaf)
         if fsdp.is_dtensor(parameter) or parameter.is_contiguous():
             return fsdp.spread_like(parameter, leaf)
         return torch.empty_like(parameter, dtype=leaf.dtype).copy_(leaf)
 
-    return tree.rebuild(values, place)
+    return _tree.rebuild(values, place)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from ignite_zero._checkpoint import tree
+from ignite_zero import _tree
 
 
 class _Dtype:
@@ -52,7 +52,7 @@ def load(file: Any, device: str) -> Any:
         return torch.load(file, map_location=device, weights_only=True)
     with torch.serialization.safe_globals(_STAND_INS):
         state = torch.load(file, map_location=device, weights_only=True)
-    return tree.rebuild(state, lambda _, leaf: leaf.value if isinstance(leaf, _Array | _Dtype) else leaf)
+    return _tree.rebuild(state, lambda _, leaf: leaf.value if isinstance(leaf, _Array | _Dtype) else leaf)
 
 
 def why_unsafe(error: pickle.UnpicklingError) -> str:

@@ -19,11 +19,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint import boxes, files, manifest, metadata, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import boxes, files, manifest, metadata
 from ignite_zero._checkpoint.boxes import Box
 from ignite_zero._checkpoint.format import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
 from ignite_zero._checkpoint.metadata import Entry, Span
-from ignite_zero._chunks.parts import Part
+from ignite_zero._sharding.shards import LocalShard
 
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"
@@ -36,24 +37,24 @@ class _Share:
     """What one rank writes. The leading rank also writes everything that is not sharded.
 
     Args:
-        items: by dotted name, the keys and the value: a ``Part``, or the bytes of any other value.
+        items: by dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
         structure: the nested state without its tensors, serialized; empty except on the leading rank.
     """
 
-    items: dict[str, tuple[tree.Keys, Part | bytes]]
+    items: dict[str, tuple[_tree.Keys, LocalShard | bytes]]
     structure: bytes
 
 
 def _share_of(checkpoint: Mapping[str, Any], leading: bool) -> _Share:
     state, extras = split_extras(checkpoint, "The checkpoint")
-    items: dict[str, tuple[tree.Keys, Part | bytes]] = {}
-    parts: dict[Any, Part] = {}
+    items: dict[str, tuple[_tree.Keys, LocalShard | bytes]] = {}
+    parts: dict[Any, LocalShard] = {}
     outside = set()
     for keys, value in _flatten(state):
-        name = tree.dotted(keys)
+        name = _tree.dotted(keys)
         if name in items:
             raise ValueError(f"Two values of the checkpoint would both be stored as {name!r}. Rename one of them.")
-        if isinstance(value, Part):
+        if isinstance(value, LocalShard):
             outside.add(name)
             items[name] = keys, value
         elif leading and is_dense(value):
@@ -64,15 +65,15 @@ def _share_of(checkpoint: Mapping[str, Any], leading: bool) -> _Share:
     if not leading:
         return _Share(items, b"")
 
-    def hollow(keys: tree.Keys, leaf: Any) -> Any:
-        if isinstance(leaf, Part | Tensor) and tree.dotted(keys) in outside:
+    def hollow(keys: _tree.Keys, leaf: Any) -> Any:
+        if isinstance(leaf, LocalShard | Tensor) and _tree.dotted(keys) in outside:
             return None
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
-    return _Share(items, _dumps({"state": tree.rebuild(state, hollow), KEY: extras or {"version": VERSION}}))
+    return _Share(items, _dumps({"state": _tree.rebuild(state, hollow), KEY: extras or {"version": VERSION}}))
 
 
-def _flatten(value: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
+def _flatten(value: Any, keys: _tree.Keys = ()) -> Iterator[tuple[_tree.Keys, Any]]:
     """Split as torch does, so that its loader asks for the same names."""
     if isinstance(value, Mapping):
         for key, item in value.items():
@@ -87,7 +88,7 @@ def _flatten(value: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]
 def _splits(value: Any) -> bool:
     if isinstance(value, list) and any(isinstance(item, Mapping | Tensor) or _splits(item) for item in value):
         return True
-    return isinstance(value, list | tuple) and any(isinstance(leaf, Part) for _, leaf in tree.leaves(value))
+    return isinstance(value, list | tuple) and any(isinstance(leaf, LocalShard) for _, leaf in _tree.leaves(value))
 
 
 def is_dense(value: Any) -> bool:
@@ -99,11 +100,11 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _whole(tensor: Tensor) -> Part:
+def _whole(tensor: Tensor) -> LocalShard:
     def read() -> Tensor:
         return tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
 
-    return Part(tensor.shape, tensor.dtype, tuple(range(tensor.dim())), 0, tensor.numel(), read)
+    return LocalShard(tensor.shape, tensor.dtype, tuple(range(tensor.dim())), 0, tensor.numel(), read)
 
 
 def _dumps(value: Any) -> bytes:
@@ -120,7 +121,9 @@ def write(checkpoint: Mapping[str, Any], folder: Path, rank: int, leading: bool)
         for dotted, (keys, value) in share.items.items():
             if id(value) not in written:  # Tied tensors are stored once, under all of their names.
                 written[id(value)] = [(box, (name, *span)) for box, span in _write_value(sink, value)]
-            kind = (str(value.dtype).removeprefix("torch."), value.shape) if isinstance(value, Part) else (None, ())
+            kind = (
+                (str(value.dtype).removeprefix("torch."), value.shape) if isinstance(value, LocalShard) else (None, ())
+            )
             records[dotted] = (keys, *kind, written[id(value)])
     facts = {name: {"bytes": sink.size, "crc32": sink.crc}}
     if share.structure:
@@ -130,7 +133,7 @@ def write(checkpoint: Mapping[str, Any], folder: Path, rank: int, leading: bool)
     os.replace(unfinished, folder / f"{rank}{_RECEIPT}")
 
 
-def _write_value(sink: files.Sink, value: Part | bytes) -> Iterator[tuple[Box | None, tuple[int, int]]]:
+def _write_value(sink: files.Sink, value: LocalShard | bytes) -> Iterator[tuple[Box | None, tuple[int, int]]]:
     if isinstance(value, bytes):
         yield None, (sink.size, sink.write(value))
         return

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import nn
 
-from ignite_zero._cli.footprint import footprint
+from ignite_zero._cli.footprint import predict
 from ignite_zero._cli.subject import build_subject
-from ignite_zero._config import ZeroConfig, format_bytes, parse_bytes
+from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
+from ignite_zero._sizes import format_bytes, parse_bytes
 
 MOST_RANKS = 2**20
 _STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
@@ -111,7 +112,7 @@ def _row(model: nn.Module, args: argparse.Namespace, room: dict[str, int], *choi
         "host_memory": room.get(HOST),
     }
     settings = {name: value for name, value in settings.items() if value is not None}
-    state, buffers = footprint(model, ZeroConfig(device=args.device, **settings), args.ranks, _STATES[args.optimizer])
+    state, buffers = predict(model, ZeroConfig(device=args.device, **settings), args.ranks, _STATES[args.optimizer])
     excess = {tier: over for tier in room if (over := state[tier] + buffers[tier] - room[tier]) > 0}
     return {
         "settings": settings,
@@ -145,8 +146,8 @@ def _table(rows: list[dict[str, Any]], args: argparse.Namespace) -> list[str]:
     cells = [[*_COLUMNS, *tiers, "fits"]]
     for row in rows:
         sizes = [_cell(row["state"][tier], row["buffers"].get(tier, 0)) for tier in tiers]
-        verdict = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
-        cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, verdict])
+        decision = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
+        cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, decision])
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in cells]
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ignite_zero._checkpoint import export, files, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import export, files
 from ignite_zero._checkpoint.format import Opened
 from ignite_zero._checkpoint.reader import open_checkpoint
 from ignite_zero._checkpoint.restore import CHECKPOINTER
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     key, state = _choose(opened, args.key, args.checkpoint)
     verify(opened)
     target.parent.mkdir(parents=True, exist_ok=True)
-    total = sum(leaf.numel() for _, leaf in tree.leaves(state) if isinstance(leaf, Tensor))
+    total = sum(leaf.numel() for _, leaf in _tree.leaves(state) if isinstance(leaf, Tensor))
     with tqdm(total=total, desc="Exporting", unit=" elements", unit_scale=True, file=sys.stderr) as bar:
         _WRITERS[target.suffix](state, target, _DTYPES.get(args.dtype), bar.update)
     print(f"Wrote {key!r} to {target}")
@@ -76,7 +77,7 @@ def _choose(opened: Opened, key: str | None, source: Path) -> tuple[str, Mapping
     state, lone = opened.state, opened.extras.get("lone")
     found = _weights_in(state, ())
     if lone or (_is_weights(state) and not found):
-        rest = tree.rebuild(state, lambda _, leaf: leaf)
+        rest = _tree.rebuild(state, lambda _, leaf: leaf)
         rest.pop(CHECKPOINTER, None)
         found = {lone or "model": rest} if _is_weights(rest) else {}
     if not found:
@@ -89,9 +90,9 @@ def _choose(opened: Opened, key: str | None, source: Path) -> tuple[str, Mapping
     return key, found[key]
 
 
-def _weights_in(state: Any, keys: tree.Keys) -> dict[str, Any]:
+def _weights_in(state: Any, keys: _tree.Keys) -> dict[str, Any]:
     if keys and _is_weights(state):
-        return {tree.dotted(keys): state}
+        return {_tree.dotted(keys): state}
     if not isinstance(state, Mapping | list | tuple) or (isinstance(state, Mapping) and "param_groups" in state):
         return {}
     items = state.items() if isinstance(state, Mapping) else enumerate(state)

@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from ignite_zero._checkpoint import files, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import files
 from ignite_zero._checkpoint.format import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, Opened
 from ignite_zero._checkpoint.reader import open_checkpoint
-from ignite_zero._config import format_bytes
+from ignite_zero._sizes import format_bytes
 
 
 def add_parser(subparsers: Any) -> None:
@@ -63,7 +64,7 @@ def _describe(path: Path, brief: bool) -> None:
     if extras.get("lone") or not isinstance(state, Mapping) or any(isinstance(each, Tensor) for each in state.values()):
         state = {extras.get("lone") or "state": state}
     for key, value in state.items():
-        tensors = {tree.dotted(keys): leaf for keys, leaf in tree.leaves(value) if isinstance(leaf, Tensor)}
+        tensors = {_tree.dotted(keys): leaf for keys, leaf in _tree.leaves(value) if isinstance(leaf, Tensor)}
         print(f"  {_printable(key)}: {_summary(value, list(tensors.values()))}")
         width = max(map(len, tensors), default=0)
         for name, tensor in () if brief else tensors.items():

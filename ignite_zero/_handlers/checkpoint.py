@@ -21,16 +21,17 @@ from ignite.engine import Engine, Events
 from ignite.handlers import DiskSaver
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
 
-from ignite_zero._checkpoint import collect, files, randomness, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import collect, files, randomness
 from ignite_zero._checkpoint.format import VERSION, DamagedCheckpoint, Opened, split_extras, with_extras
-from ignite_zero._checkpoint.ranks import Ranks, owners_in
+from ignite_zero._checkpoint.ranks import Ranks, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
+from ignite_zero._comm.missing import by_value
 from ignite_zero._handlers import checkpoint_files, checkpoint_load
 from ignite_zero._handlers.checkpoint_load import engines_in
 from ignite_zero._handlers.checkpoint_window import Window
 from ignite_zero._handlers.resume import add_first, tracker_of
 from ignite_zero._handlers.sharded_saver import ShardedSaver, delete_old
-from ignite_zero._transfer.rollcall import by_value
 
 _LABEL = "the saving of a checkpoint"
 _RUN_ENDS = (Events.TERMINATE, Events.COMPLETED)
@@ -126,8 +127,8 @@ class Checkpoint(ignite.handlers.Checkpoint):
             return
         if not self._matcher().fullmatch(plan.filename):
             warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
-        collection = ranks.together(_LABEL, lambda: collect.Collection(self.to_save, ranks))
-        reports = ranks.team.share(_LABEL, ranks.together(_LABEL, lambda: self._report(collection)), ranks.timeout)
+        collection = ranks.group.run_collective(_LABEL, lambda: collect.Collection(self.to_save, ranks))
+        reports = ranks.group.share(_LABEL, ranks.group.run_collective(_LABEL, lambda: self._report(collection)))
         if unsound := next((name for name, _, _ in reports if name), None):
             message = f"{plan.filename} was not saved, because {unsound} holds NaN or infinity."
             warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
@@ -145,28 +146,26 @@ class Checkpoint(ignite.handlers.Checkpoint):
 
     def _agree_on_saving_rank(self, ranks: Ranks) -> int:
         """Its place among the ranks."""
-        team = ranks.team
-        chosen = team.share(_LABEL, self.save_on_rank, ranks.timeout)
+        group = ranks.group
+        chosen = group.share(_LABEL, self.save_on_rank)
         if len(set(chosen)) > 1:
+            values = by_value(dict(zip(group.ranks, map(str, chosen))), "with")
+            raise ValueError(f"save_on_rank differs between the ranks: {values}. Give them all the same.")
+        if self.save_on_rank not in group.ranks:
             raise ValueError(
-                f"save_on_rank differs between the ranks: {by_value(dict(zip(team.ranks, map(str, chosen))), 'with')}. "
-                "Give them all the same."
+                f"save_on_rank={self.save_on_rank} is not among the ranks {group.ranks}. Choose one of them."
             )
-        if self.save_on_rank not in team.ranks:
-            raise ValueError(
-                f"save_on_rank={self.save_on_rank} is not among the ranks {team.ranks}. Choose one of them."
-            )
-        return team.ranks.index(self.save_on_rank)
+        return group.ranks.index(self.save_on_rank)
 
     def _agree_on_plan(self, engine: Engine, event: Any, ranks: Ranks, saving: int) -> _Plan | None:
         def plan() -> _Plan | str | None:
-            if ranks.team.rank == saving:
+            if ranks.group.rank == saving:
                 return self._plan(*self._step_and_score(engine, event))
             with contextlib.suppress(Exception):  # The score may need every rank, or may exist on one only.
                 self._step_and_score(engine, event)
             return None
 
-        decision = ranks.team.share(_LABEL, ranks.together(_LABEL, plan), ranks.timeout)[saving]
+        decision = ranks.group.share(_LABEL, ranks.group.run_collective(_LABEL, plan))[saving]
         if isinstance(decision, str):
             warnings.warn(decision, stacklevel=2)
             return None
@@ -223,7 +222,11 @@ class Checkpoint(ignite.handlers.Checkpoint):
         places = {name: tracker_of(engine).place(engine) for name, engine in engines_in(self.to_save).items()}
         own = {"objects": collection.own_states(), "buffers": collection.own_buffers(), "places": places}
         own["random"] = randomness.capture()
-        return collection.unsound_weight(), any(optimizer._unstepped for optimizer in self._window.optimizers), own
+        return (
+            collection.unsound_weight(),
+            any(optimizer._core.has_unused_gradients() for optimizer in self._window.optimizers),
+            own,
+        )
 
     def _extras(self, plan: _Plan, collection: collect.Collection, owns: list[Any], saving: int) -> dict[str, Any]:
         self._serial = max(self._serial + 1, time.time_ns())
@@ -231,7 +234,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         return facts | {"saved_by": saving, "ranks": collect.without_repeats(owns, saving)} | collection.extras()
 
     def _write(self, plan: _Plan, collection: collect.Collection, extras: Any, ranks: Ranks, saving: int) -> None:
-        saver, leading = self.save_handler, ranks.team.rank == saving
+        saver, leading = self.save_handler, ranks.group.rank == saving
         undo = functools.partial(self._undo, self._saved, plan)
         if not self._swept and leading and isinstance(saver, DiskSaver | ShardedSaver):
             with contextlib.suppress(OSError):
@@ -241,11 +244,11 @@ class Checkpoint(ignite.handlers.Checkpoint):
         try:
             if isinstance(saver, ShardedSaver):
                 state = collection.in_parts(ranks, saving)
-                checkpoint = ranks.together(_LABEL, lambda: self._packed(state, extras, leading))
+                checkpoint = ranks.group.run_collective(_LABEL, lambda: self._packed(state, extras, leading))
                 saver._save(ranks, saving, checkpoint, plan.filename, plan.obsolete, undo)
             else:
                 with collection.whole(ranks, saving) as state:
-                    ranks.run(_LABEL, lambda: self._write_whole(state, extras, plan) if leading else None)
+                    ranks.group.run_local(_LABEL, lambda: self._write_whole(state, extras, plan) if leading else None)
         except BaseException:
             undo()
             raise
@@ -293,12 +296,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
         keeps. A damaged checkpoint is passed over with a warning.
         """
         folder, ranks = self._folder("resume"), Ranks.of(self.to_save)
-        team, saving = ranks.team, self._agree_on_saving_rank(ranks)
+        group, saving = ranks.group, self._agree_on_saving_rank(ranks)
 
         def candidates() -> list[str]:
-            return checkpoint_files.newest_first(folder, self._matcher()) if team.rank == saving else []
+            return checkpoint_files.newest_first(folder, self._matcher()) if group.rank == saving else []
 
-        names = ranks.run(checkpoint_load.LABEL, candidates)[saving]
+        names = ranks.group.run_local(checkpoint_load.LABEL, candidates)[saving]
         for name in names:
             try:
                 opened = checkpoint_load.open_verified(folder / name, ranks)
@@ -306,10 +309,10 @@ class Checkpoint(ignite.handlers.Checkpoint):
                 warnings.warn(f"resume passes over {name}. {str(error).rsplit('. Use an', 1)[0]}.", stacklevel=2)
                 continue
             checkpoint_load.load(self.to_save, opened, folder / name, ranks)
-            ranks.run(
-                checkpoint_load.LABEL, functools.partial(self._remember, opened, name, names, team.rank == saving)
+            ranks.group.run_local(
+                checkpoint_load.LABEL, functools.partial(self._remember, opened, name, names, group.rank == saving)
             )
-            for _, other in tree.leaves(self.to_save):
+            for _, other in _tree.leaves(self.to_save):
                 if isinstance(other, Checkpoint) and other.score_function:
                     other._recall_scores(ranks)
             checkpoint_load.restore_run(self.to_save, opened.extras, folder / name, ranks)
@@ -321,10 +324,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
         saver, saving = self.save_handler, self._agree_on_saving_rank(ranks)
 
         def kept() -> list[tuple[float, str]]:
-            leads = ranks.team.rank == saving and isinstance(saver, DiskSaver | ShardedSaver)
+            leads = ranks.group.rank == saving and isinstance(saver, DiskSaver | ShardedSaver)
             return checkpoint_files.last_kept(saver.dirname, self._matcher()) if leads else []  # type: ignore[union-attr]
 
-        self._saved = [self.Item(*each) for each in ranks.run(checkpoint_load.LABEL, kept)[saving]] or self._saved
+        self._saved = [
+            self.Item(*each) for each in ranks.group.run_local(checkpoint_load.LABEL, kept)[saving]
+        ] or self._saved
 
     def _remember(self, opened: Opened, name: str, present: list[str], leading: bool) -> None:
         """Take over the files of the run that was cut off, and finish its housekeeping."""
@@ -365,7 +370,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         if not isinstance(to_load, Mapping):
             raise TypeError(f"to_load must be a dictionary, such as {{'model': model}}, not {type(to_load).__name__}.")
         Checkpoint._check_objects(to_load, "load_state_dict")
-        ranks = Ranks.of(to_load) if owners_in(to_load) else None
+        ranks = Ranks.of(to_load) if sharded_models_in(to_load) else None
         if isinstance(checkpoint, Mapping):
             opened, source = Opened(*split_extras(checkpoint, "The checkpoint"), []), "The checkpoint"
         else:
@@ -393,4 +398,4 @@ def _saving_rank(to_save: Any, saver: Any, given: int | None) -> int:
         )
     if savers is not None:
         return savers
-    return next((owner.team.ranks[0] for owner in owners_in(to_save)), 0)
+    return next((sharded.group.ranks[0] for sharded in sharded_models_in(to_save)), 0)

@@ -11,18 +11,20 @@ import torch.distributed as dist
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
-from ignite_zero._checkpoint import buffers, files, randomness, restore, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import buffers, files, randomness, restore
 from ignite_zero._checkpoint.format import Opened
 from ignite_zero._checkpoint.ranks import Ranks, unwrapped
 from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.resume import for_another_size, rough_place, tracker_of
-from ignite_zero._transfer.rollcall import name_ranks
+from ignite_zero._sharding.shards import read_whole
 
 LABEL = "the loading of a checkpoint"
 
 
 def engines_in(objects: Mapping[str, Any]) -> dict[str, Engine]:
-    return {tree.dotted(keys): obj for keys, obj in tree.leaves(objects) if isinstance(obj, Engine)}
+    return {_tree.dotted(keys): obj for keys, obj in _tree.leaves(objects) if isinstance(obj, Engine)}
 
 
 def open_verified(path: Path, ranks: Ranks | None) -> Opened:
@@ -31,10 +33,10 @@ def open_verified(path: Path, ranks: Ranks | None) -> Opened:
         opened = open_checkpoint(path)
         opened.verify()
         return opened
-    team = ranks.team
-    sees = team.share(LABEL, files.locate(path.expanduser()).exists(), ranks.timeout)
+    group = ranks.group
+    sees = group.share(LABEL, files.locate(path.expanduser()).exists())
     if any(sees) and not all(sees):
-        blind = name_ranks([rank for rank, found in zip(team.ranks, sees) if not found])
+        blind = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
         raise FileNotFoundError(
             f"The ranks do not share a folder: {blind} cannot see {path}. Every rank reads its own part, so put the "
             "checkpoint on a shared file system, or copy it to every host."
@@ -43,10 +45,10 @@ def open_verified(path: Path, ranks: Ranks | None) -> Opened:
 
     def check() -> object:
         results.append(open_checkpoint(path))
-        results[0].verify(team.rank, team.size)
+        results[0].verify(group.rank, group.size)
         return results[0].extras.get("serial"), [each.crc for each in results[0].checksums[:16]]
 
-    identities = ranks.run(LABEL, check)
+    identities = ranks.group.run_local(LABEL, check)
     if any(each != identities[0] for each in identities):
         raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
     return results[0]
@@ -54,7 +56,7 @@ def open_verified(path: Path, ranks: Ranks | None) -> Opened:
 
 def _rank_and_size(ranks: Ranks | None) -> tuple[int, int]:
     if ranks is not None:
-        return ranks.team.rank, ranks.team.size
+        return ranks.group.rank, ranks.group.size
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
@@ -68,12 +70,12 @@ def load(objects: Mapping[str, Any], opened: Opened, source: object, ranks: Rank
     def work() -> None:
         restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
         for _, engine, state in engines:
-            _load_engine(engine, tree.read_whole(state))
+            _load_engine(engine, read_whole(state))
 
     if ranks is None:
         work()
     else:
-        ranks.together(LABEL, work)
+        ranks.group.run_collective(LABEL, work)
 
 
 def _load_engine(engine: Engine, state: Mapping[str, Any]) -> None:
@@ -92,8 +94,8 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: obj
     if everyone and len(everyone) == size:
         places |= everyone[rank]["places"]
         randomness.restore(everyone[rank]["random"])
-        for keys, obj in tree.leaves(objects):
-            if packed := everyone[rank].get("buffers", {}).get(tree.dotted(keys)):
+        for keys, obj in _tree.leaves(objects):
+            if packed := everyone[rank].get("buffers", {}).get(_tree.dotted(keys)):
                 buffers.unpack(unwrapped(obj), packed)
     elif everyone:
         places |= {name: for_another_size(place) for name, place in everyone[extras["saved_by"]]["places"].items()}
@@ -111,4 +113,4 @@ def restore_run(objects: Mapping[str, Any], extras: Mapping[str, Any], path: obj
             stacklevel=3,
         )
     for name, engine in engines.items():
-        tracker_of(engine).go_to(engine, places[name], [obj for _, obj in tree.leaves(objects)])
+        tracker_of(engine).go_to(engine, places[name], [obj for _, obj in _tree.leaves(objects)])

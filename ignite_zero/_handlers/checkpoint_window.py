@@ -9,7 +9,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_zero._checkpoint import tree
+from ignite_zero import _tree
 from ignite_zero._handlers.checkpoint_load import engines_in
 from ignite_zero._optim.optimizer import ZeroOptimizer
 
@@ -27,13 +27,13 @@ class Window:
 
     @property
     def optimizers(self) -> list[ZeroOptimizer]:
-        return [obj for _, obj in tree.leaves(self._to_save) if isinstance(obj, ZeroOptimizer)]
+        return [obj for _, obj in _tree.leaves(self._to_save) if isinstance(obj, ZeroOptimizer)]
 
     @property
     def is_open(self) -> bool:
         trainers = engines_in(self._to_save).values()
         counting = any(getattr(getattr(trainer, "zero_updates", None), "done", 0) for trainer in trainers)
-        return counting or any(optimizer._window_open for optimizer in self.optimizers)
+        return counting or any(optimizer._core.in_window for optimizer in self.optimizers)
 
     def postpones(self, engine: Engine, save: Callable[[Engine, Any], None], scored: bool) -> bool:
         """Whether ``save`` will be called later. Waiting would lose the save of a run that has stopped, and would pair

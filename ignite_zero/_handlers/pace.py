@@ -23,10 +23,14 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ignite_zero._chunks.owner import Owner, owners_of
 from ignite_zero._handlers.metrics import evened_out
-from ignite_zero._transfer.team import Team
+from ignite_zero._model.handles import sharded_models_of
+from ignite_zero._sharding.model import ShardedModel, group_of
 
+_DIFFERENT_GROUPS = (
+    "The models joined on this engine are sharded over different process groups. Give them the same "
+    "process_group, or run them in separate engines."
+)
 _IN_EPOCH = "the end of an iteration"
 
 
@@ -87,7 +91,7 @@ class Pace:
         self._steps = self._learned_before = 0
         self._limits: tuple[int | None, int | None] = (None, None)
         self._data: list[_Data] = []
-        self._owners: list[Owner] = []
+        self._sharded_models: list[ShardedModel] = []
         self._as_evaluator = contextlib.ExitStack()
         self._output: Any = None
 
@@ -109,12 +113,12 @@ class Pace:
         with self._as_evaluator:
             if not self.trains:
                 self._as_evaluator.enter_context(register_optimizer_step_post_hook(count))
-                for owner in self._find_owners():
-                    self._as_evaluator.enter_context(_out_of_lockstep(owner))
+                for sharded in self._find_owners():
+                    self._as_evaluator.enter_context(sharded.schedule.uneven_calls())
             yield
 
-    def _find_owners(self) -> list[Owner]:
-        return list(dict.fromkeys(owner for model in self.models for owner in owners_of(model)))
+    def _find_owners(self) -> list[ShardedModel]:
+        return list(dict.fromkeys(sharded for model in self.models for sharded in sharded_models_of(model)))
 
     def before(self, engine: Engine, event: Any) -> bool:
         """Runs before an event's handlers, and says whether they run."""
@@ -136,9 +140,9 @@ class Pace:
 
     def around(self, engine: Engine, event: Any) -> contextlib.AbstractContextManager[None]:
         """Surrounds an event's handlers."""
-        if event is not Events.EPOCH_COMPLETED or self.trains or self._team.size == 1:
+        if event is not Events.EPOCH_COMPLETED or self.trains or self._group.size == 1:
             return contextlib.nullcontext()
-        return evened_out(engine, lambda mine: self._team.share("the metrics", mine, self._timeout))
+        return evened_out(engine, lambda mine: self._group.share("the metrics", mine))
 
     def after(self, engine: Engine, event: Any) -> None:
         """Runs after an event's handlers, just before the engine looks at its stop flags."""
@@ -154,12 +158,12 @@ class Pace:
             self._leave_epoch(engine)
         elif event is Events.STARTED:
             self._agree(engine, "the start of a run")
-        elif event in (Events.TERMINATE, Events.COMPLETED) and (self._team.size == 1 or dist.is_initialized()):
+        elif event in (Events.TERMINATE, Events.COMPLETED) and (self._group.size == 1 or dist.is_initialized()):
             self._agree(engine, "the end of a run")
 
     def _start_run(self, engine: Engine) -> None:
-        self._owners = self._find_owners()
-        self._team, self._timeout = _team_of(self._owners)
+        self._sharded_models = self._find_owners()
+        self._group = group_of(self._sharded_models, _DIFFERENT_GROUPS)
         self._agreed = self._held = self._requests = Flag.NONE
         self._warned = False
         self.before_vote.clear()
@@ -171,7 +175,7 @@ class Pace:
                 state.epoch_length = None
             self._measured = not self._explicit and state.epoch_length in (None, size)
         self._compare_data(state, "the start of a run")
-        empty = [rank for rank, data in zip(self._team.ranks, self._data) if data.size == 0]
+        empty = [rank for rank, data in zip(self._group.ranks, self._data) if data.size == 0]
         if len(empty) == len(self._data):
             raise ValueError("Input data has zero size on every rank. Please provide non-empty data.")
         if empty and any(data.counts_iterations for data in self._data):
@@ -193,7 +197,7 @@ class Pace:
     def _compare_data(self, state: State, label: str) -> None:
         mine = _Data(length_of(state.dataloader), state.epoch_length, self._explicit, state.max_iters is not None)
         self._run_deferred()
-        self._data = self._team.share(label, mine, self._timeout)
+        self._data = self._group.share(label, mine)
         if self.trains:
             self._cut_to_shortest(state)
 
@@ -288,7 +292,11 @@ class Pace:
             self._act(engine, result | Flag.TERMINATE)
 
     def _learned(self) -> int:
-        return 0 if self.trains else self._steps + sum(owner.backwards for owner in self._owners)
+        return (
+            0
+            if self.trains
+            else self._steps + sum(sharded.schedule.reducer.arrivals for sharded in self._sharded_models)
+        )
 
     def _agree(self, engine: Engine, label: str, flags: Flag = Flag.NONE) -> Flag:
         """See Note [Stops are agreed]."""
@@ -302,7 +310,7 @@ class Pace:
 
     def _hold(self, engine: Engine) -> None:
         """Keep this rank's own wishes from the engine until the next vote."""
-        if self._team.size > 1:
+        if self._group.size > 1:
             self._held |= _take_stops(engine) & ~self._agreed
             self._act(engine, self._agreed)
 
@@ -315,7 +323,7 @@ class Pace:
         engine.should_interrupt = bool(flags & Flag.INTERRUPT)
 
     def _wanted_votes(self, engine: Engine) -> Flag:
-        if self._team.size == 1:
+        if self._group.size == 1:
             return Flag.NONE
         handlers, data, wanted = engine._event_handlers, engine.state.dataloader, Flag.NONE
         for event, flag in _OPTIONAL_VOTES.items():
@@ -323,7 +331,7 @@ class Pace:
             if any(not isinstance(handler, BaseParamScheduler) for handler, _, _ in handlers.get(event, ())):
                 wanted |= flag
         # Ignite restarts data that ends early, so only these kinds can really run out inside an epoch.
-        size = self._data[self._team.rank].size
+        size = self._data[self._group.rank].size
         may_run_out = not size or engine.state.epoch_length is None or isinstance(data, Iterator)
         if self.trains and may_run_out and data is not None or handlers.get(Events.DATALOADER_STOP_ITERATION):
             wanted |= Flag.AT_FETCH
@@ -331,7 +339,7 @@ class Pace:
 
     def _vote(self, label: str, flags: Flag) -> Flag:
         self._run_deferred()
-        return Flag(self._team.vote(label, int(flags), self._timeout))
+        return Flag(self._group.vote(label, int(flags)))
 
     def _run_deferred(self) -> None:
         while self.before_vote:
@@ -359,26 +367,3 @@ def _take_stops(engine: Engine) -> Flag:
         engine.should_interrupt = False
         flags |= Flag.INTERRUPT
     return flags
-
-
-@contextlib.contextmanager
-def _out_of_lockstep(owner: Owner) -> Iterator[None]:
-    """Ranks with different numbers of batches have to meet before each transfer, even under ``lockstep=True``."""
-    owner.joined += 1
-    try:
-        yield
-    finally:
-        owner.joined -= 1
-    if owner.alive and owner.in_lockstep:
-        owner.gatherer.release_all(owner)  # Back in lockstep, every rank must hold the same chunks.
-
-
-def _team_of(owners: list[Owner]) -> tuple[Team, float | None]:
-    if not owners:
-        return Team.of(None), None
-    if any(owner.team is not owners[0].team for owner in owners):
-        raise ValueError(
-            "The models joined on this engine are sharded over different process groups. Give them the same "
-            "process_group, or run them in separate engines."
-        )
-    return owners[0].team, min((owner.timeout for owner in owners if owner.timeout is not None), default=None)

@@ -14,7 +14,7 @@ from ignite.handlers import Checkpoint, StateParamScheduler
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ignite_zero._checkpoint import tree
+from ignite_zero import _tree
 from ignite_zero._checkpoint.collect import portable
 
 _SMALL_BYTES = 64 << 10
@@ -23,7 +23,7 @@ _NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeErro
 
 
 def _is_small(value: Any) -> bool:
-    leaves = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, Tensor)]
+    leaves = [leaf for _, leaf in _tree.leaves(value) if isinstance(leaf, Tensor)]
     dense = all(type(leaf) is Tensor and leaf.layout == torch.strided for leaf in leaves)
     return dense and sum(leaf.nbytes for leaf in leaves) <= _SMALL_BYTES
 

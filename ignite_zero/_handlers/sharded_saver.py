@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ignite_zero._checkpoint import files, fsdp, staging, writer
 from ignite_zero._checkpoint.ranks import Ranks
-from ignite_zero._transfer.rollcall import name_ranks
+from ignite_zero._comm.missing import name_ranks
 
 _WRITE = "the writing of a checkpoint"
 
@@ -90,13 +90,13 @@ class ShardedSaver(BaseSaveHandler):
     ) -> None:
         """``undo`` is called if an asynchronous write turns out to have failed."""
         self._settle()
-        leading, path = ranks.team.rank == saving, self.dirname.absolute() / filename
+        leading, path = ranks.group.rank == saving, self.dirname.absolute() / filename
         doomed = [self.dirname.absolute() / name for name in {*obsolete, *self._doomed} - {filename}]
         write = _Write(ranks, leading, _make_folder(ranks, saving, path), path, doomed)
         with write.discarded_on_error():
             staged = self._stage(ranks, checkpoint, leading, write.folder)
         if staged is None:
-            write.conclude(lambda: writer.write(checkpoint, write.folder, ranks.team.rank, leading))
+            write.conclude(lambda: writer.write(checkpoint, write.folder, ranks.group.rank, leading))
         else:
             write.start(staged)
             self._pending = write, undo
@@ -110,9 +110,9 @@ class ShardedSaver(BaseSaveHandler):
         if self._buffer is not None and self._buffer.numel() < size:
             self._buffer = None
         if self.asynchronous and self._buffer is None:
-            obstacle = staging.obstacle(size, ranks.accounts)
-        reports = ranks.team.share(_WRITE, (folder.is_dir(), self.asynchronous, obstacle), ranks.timeout)
-        blind = [rank for rank, (sees, _, _) in zip(ranks.team.ranks, reports) if not sees]
+            obstacle = staging.obstacle(size, ranks.pools)
+        reports = ranks.group.share(_WRITE, (folder.is_dir(), self.asynchronous, obstacle))
+        blind = [rank for rank, (sees, _, _) in zip(ranks.group.ranks, reports) if not sees]
         if blind:
             raise RuntimeError(
                 f"The ranks do not share the folder {self.dirname}: {name_ranks(blind)} cannot see what was made in "
@@ -129,24 +129,24 @@ class ShardedSaver(BaseSaveHandler):
 
         def copy() -> Mapping[str, Any]:
             if self._buffer is None:
-                self._buffer = staging.allocate(size, ranks.accounts)
+                self._buffer = staging.allocate(size, ranks.pools)
             return staging.stage(checkpoint, leading, bulk, self._buffer)
 
-        return ranks.together(_WRITE, copy)
+        return ranks.group.run_collective(_WRITE, copy)
 
 
 def _make_folder(ranks: Ranks, saving: int, path: Path) -> Path:
     """Its name is new each time, so a rank that sees it really shares the file system."""
 
     def make() -> str:
-        if ranks.team.rank != saving:
+        if ranks.group.rank != saving:
             return ""
         files.sweep(path.parent, lambda name: name == path.name)
         folder = files.partial_path(path)
         folder.mkdir(parents=True)
         return folder.name
 
-    return path.with_name(ranks.run(_WRITE, make)[saving])
+    return path.with_name(ranks.group.run_local(_WRITE, make)[saving])
 
 
 def delete_old(paths: Sequence[Path]) -> None:
@@ -176,7 +176,7 @@ class _Write:
     def _in_background(self, checkpoint: Mapping[str, Any]) -> None:
         try:
             with files.with_crcs():
-                writer.write(checkpoint, self.folder, self.ranks.team.rank, self.leading)
+                writer.write(checkpoint, self.folder, self.ranks.group.rank, self.leading)
             self._commit()
         except Exception as error:
             # The process may be on its way out, with no later save at which to raise.
@@ -192,16 +192,16 @@ class _Write:
     def conclude(self, write: Callable[[], bool | None]) -> None:
         """Collective. On a network file system no thread may have seen all receipts, so the commit is made sure of."""
         with self.discarded_on_error(), files.with_crcs():
-            if not any(self.ranks.run(_WRITE, write)):
-                self.ranks.run(_WRITE, self._commit_if_leading)
+            if not any(self.ranks.group.run_local(_WRITE, write)):
+                self.ranks.group.run_local(_WRITE, self._commit_if_leading)
 
     def _commit_if_leading(self) -> None:
         if self.leading and not self._commit():
             raise RuntimeError(f"{self.path} was not saved: some ranks' files did not appear in {self.folder}.")
 
     def _commit(self) -> bool:
-        if writer.claim(self.folder, self.ranks.team.size):
-            writer.finish(self.folder, self.ranks.team.size)
+        if writer.claim(self.folder, self.ranks.group.size):
+            writer.finish(self.folder, self.ranks.group.size)
             files.commit(self.folder, self.path)
             self._committed = True
             delete_old(self.doomed)
@@ -213,6 +213,6 @@ class _Write:
             yield
         except Exception:
             # Once a rank is lost nobody knows whether another is still committing, so the next run clears up.
-            if self.leading and not self.ranks.team.failure:
+            if self.leading and not self.ranks.group.connection.failure:
                 files.discard(self.folder)
             raise

@@ -16,7 +16,7 @@ from torch import Tensor
 from ignite_zero._handlers.engine import JoinedEngine
 from ignite_zero._memory.tiers import TIERS
 from ignite_zero._model.stats import memory_stats
-from ignite_zero._optim.optimizer import WATCH_NORM, ZeroOptimizer
+from ignite_zero._optim.optimizer import ZeroOptimizer
 
 _MIB = 1024**2
 _MOST_MOMENTS = 20_000  # A long evaluation may lie between two steps.
@@ -65,10 +65,10 @@ class ZeroStatsHandler(BaseHandler):
             raise TypeError(f"global_step_transform={global_step_transform!r} is not allowed. Give a function or None.")
         self.optimizer, self.tag, self.global_step_transform = optimizer, tag, global_step_transform
         self.parameter_norms, self.histograms = parameter_norms, histograms
-        self._prefixes = _prefixes(optimizer._model, whitelist, parameter_norms or histograms)
+        self._prefixes = _prefixes(optimizer._core.model, whitelist, parameter_norms or histograms)
         self._recorder = _Recorder(optimizer) if timeline else None
         self._calls = 0
-        optimizer._watched |= WATCH_NORM  # step() passes this on to the other ranks.
+        optimizer._core.reports_norm = True  # step() passes this on to the other ranks.
 
     def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any) -> None:
         if not isinstance(logger, TensorboardLogger):
@@ -83,7 +83,7 @@ class ZeroStatsHandler(BaseHandler):
 
     def _when_served(self, engine: Engine, read: Callable[[], None]) -> None:
         """Not now: a later handler may hold the other ranks in a collective, as RunningAverage does."""
-        if self.optimizer._team.size == 1:
+        if self.optimizer._core.group.size == 1:
             read()
         elif isinstance(engine, JoinedEngine):
             engine.zero_pace.before_vote.append(read)
@@ -94,7 +94,7 @@ class ZeroStatsHandler(BaseHandler):
             )
 
     def _scalars(self) -> Iterator[tuple[str, float]]:
-        stats = memory_stats(self.optimizer._model)
+        stats = memory_stats(self.optimizer._core.model)
         for tier in TIERS:
             for kind, held in stats[tier].items():
                 if held["peak"] or (tier, kind) == ("device", "total"):
@@ -104,10 +104,10 @@ class ZeroStatsHandler(BaseHandler):
             if size or route in ("gathered", "reduced"):
                 yield f"moved_MiB/{route}", size / _MIB
         yield "wait_seconds", stats["wait_seconds"]
-        if self.optimizer._grad_norm is not None:
-            yield "grad_norm", float(self.optimizer._grad_norm)
-        if self.optimizer._loss_scale is not None:
-            yield "loss_scale", self.optimizer._loss_scale
+        if self.optimizer._core.last_step.grad_norm is not None:
+            yield "grad_norm", float(self.optimizer._core.last_step.grad_norm)
+        if self.optimizer._core.loss_scale is not None:
+            yield "loss_scale", self.optimizer._core.loss_scale
 
     def _draw(self, writer: Any, step: int) -> None:
         if self._recorder is None or not self._recorder.has_stepped:
@@ -121,7 +121,7 @@ class ZeroStatsHandler(BaseHandler):
         self._recorder.record((self._calls + 1).bit_count() == 1)
 
     def _log_parameters(self, writer: Any, step: int) -> None:
-        for name, parameter in self.optimizer._model.named_parameters():
+        for name, parameter in self.optimizer._core.model.named_parameters():
             if name.startswith(self._prefixes) and parameter.numel():
                 self._log_tensor(writer, step, "weights", name, parameter)
                 if parameter.grad is not None:
@@ -143,7 +143,7 @@ class _Recorder:
     """Keeps the moments between the last two steps. It does not refer to the optimizer, which refers to it."""
 
     def __init__(self, optimizer: ZeroOptimizer) -> None:
-        self.account = max(optimizer._owners, key=lambda owner: len(owner.chunks)).account
+        self.pool = max(optimizer._core.sharded_models, key=lambda sharded: len(sharded.chunks)).pool
         self.moments: list[Any] = []
         self.has_stepped = self.recording = False
         self.record(True)
@@ -157,12 +157,12 @@ class _Recorder:
     def _cut(self, *_: Any) -> None:
         self.has_stepped = True
         if self.recording:
-            self.moments = list(self.account.timeline or self.moments)
+            self.moments = list(self.pool.timeline or self.moments)
             self._restart()
 
     def _restart(self) -> None:
         latest: Any = collections.deque(maxlen=_MOST_MOMENTS)
-        self.account.timeline = latest if self.recording else None
+        self.pool.timeline = latest if self.recording else None
 
 
 def _prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, used: bool) -> tuple[str, ...]:

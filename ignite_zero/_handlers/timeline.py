@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont  # tensorboard depends on Pillow.
 
-from ignite_zero._config import format_bytes
-from ignite_zero._memory.account import Moment
+from ignite_zero._memory.pool import Moment
+from ignite_zero._sizes import format_bytes
 
 # From the bottom of the stack upwards: the steady kinds first. The colours stay apart for colour-blind readers.
 _COLOURS = {

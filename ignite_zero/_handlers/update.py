@@ -113,7 +113,7 @@ class ZeroUpdate:
         assert isinstance(engine.zero_updates, _Windows)
         engine.zero_updates.add(self)
         engine.zero_pace.trains = True
-        ZeroJoin(self.optimizer._model).attach(engine)
+        ZeroJoin(self.optimizer._core.model).attach(engine)
 
     def _loss(self, output: Any) -> Tensor:
         loss = self.output_transform(output)
@@ -194,7 +194,7 @@ class _Windows:
         transforms = {id(update.output_transform): update for update in self.updates}
         losses = {id(loss): loss for loss in [update._loss(engine.state.output) for update in transforms.values()]}
         optimizers = [update.optimizer for update in self.updates]
-        scaling = min(optimizers, key=lambda optimizer: optimizer._loss_scale or math.inf)
+        scaling = min(optimizers, key=lambda optimizer: optimizer._core.loss_scale or math.inf)
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers if self.done + 1 < self.planned else ():
                 stack.enter_context(optimizer.no_sync())
@@ -213,20 +213,24 @@ class _Windows:
                 if parameter.grad is not None:
                     parameter.grad.mul_(self.planned / self.done)
         overflow = len(optimizers) > 1 and any(
-            each._loss_scale and not math.isfinite(each._gradient_norm().item()) for each in optimizers
+            each._core.loss_scale and not math.isfinite(each._core.gradient_norm().item()) for each in optimizers
         )
         for optimizer in optimizers:
-            optimizer._must_skip = overflow
+            optimizer._core.skip_next = overflow
             optimizer.step()
         self._set_done(0)
-        event = ZeroEvents.STEP_SKIPPED if any(each._skipped for each in optimizers) else ZeroEvents.STEP_COMPLETED
+        event = (
+            ZeroEvents.STEP_SKIPPED
+            if any(each._core.last_step.skipped for each in optimizers)
+            else ZeroEvents.STEP_COMPLETED
+        )
         setattr(engine.state, _COUNTERS[event], getattr(engine.state, _COUNTERS[event]) + 1)
         engine.fire_event(event)
 
     def _set_done(self, done: int) -> None:
         self.done = done
         for update in self.updates:
-            update.optimizer._window_open = done > 0
+            update.optimizer._core.in_window = done > 0
 
 
 def _detached(output: Any) -> Any:

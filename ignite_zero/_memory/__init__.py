@@ -1,1 +1,1 @@
-"""Memory: buffers on device, host and disk, their budgets, and what gives way when room is short."""
+"""Memory: buffers on device, host and disk, their budgets, and what is evicted when room is short."""

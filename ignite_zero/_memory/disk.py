@@ -10,9 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from ignite_zero._config import format_bytes
-from ignite_zero._transfer.link import as_bytes
-from ignite_zero._transfer.streams import Transfer
+from ignite_zero._comm.link import as_bytes
+from ignite_zero._comm.streams import Transfer
+from ignite_zero._sizes import format_bytes, round_up
+
+
+def unwritable(folder: str, error: OSError) -> OSError:
+    message = f"offload_dir={folder!r} cannot be written to: {error.strerror}. Choose another folder."
+    return OSError(error.errno, message)
 
 
 class _Operation(Transfer):
@@ -33,15 +38,14 @@ class SwapFile:
             with tempfile.TemporaryFile(dir=folder, prefix="ignite-zero-") as file:
                 self.descriptor = os.dup(file.fileno())
         except OSError as error:
-            message = f"offload_dir={folder!r} cannot be written to: {error.strerror}. Choose another folder."
-            raise OSError(error.errno, message) from error
+            raise unwritable(folder, error) from error
         weakref.finalize(self, os.close, self.descriptor)
         self.worker = ThreadPoolExecutor(1, "ignite-zero-disk")  # one, so that operations keep their order
         self.unused: dict[int, list[int]] = {}
         self._end = 0
 
     def reserve(self, nbytes: int) -> int:
-        """Claim the space now: a disk found full while writing behind would lose state."""
+        """Allocate the space now: a disk found full while writing in the background would lose state."""
         if self.unused.get(nbytes):
             return self.unused[nbytes].pop()
         try:
@@ -53,7 +57,7 @@ class SwapFile:
                 f"offload_dir={self.folder!r} has no room for {format_bytes(nbytes)} more: {error.strerror}. "
                 "Free some space, or choose a folder on a larger disk.",
             ) from error
-        offset, self._end = self._end, self._end + -(-nbytes // 4096) * 4096
+        offset, self._end = self._end, self._end + round_up(nbytes, 4096)
         return offset
 
 

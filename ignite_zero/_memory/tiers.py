@@ -9,13 +9,13 @@ import mmap
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._transfer.streams import Transfer
+from ignite_zero._comm.streams import Transfer
 
 DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
@@ -40,6 +40,12 @@ def _map(nbytes: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype)
 
 
+def trim_heap() -> None:
+    """Return the free pages of the C library's heap to the system. Those that are needed again cost a fault each."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def drop_file_pages(tensor: Tensor) -> None:
     """Weights that a loader has mapped from a file would stay resident until it closes the file. No value changes."""
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes and not tensor.untyped_storage().resizable():
@@ -48,15 +54,15 @@ def drop_file_pages(tensor: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
-class Block:
+class Allocation:
     """Raw bytes on the device or the host, and the transfers that still write to or read from them."""
 
     _registered = False
 
     def __init__(self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None) -> None:
         self.tier, self.nbytes = tier, nbytes
-        self.filling: list[Transfer] = []
-        self.draining: list[Transfer] = []
+        self.writers: list[Transfer] = []
+        self.readers: list[Transfer] = []
         if raw is not None:
             self.raw = raw
         elif device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
@@ -82,20 +88,20 @@ class Block:
 
     @property
     def busy(self) -> bool:
-        return bool(self.filling or self.draining)
+        return bool(self.writers or self.readers)
 
     def outside_users(self) -> int:
-        """How many tensors besides ``raw`` point into the block."""
+        """How many tensors besides ``raw`` point into it."""
         return _torch.storage_users(self.raw) - self._users
 
-    def read_by(self, transfer: Transfer) -> None:
-        """Later writes wait for ``transfer``. Frozen weights are never written, so old readers are seen off here."""
-        self.draining.append(transfer)
-        if len(self.draining) > _MOST_READERS:
-            self.draining.pop(0).wait(on_host=self.tier != DEVICE)
+    def add_reader(self, transfer: Transfer) -> None:
+        """Have later writes wait for ``transfer``."""
+        self.readers.append(transfer)
+        if len(self.readers) > _MOST_READERS:  # frozen weights are never written, so their list would grow for ever
+            self.readers.pop(0).wait(on_host=self.tier != DEVICE)
 
     def wait(self, to_write: bool) -> None:
-        for transfers in (self.filling, self.draining) if to_write else (self.filling,):
+        for transfers in (self.writers, self.readers) if to_write else (self.writers,):
             while transfers:
                 transfers.pop(0).wait(on_host=self.tier != DEVICE)
 
@@ -123,7 +129,7 @@ def host_capacity() -> float:
     return min(sizes)
 
 
-def device_gauge(device: torch.device) -> Any:
+def memory_runtime(device: torch.device) -> ModuleType | None:
     """The device's runtime, if it can tell how much memory is in use."""
     runtime = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
     needed = ("mem_get_info", "memory_allocated", "max_memory_allocated", "memory_reserved")

@@ -1,4 +1,4 @@
-"""Parking saved activations on the host between forward and backward."""
+"""Keeping saved activations on the host between forward and backward."""
 
 from __future__ import annotations
 
@@ -10,34 +10,34 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._chunks.member import memory_order
-from ignite_zero._memory.account import Account
+from ignite_zero._comm.streams import Transfer
+from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._transfer.streams import Transfer
+from ignite_zero._sharding.member import memory_order
 
 _SMALLEST = 1024  # bytes; below this a copy costs more than it frees
 _IN_FLIGHT = 2
 
 
-class Parking:
+class ActivationOffload:
     """One forward's activations. Backward takes them in the opposite order, so each fetches the one before it."""
 
-    def __init__(self, account: Account) -> None:
-        self._account = account
+    def __init__(self, pool: MemoryPool) -> None:
+        self._pool = pool
         self._leaving: collections.deque[tuple[Tensor, Transfer]] = collections.deque()
-        self._newest: Callable[[], _Parked | None] = lambda: None
-        self._known: dict[int, tuple[Callable[[], Tensor | None], int, Callable[[], _Parked | None]]] = {}
+        self._newest: Callable[[], _Offloaded | None] = lambda: None
+        self._known: dict[int, tuple[Callable[[], Tensor | None], int, Callable[[], _Offloaded | None]]] = {}
 
-    def park(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+    def offload(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         """``None`` for a tensor that is better left where it is."""
-        if type(tensor) is not Tensor or tensor.device != self._account.device or tensor.layout != torch.strided:
+        if type(tensor) is not Tensor or tensor.device != self._pool.device or tensor.layout != torch.strided:
             return None
         if tensor.nbytes < _SMALLEST or tensor.is_conj():
             return None
-        known, version, parked = self._known.get(id(tensor), (lambda: None, 0, lambda: None))
-        if known() is tensor and version == _torch.version(tensor) and (earlier := parked()):
+        known, version, offloaded = self._known.get(id(tensor), (lambda: None, 0, lambda: None))
+        if known() is tensor and version == _torch.version(tensor) and (earlier := offloaded()):
             return earlier
-        with _torch.plumbing():
+        with _torch.internal_ops():
             order = memory_order(tensor.shape, tensor.stride())
             if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
                 return None  # expanded: the copy would be the larger
@@ -45,7 +45,7 @@ class Parking:
             if not dense.is_contiguous() and dense.shape[-1] % 8:
                 return None  # its rows may be padded for a kernel that insists on that, as attention's masks are
             dense = dense.contiguous()
-            new = _Parked(self._account, dense, order, self._newest)
+            new = _Offloaded(self._pool, dense, order, self._newest)
             new.watch(tensor)
             self._leaving.append((dense, new.download))
             self.finish(leave=_IN_FLIGHT)
@@ -60,17 +60,17 @@ class Parking:
             self._leaving.popleft()
 
 
-class _Parked:
+class _Offloaded:
     def __init__(
-        self, account: Account, dense: Tensor, order: tuple[int, ...], before: Callable[[], _Parked | None]
+        self, pool: MemoryPool, dense: Tensor, order: tuple[int, ...], before: Callable[[], _Offloaded | None]
     ) -> None:
-        self._account, self._before, self._shape, self._dtype = account, before, dense.shape, dense.dtype
+        self._pool, self._before, self._shape, self._dtype = pool, before, dense.shape, dense.dtype
         self._back = [order.index(dim) for dim in range(len(order))]
-        self._buffer = account.lease(HOST, "activations", dense.nbytes)
+        self._buffer = pool.lease(HOST, "activations", dense.nbytes)
         self._coming: tuple[Tensor, Transfer] | None = None
-        self.download = account.copier.copy(self._on_host(), dense)
-        self._buffer.block.filling.append(self.download)
-        account.moved["device_to_host"] += dense.nbytes
+        self.download = pool.copier.copy(self._on_host(), dense)
+        self._buffer.allocation.writers.append(self.download)
+        pool.moved["device_to_host"] += dense.nbytes
 
     def watch(self, tensor: Tensor) -> None:
         self._watch, self._version = _torch.version_watch(tensor), _torch.version(tensor)
@@ -81,10 +81,10 @@ class _Parked:
     def _fetch(self) -> tuple[Tensor, Transfer]:
         if self._coming is None:
             self.download.wait()  # the upload starts after the compute stream, and so after this
-            target = torch.empty(self._shape, dtype=self._dtype, device=self._account.device)
-            self._coming = target, self._account.copier.copy(target, self._on_host())
-            self._buffer.block.read_by(self._coming[1])
-            self._account.moved["host_to_device"] += target.nbytes
+            target = torch.empty(self._shape, dtype=self._dtype, device=self._pool.device)
+            self._coming = target, self._pool.copier.copy(target, self._on_host())
+            self._buffer.allocation.add_reader(self._coming[1])
+            self._pool.moved["host_to_device"] += target.nbytes
         return self._coming
 
     def __call__(self) -> Tensor:
@@ -93,7 +93,7 @@ class _Parked:
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"a tensor of shape {tuple(self._shape)}. Use the operator without the underscore."
             )
-        with _torch.plumbing():
+        with _torch.internal_ops():
             (tensor, upload), self._coming = self._fetch(), None
             if (before := self._before()) is not None:
                 before._fetch()

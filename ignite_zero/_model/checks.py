@@ -13,21 +13,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model.hooks import DDP_ERROR
-from ignite_zero._model.parameters import Managed
-from ignite_zero._transfer.ballot import digest
-from ignite_zero._transfer.team import Team
+from ignite_zero._model.parameters import ManagedParameter
 
 _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
 
 
-def compute_device(config: ZeroConfig, team: Team, parameters: Iterable[Tensor] = ()) -> torch.device:
+def compute_device(config: ZeroConfig, group: RankGroup, parameters: Iterable[Tensor] = ()) -> torch.device:
     """Called on all ranks at once."""
     device = config.device
-    if device is None and team.backend == "fake":
+    if device is None and group.connection.backend == "fake":
         device = "meta" if any(parameter.is_meta for parameter in parameters) else None
-    elif device is None and (not dist.is_initialized() or team.size == dist.get_world_size()):
+    elif device is None and (not dist.is_initialized() or group.size == dist.get_world_size()):
         # Ignite's first call in a process group takes every rank of the world, and knows only some backends.
         with contextlib.suppress(RuntimeError, ValueError):
             device = idist.device()
@@ -39,11 +39,11 @@ def compute_device(config: ZeroConfig, team: Team, parameters: Iterable[Tensor] 
         raise ValueError(f"device={str(device)!r} is not available here: {error}. Choose another.") from error
 
 
-def check_shard_size(config: ZeroConfig, team: Team) -> int:
-    size = config.shard_size or team.size
-    if team.size % size:
-        choices = ", ".join(str(each) for each in range(1, team.size + 1) if team.size % each == 0)
-        raise ValueError(f"shard_size={size} does not divide the {team.size} ranks. Choose one of {choices}.")
+def check_shard_size(config: ZeroConfig, group: RankGroup) -> int:
+    size = config.shard_size or group.size
+    if group.size % size:
+        choices = ", ".join(str(each) for each in range(1, group.size + 1) if group.size % each == 0)
+        raise ValueError(f"shard_size={size} does not divide the {group.size} ranks. Choose one of {choices}.")
     return size
 
 
@@ -60,7 +60,7 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             raise ValueError(f"{name!r} makes sparse gradients, which cannot be sharded. Build it with sparse=False.")
     extents = []
     for name, parameter in parameters.items():
-        if isinstance(parameter, Managed):
+        if isinstance(parameter, ManagedParameter):
             continue
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one forward before sharding the model.")

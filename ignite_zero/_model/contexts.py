@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._chunks.chunk import Chunk
-from ignite_zero._chunks.collect import broadcast
-from ignite_zero._chunks.owner import Owner, owners_of
-from ignite_zero._model.parameters import Sharded, bind
-from ignite_zero._model.slots import Slot, slot_of
+from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._model.parameters import ShardedParameter, bind
+from ignite_zero._sharding.collect import broadcast
+from ignite_zero._sharding.model import ShardedModel
 
 
 @contextlib.contextmanager
@@ -26,22 +25,19 @@ def join(model: nn.Module) -> Iterator[None]:
         >>> with join(model), torch.no_grad():
         ...     outputs = [model(batch) for batch in torch.ones(3, 4)]
     """
-    owners = owners_of(model)
-    for owner in owners:
-        owner.joined += 1
-    try:
+    sharded_models = sharded_models_of(model)
+    with contextlib.ExitStack() as stack:
+        for sharded in sharded_models:
+            stack.enter_context(sharded.schedule.uneven_calls())
         yield
-    finally:
-        for owner in owners:
-            owner.joined -= 1
-    _meet(owners, "the end of join()")
-    for owner in owners:
-        owner.gatherer.release_all(owner)
+        _meet(sharded_models, "the end of join()")
+    for sharded in sharded_models:
+        sharded.schedule.release_weights()
 
 
-def _meet(owners: list[Owner], label: str) -> None:
-    for owner in {owner.team: owner for owner in owners}.values():
-        owner.team.vote(label, 0, owner.timeout)
+def _meet(sharded_models: list[ShardedModel], label: str) -> None:
+    for group in {sharded.group.coordinator: sharded.group for sharded in sharded_models}.values():
+        group.vote(label)
 
 
 @contextlib.contextmanager
@@ -59,60 +55,40 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
         >>> with gathered(model, write=True), torch.no_grad():
         ...     _ = model.weight.mul_(2)
     """
-    owners = owners_of(module)
-    members = {slot: parameter for parameter in module.parameters() if (slot := slot_of(parameter))}
-    _meet(owners, "the start of gathered()")
+    sharded_models = sharded_models_of(module)
+    members = {handle: parameter for parameter in module.parameters() if (handle := handle_of(parameter))}
+    _meet(sharded_models, "the start of gathered()")
     with contextlib.ExitStack() as stack:
-        for chunk in dict.fromkeys(slot.chunk for slot in members):
+        for chunk, sharded in {handle.chunk: handle.sharded for handle in members}.items():
             chunk.notice_edits()
-            stack.enter_context(_held(chunk))
-        for slot, parameter in members.items():
-            if isinstance(parameter, Sharded):
-                bind(parameter, slot, whole=True)
-                stack.callback(_shard_again, parameter, slot)
+            stack.enter_context(sharded.schedule.held_by_all(chunk))
+        for handle, parameter in members.items():
+            if isinstance(parameter, ShardedParameter):
+                bind(parameter, handle, whole=True)
+                stack.callback(_shard_again, parameter, handle)
         yield
-        _settle_edits(owners, {slot: each for slot, each in members.items() if slot_of(each) == slot}, write)
+        _keep_edits(
+            sharded_models, {handle: each for handle, each in members.items() if handle_of(each) == handle}, write
+        )
 
 
-def _shard_again(parameter: Tensor, slot: Slot) -> None:
-    if slot_of(parameter) == slot:  # unless it has been resized meanwhile
-        bind(parameter, slot, whole=False)
+def _shard_again(parameter: Tensor, handle: ParamHandle) -> None:
+    if handle_of(parameter) == handle:  # unless it has been resized meanwhile
+        bind(parameter, handle, whole=False)
 
 
-@contextlib.contextmanager
-def _held(chunk: Chunk) -> Iterator[None]:
-    chunk.exempt += 1
-    chunk.pins += 1
-    try:
-        if not chunk.resident:
-            with _torch.plumbing():
-                chunk.owner.gatherer.pin(chunk)
-            chunk.pins -= 1
-        chunk.open_to_all += 1
-        try:
-            yield
-        finally:
-            chunk.open_to_all -= 1
-    finally:
-        chunk.exempt -= 1
-        chunk.pins -= 1
-        if not chunk.pins:
-            chunk.release()
-
-
-def _settle_edits(owners: list[Owner], members: Mapping[Slot, Tensor], write: bool) -> None:
-    if not owners:
+def _keep_edits(sharded_models: list[ShardedModel], members: Mapping[ParamHandle, Tensor], write: bool) -> None:
+    if not sharded_models:
         return
-    team, timeout = owners[0].team, owners[0].timeout
-    edited = [slot.member.name for slot, parameter in members.items() if slot.chunk.edited(slot.member, parameter)]
-    anywhere = [name for each in team.share("the end of gathered()", edited, timeout) for name in each]
-    with _torch.plumbing():
-        for slot in members:
-            chunk, member = slot.chunk, slot.member
+    edited = [handle.member.name for handle, parameter in members.items() if handle.member.edits.edited(parameter)]
+    anywhere = [name for each in sharded_models[0].group.share("the end of gathered()", edited) for name in each]
+    with _torch.internal_ops():
+        for handle in members:
+            chunk, member = handle.chunk, handle.member
             # With write, all are sent: an edit through numpy leaves no trace. A resident weight that was edited
             # without it has no other copy to go back to, so the ranks at least stay equal.
             if write or (chunk.resident and member.name in anywhere):
-                chunk.commit(member, broadcast(chunk.owner.team, chunk.window(member), timeout))
-                chunk.edited(member, members[slot])
+                chunk.keep_edit(member, broadcast(handle.sharded.group, chunk.view_of(member)))
+                member.edits.edited(members[handle])
     if anywhere and not write:
         raise RuntimeError(f"{anywhere[0]!r} was edited inside gathered(). To keep rank 0's edits, pass write=True.")

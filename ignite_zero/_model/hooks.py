@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._chunks.layout import is_block, is_callable, keeps_fp32
 from ignite_zero._model import calls, state
-from ignite_zero._model.slots import slot_of
+from ignite_zero._model.handles import handle_of
+from ignite_zero._model.proxy import Args, Kwargs
+from ignite_zero._sharding.layout import is_callable, keeps_fp32
 
 _NO_DDP = "_ddp_params_and_buffers_to_ignore"
 DDP_ERROR = (
@@ -26,11 +27,11 @@ class _RefuseDDP:
     def __iter__(self) -> Iterator[str]:
         raise RuntimeError(DDP_ERROR)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()
 
 
-def _cast(dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+def _cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     def cast(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.to(dtype) if value.is_floating_point() else value
@@ -47,11 +48,11 @@ def _cast(dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
     return cast(args), cast(kwargs)
 
 
-def cast_to_bf16(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return _cast(torch.bfloat16, args, kwargs)
 
 
-def cast_to_fp16(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def cast_to_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return _cast(torch.float16, args, kwargs)
 
 
@@ -59,38 +60,20 @@ def _leave_weights_in_place() -> None:
     """In place of ``flatten_parameters``, with which cuDNN would move a layer's weights out of their chunk."""
 
 
-def _hide_neighbours(module: nn.Module, args: Any) -> None:
+def _copy_first_weight(module: nn.RNNBase, args: Args) -> None:
     """cuDNN takes a chunk that starts with a layer's matrices for its own buffer, and what follows for the biases."""
     if next(module.parameters()).is_cuda:
-        _torch.part_recurrent_weights(module)
-
-
-def find_blocks(model: nn.Module, where: dict[int, Any], chunk_size: int) -> dict[str, tuple[nn.Module, list[Any]]]:
-    """By name, the modules that are handed their weights all at once, each with the chunks that this takes.
-
-    Args:
-        where: by a parameter's id, the chunk or plan that holds it, for those that must be gathered.
-    """
-
-    def numel(parameter: Tensor) -> int:
-        return parameter.numel() if id(parameter) in where else 0
-
-    blocks = {}
-    for name, module in model.named_modules():
-        chunks = {id(where[id(each)]): where[id(each)] for each in module.parameters() if id(each) in where}
-        if chunks and is_block(module, numel, chunk_size):
-            blocks[name or type(module).__name__] = module, list(chunks.values())
-    return blocks
+        _torch.copy_first_recurrent_weight(module)
 
 
 def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, every_call: bool) -> None:
     """With ``every_call``, modules that hold no sharded weights are followed too."""
     remove(model)
-    lenders = set(blocks)
+    block_set = set(blocks)
     for module in model.modules():
-        own = [slot for each in module.parameters(recurse=False) if (slot := slot_of(each))]
-        slots = [slot for each in module.parameters() if (slot := slot_of(each))]
-        if slots:
+        own = [handle for each in module.parameters(recurse=False) if (handle := handle_of(each))]
+        handles = [handle for each in module.parameters() if (handle := handle_of(each))]
+        if handles:
             module.register_state_dict_pre_hook(state.before_state_dict)
         if own:
             module.register_state_dict_post_hook(state.after_state_dict)
@@ -98,17 +81,17 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if own and isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _leave_weights_in_place
             if not module.bias:
-                module.register_forward_pre_hook(_hide_neighbours)
+                module.register_forward_pre_hook(_copy_first_weight)
         if not is_callable(module):
             continue
-        # Not at the model's door alone: fp32 buffers, such as rotary tables, widen activations on the way.
-        if precision and (module is model or any(slot.chunk.master is not slot.chunk.weights for slot in own)):
+        # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
+        if precision and (module is model or any(handle.chunk.has_master for handle in own)):
             cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
             if not keeps_fp32(module):
                 module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
-        if (module is model and every_call) or any(not slot.chunk.resident for slot in slots):
+        if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
             vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
-            _torch.surround_call(module, calls.enter_block if module in lenders else calls.enter_parent, calls.leave)
+            _torch.surround_call(module, calls.enter_block if module in block_set else calls.enter_parent, calls.leave)
     vars(model)[_NO_DDP] = _RefuseDDP()
 
 

@@ -15,15 +15,14 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._chunks.chunk import gathered_chunks
-from ignite_zero._model.activations import Parking
-from ignite_zero._model.remote import Remote, window
-from ignite_zero._model.slots import Slot, resident_parameters
+from ignite_zero._model.activations import ActivationOffload
+from ignite_zero._model.handles import ParamHandle, resident_parameters
+from ignite_zero._model.proxy import Geometry, ProxyTensor, view_in
+from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
+from ignite_zero._sharding.model import ShardedModel
 
-Geometry = tuple[torch.Size, tuple[int, ...], int]
 
-
-def locate(tensor: Tensor) -> tuple[Slot, Geometry] | None:
+def locate(tensor: Tensor) -> tuple[ParamHandle, Geometry] | None:
     """If ``tensor`` is gathered weights: whose, and where within them."""
     chunk = gathered_chunks.get(_torch.storage_id(tensor))
     if chunk is None or not tensor.numel() or tensor.is_conj():
@@ -31,14 +30,14 @@ def locate(tensor: Tensor) -> tuple[Slot, Geometry] | None:
     start = int(tensor.storage_offset()) * tensor.element_size()
     index = bisect.bisect_right(chunk.gradients.offsets, start // chunk.dtype.itemsize) - 1
     offset = (start - chunk.members[index].offset * chunk.dtype.itemsize) // tensor.element_size()
-    return Slot(chunk, index), (tensor.shape, tensor.stride(), offset)
+    return ParamHandle(ShardedModel.of(chunk), chunk, index), (tensor.shape, tensor.stride(), offset)
 
 
-class Saver:
+class SavedTensorHooks:
     """Saved-tensor hooks. They pass all but weights on to the hooks they cover, such as a checkpoint's."""
 
-    def __init__(self, outer: _torch.SavedHooks | None, parking: Parking | None) -> None:
-        self._outer, self._parking = outer, parking
+    def __init__(self, outer: _torch.SavedHooks | None, offload: ActivationOffload | None) -> None:
+        self._outer, self._offload = outer, offload
 
     @staticmethod
     def is_active() -> bool:
@@ -49,22 +48,22 @@ class Saver:
         return top is not None and top[1] is _unpack
 
     @classmethod
-    def push(cls, parking: Parking | None) -> bool:
+    def push(cls, offload: ActivationOffload | None) -> bool:
         """Say whether hooks were pushed, and must be popped."""
         if cls.is_active():
             return False
-        _torch.push_saved_hooks(cls(_torch.top_saved_hooks(), parking).pack, _unpack)
+        _torch.push_saved_hooks(cls(_torch.top_saved_hooks(), offload).pack, _unpack)
         return True
 
     @torch.compiler.disable
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if not isinstance(tensor, Remote):
+        if not isinstance(tensor, ProxyTensor):
             if found := locate(tensor):
                 return functools.partial(_weights, *found, tensor.dtype, _version(found[0]))
             if self._outer:
                 return functools.partial(self._outer[1], self._outer[0](tensor))
-            if self._parking and _torch.storage_id(tensor) not in resident_parameters:
-                return self._parking.park(tensor) or _keep(tensor)
+            if self._offload and _torch.storage_id(tensor) not in resident_parameters:
+                return self._offload.offload(tensor) or _keep(tensor)
         return _keep(tensor)
 
 
@@ -83,20 +82,21 @@ def _kept(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def _version(slot: Slot) -> int:
-    parameter = slot.member.parameter()
-    return 0 if parameter is None else slot.member.earlier_versions + _torch.version(parameter)
+def _version(handle: ParamHandle) -> int:
+    parameter = handle.member.parameter()
+    return 0 if parameter is None else handle.member.edits.earlier_versions + _torch.version(parameter)
 
 
 @torch.compiler.disable
-def _weights(slot: Slot, geometry: Geometry, dtype: torch.dtype, version: int) -> Tensor:
-    if _version(slot) != version:
-        raise _modified(f"{slot.member.name!r}, by a step or an edit since the forward")
-    graphed = torch.is_grad_enabled()
-    with slot.whole(write=False) as flat, _torch.plumbing():
-        slot.chunk.lent = True
-        slot.chunk.graphed |= graphed
-        return window(flat, geometry, dtype)
+def _weights(handle: ParamHandle, geometry: Geometry, dtype: torch.dtype, version: int) -> Tensor:
+    if _version(handle) != version:
+        raise _modified(f"{handle.member.name!r}, by a step or an edit since the forward")
+    in_graph = torch.is_grad_enabled()
+    with handle.whole(write=False) as flat, _torch.internal_ops():
+        assert isinstance(handle.chunk, ShardedChunk)
+        handle.chunk.viewed = True
+        handle.chunk.in_graph |= in_graph
+        return view_in(flat, geometry, dtype)
 
 
 def _modified(what: str) -> RuntimeError:

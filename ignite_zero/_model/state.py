@@ -1,41 +1,40 @@
-"""``state_dict()`` of a sharded model: whole and in full precision, or in parts."""
+"""``state_dict()`` of a sharded model: whole and in full precision, or as this rank's shards."""
 
 from __future__ import annotations
 
 import contextvars
 import functools
-import math
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._chunks.chunk import Chunk
-from ignite_zero._chunks.collect import collect
-from ignite_zero._chunks.member import checksum
-from ignite_zero._chunks.owner import WEIGHTS_DIFFER, Owner, owners_of
-from ignite_zero._chunks.parts import Part
-from ignite_zero._config import format_bytes
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.request import digest
 from ignite_zero._memory.tiers import host_capacity
-from ignite_zero._model.parameters import Whole
-from ignite_zero._model.slots import Slot, slot_of
-from ignite_zero._transfer.ballot import digest
-from ignite_zero._transfer.team import Team
+from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._model.parameters import WholeParameter
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.collect import collect
+from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
+from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes, with_wholes
+from ignite_zero._sizes import format_bytes
 
-_parts: contextvars.ContextVar[dict[Slot, Part] | None] = contextvars.ContextVar("parts", default=None)
+T = TypeVar("T")
+_shards: contextvars.ContextVar[dict[ParamHandle, LocalShard] | None] = contextvars.ContextVar("shards", default=None)
 
 
 def needs_collecting(parameter: Tensor) -> bool:
     """Otherwise this rank has the whole master, and it is the parameter itself."""
-    slot = slot_of(parameter)
-    return slot is not None and not (isinstance(parameter, Whole) and slot.chunk.master is slot.chunk.weights)
+    handle = handle_of(parameter)
+    return handle is not None and not (isinstance(parameter, WholeParameter) and not handle.chunk.has_master)
 
 
-def check_room(nbytes: int, limit: Any, what: str, copies: int = 1) -> None:
+def check_room(nbytes: int, limit: int | str | None, what: str, copies: int = 1) -> None:
     """``copies`` is the number of ranks on this host that would each hold ``nbytes``."""
-    room = limit or host_capacity() / copies
+    room = int(limit or 0) or host_capacity() / copies
     if nbytes > room:
         bound = f"host_memory={format_bytes(room)}" if limit else f"the {format_bytes(room)} of host memory it has"
         raise MemoryError(
@@ -44,118 +43,99 @@ def check_room(nbytes: int, limit: Any, what: str, copies: int = 1) -> None:
         )
 
 
-def part_bytes(parts: Iterable[Part]) -> int:
-    return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
-
-
-def check_equal(owners: list[Owner], label: str) -> None:
+def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
     """A rendezvous that refuses to put a model together from shards that do not belong together."""
-    for owner in owners:
-        chunks = owner.all_chunks()
-        if not owner.team.rendezvous(label, 0, functools.partial(_stamp, chunks), owner.timeout).differs:
+    for sharded in sharded_models:
+        chunks = sharded.chunks.in_order()
+        if not sharded.group.rendezvous(label, functools.partial(_state_digest, chunks)).differs:
             continue
         # Whole weights can be compared by value: one rank may have tried other weights and put these back.
-        marks = {}
+        digests = {}
         for chunk in chunks:
             for member in chunk.members:
-                with _torch.plumbing():
-                    mark = checksum(chunk.window(member)) if chunk.resident else member.mark
-                marks[f"the edits of {member.name!r}"] = f"digest {mark:x}"
-        owner.team.require_equal(label, marks, f"That weight {WEIGHTS_DIFFER}", owner.timeout)
+                with _torch.internal_ops():
+                    edit_digest = checksum(chunk.view_of(member)) if chunk.resident else member.edits.digest
+                digests[f"the edits of {member.name!r}"] = f"digest {edit_digest:x}"
+        sharded.group.require_equal(label, digests, f"That weight {WEIGHTS_DIFFER}")
         for chunk in chunks:
             chunk.forget_edits()
 
 
-def _stamp(chunks: list[Chunk]) -> int:
-    return digest([chunk.stamp() for chunk in chunks])
+def _state_digest(chunks: list[Chunk]) -> int:
+    return digest([chunk.state_digest() for chunk in chunks])
 
 
 # The hooks
 
 
 def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if prefix or keep_vars or _parts.get() is not None:
+    if prefix or keep_vars or _shards.get() is not None:
         return
-    slots = [slot for each in module.parameters() if needs_collecting(each) and (slot := slot_of(each))]
-    nbytes = part_bytes(slot.chunk.part(slot.member) for slot in slots if slot.member.consolidated is None)
+    handles = [handle for each in module.parameters() if needs_collecting(each) and (handle := handle_of(each))]
+    nbytes = whole_bytes(
+        handle.chunk.local_shard(handle.member) for handle in handles if handle.member.consolidated is None
+    )
     if nbytes:
-        owner = slots[0].chunk.owner
-        check_room(nbytes, owner.config.host_memory, "The model's whole state_dict()", owner.team.neighbours)
+        sharded = handles[0].sharded
+        check_room(
+            nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.connection.neighbours
+        )
 
 
-def after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    parts = _parts.get()
+def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
+    shards = _shards.get()
     for name, parameter in _torch.own_parameters(module).items():
         key = prefix + name
-        if parameter is None or not (slot := slot_of(parameter)) or state.get(key, parameter) is parameter:
+        if parameter is None or not (handle := handle_of(parameter)) or state.get(key, parameter) is parameter:
             continue
-        if parts is not None:
-            state[key] = parts.setdefault(slot, slot.chunk.part(slot.member))
+        if shards is not None:
+            state[key] = shards.setdefault(handle, handle.chunk.local_shard(handle.member))
         elif needs_collecting(parameter):
-            state[key] = _whole(slot, state, key)
+            state[key] = _whole(handle, state, key)
 
 
-def _whole(slot: Slot, state: dict[str, Any], key: str) -> Tensor:
-    member = slot.member
-    slot.chunk.notice_edits()
+def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> object:
+    member = handle.member
+    handle.chunk.notice_edits()
     if member.consolidated is not None and not _torch.version(member.consolidated):
         whole = member.consolidated
     elif member.last_saved and (tied := member.last_saved[1]()) is not None and state.get(member.last_saved[0]) is tied:
         return state[member.last_saved[0]]
     else:
-        whole = slot.master()
+        whole = handle.master()
     member.last_saved = key, weakref.ref(whole)
-    snapshots = slot.chunk.owner.snapshots
+    snapshots = handle.sharded.snapshots
     snapshots.append((key, _torch.version_watch(whole)))
     del snapshots[:-100_000]
     return whole
 
 
-def before_load(module: nn.Module, *_: Any) -> None:
+def before_load(module: nn.Module, *_: object) -> None:
     """An edited snapshot that is loaded again is no lost edit."""
     for parameter in module.parameters(recurse=False):
-        if slot := slot_of(parameter):
-            slot.chunk.owner.snapshots.clear()
+        if handle := handle_of(parameter):
+            handle.sharded.snapshots.clear()
 
 
 # For checkpoints
 
 
 def local_state_dict(module: nn.Module) -> dict[str, Any]:
-    """``module.state_dict()`` with a ``Part`` for each managed parameter. It communicates nothing."""
-    for owner in owners_of(module):
-        for chunk in owner.all_chunks():
+    """``module.state_dict()`` with a ``LocalShard`` for each managed parameter. It communicates nothing."""
+    for sharded in sharded_models_of(module):
+        for chunk in sharded.chunks.in_order():
             chunk.notice_edits()
-    token = _parts.set({})
+    token = _shards.set({})
     try:
         return module.state_dict()
     finally:
-        _parts.reset(token)
+        _shards.reset(token)
 
 
-def map_parts(function: Callable[[Part], Any], tree: Any) -> Any:
-    """Unlike a pytree map, this keeps a state dict's class and its ``_metadata``."""
-    if isinstance(tree, Part):
-        return function(tree)
-    if isinstance(tree, dict):
-        result = tree.copy()
-        if hasattr(tree, "__dict__"):
-            vars(result).update(vars(tree))
-        result.update({key: map_parts(function, value) for key, value in tree.items()})
-        return result
-    return type(tree)(map_parts(function, value) for value in tree) if type(tree) in (list, tuple) else tree
-
-
-def parts_in(tree: Any) -> list[Part]:
-    found: dict[Part, None] = {}
-    map_parts(found.setdefault, tree)
-    return list(found)
-
-
-def assemble(team: Team, tree: Any, to: int, timeout: float | None = None, limit: Any = None) -> Any:
-    """Called on every rank: ``tree`` with whole CPU tensors for its parts on rank ``to`` of the team, else ``None``."""
-    label, parts = "consolidating the state", parts_in(tree)
-    team.run(label, lambda: check_room(part_bytes(parts) * (team.rank == to), limit, "The whole state"), timeout)
-    with _torch.plumbing():
-        wholes = dict(zip(parts, collect(team, parts, team.rank == to, label, timeout)))
-    return map_parts(wholes.__getitem__, tree) if team.rank == to else None
+def assemble(group: RankGroup, tree: T, to: int, limit: int | str | None = None) -> T | None:
+    """Called on every rank: ``tree`` with whole CPU tensors for its shards on the rank ``to``, else ``None``."""
+    label, shards, wanted = "consolidating the state", shards_in(tree), group.rank == to
+    group.run_local(label, lambda: check_room(whole_bytes(shards) * wanted, limit, "The whole state"))
+    with _torch.internal_ops():
+        wholes = collect(group, shards, wanted, label)
+    return with_wholes(tree, wholes) if wanted else None

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ignite_zero._chunks.owner import owners_of
 from ignite_zero._memory.tiers import KINDS, TIERS
+from ignite_zero._model.handles import sharded_models_of
 
 ROUTES = ("host_to_device", "device_to_host", "disk_to_host", "host_to_disk", "gathered", "reduced")
 
@@ -25,23 +25,23 @@ def memory_stats(model: nn.Module) -> dict[str, Any]:
         >>> memory_stats(torch.nn.Linear(4, 4))["device"]["weights"]
         {'current': 0, 'peak': 0}
     """
-    owners = owners_of(model)
-    accounts = [owner.account for owner in owners]
+    sharded_models = sharded_models_of(model)
+    pools = [sharded.pool for sharded in sharded_models]
     stats: dict[str, Any] = {
         tier: {
             kind: {
-                "current": sum(account.held[tier, kind] for account in accounts),
-                "peak": sum(account.peak[tier, kind] for account in accounts),
+                "current": sum(pool.held[tier, kind] for pool in pools),
+                "peak": sum(pool.peak[tier, kind] for pool in pools),
             }
             for kind in (*KINDS, "total")
         }
         for tier in TIERS
     }
     stats["gathered_parameters"] = {
-        "current": sum(owner.gatherer.live for owner in owners),
-        "peak": sum(owner.gatherer.peak for owner in owners),
+        "current": sum(sharded.schedule.gatherer.live for sharded in sharded_models),
+        "peak": sum(sharded.schedule.gatherer.peak for sharded in sharded_models),
     }
-    stats["moved"] = {route: sum(account.moved[route] for account in accounts) for route in ROUTES}
-    stats["wait_seconds"] = sum(account.wait_seconds for account in accounts)
-    stats["meetings"] = sum(team.meetings for team in {owner.team for owner in owners})
+    stats["moved"] = {route: sum(pool.moved[route] for pool in pools) for route in ROUTES}
+    stats["wait_seconds"] = sum(pool.wait_seconds for pool in pools)
+    stats["meetings"] = sum(each.meetings for each in {sharded.group.coordinator for sharded in sharded_models})
     return stats

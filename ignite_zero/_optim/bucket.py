@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ignite_zero._chunks.chunk import Chunk
-from ignite_zero._chunks.layout import aligned
-from ignite_zero._memory.heap import trim_heap
-from ignite_zero._memory.store import Store
-from ignite_zero._memory.tiers import DEVICE, HOST
+from ignite_zero._memory.tiered import TieredBuffer
+from ignite_zero._memory.tiers import DEVICE, trim_heap
 from ignite_zero._optim.inner import State
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sizes import round_up
 
 _ALIGNMENT = 64
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
+    """Where one tensor of state lies among a bucket's bytes."""
+
     start: int
     stop: int
     dtype: torch.dtype
@@ -32,55 +34,55 @@ class Entry:
     """A parameter as the optimizer knows it."""
 
     index: int  # in the chunk
-    group: int
-    keeper: int | None  # for whole tensors: the rank that steps it, or None if all do
+    param_group: int
+    stepped_by: int | None  # for whole tensors: the rank that steps it, or None if all do
     mine: bool  # whether this rank has anything of it to step
     small: State = dataclasses.field(default_factory=dict)  # all state but tensors that have dimensions
-    places: dict[str, Place] = dataclasses.field(default_factory=dict)
+    spans: dict[str, Span] = dataclasses.field(default_factory=dict)
     keys: tuple[str, ...] = ()  # in the optimizer's own order
 
 
-def _is_large(value: Any) -> bool:
+def _is_large(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
 class Bucket:
-    def __init__(self, chunk: Chunk) -> None:
-        self.chunk = chunk
+    def __init__(self, sharded: ShardedModel, chunk: Chunk) -> None:
+        self.sharded, self.chunk = sharded, chunk
         self.entries: list[Entry] = []
         self.members = 0  # as a bit mask
-        self.store: Store | None = None
+        self.buffer: TieredBuffer | None = None
 
     @property
-    def site(self) -> str:
+    def tier(self) -> str:
         """The optimizer runs where its state lives, or on the host for state on disk."""
-        anchor = self.store or self.chunk.gradients.store
-        return DEVICE if anchor is None or anchor.home == DEVICE else HOST
+        anchor = self.buffer or self.chunk.gradients.shard
+        return DEVICE if anchor is None else anchor.work_tier
 
-    def stores(self) -> list[Store]:
+    def buffers(self) -> list[TieredBuffer]:
         chunk = self.chunk
-        return list(dict.fromkeys(filter(None, (chunk.master, chunk.gradients.store, self.store, chunk.weights))))
+        return list(dict.fromkeys(filter(None, (chunk.master, chunk.gradients.shard, self.buffer, chunk.weights))))
 
     @contextlib.contextmanager
-    def states(self, entries: list[Entry], site: str) -> Iterator[list[State]]:
-        """The entries' state at ``site``. What the optimizer adds to it or replaces is kept."""
-        with self.store.visit(site, write=True) if self.store else contextlib.nullcontext() as raw:
+    def states(self, entries: list[Entry], tier: str) -> Iterator[list[State]]:
+        """The entries' state at ``tier``. What the optimizer adds to it or replaces is kept."""
+        with self.buffer.opened(tier, write=True) if self.buffer else contextlib.nullcontext() as raw:
             views = {entry: _views(entry, raw) for entry in entries}
             states = [{key: views[each].get(key, each.small.get(key)) for key in each.keys} for each in entries]
             yield states
             repack = False
             for entry, state in zip(entries, states):
-                repack |= _absorb(entry, state, views[entry])
+                repack |= _keep_state(entry, state, views[entry])
             if repack:
                 large = {entry: _views(entry, raw) for entry in self.entries if entry not in views}
-                self._pack(large | {each: _large(state) for each, state in zip(entries, states)}, site)
+                self._pack(large | {each: _large(state) for each, state in zip(entries, states)}, tier)
                 for state in states:
                     state.clear()
                 trim_heap()  # the optimizer made its state on the heap, which would keep the pages
 
-    def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Place]) -> None:
+    def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Span]) -> None:
         """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
-        self.store = None
+        self.buffer = None
         self.chunk.master.derived.pop(self, None)
         for entry in self.entries:
             state = states.get(entry, {})
@@ -90,54 +92,57 @@ class Bucket:
             {entry: {key: shapes[entry, key] for key in entry.keys if (entry, key) in shapes} for entry in self.entries}
         )
         for entry in self.entries:
-            for key, place in entry.places.items():
-                assert self.store is not None
-                with self.store.edit(place.start, place.stop, read=False) as raw:
-                    raw.view(place.dtype).view(place.shape).copy_(states[entry][key]())
+            for key, span in entry.spans.items():
+                assert self.buffer is not None
+                with self.buffer.edit(span.start, span.stop, read=False) as raw:
+                    raw.view(span.dtype).view(span.shape).copy_(states[entry][key]())
 
-    def read(self, place: Place) -> Tensor:
-        assert self.store is not None
-        return self.store.read(place.start, place.stop).view(place.dtype)
+    def read(self, span: Span) -> Tensor:
+        assert self.buffer is not None
+        return self.buffer.read(span.start, span.stop).view(span.dtype)
 
-    def _pack(self, large: dict[Entry, dict[str, Tensor]], site: str) -> None:
+    def _pack(self, large: dict[Entry, dict[str, Tensor]], tier: str) -> None:
         self._allocate(large)
-        if self.store is not None:
-            with self.store.visit(site, read=False, write=True) as raw:
+        if self.buffer is not None:
+            with self.buffer.opened(tier, read=False, write=True) as raw:
                 for entry, tensors in large.items():
                     for key, view in _views(entry, raw).items():
                         view.copy_(tensors[key])
 
-    def _allocate(self, large: Mapping[Entry, Mapping[str, Any]]) -> None:
+    def _allocate(self, large: Mapping[Entry, Mapping[str, Tensor | Span]]) -> None:
         """The values need only have a shape and a dtype."""
-        places: dict[Entry, dict[str, Place]] = {}
+        spans: dict[Entry, dict[str, Span]] = {}
         end = 0
         for entry, values in large.items():
-            places[entry] = {}
+            spans[entry] = {}
             for key, value in values.items():
                 stop = end + value.shape.numel() * value.dtype.itemsize
-                places[entry][key], end = Place(end, stop, value.dtype, value.shape), aligned(stop, _ALIGNMENT)
-        owner = self.chunk.owner
-        needed = any(places.values())
-        self.store = (
-            Store(owner.account, "optimizer", end, torch.uint8, owner.config.offload_optimizer) if needed else None
+                spans[entry][key], end = Span(end, stop, value.dtype, value.shape), round_up(stop, _ALIGNMENT)
+        sharded = self.sharded
+        needed = any(spans.values())
+        self.buffer = (
+            TieredBuffer(sharded.pool, "optimizer", end, torch.uint8, sharded.config.offload_optimizer)
+            if needed
+            else None
         )
         for entry in large:
-            entry.places = places[entry]
+            entry.spans = spans[entry]
 
 
 def _large(state: State) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if _is_large(value)}
 
 
-def _views(entry: Entry, raw: Any) -> dict[str, Tensor]:
+def _views(entry: Entry, raw: Tensor | None) -> dict[str, Tensor]:
     views = {}
-    for key, place in entry.places.items():
-        flat = raw[place.start : place.stop].view(place.dtype)
-        views[key] = flat if len(place.shape) == 1 else flat.view(place.shape)
+    for key, span in entry.spans.items():
+        assert raw is not None
+        flat = raw[span.start : span.stop].view(span.dtype)
+        views[key] = flat if len(span.shape) == 1 else flat.view(span.shape)
     return views
 
 
-def _absorb(entry: Entry, state: State, views: dict[str, Tensor]) -> bool:
+def _keep_state(entry: Entry, state: State, views: dict[str, Tensor]) -> bool:
     """Keep what a step has left in ``state``. Say whether that takes a new layout."""
     entry.keys, entry.small, large = tuple(state), {}, 0
     repack = False

@@ -7,7 +7,7 @@ import copy
 import enum
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn, optim
 from ignite_zero import _torch
 
 State = dict[str, Any]
+ParamGroup = Mapping[str, Any]
 _ELEMENTWISE = (
     optim.Adadelta,
     optim.Adagrad,
@@ -38,7 +39,7 @@ class Kind(enum.Enum):
     COUPLED = enum.auto()  # needs all tensors at once
 
 
-def refuse_unsupported(optimizer: Any) -> None:
+def refuse_unsupported(optimizer: object) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(f"The optimizer must be a torch.optim.Optimizer that is already built, not {name}.")
@@ -55,7 +56,7 @@ def refuse_unsupported(optimizer: Any) -> None:
         raise ValueError("An optimizer with differentiable=True cannot be sharded. Build it without.")
 
 
-def _step_of(cls: type[optim.Optimizer]) -> Any:
+def _step_of(cls: type[optim.Optimizer]) -> Callable[..., object]:
     return inspect.unwrap(cls.step)
 
 
@@ -103,12 +104,28 @@ def _trial(optimizer: optim.Optimizer, batches: list[tuple[int, ...]]) -> tuple[
     return flat, held / sum(tensor.numel() for tensor in flat), repr(vars(clone)) != before
 
 
-def _is_sized(key: str, value: Any) -> bool:
+def _is_sized(key: str, value: object) -> bool:
     return isinstance(value, Tensor) and key not in SCALAR_STATE
 
 
-def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(group: ParamGroup) -> dict[str, object]:
     return {name: value for name, value in group.items() if name != "params"}
+
+
+def hyperparameters(groups: Sequence[ParamGroup]) -> dict[str, str]:
+    """Those that can be compared between processes without waiting for the device."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return isinstance(value, int | float | str | None) or (isinstance(value, Tensor) and value.is_cpu)
+
+    return {
+        f"{name} of group {index}": repr(value.tolist() if isinstance(value, Tensor) else value)
+        for index, group in enumerate(groups)
+        for name, value in group.items()
+        if name not in ("params", "param_names") and is_plain(value)
+    }
 
 
 def switches(optimizer: optim.Optimizer) -> list[list[bool]]:
@@ -132,7 +149,7 @@ def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], sta
             originals.append((group, {name: group[name] for name in changes}))
             group.update(changes)
             for tensor in mine if _has_accelerator() else ():
-                _place_scalars(optimizer.state.get(tensor, {}), tensor, group)
+                _move_scalars(optimizer.state.get(tensor, {}), tensor, group)
         _torch.bare_step(optimizer)(optimizer)
         states.update(optimizer.state)
     finally:
@@ -146,12 +163,12 @@ def _has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def _kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Tensor]) -> dict[str, bool]:
     """Settings that choose an implementation, changed for the length of one call."""
     if not tensors:
         return {}
     device, dtype = tensors[0].device.type, tensors[0].dtype
-    changes: dict[str, Any] = {"capturable": False} if device == "cpu" and group.get("capturable") else {}
+    changes = {"capturable": False} if device == "cpu" and group.get("capturable") else {}
     if "fused" not in group:
         return changes
     if group["fused"]:
@@ -164,7 +181,7 @@ def _kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], tensors: Seque
     return changes
 
 
-def _place_scalars(state: State, tensor: Tensor, group: Mapping[str, Any]) -> None:
+def _move_scalars(state: State, tensor: Tensor, group: ParamGroup) -> None:
     """Fused kernels want the step count beside the parameter, and the others want it on the CPU."""
     beside = group.get("fused") or group.get("capturable")
     for key in SCALAR_STATE if not tensor.is_meta else ():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 _FIRST_SCALE = 2.0**16
 _LARGEST_SCALE = 2.0**24
@@ -39,10 +38,10 @@ class LossScaler:
                 f"of {self.scale:g}. Use precision='bf16', lower the learning rate, or {cure}."
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return {"scale": self.scale, "good_steps": self._good_steps, "skips": self._skips, "tolerance": self._tolerance}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
         """A fixed scale is the user's setting, and stays."""
         if self._dynamic:
             self.scale = float(state["scale"])

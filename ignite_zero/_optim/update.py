@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._chunks.chunk import Chunk
-from ignite_zero._chunks.owner import Owner
-from ignite_zero._memory.account import Buffer
-from ignite_zero._memory.store import Store
+from ignite_zero._comm.contribution import Contribution
+from ignite_zero._memory.pool import Lease
+from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._optim import inner
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.inner import Kind
-from ignite_zero._transfer.contribution import Contribution
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.model import ShardedModel
+
+_Arguments = tuple[dict[int, list[Tensor]], dict[Tensor, inner.State]]  # of ``inner.run``
 
 
 def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucket]) -> None:
-    """Called on all ranks at once, after the last reduce has landed."""
+    """Called on all ranks at once, after the last reduce has finished."""
     due = [bucket for bucket in buckets if bucket.chunk.gradients.reduced & bucket.members]
     for bucket in due:
         if not bucket.chunk.pins:
@@ -34,16 +35,14 @@ def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucke
     due.sort(key=lambda bucket: bucket.chunk.persistent)
     for position, bucket in enumerate(due):
         for coming in due[position : position + 2]:
-            for store in filter(None, (coming.chunk.master, coming.chunk.gradients.store, coming.store)):
-                store.prefetch(coming.site)
+            for buffer in filter(None, (coming.chunk.master, coming.chunk.gradients.shard, coming.buffer)):
+                buffer.prefetch(coming.tier)
         if kind is Kind.ELEMENTWISE:
             _update_pieces(optimizer, bucket)
         elif kind is Kind.PER_TENSOR:
             _update_whole(optimizer, [bucket])
-        chunk = bucket.chunk
-        if chunk.buffer is not None:
-            chunk.refresh()
-        chunk.owner.account.moment(f"update {chunk.members[0].name}")
+        bucket.chunk.refresh()
+        bucket.sharded.pool.moment(f"update {bucket.chunk.members[0].name}")
     for bucket in due:
         bucket.chunk.wait()
         _count_change(bucket)
@@ -60,13 +59,13 @@ def _count_change(bucket: Bucket) -> None:
     pairs = [(member, parameter) for member in members if (parameter := member.parameter()) is not None]
     torch.autograd.graph.increment_version([parameter for _, parameter in pairs])
     for member, _ in pairs:
-        member.seen += 1  # it is no edit of the user's
+        member.edits.seen += 1  # it is no edit of the user's
 
 
-def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> tuple[Any, Any]:
+def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> _Arguments:
     groups: dict[int, list[Tensor]] = {}
     for entry, tensor, _ in work:
-        groups.setdefault(entry.group, []).append(tensor)
+        groups.setdefault(entry.param_group, []).append(tensor)
     states = {tensor: state for _, tensor, state in work}
     if work:
         inner.run(optimizer, groups, states)
@@ -78,16 +77,16 @@ def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, i
 
 
 def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
-    chunk, site, gradients = bucket.chunk, bucket.site, bucket.chunk.gradients
-    assert gradients.store is not None
-    with chunk.master.visit(site, write=True) as master, gradients.store.visit(site) as gradient:
-        key = (gradients.reduced, gradients.store, bucket.store, inner.switches(optimizer))
+    chunk, tier, gradients = bucket.chunk, bucket.tier, bucket.chunk.gradients
+    assert gradients.shard is not None
+    with chunk.master.opened(tier, write=True) as master, gradients.shard.opened(tier) as gradient:
+        key = (gradients.reduced, gradients.shard, bucket.buffer, inner.switches(optimizer))
         prepared = chunk.master.derived.pop(bucket, None)  # the last update's arguments, which may serve this one
         if prepared and prepared[0] == key:
             inner.run(optimizer, *prepared[1:])
         else:
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
-            with bucket.states(entries, site) as states:
+            with bucket.states(entries, tier) as states:
                 work = []
                 for entry, state in zip(entries, states):
                     member = chunk.members[entry.index]
@@ -95,33 +94,33 @@ def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
                     piece.grad = gradient[member.low : member.high]
                     work.append((entry, piece, state))
                 arguments = _run(optimizer, work)
-            prepared = (key, *arguments) if work and bucket.store is key[2] and _stays_put(chunk) else None
+            prepared = (key, *arguments) if work and bucket.buffer is key[2] and _never_moves(chunk) else None
         if prepared:
             chunk.master.derived[bucket] = prepared
-        chunk.publish(master, site)
+        chunk.round_weights(master, tier)
 
 
-def _stays_put(chunk: Chunk) -> bool:
-    """Whether views of its stores may be kept. Those of a lone rank's shard would pass for weights in use."""
-    config = chunk.owner.config
+def _never_moves(chunk: Chunk) -> bool:
+    """Whether views of its buffers may be kept. Those of a lone rank's shard would pass for weights in use."""
+    config = chunk.context.config
     return not (config.offload_optimizer or config.offload_params) and (
-        chunk.resident or chunk.owner.transport.size > 1
+        chunk.resident or chunk.context.transport.size > 1
     )
 
 
 def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -> None:
-    """Each parameter's keeper steps it whole, and sends every rank its piece of the result."""
+    """One rank steps each parameter whole, and sends every rank its piece of the result."""
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as restore:
         torch.clear_autocast_cache()
         work, results = [], []
         stepped: dict[Entry, Tensor] = {}
         for bucket in buckets:
-            chunk, site = bucket.chunk, bucket.site
-            assert chunk.gradients.store is not None
-            (weights, lease), (gradients, other) = _gather(chunk, chunk.master), _gather(chunk, chunk.gradients.store)
+            chunk, tier = bucket.chunk, bucket.tier
+            assert chunk.gradients.shard is not None
+            (weights, lease), (gradients, other) = _gather(chunk, chunk.master), _gather(chunk, chunk.gradients.shard)
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
-            device = chunk.owner.device if site == DEVICE else "cpu"
-            for entry, state in zip(entries, stack.enter_context(bucket.states(entries, site))):
+            device = chunk.context.device if tier == DEVICE else "cpu"
+            for entry, state in zip(entries, stack.enter_context(bucket.states(entries, tier))):
                 member = chunk.members[entry.index]
                 tensor = nn.Parameter(member.shaped(weights, member.offset).to(device))
                 tensor.grad = member.shaped(gradients, member.offset).to(device)
@@ -137,49 +136,51 @@ def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -
             stepped[entry] = parameter.detach()
         restore.close()
         for bucket, weights, *_ in results:
-            _spread(bucket, weights, stepped)
+            _scatter(bucket, weights, stepped)
 
 
-def _gather(chunk: Chunk, store: Store) -> tuple[Tensor, Buffer]:
-    owner = chunk.owner
-    lease = owner.account.lease(DEVICE, "buffers", owner.transport.size * store.nbytes)
-    full = lease.view(store.dtype, owner.transport.size * store.numel)
-    with store.visit(DEVICE) as shard, owner.account.waiting():
-        owner.transport.gather(shard, full, owner.job("gather for the update", chunk)).wait()
-    owner.account.moved["gathered"] += full.nbytes - store.nbytes
+def _gather(chunk: Chunk, buffer: TieredBuffer) -> tuple[Tensor, Lease]:
+    context = chunk.context
+    lease = context.pool.lease(DEVICE, "buffers", context.transport.size * buffer.nbytes)
+    full = lease.view(buffer.dtype, context.transport.size * buffer.numel)
+    with buffer.opened(DEVICE) as shard, context.pool.waiting():
+        context.transport.gather(shard, full, context.job("gather for the update", chunk.index, chunk.name)).wait()
+    context.pool.moved["gathered"] += full.nbytes - buffer.nbytes
     return full, lease
 
 
-def _spread(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> None:
-    """A sum in which all but the keeper add zeros, which is exact."""
-    chunk, owner, entries = bucket.chunk, bucket.chunk.owner, _with_gradient(bucket)
+def _scatter(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> None:
+    """Give each rank its pieces, by a sum in which all but one rank add zeros. That is exact."""
+    chunk, context, entries = bucket.chunk, bucket.chunk.context, _with_gradient(bucket)
     for entry in entries:
         member = chunk.members[entry.index]
         whole = member.shaped(full, member.offset)
-        whole.copy_(stepped[entry].detach()) if owner.team.rank == (entry.keeper or 0) else whole.zero_()
-    lease = owner.account.lease(DEVICE, "buffers", chunk.master.nbytes)
+        whole.copy_(stepped[entry].detach()) if context.group.rank == (entry.stepped_by or 0) else whole.zero_()
+    lease = context.pool.lease(DEVICE, "buffers", chunk.master.nbytes)
     mine = lease.view(full.dtype, chunk.length)
-    job = owner.job("return of the update", chunk)
-    with owner.account.waiting():
-        owner.transport.reduce(Contribution.of(full), mine, job).wait()
-    owner.account.moved["reduced"] += full.nbytes - mine.nbytes
-    with chunk.master.visit(DEVICE, write=True) as master:
+    job = context.job("return of the update", chunk.index, chunk.name)
+    with context.pool.waiting():
+        context.transport.reduce(Contribution.of(full), mine, job).wait()
+    context.pool.moved["reduced"] += full.nbytes - mine.nbytes
+    with chunk.master.opened(DEVICE, write=True) as master:
         for entry in entries:
             member = chunk.members[entry.index]
             master[member.low : member.high].copy_(mine[member.low : member.high])
-        chunk.publish(master, DEVICE)
+        chunk.round_weights(master, DEVICE)
 
 
-def promote(owner: Owner, buckets: Sequence[Bucket]) -> None:
+def move_state_to_device(sharded: ShardedModel, buckets: Sequence[Bucket]) -> None:
     """Under ``"auto"``, move whole buckets onto the device while it has room to spare all through a step."""
-    if owner.config.offload_optimizer != "auto":
+    if sharded.config.offload_optimizer != "auto":
         return
-    spare = owner.account.spare()
+    spare = sharded.pool.spare()
     for bucket in buckets:
-        away = [store for store in bucket.stores() if store.flexible and store.home != DEVICE]
-        needed = sum(store.nbytes for store in away if store is not bucket.chunk.weights)  # those are counted already
-        if bucket.chunk.owner is owner and bucket.chunk.gradients.store and away and needed <= spare:
+        away = [buffer for buffer in bucket.buffers() if buffer.flexible and buffer.home != DEVICE]
+        needed = sum(
+            buffer.nbytes for buffer in away if buffer is not bucket.chunk.weights
+        )  # those are counted already
+        if bucket.sharded is sharded and bucket.chunk.gradients.shard and away and needed <= spare:
             spare -= needed
-            with _torch.plumbing():
-                for store in away:
-                    store.move_home(DEVICE)
+            with _torch.internal_ops():
+                for buffer in away:
+                    buffer.set_home(DEVICE)

@@ -82,10 +82,10 @@ def loss_scale_survives(kind, folder):
         old["optimizer"].zero_grad()
         old["optimizer"].backward(old["model"](torch.zeros(2, 2, 2, dtype=torch.long)) * 1e30)
         old["optimizer"].step()
-    assert old["optimizer"]._loss_scale < new["optimizer"]._loss_scale
+    assert old["optimizer"]._core.loss_scale < new["optimizer"]._core.loss_scale
     save(zero.Checkpoint(old, saver(kind, folder)), 1)
     zero.Checkpoint(new, saver(kind, folder)).resume()
-    assert new["optimizer"]._extra_state() == old["optimizer"]._extra_state()
+    assert new["optimizer"]._core.scaler.state_dict() == old["optimizer"]._core.scaler.state_dict()
 
 
 @both_savers

@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import boxes, tree
+from ignite_zero import _tree
+from ignite_zero._checkpoint import boxes
 from ignite_zero._checkpoint.format import KEY
 from ignite_zero._checkpoint.reader import open_checkpoint
-from ignite_zero._chunks.parts import Part, Stored
+from ignite_zero._sharding.shards import FileTensor, LocalShard
 from tests.checkpoint.common import (
     assert_state,
     both_savers,
@@ -78,7 +79,7 @@ def test_any_ranges_in_any_memory_order_come_back(shape):
     for order, split in itertools.product(itertools.permutations(range(len(shape))), range(count + 1)):
         flat, pieces = whole.permute(order).flatten(), []
         for start, stop in ((0, split), (split, count)):
-            pieces += boxes.cut(Part(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone))
+            pieces += boxes.cut(LocalShard(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone))
         assert all(values.untyped_storage().nbytes() == values.nbytes for _, values in pieces)
         stored = boxes.join(shape, whole.dtype, [(box, values.clone) for box, values in pieces])
         for start, stop in itertools.combinations(range(count + 1), 2):
@@ -97,7 +98,7 @@ def test_awkward_state_comes_back_as_it_was(kind, tmp_path):
         path = save(zero.Checkpoint(objects, saver(kind, tmp_path / "ünï code")), 1)
     found = {"tensors": Holder(), "plain": Holder()}
     zero.Checkpoint.load_objects(found, path)
-    assert not any(isinstance(leaf, Stored) for _, leaf in tree.leaves(found["tensors"].state))
+    assert not any(isinstance(leaf, FileTensor) for _, leaf in _tree.leaves(found["tensors"].state))
     torch.testing.assert_close(found["tensors"].state, tensors, rtol=0, atol=0)
     assert found["plain"].state == plain
 

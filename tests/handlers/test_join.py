@@ -9,7 +9,7 @@ from ignite.handlers import LinearCyclicalScheduler
 from ignite.metrics import Accuracy, Loss
 
 import ignite_zero as zero
-from ignite_zero._transfer.team import Team
+from ignite_zero._comm.group import RankGroup
 from tests.handlers.common import (
     Stream,
     assert_trained_on,
@@ -267,12 +267,12 @@ def test_a_run_ends_with_the_first_rank_that_is_done(ranks):
 
 
 def _votes_per_iteration():
-    labels, vote = [], Team.vote
+    labels, vote = [], RankGroup.vote
     model, optimizer = sharded(2)
     trainer = update_trainer(model, optimizer)
     trainer.add_event_handler(Events.ITERATION_STARTED, LinearCyclicalScheduler(optimizer, "lr", 0.1, 0.01, 10))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Team, "vote", lambda team, label, *rest: (labels.append(label), vote(team, label, *rest))[1])
+        patch.setattr(RankGroup, "vote", lambda team, label, *rest: (labels.append(label), vote(team, label, *rest))[1])
         trainer.run(batches(10))
     return labels.count("the end of an iteration")
 

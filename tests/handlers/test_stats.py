@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 
 import ignite_zero as zero
 from ignite_zero._handlers import timeline
-from ignite_zero._memory.account import Moment
+from ignite_zero._memory.pool import Moment
 from tests.handlers.common import (
     assert_trained_on,
     batches,

@@ -62,7 +62,7 @@ def _stop_inside_a_window(stage, method):
     if rank() == 1:
         trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: getattr(trainer, method)())
     trainer.run(batches(4), max_epochs=2)
-    assert not optimizer._window_open
+    assert not optimizer._core.in_window
     return weights(model)
 
 
@@ -78,7 +78,7 @@ def test_a_stop_closes_the_window(ranks, stage, method, windows):
 def test_events_come_before_handlers_that_were_added_earlier():
     model, optimizer = sharded(2)
     trainer, seen = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1])), []
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(f"end {optimizer._window_open}"))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(f"end {optimizer._core.in_window}"))
     zero.ZeroUpdate(optimizer, 2).attach(trainer)
     for event in ZeroEvents:
         trainer.add_event_handler(event, lambda: seen.append(trainer.last_event_name.name))
@@ -172,7 +172,7 @@ def test_an_interrupt_keeps_the_window_open():
     model, optimizer = sharded(2)
     trainer = update_trainer(model, optimizer, 3)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.interrupt())
-    assert trainer.run(batches(3)).iteration == 2 and optimizer._window_open
+    assert trainer.run(batches(3)).iteration == 2 and optimizer._core.in_window
     trainer.run(batches(3))
     assert_trained_on(weights(model), [[0, 1, 2]], 1)
 
@@ -182,7 +182,7 @@ def test_an_exception_drops_the_window():
     trainer = update_trainer(model, optimizer, 3)
     with pytest.raises(TypeError):
         trainer.run([*batches(2), None])
-    assert not optimizer._window_open
+    assert not optimizer._core.in_window
     trainer.run(batches(3))
     assert_trained_on(weights(model), [[0, 1, 2]], 1)
 

@@ -1,4 +1,4 @@
-"""What a steady step costs, by counts. After a change that is meant to alter them, run this file to record them anew."""
+"""What a steady step costs, by counts. To record them anew: ``python -m tests.sharding.test_counts``."""
 
 import gc
 import json

@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._chunks import gradients
-from ignite_zero._memory import mapped
-from ignite_zero._transfer import connect, segment
+from ignite_zero._cpu import mapped, segment
+from ignite_zero._sharding import connect, gradients
 
 # Small models hide faults, because everything stays cached. With these, little does.
 TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 300, "max_live_parameters": 900}

@@ -1,1 +1,0 @@
-"""Chunks: shards of weights and gradients, and when the ranks gather and reduce them."""

@@ -1,0 +1,1 @@
+"""Communication: how ranks agree on what to do next, and how bytes move between them."""

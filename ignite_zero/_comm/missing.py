@@ -1,0 +1,56 @@
+"""Finding out which ranks are missing, through the process group's store, once a wait has failed."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Mapping
+
+import torch.distributed as dist
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:16])}{more}"
+
+
+def by_value(values: Mapping[int, str], verb: str) -> str:
+    """Such as "ranks 0, 2 at step(); rank 1 at destroy()"."""
+    groups: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        groups.setdefault(value, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)} {verb} {value}" for value, ranks in groups.items())
+
+
+def missing_message(ranks: list[int], label: str, timeout: float) -> str:
+    return (
+        f"Missing at {label}: {name_ranks(ranks)} died, or did not come within timeout={timeout:g} s. Look in that "
+        "log for an error, or for a collective of your own that it is waiting in. Use join, ZeroJoin or gathered "
+        "where ranks call the model different numbers of times, and ZeroStatsHandler to log from one rank."
+    )
+
+
+def find_present(store: dist.Store, rank: int, size: int, label: str, seconds: float) -> dict[int, str]:
+    """Enter this rank in the store, and return all that do so within ``seconds``, each with what it was waiting for.
+
+    The result is empty if the store is out of reach. A thread asks, because the store may then block for minutes.
+    """
+    present: dict[int, str] = {}
+    deadline = time.monotonic() + seconds
+
+    def ask() -> None:
+        with contextlib.suppress(RuntimeError):
+            store.set(str(rank), label)
+            store.set("anyone", "")
+            while len(present) < size and time.monotonic() < deadline:
+                for peer in range(size):
+                    if peer not in present and store.check([str(peer)]):
+                        present[peer] = store.get(str(peer)).decode()
+                time.sleep(0.01)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(seconds + 0.05)
+    return dict(present)

@@ -1,0 +1,1 @@
+"""What only CPU ranks use: transfers through shared memory and sockets, mapped weights, and care of the heap."""

@@ -1,0 +1,298 @@
+"""One model's memory: what it holds, its cache of buffers, and the one place where room is made.
+
+Note [No reuse under a tensor]: a buffer is reused only once no tensor points into it. Until then it is
+left to that tensor. So a view that is kept costs memory, and never shows another chunk's bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import math
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator, MutableSequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ignite_zero._comm.streams import Copier
+from ignite_zero._config import ZeroConfig
+from ignite_zero._memory.disk import Extent, SwapFile
+from ignite_zero._memory.policy import Evictable, Headroom, Trace, choose_victim
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation, host_capacity
+from ignite_zero._sizes import format_bytes
+
+# Budgets are for a whole rank, so they count every pool.
+_pools: weakref.WeakValueDictionary[int, MemoryPool] = weakref.WeakValueDictionary()
+_serial = itertools.count()
+_HOST_MARGIN = 0.1
+# How many cached buffers of a size may still be in a transfer before a new use waits for one, and in host memory how
+# many bytes in all. On a device that wait would hold up the compute.
+_IN_FLIGHT, _BYTES_IN_FLIGHT = 3, 128 << 20
+
+
+class Moment(NamedTuple):
+    label: str
+    held: dict[tuple[str, str], int]
+    device_limit: int | None
+
+
+class Lease:
+    """The use of an allocation. When this is dropped, that goes back to the cache or to the system."""
+
+    def __init__(self, pool: MemoryPool, allocation: Allocation, kind: str, cached: bool) -> None:
+        self.pool, self.allocation, self.kind, self.cached = pool, allocation, kind, cached
+        pool.count(allocation.tier, kind, allocation.nbytes)
+
+    def view(self, dtype: torch.dtype, numel: int) -> Tensor:
+        return self.allocation.raw[: numel * dtype.itemsize].view(dtype)
+
+    def wait(self, to_write: bool) -> None:
+        if self.allocation.busy:
+            with self.pool.waiting():
+                self.allocation.wait(to_write)
+
+    def __del__(self) -> None:
+        pool, allocation = self.pool, self.allocation
+        pool.count(allocation.tier, self.kind, -allocation.nbytes)
+        if self.cached:
+            pool.idle[allocation.tier].append(allocation)
+            pool.count(allocation.tier, "buffers", allocation.nbytes)
+
+
+class MemoryPool:
+    """On a CPU rank the device tier is host memory too, so ``host_memory`` bounds the two together."""
+
+    def __init__(self, config: ZeroConfig, device: torch.device, neighbours: int) -> None:
+        self.device, self.folder = device, config.offload_dir
+        self.in_host_memory = device.type in ("cpu", "meta")
+        self.held: Counter[tuple[str, str]] = Counter()
+        self.peak: Counter[tuple[str, str]] = Counter()
+        self.moved: Counter[str] = Counter()
+        self.wait_seconds = 0.0
+        self.allocations = 0
+        self.timeline: MutableSequence[Moment] | None = None
+        self.idle: dict[str, list[Allocation]] = {DEVICE: [], HOST: []}
+        self.reserve = dict.fromkeys(TIERS, 0)  # what automatic placement leaves free for buffers
+        self.trace, self.copier = Trace(), Copier(device)
+        automatic = "auto" in (config.offload_params, config.offload_optimizer) and not self.in_host_memory
+        self.headroom = Headroom(device) if automatic else None
+        self.given = {DEVICE: int(config.device_memory or 0), HOST: int(config.host_memory or 0), DISK: 0}
+        share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity() / neighbours
+        self._bounds = {DEVICE: math.inf, HOST: share, DISK: math.inf}
+        self._moment = 0
+        self._evictables: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
+        self._files: weakref.WeakValueDictionary[str, SwapFile] = weakref.WeakValueDictionary()
+        _pools[next(_serial)] = self
+
+    def count(self, tier: str, kind: str, nbytes: int) -> None:
+        for key in ((tier, kind), (tier, "total")):
+            held = self.held[key] = self.held[key] + nbytes
+            if held > self.peak[key]:
+                self.peak[key] = held
+
+    def add_evictable(self, candidate: Evictable) -> None:
+        self._evictables[next(_serial)] = candidate
+
+    def close(self) -> None:
+        """Stop counting against the rank's budgets."""
+        self.drop_cache()
+        for key in [key for key, pool in _pools.items() if pool is self]:
+            del _pools[key]
+
+    def drop_cache(self) -> None:
+        for idle in self.idle.values():
+            while idle:
+                self._take(idle[0])
+
+    # Budgets
+
+    def counted_in(self, tier: str) -> tuple[str, ...]:
+        """The tiers of this pool whose bytes count against the limit of ``tier``."""
+        return (HOST, DEVICE) if tier == HOST and self.in_host_memory else (tier,)
+
+    def _sharing(self, tier: str) -> list[MemoryPool]:
+        """The pools of this process that share one limit: those of a device, or for the host all that are real."""
+        if tier == DEVICE or self.device.type == "meta":
+            return [pool for pool in _pools.values() if pool.device == self.device]
+        return [pool for pool in _pools.values() if pool.device.type != "meta"]
+
+    def _parts(self, tier: str) -> list[tuple[MemoryPool, str]]:
+        return [(pool, each) for pool in self._sharing(tier) for each in pool.counted_in(tier)]
+
+    def _budget(self, tier: str) -> int | None:
+        return min((pool.given[tier] for pool in self._sharing(tier) if pool.given[tier]), default=None)
+
+    @property
+    def budgeted(self) -> bool:
+        """Whether the user has set a budget for this rank, on any of its models."""
+        return bool(self._budget(DEVICE) or self._budget(HOST))
+
+    def limit(self, tier: str) -> float:
+        return self._budget(tier) or self._bounds[tier]
+
+    def used(self, tier: str) -> int:
+        return sum(pool.held[each, "total"] for pool, each in self._parts(tier))
+
+    def free(self, tier: str) -> float:
+        """What could be had without evicting anything but the cache."""
+        cached = sum(allocation.nbytes for pool in self._sharing(tier) for allocation in pool.idle.get(tier, ()))
+        return self.limit(tier) - self.used(tier) + cached
+
+    def _target(self, tier: str) -> float:
+        """What automatic placement tries to stay under. Until a step has been measured, it keeps nothing."""
+        if tier != DEVICE or self.headroom is None:
+            return self.limit(tier)
+        return min(self.limit(tier), self.headroom.at(self._moment)) if self.trace.known else 0
+
+    def refusal(self, tier: str, needed: float, what: str) -> MemoryError:
+        cures = {
+            DEVICE: "set offload_optimizer and offload_params, lower chunk_size, or use more ranks",
+            HOST: "offload to 'disk' or 'auto' with an offload_dir, lower chunk_size, or use more ranks",
+        }
+        name = f"{tier}_memory={format_bytes(self.limit(tier))}"
+        if not self._budget(tier):
+            name = f"This rank's share of the {tier} ({name})"
+        return MemoryError(
+            f"{name} is too small: {what} needs {format_bytes(needed)} ({int(needed):,} bytes). "
+            f"Raise it, or {cures[tier]}."
+        )
+
+    # Memory
+
+    def lease(self, tier: str, kind: str, nbytes: int, lasting: bool = False) -> Lease:
+        """A buffer, evicting what it takes. A ``lasting`` one has the exact size and does not come from the cache."""
+        lease = self.try_lease(tier, kind, nbytes, lasting=lasting)
+        if lease is None:
+            gc.collect()  # a dropped model may be waiting in a reference cycle
+            lease = self.try_lease(tier, kind, nbytes, lasting=lasting)
+        if lease is None:
+            tier = next((each for each in self._bounded_by(tier) if self.free(each) < nbytes), tier)
+            raise self.refusal(tier, self.used(tier) + nbytes, f"this rank, with {kind} to add,")
+        return lease
+
+    def try_lease(self, tier: str, kind: str, nbytes: int, horizon: float = -1, lasting: bool = False) -> Lease | None:
+        """The same, or ``None``. Nothing is evicted that is needed within ``horizon`` moments."""
+        nbytes = max(nbytes, 1)
+        while True:
+            allocation = None if lasting else self._reuse(tier, nbytes)
+            if allocation is not None:
+                return Lease(self, allocation, kind, cached=True)
+            short = [each for each in self._bounded_by(tier) if self.used(each) + nbytes > self._target(each)]
+            if not short or not self._make_room(short[0], horizon):
+                break
+        # The target may be missed for what is needed now. A limit may not.
+        if short and (horizon >= 0 or any(self.used(each) + nbytes > self.limit(each) for each in short)):
+            return None
+        while True:
+            try:
+                allocation = Allocation(tier, nbytes, self.device)
+            except torch.OutOfMemoryError:
+                if self._make_room(tier, horizon):
+                    continue
+                if horizon >= 0:
+                    return None
+                raise
+            self.allocations += 1
+            return Lease(self, allocation, kind, cached=not lasting)
+
+    def extent(self, kind: str, nbytes: int) -> Extent:
+        file = self._files.get(kind) or self._files.setdefault(kind, SwapFile(str(self.folder)))
+        extent = Extent(file, nbytes, lambda: self.count(DISK, kind, -nbytes))
+        self.count(DISK, kind, nbytes)
+        return extent
+
+    def _bounded_by(self, tier: str) -> tuple[str, ...]:
+        return (DEVICE, HOST) if tier == DEVICE and self.in_host_memory else (tier,)
+
+    def _make_room(self, tier: str, horizon: float) -> bool:
+        """Free one thing, if anything can go: first a cached buffer, then the policy's victim."""
+        parts = self._parts(tier)
+        for pool, each in parts:
+            if pool.idle[each]:
+                pool._take(min(pool.idle[each], key=lambda allocation: allocation.busy))
+                return True
+        for each in (HOST, DEVICE):
+            candidates = (found for pool, part in parts if part == each for found in list(pool._evictables.values()))
+            victim = choose_victim((candidate for candidate in candidates if candidate.can_evict(each)), horizon)
+            if victim is not None:
+                victim.evict(each)
+                return True
+        return False
+
+    def _reuse(self, tier: str, nbytes: int) -> Allocation | None:
+        """The best cached allocation. Under a budget, one that is much too large would get others evicted."""
+        slack = 1.125 if self.given[tier] or (self.headroom and tier == DEVICE) else 4
+        tiers = (DEVICE, HOST) if self.in_host_memory and not self.given[DEVICE] else (tier,)
+        while True:
+            idle = [allocation for each in tiers for allocation in self.idle[each]]
+            fitting = [allocation for allocation in idle if nbytes <= allocation.nbytes <= slack * nbytes]
+            if not fitting:
+                break
+            allocation = min(fitting, key=lambda allocation: (allocation.busy, allocation.nbytes))
+            being_read = sum(each.nbytes for each in idle if each.busy) if tier == HOST or self.in_host_memory else 0
+            few = len(fitting) < _IN_FLIGHT and being_read < _BYTES_IN_FLIGHT
+            if allocation.busy and few and self.used(tier) + nbytes <= self._target(tier):
+                return None
+            with self.waiting():
+                self._take(allocation).wait(to_write=True)
+            if not allocation.outside_users():  # see Note [No reuse under a tensor]
+                allocation.tier = tier
+                return allocation
+        smaller = [
+            allocation
+            for allocation in idle
+            if allocation.nbytes < nbytes <= slack * allocation.nbytes and not allocation.busy
+        ]
+        if smaller:  # the new allocation will serve its users too
+            self._take(smaller[0])
+        return None
+
+    def _take(self, allocation: Allocation) -> Allocation:
+        self.idle[allocation.tier].remove(allocation)
+        self.count(allocation.tier, "buffers", -allocation.nbytes)
+        return allocation
+
+    # Moments and waits
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count the body as time spent waiting for transfers and for other ranks. Nested ones count once."""
+        before, start = self.wait_seconds, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.wait_seconds = before + time.perf_counter() - start
+
+    def moment(self, label: str, advance: bool = False) -> None:
+        """Called at each use of a chunk, each reduce and each update."""
+        if self.headroom is not None:
+            self._moment = self.trace.cursor if self.trace.known else self._moment + advance
+            self.headroom.observe(self._moment, self.used(DEVICE), self.trace.known)
+            while self.used(DEVICE) > self._target(DEVICE) and self.trace.known and self._make_room(DEVICE, 0):
+                pass
+        if self.timeline is not None:
+            limit = self._target(DEVICE) or self.limit(DEVICE)
+            held = {key: nbytes for key, nbytes in self.held.items() if key[1] != "total"}
+            self.timeline.append(Moment(label, held, int(limit) if limit < math.inf else None))
+
+    def end_step(self) -> None:
+        self.trace.restart()
+        self._moment = 0
+        if self.headroom is not None:
+            self.headroom.restart()
+
+    def spare(self) -> float:
+        """Device memory that stays unused all through a step, even if every shard that may be cached there is."""
+        if self.headroom is None:
+            return 0
+        claimed = sum(pool.claimed() + pool.reserve[DEVICE] for pool in self._sharing(DEVICE))
+        return min(self.limit(DEVICE), self.headroom.least()) - claimed
+
+    def claimed(self) -> int:
+        cacheable = sum(getattr(candidate, "absent_bytes", 0) for candidate in list(self._evictables.values()))
+        return cacheable + sum(self.held[DEVICE, kind] for kind in ("weights", "gradients", "optimizer"))

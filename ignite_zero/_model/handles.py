@@ -1,0 +1,193 @@
+"""Handles: how a parameter and its gradient reach their values, which are spread over the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._comm.request import digest
+from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._model.proxy import Args, Kwargs, ProxyTensor, aten, is_whole
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.shards import LocalShard
+
+resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
+
+
+def handle_of(tensor: Tensor) -> ParamHandle | None:
+    handle = vars(tensor).get("_zero")
+    return handle if isinstance(handle, ParamHandle) else None
+
+
+def sharded_models_of(parameters: nn.Module | Iterable[Tensor]) -> list[ShardedModel]:
+    handles = map(handle_of, parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
+    return list(dict.fromkeys(handle.sharded for handle in handles if handle))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ParamHandle:
+    """One parameter's weights."""
+
+    sharded: ShardedModel
+    chunk: Chunk
+    index: int
+
+    @property
+    def member(self) -> Member:
+        return self.chunk.members[self.index]
+
+    @property
+    def pool(self) -> MemoryPool:
+        return self.sharded.pool
+
+    @contextlib.contextmanager
+    def whole(self, write: bool) -> Iterator[Tensor]:
+        chunk, member = self.chunk, self.member
+        with _torch.internal_ops():
+            self.sharded.schedule.before_use(chunk)
+        try:
+            assert chunk.flat is not None
+            yield chunk.flat[member.offset : member.offset + member.numel]
+            if write:
+                with _torch.internal_ops():
+                    chunk.keep_edit(member, chunk.view_of(member))
+        finally:
+            self.sharded.schedule.after_use(chunk)
+
+    def has_piece(self) -> bool:
+        self.chunk.context.check_alive()
+        return not self.chunk.pins
+
+    def piece(self) -> Tensor:
+        self.chunk.notice_edits()
+        return self.chunk.master.read(self.member.low, self.member.high)
+
+    def piece_for(self, operand: Tensor) -> Tensor:
+        """A resident 16-bit weight stands for its master, as a sharded one does."""
+        parameter = resident_parameters.get(_torch.storage_id(operand))
+        handle = None if parameter is None else handle_of(parameter)
+        if (
+            parameter is not None
+            and handle
+            and handle.member.is_sharded_like(self.member)
+            and operand.is_set_to(parameter)
+        ):
+            return handle.piece()
+        return self.member.piece_of(operand)
+
+    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
+        self.chunk.release()
+        return self.chunk.edit(
+            self.member, edit_digest if overwrite else digest(self.member.edits.digest, edit_digest), read=not overwrite
+        )
+
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        return NotImplemented
+
+    def master(self) -> Tensor:
+        """The whole weight in full precision, on the CPU. The other ranks serve it."""
+        self.chunk.context.check_alive()
+        self.chunk.notice_edits()
+        return self.sharded.schedule.read_master(self.chunk, self.index)
+
+    def local_shard(self) -> LocalShard:
+        self.chunk.notice_edits()
+        return self.chunk.local_shard(self.member)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParamHandle:
+        twin = copy.deepcopy(self.sharded, memo)
+        if id(self.chunk) not in memo:
+            memo[id(self.chunk)] = twin.copy_chunk(self.chunk)
+        return ParamHandle(twin, memo[id(self.chunk)], self.index)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class GradHandle:
+    """One parameter's gradient, from one clearing to the next."""
+
+    sharded: ShardedModel
+    chunk: Chunk
+    index: int
+    cleared: int
+
+    @property
+    def member(self) -> Member:
+        return self.chunk.members[self.index]
+
+    def _check(self) -> None:
+        self.chunk.context.check_alive()
+        if self.cleared != self.member.cleared:
+            raise RuntimeError(
+                f"This gradient of {self.member.name!r} has been cleared since it was taken, and its memory is in "
+                "use again. To keep a gradient, take p.grad.clone()."
+            )
+
+    @contextlib.contextmanager
+    def whole(self, write: bool) -> Iterator[Tensor]:
+        self._check()
+        member = self.member
+        with _torch.internal_ops():
+            flat = member.flatten(self.sharded.schedule.read_gradient(self.chunk, self.index)).to(self.sharded.device)
+        yield flat
+        if write:
+            with _torch.internal_ops(), self.edit(checksum(flat), overwrite=True) as piece:
+                piece.copy_(flat[member.span.start : member.span.stop])
+
+    def has_piece(self) -> bool:
+        self._check()
+        self.sharded.schedule.sync_gradients()
+        return True
+
+    def piece(self) -> Tensor:
+        assert self.chunk.gradients.shard is not None
+        return self.chunk.gradients.shard.read(self.member.low, self.member.high)
+
+    def piece_for(self, operand: Tensor) -> Tensor:
+        return self.member.piece_of(operand)
+
+    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
+        self.sharded.schedule.reducer.before_change()
+        return self.chunk.gradients.edit(self.index, edit_digest, read=not overwrite)
+
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        """What torch's clipping and its ``GradScaler`` do to gradients, done on the pieces."""
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            _unscale(*args)
+            return None
+        listed = func is aten._foreach_norm.Scalar
+        if (listed or func is aten.linalg_vector_norm.default) and not any(map(bool, args[2:])):
+            tensor, order = args[0][0] if listed else args[0], float(args[1]) if len(args) > 1 else 2.0
+            if 0 < order <= math.inf and is_whole(tensor) and kwargs.keys() <= {"dtype"}:
+                self._check()
+                norm = self.sharded.schedule.gradient_norms(order)[self.chunk.index][self.index]
+                norm = norm.to(kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
+                return [norm] if listed else norm
+        return NotImplemented
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """An overflow in any rank's piece is reported on all, so that their scalers stay equal."""
+    found: dict[torch.device, tuple[Tensor, Tensor]] = {}
+    for gradient in gradients:
+        source = gradient._zero if isinstance(gradient, ProxyTensor) and gradient._zero.has_piece() else None
+        with source.edit(1, overwrite=False) if source else contextlib.nullcontext(gradient) as piece:
+            if piece.device not in found:
+                found[piece.device] = torch.zeros_like(found_inf, device=piece.device), inverse_scale.to(piece.device)
+            _torch.unscale_and_check([piece], *found[piece.device])
+    sharded = vars(gradients[0])["_zero"].sharded
+    overflow = any(flag.item() for flag, _ in found.values())
+    if sharded.group.vote("GradScaler.unscale_()", overflow):
+        found_inf.fill_(1)

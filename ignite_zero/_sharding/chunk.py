@@ -1,0 +1,283 @@
+"""A chunk: this rank's shard of a run of parameters, and the full buffer that a gather fills.
+
+Note [A stage is a policy]: a *resident* chunk keeps its full buffer for life, with the shard as a slice of it. Those of
+stages 1 and 2 are resident, and so are stage 3's persistent parameters. A *sharded* chunk has a full buffer only while
+it is in use or cached.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._comm.request import digest
+from ignite_zero._memory.pool import Lease
+from ignite_zero._memory.tiered import TieredBuffer
+from ignite_zero._memory.tiers import DEVICE
+from ignite_zero._memory.weights import WeightShard
+from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.gradients import Gradients
+from ignite_zero._sharding.layout import master_placement
+from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.shards import LocalShard
+
+gathered_chunks: weakref.WeakValueDictionary[int, ShardedChunk] = weakref.WeakValueDictionary()
+"""By the storage of their full buffers, so that a tensor can be recognised as weights."""
+
+
+class Chunk(abc.ABC):
+    """What resident and sharded chunks have in common.
+
+    Attributes:
+        length: the elements in a rank's shard.
+        weights: the shard, in the dtype for compute.
+        master: the shard in full precision. Without ``has_master`` it is ``weights`` itself.
+        has_whole_masters: whether the parameters themselves are whole and in full precision.
+        lease: the memory of the full buffer, and ``flat`` the same as a tensor.
+        present: whether the full buffer holds the weights, or will once the gather in flight is done.
+        pins: the number of uses of the full buffer that are going on.
+        uncounted: the number of reasons why ``max_live_parameters`` does not count it.
+        held_by_all: the number of ``gathered()`` blocks around it, inside which every rank is known to hold it.
+        persistent: whether it holds stage 3's small parameters. Those are from all over the model.
+    """
+
+    resident: bool
+
+    def __init__(
+        self, context: ChunkContext, index: int, members: list[Member], dtype: torch.dtype, master_dtype: torch.dtype
+    ) -> None:
+        self.context, self.index, self.members, self.dtype = context, index, members, dtype
+        self.master_dtype = master_dtype
+        self.numel, self.length = sum(member.numel for member in members), members[0].shard_length
+        self.full_length = context.transport.size * self.length
+        self.name = repr(members[0].name) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
+        self.has_master, self.persistent = master_dtype != dtype, self.resident and context.config.stage == 3
+        self.has_whole_masters = self.resident and not self.has_master
+        self.lease: Lease | None = None
+        self.flat: Tensor | None = None
+        self.present = self.resident
+        self.pins = self.uncounted = self.held_by_all = 0
+        self._digest: int | None = None
+        self.weights = self._allocate_weights()
+        self.master: TieredBuffer = self.weights
+        if self.has_master:
+            placement = master_placement(context.config, self.resident)
+            self.master = TieredBuffer(context.pool, "optimizer", self.length, master_dtype, placement)
+        self.gradients = Gradients(context, index, members, master_dtype, self.name, self.resident)
+
+    @abc.abstractmethod
+    def _allocate_weights(self) -> WeightShard: ...
+
+    # The full buffer
+
+    def gather(self, take: bool, in_call: bool = False) -> None:
+        """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
+        transport, job = self.context.transport, self.context.job("gather", self.index, self.name)
+        with _torch.profiled("ignite_zero::gather"):
+            lease, full = (self.lease, self.flat) if take else (None, None)
+            transfer = self.weights.gather(transport, lease, full, job, in_call)
+        self.context.pool.moved["gathered"] += (transport.size - 1) * self.weights.nbytes
+        if take:
+            assert self.lease is not None
+            self.lease.allocation.writers.append(transfer)
+            self.present = True
+        else:
+            transfer.wait()
+
+    @property
+    def has_views(self) -> bool:
+        """Whether a tensor other than ``flat`` keeps the full buffer from being released."""
+        return False
+
+    def wait(self) -> None:
+        """Wait for the gather or upload that fills the full buffer."""
+        if self.lease is not None:
+            self.lease.wait(to_write=False)
+
+    def view_of(self, member: Member) -> Tensor:
+        """A whole parameter in the full buffer."""
+        assert self.flat is not None
+        return member.shaped(self.flat, member.offset)
+
+    def release(self) -> None:  # noqa: B027
+        """Give up the full buffer, unless the chunk is resident."""
+
+    def free(self) -> None:
+        """Give up all memory, though a graph or a view may still hold this object."""
+        self.release()
+        self.lease = self.flat = None
+        self.gradients.forget()
+        self.weights.free()
+        self.master.free()
+        for member in self.members:
+            member.edits.data = member.consolidated = None
+
+    # New values
+
+    def round_weights(self, master: Tensor, tier: str) -> None:
+        """After an update of ``master``, which is open in ``tier``: round it for compute where it is."""
+        if self.has_master:
+            with self.weights.opened(tier, read=False, write=True) as weights:
+                weights.copy_(master)
+
+    def refresh(self) -> None:
+        """After the shard has changed on all ranks: fill the full buffer anew, if there is one."""
+        if self.lease is not None and self.context.transport.size > 1:
+            self.gather(take=True)
+        elif self.lease is not None:  # the full buffer is the shard's copy on the device
+            self.weights.open(DEVICE)
+            self.weights.close(DEVICE)
+
+    @contextlib.contextmanager
+    def edit(self, member: Member, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
+        """This rank's piece of the master, to change in place. The full buffer is the caller's concern."""
+        with self.master.edit(member.low, member.high, read) as piece:
+            yield piece
+            if self.has_master:
+                with self.weights.edit(member.low, member.high, read=False) as weights:
+                    weights.copy_(piece.to(self.dtype))
+        member.edits.digest, member.consolidated, self._digest = edit_digest, None, None
+
+    def keep_edit(self, member: Member, whole: Tensor) -> None:
+        """Carry into the master an edit that was made to a whole parameter in the full buffer."""
+        with self.edit(member, checksum(whole), read=self.has_master) as piece:
+            values = member.piece_of(whole).to(piece.device)
+            if self.has_master:  # untouched elements keep the master's precision
+                values = torch.where(values == piece.to(self.dtype), piece, values.to(piece.dtype))
+            piece.copy_(values)
+
+    def notice_edits(self) -> None:  # noqa: B027
+        """Keep the edits that the user has made in the full buffer, outside a call."""
+
+    def forget_edits(self) -> None:
+        """Called once all ranks are known to agree. Otherwise one rank could repeat an old edit unnoticed."""
+        if self._digest != 0:
+            for member in self.members:
+                member.edits.digest = 0
+            self._digest = 0
+
+    def state_digest(self) -> int:
+        """A digest of the user's edits. If it differs between ranks, their shards do not belong together."""
+        self.notice_edits()
+        if self._digest is None:
+            digests = [member.edits.digest for member in self.members]
+            self._digest = digest(digests) if any(digests) else 0
+        return self._digest
+
+    def local_shard(self, member: Member) -> LocalShard:
+        master = self.master
+        return member.local_shard(master.dtype, lambda: master.read(member.low, member.high), self.context.primary)
+
+
+class ResidentChunk(Chunk):
+    resident = True
+
+    def _allocate_weights(self) -> WeightShard:
+        pool = self.context.pool
+        self.lease = pool.lease(DEVICE, "weights", self.full_length * self.dtype.itemsize, lasting=True)
+        self.flat = self.lease.view(self.dtype, self.full_length)
+        within = self.lease, self.context.transport.index * self.length
+        return WeightShard(pool, "weights", self.length, self.dtype, None, within=within)
+
+    def view_of(self, member: Member) -> Tensor:
+        """With a storage of its own over the same bytes, so that saving one parameter does not write the chunk."""
+        assert self.flat is not None
+        if self.flat.device.type not in ("cpu", "cuda"):
+            return super().view_of(member)
+        start = member.offset * self.dtype.itemsize
+        storage = self.flat.untyped_storage()[start : start + member.numel * self.dtype.itemsize]
+        return self.flat.new_empty(0).set_(storage, 0, member.shape, member.strides)
+
+    def notice_edits(self) -> None:
+        for member in self.members if self.flat is not None else ():
+            parameter = member.parameter()
+            if parameter is not None and member.edits.edited(parameter):
+                with _torch.internal_ops():
+                    whole = self.view_of(member)
+                    if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
+                        _torch.raw_data.__set__(parameter, whole.copy_(parameter))
+                        member.edits.follow(parameter)
+                    self.keep_edit(member, whole)
+
+
+class ShardedChunk(Chunk):
+    """Its full buffer is *in use* while it is pinned or any tensor points into it. Otherwise it is only cached.
+
+    Attributes:
+        viewed: whether any tensor has been made from the full buffer.
+        in_graph: whether a graph made by ``create_graph=True`` may hold it.
+    """
+
+    resident = viewed = in_graph = False
+    _on_release: Callable[[int], object]
+
+    def _allocate_weights(self) -> WeightShard:
+        pool, placement = self.context.pool, self.context.config.offload_params
+        mapped = self.context.backend.mapped_shard(pool, self.length, self.dtype)
+        return mapped or WeightShard(pool, "weights", self.length, self.dtype, placement, chunk=self.index)
+
+    @property
+    def has_views(self) -> bool:
+        return self.viewed and self.lease is not None and self.lease.allocation.outside_users() > 1
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.pins) or self.has_views
+
+    def view_of(self, member: Member) -> Tensor:
+        self.viewed = True
+        return super().view_of(member)
+
+    def reserve(self, horizon: float | None, on_release: Callable[[int], object]) -> bool:
+        """Get a full buffer. With a ``horizon``, say no rather than evict something that is needed before then."""
+        nbytes = self.full_length * self.dtype.itemsize
+        if self.context.transport.size == 1:  # the shard is the whole, so no second copy is made
+            self.weights.open(DEVICE)
+            self.lease, self.present = self.weights.leases[self.weights.near(DEVICE)], True
+        elif self.uncounted and horizon is None:  # gathered() may be written to, and is too much to keep in the cache
+            self.lease = self.context.pool.lease(DEVICE, "gathered", nbytes, lasting=True)
+        else:
+            self.lease = self.weights.lease_full(nbytes, horizon)
+        if self.lease is None:
+            return False
+        self.flat = self.lease.view(self.dtype, self.full_length).data  # a view's bases would count as users
+        gathered_chunks[_torch.storage_id(self.flat)], self._on_release = self, on_release
+        return True
+
+    def release(self) -> None:
+        if self.lease is None or self.flat is None:
+            return
+        if self.context.transport.size > 1:
+            with contextlib.suppress(RuntimeError):  # a failed transfer has ended the connection, which will say so
+                self.wait()
+        gathered_chunks.pop(_torch.storage_id(self.flat), None)
+        self.lease = self.flat = None
+        self.present = self.viewed = self.in_graph = False
+        self._on_release(self.index)
+        if self.context.transport.size == 1:
+            self.weights.close(DEVICE)
+
+    # As an ``Evictable``
+
+    def next_use(self) -> float:
+        return self.context.pool.trace.next_use(self.index)
+
+    def can_evict(self, tier: str) -> bool:
+        return self.lease is not None and not self.in_use and self.lease.allocation.tier == tier
+
+    def evict(self, tier: str) -> None:
+        self.release()
+
+
+class Chunks(weakref.WeakValueDictionary[int, Chunk]):
+    """One model's chunks, by index. They are held weakly: see Note [Who owns what]."""
+
+    def in_order(self) -> list[Chunk]:
+        return [chunk for _, chunk in sorted(self.items())]

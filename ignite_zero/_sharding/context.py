@@ -1,0 +1,64 @@
+"""What the chunks of one model have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.request import digest
+from ignite_zero._comm.transport import Job, Transport
+from ignite_zero._config import ZeroConfig
+from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._memory.tiers import DEVICE
+from ignite_zero._memory.weights import WeightShard
+
+_tag = functools.lru_cache(maxsize=1 << 16)(lambda *what: 2 + digest(*what) % (1 << 30))
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """The parts that depend on the kind of device, and on where the ranks are.
+
+    Args:
+        mapped_shard: makes a shard of that length and dtype which other ranks map, or ``None`` where they copy it.
+        after_step: called when a step has ended.
+        sums_small_gradients: whether small gradients that wait for their reduce should be moved into one buffer.
+    """
+
+    transport: Transport
+    mapped_shard: Callable[[MemoryPool, int, torch.dtype], WeightShard | None] = lambda *_: None
+    after_step: Callable[[], None] = lambda: None
+    sums_small_gradients: bool = False
+
+
+class ChunkContext:
+    """It refers to no chunk: see Note [Who owns what].
+
+    Attributes:
+        number: the model's, among the services of its process group.
+        primary: whether this rank is in the first of the sharding groups that replicate each other.
+        alive: false once the model is an ordinary one again.
+    """
+
+    def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int):
+        self.config, self.group, self.device, self.backend, self.number = config, group, device, backend, number
+        self.transport = backend.transport
+        self.primary = group.rank < self.transport.size
+        self.pool = MemoryPool(config, device, group.connection.neighbours)
+        self.alive = True
+
+    def job(self, verb: str, index: int, name: str) -> Job:
+        """The description of a transfer for the chunk with that index and name."""
+        scratch = functools.partial(self.pool.lease, DEVICE, "buffers")
+        return Job(f"the {verb} of {name}", _tag(verb, self.number, index), scratch)
+
+    def check_alive(self) -> None:
+        if not self.alive:
+            raise RuntimeError(
+                "This tensor, or the graph that it is in, dates from before destroy() or unshard(). "
+                "Take it from the model again, or clone() it beforehand."
+            )

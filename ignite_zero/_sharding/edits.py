@@ -1,0 +1,64 @@
+"""Noticing the user's edits of a parameter, so that they reach its master and can be compared between ranks."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+
+import torch
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._sharding.shards import FileTensor
+
+WEIGHTS_DIFFER = (
+    "was edited on some ranks only, or in different ways. Make the same edit on every rank, or make it on rank 0 "
+    "inside `with gathered(model, write=True)`. To read weights on one rank while they change, use ZeroStatsHandler."
+)
+GRADIENTS_DIFFER = (
+    "was cleared or edited on some ranks only, or in different ways. Clear, edit and read gradients on every rank. "
+    "To log them from one rank, use ZeroStatsHandler."
+)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ROW = 1021  # odd, so that the wrapping sum of a constant row still tells the constant
+
+
+class EditTracker:
+    """Follows one parameter's version counters.
+
+    Attributes:
+        digest: stands for the edits since the ranks last agreed, and must be the same on all of them.
+        seen: the version up to which edits of the whole parameter have been noticed.
+        earlier_versions: those that the parameter had counted when it last changed its class.
+        data: the tensor behind ``.data``, which has a version counter of its own.
+        handed_out: the tensors that ``.data`` has returned.
+    """
+
+    def __init__(self) -> None:
+        self.digest = self.seen = self.earlier_versions = 0
+        self.data: Tensor | None = None
+        self.handed_out: list[weakref.ref[Tensor]] = []
+
+    def hand_out(self, data: Tensor) -> Tensor:
+        self.handed_out = [each for each in self.handed_out if each() is not None] + [weakref.ref(data)]
+        return data
+
+    def follow(self, whole: Tensor) -> None:
+        """Count edits from now on, in a tensor that has just become the parameter."""
+        self.data, self.seen = None, _torch.version(whole)
+
+    def edited(self, whole: Tensor) -> bool:
+        """Whether ``whole``, the parameter's weights, has been written to since this was last asked."""
+        version = _torch.version(whole) + (0 if self.data is None else _torch.version(self.data))
+        changed, self.seen = version != self.seen, version
+        return changed
+
+
+def checksum(tensor: Tensor) -> int:
+    """A cheap digest of the values, by which ranks notice that they have written different things. It is never 0."""
+    if isinstance(tensor, FileTensor) or tensor.is_meta or not tensor.numel():
+        return 1
+    bits = tensor.contiguous().view(-1).view(_INTEGERS[min(tensor.element_size(), 4)])
+    rows = len(bits) // _ROW
+    sums = bits[: rows * _ROW].view(rows, _ROW).sum(1, dtype=bits.dtype)
+    return 1 + zlib.crc32(torch.cat([sums, bits[rows * _ROW :]]).cpu().numpy().tobytes())

@@ -1,0 +1,157 @@
+"""Cutting a model into chunks. Only shapes are looked at, so this works on a model without weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._comm.request import BITS
+from ignite_zero._config import PRECISIONS, ZeroConfig
+from ignite_zero._sizes import round_up
+
+ALIGNMENT = 16  # elements; vector and tensor-core kernels want aligned weights
+_SMALLEST_DEFAULT = 1 << 20  # below this, the cost of a transfer is mostly its meeting
+
+
+@dataclasses.dataclass
+class ChunkPlan:
+    """A run of whole parameters that travel together."""
+
+    resident: bool  # whether the whole weights stay on the device: stages 1 and 2, and persistent parameters
+    dtype: torch.dtype  # for compute and transfers
+    master_dtype: torch.dtype
+    trainable: bool
+    parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    numel: int = 0
+
+    def shard_length(self, shards: int, replicas: int = 1) -> int:
+        padded = sum(round_up(parameter.numel(), ALIGNMENT) for parameter in self.parameters.values())
+        return round_up(max(1, -(-padded // shards)), ALIGNMENT * replicas)
+
+
+def choose_chunk_size(config: ZeroConfig, total: int, device: torch.device) -> int:
+    """Small chunks save memory. Large ones save meetings, which CPU ranks cannot hide behind their compute."""
+    if config.chunk_size:
+        return config.chunk_size
+    on_cpu = device.type == "cpu"
+    ample = on_cpu and not (config.offload_optimizer or config.offload_params)
+    smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
+    size = min(max(total // (9 if ample else 24), smallest), 1 << 23 if on_cpu or config.offload_dir else 1 << 26)
+    for budget in (config.device_memory, config.host_memory):
+        size = min(size, int(budget) // 128) if budget else size
+    if config.stage == 3 and config.max_live_parameters:
+        size = min(size, config.max_live_parameters // 3)
+    return max(size, 1)
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> bool:
+    """Whether a module is handed all of its weights at once. ``numel`` is 0 for those that need no gather."""
+    if not is_callable(module):
+        return False
+    total = sum(map(numel, module.parameters()))
+    own = sum(map(numel, module.parameters(recurse=False)))
+    return total <= chunk_size or total == own or _torch.is_compiled(module)
+
+
+def keeps_fp32(module: nn.Module) -> bool:
+    """Running statistics drift by steps that 16 bits would round away."""
+    return _torch.own_buffers(module).get("running_mean") is not None
+
+
+def plan(
+    model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig, chunk_size: int, persistent: int = 0
+) -> list[ChunkPlan]:
+    """Chunks for ``parameters``, in model order and cut between blocks.
+
+    Args:
+        parameters: by name. Those that are not in ``model`` stay whole, since no call of it would gather them.
+        persistent: the elements that are persistent already.
+    """
+    inside = {id(parameter) for parameter in model.parameters()}
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    fp32 = {id(each) for module in model.modules() if keeps_fp32(module) for each in module.parameters(recurse=False)}
+    lowered, resident = inside - fp32, set()
+    for key, parameter in zip(names, parameters.values()):
+        if config.stage < 3 or key not in inside:
+            resident.add(key)
+        elif is_persistent(parameter.numel(), persistent, config):
+            resident.add(key)
+            persistent += parameter.numel()
+
+    def weight(parameter: Tensor) -> int:
+        return parameter.numel() if config.stage < 3 or id(parameter) not in resident else 0
+
+    chunks: list[ChunkPlan] = []
+    newest: dict[tuple[object, ...], ChunkPlan] = {}
+    for block in (*_blocks(model, weight, chunk_size), *([each] for each in parameters.values())):
+        kinds: dict[tuple[bool, torch.dtype, torch.dtype, bool], dict[str, Tensor]] = {}
+        for parameter in block:
+            if name := names.pop(id(parameter), None):  # a tied weight goes with its first use
+                dtype = master = parameter.dtype
+                if config.precision and dtype.is_floating_point and id(parameter) in lowered:
+                    dtype, master = PRECISIONS[config.precision], torch.float32
+                kind = (id(parameter) in resident, dtype, master, parameter.requires_grad)
+                kinds.setdefault(kind, {})[name] = parameter
+        for kind, members in kinds.items():
+            numel = sum(parameter.numel() for parameter in members.values())
+            if kind in newest and newest[kind].numel + numel > chunk_size:
+                del newest[kind]
+            for name, parameter in members.items():
+                if kind not in newest or len(newest[kind].parameters) == BITS:  # a request has a bit for each
+                    newest[kind] = ChunkPlan(*kind)
+                    chunks.append(newest[kind])
+                newest[kind].parameters[name] = parameter
+                newest[kind].numel += parameter.numel()
+    return chunks
+
+
+def master_placement(config: ZeroConfig, resident: bool) -> str | None:
+    """Persistent parameters take no host memory. Other masters go with the optimizer, or else with the weights."""
+    return None if resident and config.stage == 3 else config.offload_optimizer or config.offload_params
+
+
+class Sized(Protocol):
+    """A chunk, or its plan."""
+
+    numel: int
+
+
+def find_blocks(model: nn.Module, where: Mapping[int, Sized], chunk_size: int) -> dict[str, tuple[nn.Module, int]]:
+    """By name, the modules that are handed their weights all at once, each with the elements that this gathers.
+
+    Args:
+        where: by a parameter's id, the chunk that holds it, for those that must be gathered.
+    """
+
+    def numel(parameter: Tensor) -> int:
+        return parameter.numel() if id(parameter) in where else 0
+
+    blocks = {}
+    for name, module in model.named_modules():
+        sizes = {id(where[id(each)]): where[id(each)].numel for each in module.parameters() if id(each) in where}
+        if sizes and is_block(module, numel, chunk_size):
+            blocks[name or type(module).__name__] = module, sum(sizes.values())
+    return blocks
+
+
+def is_persistent(numel: int, already: int, config: ZeroConfig) -> bool:
+    small = numel <= config.param_persistence_threshold
+    return numel == 0 or (small and already + numel <= config.model_persistence_threshold)
+
+
+def _blocks(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> Iterator[Sequence[Tensor]]:
+    if is_block(module, numel, chunk_size) and not _torch.is_compiled(module):
+        yield list(module.parameters())
+        return
+    yield from ([parameter] for parameter in module.parameters(recurse=False))
+    for child in module.children():
+        yield from _blocks(child, numel, chunk_size)

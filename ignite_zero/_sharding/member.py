@@ -1,0 +1,86 @@
+"""One parameter as a member of a chunk: where it lies in the flat buffer, and the piece of it that this rank holds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ignite_zero._sharding.edits import EditTracker
+from ignite_zero._sharding.shards import FileTensor, LocalShard
+
+
+class ParamLayout:
+    """A parameter is laid flat in its memory order, so that ``channels_last`` survives.
+
+    Args:
+        offset: where it starts in the full buffer.
+        shard: the elements of the full buffer that this rank holds.
+    """
+
+    def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
+        self.name, self.shape, self.numel, self.offset = name, like.shape, like.numel(), offset
+        self.strides = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
+        self.order = memory_order(self.shape, self.strides)
+        self._contiguous = list(self.order) == sorted(self.order)
+        self.original_dtype = like.dtype
+        self.shard_length = len(shard)
+        self.span = self.span_in(shard)  # this rank's piece, counted in the parameter
+        self.low = min(max(offset - shard.start, 0), len(shard))  # and the same, counted in the shard
+        self.high = self.low + len(self.span)
+
+    def span_in(self, shard: range) -> range:
+        return range(*(min(max(edge - self.offset, 0), self.numel) for edge in (shard.start, shard.stop)))
+
+    def is_sharded_like(self, other: ParamLayout) -> bool:
+        """Whether the two have the same pieces on every rank."""
+        mine = (self.shape, self.order, self.offset, self.shard_length)
+        return mine == (other.shape, other.order, other.offset, other.shard_length)
+
+    def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
+        """The parameter that starts at ``offset`` in ``flat``. To autograd it is no view."""
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset).data
+
+    def flatten(self, whole: Tensor) -> Tensor:
+        return (whole if self._contiguous else whole.permute(self.order)).flatten()
+
+    def piece_of(self, whole: Tensor) -> Tensor:
+        """This rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""
+        if isinstance(whole, FileTensor):
+            if whole.shape == self.shape and self._contiguous:
+                return whole.read(self.span.start, self.span.stop) if self.span else torch.empty(0, dtype=whole.dtype)
+            whole = whole.whole()
+        return self.flatten(whole.expand(self.shape))[self.span.start : self.span.stop]
+
+    def local_shard(self, dtype: torch.dtype, read: Callable[[], Tensor], primary: bool) -> LocalShard:
+        """The piece that ``read`` returns. Of the ranks that hold the same one, only the ``primary`` one reports it."""
+        span = self.span if primary else range(0)
+        empty = torch.empty(0, dtype=dtype, device="cpu")
+        return LocalShard(self.shape, dtype, self.order, span.start, span.stop, lambda: read().cpu() if span else empty)
+
+
+class Member(ParamLayout):
+    """A layout, with what is known of the parameter while it trains. The two callables are weak references."""
+
+    def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
+        super().__init__(name, like, offset, shard)
+        self.reset()
+        self.parameter: Callable[[], Tensor | None] = weakref.ref(like)
+
+    def reset(self) -> None:
+        """Keep only the layout."""
+        self.parameter = lambda: None
+        self.optimizer: Callable[[], object] = lambda: None
+        self.edits = EditTracker()
+        self.cleared = 0  # how often the gradient has been dropped
+        self.consolidated: Tensor | None = None
+        self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict
+
+
+def memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost. ``Tensor.dim_order`` orders those of size 1 differently."""
+    if torch.empty_strided(shape, strides, device="meta").is_contiguous():
+        return tuple(range(len(shape)))
+    return tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))

@@ -1,0 +1,115 @@
+"""``ShardedModel``: builds and holds the parts that shard one model.
+
+Note [Who owns what]: a parameter's handle holds its chunk and this. Every reference to a chunk or a parameter from here
+is weak. So dropping a model returns its memory at once, without the cyclic collector and without any communication.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.request import digest
+from ignite_zero._config import ZeroConfig
+from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
+from ignite_zero._sharding.context import Backend, ChunkContext
+from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.schedule import Schedule
+
+_by_context: weakref.WeakValueDictionary[int, ShardedModel] = weakref.WeakValueDictionary()
+
+
+class Optimizer(Protocol):
+    """What a model knows of its optimizers."""
+
+    @property
+    def loss_scale(self) -> float | None: ...
+
+    def close(self) -> None:
+        """Free the optimizer's state, because the model is about to be an ordinary one again."""
+
+
+class ShardedModel:
+    """The sharded side of a model, which its parameters refer to.
+
+    Attributes:
+        trained: whether it has ever had an optimizer.
+        consolidated: whether any member holds a whole copy of itself.
+        snapshots: for each copy that ``state_dict()`` has handed out, its key and a tensor that follows its version.
+    """
+
+    def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int = 0):
+        self.context = ChunkContext(config, group, device, backend, number or next(group.coordinator.numbers))
+        self.config, self.group, self.device, self.pool = config, group, device, self.context.pool
+        self.chunks = Chunks()
+        self.schedule = Schedule(self.context, self.chunks)
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.next_index = self.chunk_size = self._copies = 0
+        self.trained = self.consolidated = False
+        self.snapshots: list[tuple[str, Tensor]] = []
+        _by_context[id(self.context)] = self
+
+    @staticmethod
+    def of(chunk: Chunk) -> ShardedModel:
+        return _by_context[id(chunk.context)]
+
+    def add_chunk(
+        self, index: int, members: list[Member], dtype: torch.dtype, master_dtype: torch.dtype, resident: bool
+    ) -> Chunk:
+        kind = ResidentChunk if resident else ShardedChunk
+        chunk = self.chunks[index] = kind(self.context, index, members, dtype, master_dtype)
+        self.next_index = max(self.next_index, index + 1)
+        if isinstance(chunk, ShardedChunk) and not self.config.lockstep:  # there only the cap, equal on all, may evict
+            self.pool.add_evictable(chunk)
+        return chunk
+
+    def copy_chunk(self, original: Chunk) -> Chunk:
+        """Add a copy of another model's chunk. It is sharded, so that arithmetic such as an average reaches masters."""
+        original.notice_edits()
+        members = [copy.copy(member) for member in original.members]
+        for member, other in zip(members, original.members):
+            member.reset()
+            member.edits.digest = other.edits.digest
+        with _torch.internal_ops():
+            twin = self.add_chunk(original.index, members, original.dtype, original.master.dtype, resident=False)
+            twin.uncounted, tier = int(original.resident), original.master.work_tier
+            with original.master.opened(tier) as source, twin.master.opened(tier, read=False, write=True) as target:
+                twin.round_weights(target.copy_(source), tier)
+        return twin
+
+    def check_snapshots(self) -> None:
+        """Raise if a copy that ``state_dict()`` handed out has been edited, since that edit would be lost."""
+        snapshots, self.snapshots = self.snapshots, []
+        for name, watch in snapshots:
+            if _torch.version(watch):
+                raise RuntimeError(
+                    f"{name!r} was changed in place in a state_dict(), which for a sharded model is a copy, so the "
+                    "model has not changed. Pass the dict to load_state_dict(), or edit the parameter itself."
+                )
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ShardedModel:
+        """A model without chunks, numbered after this one so that a copy on one rank alone confuses no other."""
+        self._copies += 1
+        number = digest(self.context.number, self._copies)
+        twin = ShardedModel(self.config, self.group, self.device, self.context.backend, number)
+        twin.chunk_size, twin.next_index = self.chunk_size, self.next_index
+        twin.schedule.gatherer.cap, twin.pool.reserve = self.schedule.gatherer.cap, dict(self.pool.reserve)
+        return twin
+
+
+def group_of(models: Iterable[ShardedModel], different: str) -> RankGroup:
+    """The ranks of ``models`` with their shortest timeout, or else the world. ``different`` is the error otherwise."""
+    models = list(models)
+    if not models:
+        return RankGroup.of()
+    if any(each.group.ranks != models[0].group.ranks for each in models):
+        raise ValueError(different)
+    timeout = min((each.config.timeout for each in models if each.config.timeout), default=None)
+    return RankGroup(models[0].group.coordinator, timeout)

@@ -1,0 +1,264 @@
+"""What happens at each moment of a training step, from the first use of a weight to the end of the update.
+
+The hooks in ``_model`` only report these moments. The update between ``before_step`` and ``after_step`` is
+``_optim/step.py``. At stages 1 and 2 every chunk is resident, so a step starts at ``on_gradient``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._comm.request import Phase, Request
+from ignite_zero._sharding import requests
+from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
+from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.gatherer import Gatherer
+from ignite_zero._sharding.norms import Norms
+from ignite_zero._sharding.prefetch import Prefetcher
+from ignite_zero._sharding.reducer import Reducer
+
+
+class _ThisThread(threading.local):
+    open_calls = 0  # of sharded modules
+
+
+this_thread = _ThisThread()
+
+
+def current_phase() -> Phase:
+    return Phase.BACKWARD if _torch.backward_id() != -1 else Phase.FORWARD if this_thread.open_calls else Phase.READ
+
+
+class Schedule:
+    """One model's side of a step. It alone sends that model's requests.
+
+    Attributes:
+        history: a digest of the requests that were carried out without a meeting, under ``lockstep=True``.
+    """
+
+    def __init__(self, context: ChunkContext, chunks: Chunks) -> None:
+        self.context, self._coordinator = context, context.group.coordinator
+        self.gatherer = Gatherer(context.config.max_live_parameters if context.config.stage == 3 else None)
+        self.prefetcher = Prefetcher(context, chunks, self.gatherer)
+        self.reducer = Reducer(context, chunks)
+        self._server = requests.Server(context, chunks, self.gatherer, self.reducer)
+        self.history = self._uneven = self._refusals = 0
+        self._backward = -1  # the id of the last backward that this model took part in
+
+    # Forward, and the weights in backward
+
+    def before_forward(self) -> None:
+        """The outermost call of the model begins."""
+        self._refusals = self._coordinator.refusals
+
+    def before_use(self, chunk: Chunk) -> None:
+        """A block is called, or backward unpacks a weight: have the chunk in its full buffer until ``after_use``."""
+        self.context.check_alive()
+        chunk.pins += 1
+        if not isinstance(chunk, ShardedChunk) or chunk.held_by_all:
+            return
+        try:
+            phase = current_phase()
+            if phase == Phase.BACKWARD:
+                self._join_backward()
+            # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
+            traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
+            new_moment = traced and self.prefetcher.record(chunk, phase)
+            # Ranks meet even for cached weights. Otherwise one might sit in a collective of the user's, such as
+            # SyncBatchNorm's, while another that has evicted them waits for its shard.
+            if not chunk.present or self._coordinator.agreed != (self.context.number, chunk.index, phase):
+                if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
+                    self.gatherer.reserve(chunk)
+                ahead = self.prefetcher.next_chunk() if phase != Phase.READ else None
+                reduce = self.reducer.complete(other_than=chunk) if phase == Phase.BACKWARD else None
+                self._request(requests.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
+            if new_moment:
+                self.prefetcher.start_uploads()
+            chunk.wait()
+        except BaseException:
+            self.after_use(chunk)
+            raise
+
+    def after_use(self, chunk: Chunk) -> None:
+        """The chunk stays cached until the cap or a budget needs its room."""
+        chunk.pins -= 1
+        if not chunk.pins and not chunk.present:
+            chunk.release()
+        if self.context.config.lockstep and current_phase() == Phase.READ:
+            self.release_weights()  # a stray read must not leave the ranks' caches different
+
+    def after_forward(self, gathers: bool, ends_step: bool) -> None:
+        """The outermost call has returned. It ``ends_step`` where no backward and no update will follow."""
+        # Without this fence, a rank that has skipped a layer could leave for a collective of the user's own.
+        failed = self.context.group.connection.failure or self._coordinator.refusals != self._refusals
+        if gathers and self.gatherer.cap and not failed:
+            self._fence(Phase.FORWARD_END, "the end of forward")
+        if ends_step:
+            self._end_step()
+
+    # Backward
+
+    def on_gradient(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
+        """Autograd has computed one parameter's gradient."""
+        self.reducer.check(chunk.members[index].name, gradient)
+        self._join_backward()
+        self._reduce(self.reducer.add(chunk, index, gradient))
+
+    @staticmethod
+    def after_backward(schedules: list[Schedule]) -> None:
+        """Backward has ended, for all the models that it has reached."""
+        for schedule in schedules:
+            schedule._reduce(schedule.reducer.remaining())
+        for schedule in {schedule._coordinator: schedule for schedule in schedules}.values():
+            schedule._fence(Phase.BACKWARD_END, "the end of backward")
+        for schedule in schedules:
+            schedule.reducer.finish_reduces()
+            schedule.release_weights()
+
+    # The optimizer's step
+
+    def before_step(self) -> None:
+        """Before the ranks meet for the step, so that none still has a mapping of what another is about to update."""
+        self.release_weights()
+        self._reduce(self.reducer.remaining())
+
+    def after_step(self) -> None:
+        self.release_weights()
+        self._end_step()
+
+    # What the user may do between those moments
+
+    def read_master(self, chunk: Chunk, index: int) -> Tensor:
+        """One whole weight in full precision, on the CPU."""
+        label = f"state_dict(), for {chunk.members[index].name!r}"
+        whole = self._request(requests.read_master(chunk, index), label)
+        assert whole is not None
+        return whole
+
+    def read_gradient(self, chunk: Chunk, index: int) -> Tensor:
+        """One whole gradient, on the CPU."""
+        label = f"a read of the gradient of {chunk.members[index].name!r}"
+        whole = self._request_after_backward(requests.read_gradient(chunk, index), label)
+        assert whole is not None
+        return whole
+
+    def gradient_norms(self, order: float) -> Norms:
+        if order not in self.reducer.norms:
+            self._request_after_backward(requests.norms(self.context, order), "the gradient norm")
+        return self.reducer.norms[order]
+
+    def sync_gradients(self) -> None:
+        """Before an edit: have every rank's gradients in the shards, also those of one with more micro-batches."""
+        self._reduce(self.reducer.remaining())
+        if not self.reducer.synced and (self.reducer.has_deferred() or not self._in_lockstep):
+            self._request_after_backward(requests.sync(self.context), "an edit of the gradients")
+        self.reducer.finish_reduces()
+
+    @contextlib.contextmanager
+    def uneven_calls(self) -> Iterator[None]:
+        """Ranks may call the model different numbers of times, so they meet even under ``lockstep=True``."""
+        self._uneven += 1
+        try:
+            yield
+        finally:
+            self._uneven -= 1
+        if self.context.alive and self._in_lockstep:
+            self.release_weights()  # back in lockstep, every rank must hold the same chunks
+
+    @contextlib.contextmanager
+    def held_by_all(self, chunk: Chunk) -> Iterator[None]:
+        """Entered on every rank: keep a chunk gathered, outside the cap. Uses of it meanwhile need no meeting."""
+        chunk.uncounted += 1
+        try:
+            with _torch.internal_ops():
+                self.before_use(chunk)
+            chunk.held_by_all += 1
+            try:
+                yield
+            finally:
+                chunk.held_by_all, chunk.pins = chunk.held_by_all - 1, chunk.pins - 1
+        finally:
+            chunk.uncounted -= 1
+            if not chunk.pins:
+                chunk.release()
+
+    def release_weights(self) -> None:
+        self.gatherer.release_cached()
+        self.prefetcher.cancel()
+
+    # Sending requests
+
+    @property
+    def _in_lockstep(self) -> bool:
+        return self.context.config.lockstep and not self._uneven
+
+    def _request(self, request: Request, label: str) -> Tensor | None:
+        group = self.context.group
+        if group.size > 1 and not (self._in_lockstep and request.phase in (Phase.FORWARD, Phase.BACKWARD)):
+            with self.context.pool.waiting():
+                return group.ask(request, label)
+        self.history = hash((self.history, request)) if group.size > 1 else 0
+        with _torch.internal_ops(), group.connection.transferring():
+            return self._server.serve(request, mine=True)
+
+    def _request_after_backward(self, request: Request, label: str) -> Tensor | None:
+        """Such a request sorts after backward, so that it counts a rank that runs more micro-batches than this."""
+        self._reduce(self.reducer.remaining())
+        served = self.reducer.served
+        result = self._request(request, label)
+        if self.reducer.served != served and not self._server.unanimous:
+            raise RuntimeError(
+                f"This rank alone is at {label}, and the others have gone on to another backward. "
+                "Read gradients on every rank, or log them with ZeroStatsHandler."
+            )
+        return result
+
+    def _reduce(self, due: Iterator[Chunk]) -> None:
+        for chunk in due:
+            self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
+
+    def _fence(self, phase: Phase, label: str) -> None:
+        self._coordinator.agreed = None
+        if self.context.group.size > 1 and not self._in_lockstep:
+            self._request(Request(phase), label)
+
+    def _end_step(self) -> None:
+        self.context.pool.end_step()
+        self.context.backend.after_step()
+
+    def _join_backward(self) -> None:
+        """Have the running backward, if there is one, end with ``after_backward`` for this model."""
+        backward = _torch.backward_id()
+        if backward not in (-1, self._backward):
+            self._backward = backward
+            if (end := _backward_ends.get(backward)) is None:
+                end = _backward_ends[backward] = _BackwardEnd()
+                _torch.after_backward(end)
+            end.schedules[self] = None
+
+
+class _BackwardEnd:
+    """The callback at the end of one backward. Autograd owns it, so a backward that fails leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self.schedules: dict[Schedule, None] = {}
+
+    def __call__(self) -> None:
+        if (node := _torch.running_node()) is not None:  # a reentrant checkpoint: the outer backward goes on
+            node.register_hook(self._join_outer)
+            return
+        with _torch.internal_ops():
+            Schedule.after_backward(list(self.schedules))
+
+    def _join_outer(self, *_: object) -> None:
+        while self.schedules:
+            self.schedules.popitem()[0]._join_backward()
+
+
+_backward_ends: weakref.WeakValueDictionary[int, _BackwardEnd] = weakref.WeakValueDictionary()

@@ -1,0 +1,36 @@
+"""Sizes in bytes: parsing, printing and rounding."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", 1):
+    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
+    _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """A positive size from a number, or from text such as ``"20GiB"`` or ``"1.5 GB"``."""
+    size = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)\s*", value.lower())
+        if match and match[2] in _UNITS:
+            size = float(match[1]) * _UNITS[match[2]]
+    if not 1 <= size < math.inf:
+        raise ValueError(f"{name}={value!r} is not a size. Give a number of bytes, or text such as '20GiB' or '500MB'.")
+    return int(size)
+
+
+def format_bytes(size: float) -> str:
+    """A size as people read it, such as ``1.50 GiB``."""
+    for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

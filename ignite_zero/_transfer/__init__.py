@@ -1,1 +1,0 @@
-"""Transfers and devices: how ranks meet, and how bytes move between them."""

@@ -1,0 +1,165 @@
+"""What cannot work ends in an error that names the cause, on every rank that is left."""
+
+import copy
+import os
+import signal
+import time
+from unittest import mock
+
+import ignite.distributed as idist
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._cpu import segment
+from tests.support.ranks import Ranks
+from tests.support.truth import TIGHT, TRANSPORTS, Net, Pair, adamw, batch, net_loss, on_ranks, rank, using, world
+
+
+def wrap(model, make=adamw, **settings):
+    return zero.ZeroOptimizer(model, make(model.parameters()), **settings)
+
+
+@on_ranks(2)
+def test_ranks_that_differ_are_told_how(settings):
+    with pytest.raises(ValueError, match=r"'first.weight': rank 0 with shape \(16, 8\).*rank 1 with shape \(17, 8\)"):
+        wrap(Net(width=16 + rank()), **settings)
+    with pytest.raises(ValueError, match="'layers.4.weight': rank 0 with none"):
+        wrap(Net(depth=4 + rank()), **settings)
+    with pytest.raises(ValueError, match="the setting max_grad_norm: rank 0 with 1.0; rank 1 with 2.0"):
+        wrap(Net(), max_grad_norm=1 + rank(), **settings)
+    with pytest.raises(ValueError, match="lr of group 0: rank 0 with 1; rank 1 with 2"):
+        wrap(Net(), lambda parameters: torch.optim.SGD(parameters, lr=1 + rank()), **settings)
+    pair = Pair(**settings).train(1)
+    pair.optimizer.param_groups[0]["lr"] *= 1 + rank()
+    with pytest.raises(ValueError, match="lr of group 0"):
+        pair.optimizer.step()
+    pair.optimizer.param_groups[0]["lr"] /= 1 + rank()
+    with pytest.raises(RuntimeError, match=r"rank 0 at optimizer.step\(\); rank 1 at destroy\(\)"):
+        pair.optimizer.destroy() if rank() else pair.optimizer.step()
+    pair.train().check()
+    if rank() == 1:
+        pair.optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="cleared or edited on some ranks only"):
+        pair.backward(0)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_what_cannot_be_sharded_is_refused(settings):
+    with pytest.raises(ValueError, match="takes the place of idist.auto_model"):
+        wrap(idist.auto_model(Net()), **settings)
+    pair = Pair(**settings)
+    with pytest.raises(RuntimeError, match="takes the place of idist.auto_model"):
+        idist.auto_model(pair.model)
+    with pytest.raises(ValueError, match="'first.weight' already belongs to a ZeroOptimizer"):
+        wrap(pair.model, **settings)
+    with pytest.raises(ValueError, match="wraps another optimizer"):
+        zero.ZeroOptimizer(pair.model, pair.optimizer)
+    with pytest.raises(ValueError, match="LBFGS runs the model again"):
+        wrap(Net(), torch.optim.LBFGS, **settings)
+    with pytest.raises(ValueError, match="sparse=False"):
+        wrap(nn.Embedding(4, 4, sparse=rank() == 1), **settings)
+    with pytest.raises(ValueError, match="TorchScript"):
+        wrap(torch.jit.script(nn.Linear(3, 3)), **settings)
+    with pytest.raises(ValueError, match="lazy"):
+        wrap(nn.LazyLinear(3), **settings)
+    with pytest.raises(ValueError, match="on meta.*Init"):
+        wrap(nn.Linear(3, 3, device="meta"), **settings)
+    with pytest.raises(ValueError, match="shard_size=3 does not divide the 2 ranks"):
+        wrap(Net(), shard_size=3, **settings)
+    with pytest.raises(TypeError, match="already built"):
+        zero.ZeroOptimizer(Net(), torch.optim.SGD)
+    model = Net()
+    model.layers[1].weight.data = model.layers[0].weight.data
+    with pytest.raises(ValueError, match="same memory"):
+        wrap(model, **settings)
+    with pytest.raises(RuntimeError, match="sparse gradient"):
+        nn.functional.embedding(torch.tensor([1]), pair.model.last.weight, sparse=True).sum().backward()
+    with pytest.raises(ValueError, match="'exp_avg' of 'first.weight' has shape"):
+        pair.train(1).optimizer.load_state_dict(Pair(lambda: Net(width=4)).train(1).plain_optimizer.state_dict())
+    pair.train().check()
+
+
+def lose_a_rank(transport, how):
+    with using(transport) as choice:
+        pair = Pair(timeout=3, **TIGHT, **choice).train(2)
+    if rank() == world() - 2:
+        pair.model.layers[2].register_forward_pre_hook(
+            lambda *_: os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else time.sleep(4.5)
+        )
+    start = time.monotonic()
+    with pytest.raises(RuntimeError) as error:
+        pair.train(1)
+    seconds = time.monotonic() - start
+    with pytest.raises(RuntimeError, match="earlier error"):
+        pair.train(1)
+    if how == "dies":
+        time.sleep(1)  # rank 0 hosts the store
+    else:
+        dist.barrier()
+        Pair(**TIGHT).train().check()  # new models start afresh
+    return str(error.value), seconds
+
+
+@pytest.mark.parametrize("how", ["dies", "stays away"])
+@pytest.mark.parametrize("transport", TRANSPORTS[:3])
+def test_a_missing_rank_is_named(transport, how):
+    segments = set(os.listdir(segment.FOLDER))
+    with Ranks(4) as ranks:
+        results = ranks.run(lose_a_rank, transport, how, dying=[2] * (how == "dies"))
+    for message, seconds in (results[0], results[1], results[3]):
+        assert "rank 2 died, or did not come within timeout=3 s" in message
+        assert "the gather of 'layers." in message
+        assert seconds < 4.5  # before the rank that stays away comes back
+    assert all(name.startswith("sem.") for name in set(os.listdir(segment.FOLDER)) - segments)  # Python's own
+
+
+def break_the_promise_of_lockstep(transport):
+    with using(transport) as choice:
+        pair = Pair(lockstep=True, timeout=2, **TIGHT, **choice)
+    with pytest.raises((RuntimeError, ValueError), match="lockstep=True"):
+        pair.train(1, lambda model, step, rank: model(batch(step, rank), order=[rank]).mean())
+    pair.optimizer.__exit__(RuntimeError)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS[:3])
+def test_lockstep_is_checked(transport):
+    with Ranks(2) as ranks:
+        ranks.run(break_the_promise_of_lockstep, transport)
+
+
+def work_slowly():
+    group = RankGroup.of(timeout=1.5)
+    assert group.run_local("slow work", lambda: time.sleep(2.5 * rank()) or rank()) == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        group.run_local("failing work", lambda: 1 / rank())
+
+
+def test_local_work_may_outlast_the_timeout(ranks):
+    ranks(2).run(work_slowly)
+
+
+def without_shared_memory():
+    def transport():
+        return type(Pair(stage=3).train().check().optimizer._core.sharded_models[0].context.transport).__name__
+
+    with mock.patch.object(os, "posix_fallocate", side_effect=OSError(28, "No space left on device")):
+        assert transport() == "Sockets"
+    with mock.patch.object(segment, "host_identity", lambda: f"host {rank()}"):
+        assert transport() == "Sockets"
+    assert transport() == "SharedMemory"
+
+
+def test_sockets_take_over_without_the_space_or_across_hosts(ranks):
+    ranks(2).run(without_shared_memory)
+
+
+@on_ranks(2, stages=[3])
+def test_a_copy_on_one_rank_alone_is_refused_when_used(settings):
+    pair = Pair(**settings)
+    with pytest.raises(RuntimeError, match="another rank does not have"):
+        net_loss(copy.deepcopy(pair.model), 0, 0) if rank() == 0 else pair.optimizer.step()

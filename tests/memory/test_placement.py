@@ -1,0 +1,422 @@
+"""Offload and automatic placement, on a second device: the simulated one everywhere, and CUDA where there is one."""
+
+import copy
+import functools
+import gc
+import itertools
+import math
+import os
+import resource
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._comm import streams
+from ignite_zero._comm.contribution import Contribution
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.transport import Collectives, Job
+from ignite_zero._memory import policy
+from tests.support import simulated
+from tests.support.truth import (
+    STAGES,
+    Net,
+    Pair,
+    adamw,
+    assert_same_weights,
+    batch,
+    collector_off,
+    net_loss,
+    rank,
+    seeded,
+    world,
+)
+
+AUTO = {"offload_optimizer": "auto", "offload_params": "auto"}
+WIDTH, DEPTH = 128, 32
+LAYER = WIDTH * WIDTH + WIDTH
+WEIGHTS = 4 * DEPTH * LAYER
+LAYERED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": LAYER}
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_device(request, ranks):
+    def run(size, function, *args):
+        if request.param == "cuda":  # NCCL refuses two ranks on one GPU
+            return ranks(size, "nccl" if size == 1 else "gloo").run(function, "cuda", *args)
+        return ranks(size, simulated.BACKEND, simulated.install).run(without_races, function, *args)
+
+    return run
+
+
+def without_races(function, *args):
+    simulated.reset()
+    result = function("sim", *args)
+    assert simulated.races() == []
+    return result
+
+
+def stack():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(DEPTH)))
+
+
+def stack_loss(model, step, rank, rows=2):
+    return model(batch(step, rank, rows, WIDTH).to(next(model.parameters()).device)).float().square().mean()
+
+
+def take_step(model, optimizer, step, loss=stack_loss, micro_batches=1):
+    optimizer.zero_grad()
+    for micro in range(micro_batches):
+        optimizer.backward(loss(model, 10 * step + micro, rank()))
+    optimizer.step()
+
+
+def wrapped(build, **settings):
+    model = seeded(build)
+    return model, zero.ZeroOptimizer(model, adamw(model.parameters()), **settings)
+
+
+def trained(**settings):
+    model, optimizer = wrapped(Net, max_grad_norm=0.5, **settings)
+    for step in range(3):
+        take_step(model, optimizer, step, net_loss, micro_batches=2)
+        if step == 0:
+            model.load_state_dict(model.state_dict())
+            optimizer.load_state_dict(optimizer.state_dict())
+    stats, state = zero.memory_stats(model), optimizer.state_dict()["state"]
+    optimizer.destroy()
+    return (model.state_dict(), state), stats
+
+
+def offload_changes_nothing(device, stage, precision, folder):
+    settings = STAGES[stage] | {"device": device, "precision": precision, "offload_dir": folder}
+    settings |= {"loss_scale": 64} if precision == "fp16" else {}
+    expected, _ = trained(**settings)
+    places = (None, "cpu", "disk", "auto")
+    for state, weights in itertools.product(places, places if stage == 3 else [None]):
+        result, stats = trained(offload_optimizer=state, offload_params=weights, **settings)
+        # Where another kernel updates a master, its last bit may tip a 16-bit weight.
+        atol = 1e-3 if precision and device != "cpu" else 1e-6
+        torch.testing.assert_close(result, expected, atol=atol, rtol=1e-4, msg=lambda text: f"{state} {weights} {text}")  # noqa: B023
+        for kind, place in (("optimizer", state), ("gradients", state), ("weights", weights)):
+            if place in ("cpu", "disk"):
+                assert stats["host" if place == "cpu" else "disk"][kind]["current"] > 0
+                assert stats["device"][kind]["current"] == 0
+    assert os.listdir(folder) == []
+
+
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("size", [1, 2])
+def test_offload_changes_no_result(on_device, tmp_path, size, stage, precision):
+    on_device(size, offload_changes_nothing, stage, precision, tmp_path)
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_offload_changes_no_result_on_cpu_ranks(ranks, tmp_path, stage, precision):
+    ranks(2).run(offload_changes_nothing, "cpu", stage, precision, tmp_path)
+
+
+def plain_result(device, folder):
+    for settings in (*STAGES.values(), STAGES[3] | {"offload_params": "disk", "offload_optimizer": "cpu"}):
+        for make in (adamw, torch.optim.Adafactor):
+            pair = Pair(make=make, device=device, offload_dir=folder, **settings).train(2)
+            pair.both(lambda model, _: model.last.weight.data.clamp_(-0.1, 0.1).size())
+            pair.backward(5)
+            expected, norm = pair.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            torch.testing.assert_close(norm.cpu(), expected)
+            pair.both(lambda _, optimizer: optimizer.step())
+            assert_same_weights(copy.deepcopy(pair.check(atol=1e-4).model), pair.plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_device_gives_the_plain_result(on_device, tmp_path, size):
+    on_device(size, plain_result, tmp_path)
+
+
+def steady_step(device, **settings):
+    """What the fourth step moves and allocates."""
+    model, optimizer = wrapped(stack, device=device, **LAYERED, **settings)
+    account = optimizer._core.sharded_models[0].pool
+    for step in range(4):
+        before, allocations = zero.memory_stats(model)["moved"], account.allocations
+        take_step(model, optimizer, step)
+    stats = zero.memory_stats(model)
+    assert stats["device"]["total"]["peak"] <= settings.get("device_memory", math.inf)
+    if world() == 1 or settings.get("device_memory", math.inf) > WEIGHTS:  # else shards trade room with whole chunks
+        assert account.allocations == allocations
+    return stats["moved"]["host_to_device"] - before["host_to_device"]
+
+
+def uploads(device):
+    half = WEIGHTS // world() // 2
+    fixed = steady_step(device, offload_optimizer="cpu", offload_params="cpu")
+    assert 1.8 < fixed / (2 * half) <= 2
+    assert steady_step(device, precision="bf16", offload_optimizer="cpu", offload_params="cpu") == fixed / 2
+    assert steady_step(device, **AUTO) == 0
+    assert steady_step(device, device_memory=5 * WEIGHTS, **AUTO) == 0
+    return steady_step(device, device_memory=half, **AUTO) / fixed
+
+
+def test_auto_uploads_less(on_device):
+    assert on_device(1, uploads)[0] <= 0.8
+
+
+def test_auto_uploads_less_on_two_ranks(on_device):
+    assert max(on_device(2, uploads)) < 1  # of the room for half the shards, whole gathered chunks take a part
+
+
+def no_host_waits(device):
+    for settings in (*STAGES.values(), STAGES[3] | AUTO):
+        model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
+        inputs = batch(0, 0).to(device)
+        for _ in range(3):
+            before = simulated.counters()
+            take_step(model, optimizer, 0, lambda model, *_: model(inputs).mean())  # noqa: B023
+        assert simulated.counters()["synchronizations"] == before["synchronizations"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_step_never_waits_for_the_device(ranks, size):
+    ranks(size, simulated.BACKEND, simulated.install).run(without_races, no_host_waits)
+
+
+def update_during_backward():
+    """Were the last download the first to be waited for, the host would stand idle all through backward."""
+    model, optimizer = wrapped(stack, device="sim", offload_optimizer="cpu", **LAYERED)
+    take_step(model, optimizer, 0)
+    copy, wait, downloads, waited = streams.Copier.copy, streams._Copy.wait, [], []
+
+    def note_copy(copier, target, *args):
+        transfer = copy(copier, target, *args)
+        downloads.extend([transfer] * target.is_cpu)
+        return transfer
+
+    def note_wait(transfer, on_host=False):
+        waited.extend([transfer] * (on_host and transfer in downloads))
+        wait(transfer, on_host)
+
+    with mock.patch.object(streams.Copier, "copy", note_copy), mock.patch.object(streams._Copy, "wait", note_wait):
+        take_step(model, optimizer, 1)
+    gradients = downloads[:DEPTH]  # the rest are weights, which go to the host for the update
+    assert [each for each in dict.fromkeys(waited) if each in gradients] == gradients
+
+
+def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive(ranks):
+    ranks(1, simulated.BACKEND, simulated.install).run(update_during_backward)
+
+
+def forget_to_wait(on_host):
+    wait = streams._Copy.wait
+
+    def careless(copy, on_host=False, skip=on_host):
+        if on_host != skip:
+            wait(copy, on_host)
+
+    simulated.reset()
+    with mock.patch.object(streams._Copy, "wait", careless), pytest.raises(AssertionError):
+        Pair(device="sim", offload_optimizer="cpu", offload_params="cpu", **STAGES[3]).train().check()
+    assert simulated.races()
+    torch.accelerator.synchronize()
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_removing_a_wait_is_noticed(ranks, on_host):
+    ranks(1, simulated.BACKEND, simulated.install).run(forget_to_wait, on_host)
+
+
+def measured_budget(device):
+    """With no budget given, the device's own size is the limit, and batches grow after the warm-up."""
+    base = torch.sim.memory_allocated()
+    simulated.set_limit(base + 2 * WEIGHTS)
+    pair = Pair(stack, device=device, **LAYERED, **AUTO)
+    held = []
+    for step, rows in enumerate((8, 8, 8, 180, 180)):
+        pair.train(1, functools.partial(stack_loss, rows=rows), start=step)
+        held.append(zero.memory_stats(pair.model)["device"]["total"]["current"])
+    pair.check(atol=1e-4)
+    assert held[2] > 1.2 * WEIGHTS  # weights and some optimizer state had moved in
+    assert torch.sim.max_memory_allocated() - base > 1.5 * WEIGHTS
+
+
+def test_auto_backs_off_when_batches_grow(ranks):
+    ranks(1, simulated.BACKEND, simulated.install).run(without_races, measured_budget)
+
+
+def spill(device, folder):
+    shard = WEIGHTS // world()
+    budgets = {"device_memory": shard, "host_memory": 3 * shard // 2}
+    with pytest.raises(MemoryError, match=r"host_memory=.* is too small.*needs .* bytes.*offload_dir"):
+        wrapped(stack, device=device, **budgets, **LAYERED, **AUTO)
+    with pytest.raises(MemoryError, match="device_memory=.* is too small.*offload_optimizer"):
+        wrapped(stack, device=device, **budgets, **LAYERED)
+    pair = Pair(stack, device=device, offload_dir=folder, **budgets, **LAYERED, **AUTO).train(4, stack_loss)
+    stats = zero.memory_stats(pair.model)
+    assert stats["device"]["total"]["peak"] <= budgets["device_memory"]
+    assert shard < stats["host"]["total"]["peak"] <= budgets["host_memory"]
+    assert shard < stats["disk"]["total"]["current"] < 3.5 * shard
+    with pytest.raises(MemoryError, match="ShardedSaver"):
+        pair.optimizer.state_dict()
+    pair.optimizer.destroy()
+    assert_same_weights(pair.model, pair.plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_auto_spills_to_host_and_then_disk(on_device, tmp_path, size):
+    on_device(size, spill, tmp_path)
+
+
+def test_auto_spills_to_disk_on_cpu_ranks(ranks, tmp_path):
+    ranks(2).run(spill, "cpu", tmp_path)
+
+
+def built_across_device_and_host(device):
+    runtime, plain = torch.get_device_module(device), seeded(stack)
+    stack_loss(stack().to(device), 0, 0)  # cuBLAS keeps a workspace from its first use
+    gc.collect()
+    budgets = {"device_memory": int(0.7 * WEIGHTS), "host_memory": int(0.7 * WEIGHTS)}
+    persistent = {"param_persistence_threshold": LAYER, "model_persistence_threshold": DEPTH * LAYER // 2}
+    for settings in (persistent | {"offload_params": "cpu"}, AUTO):
+        base = runtime.memory_allocated()
+        runtime.reset_peak_memory_stats()
+        with zero.Init(device=device, **LAYERED | budgets | settings):
+            model = seeded(stack)
+        stats = zero.memory_stats(model)
+        assert runtime.max_memory_allocated() - base <= budgets["device_memory"]
+        assert stats["host"]["total"]["peak"] <= budgets["host_memory"]
+        assert stats["host"]["weights"]["current"] + stats["device"]["weights"]["current"] == WEIGHTS
+        if settings is not AUTO:
+            assert model[0][0].weight.device.type == device and model[0][0].weight.data_ptr()
+        for step in range(2):
+            with torch.no_grad():
+                torch.testing.assert_close(stack_loss(model, step, 0).cpu(), stack_loss(plain, step, 0))
+        zero.unshard(model, keep_weights=False)
+        assert runtime.memory_allocated() == base
+
+    base = runtime.memory_allocated()  # a model built on the CPU moves piece by piece
+    runtime.reset_peak_memory_stats()
+    zero.shard(seeded(stack), device=device, offload_params="cpu", **LAYERED)
+    assert runtime.max_memory_allocated() - base < WEIGHTS / 8
+
+
+def test_a_model_that_fits_only_device_and_host_together(on_device):
+    on_device(1, built_across_device_and_host)
+
+
+def parked_activations(device):
+    runtime, peaks = torch.get_device_module(device), []
+    for stage, offload in ((3, False), (3, True), (2, True)):
+        pair = Pair(stack, device=device, offload_activations=offload, **LAYERED | {"stage": stage})
+        pair.train(1, stack_loss)
+        base = runtime.memory_allocated()
+        runtime.reset_peak_memory_stats()
+        pair.train(2, functools.partial(stack_loss, rows=256), start=1).check(atol=1e-4)
+        peaks.append(runtime.max_memory_allocated() - base)
+        parked = zero.memory_stats(pair.model)["host"]["activations"]
+        assert parked["current"] == 0 and (parked["peak"] > 0) == offload
+        del pair
+    assert max(peaks[1:]) < peaks[0] / 3
+
+
+def test_activations_are_parked_on_the_host(on_device):
+    on_device(1, parked_activations)
+
+
+def everything_returns(device, folder):
+    runtime = torch.get_device_module(device)
+
+    def held():
+        pinned = simulated.pinned_bytes() if device == "sim" else 0
+        return runtime.memory_allocated(), pinned, len(os.listdir("/proc/self/fd"))
+
+    def live(ending):
+        model, optimizer = wrapped(stack, device=device, offload_dir=folder, precision="bf16", **LAYERED, **places)
+        for step in range(2):
+            take_step(model, optimizer, step)
+        ending(optimizer)
+        return model if ending is not id else None
+
+    for places in ({}, AUTO, {"offload_optimizer": "disk", "offload_params": "cpu", "offload_activations": True}):  # noqa: B007
+        live(id)
+        with collector_off():
+            before = held()
+            for ending in (id, zero.ZeroOptimizer.destroy):
+                model = live(ending)
+                assert held() == before, (places, ending)
+                del model
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_device_pinned_and_disk_use_return_to_the_start(on_device, tmp_path, size):
+    on_device(size, everything_returns, tmp_path)
+
+
+def full_disk(folder):
+    model = seeded(stack)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (WEIGHTS // 8, limits[1]))
+    try:
+        with pytest.raises(OSError, match="offload_dir=.* has no room"):
+            zero.shard(model, offload_params="disk", offload_dir=folder, **LAYERED)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same_weights(zero.unshard(model), seeded(stack), atol=0)
+    with pytest.raises(OSError, match="cannot be written to"):
+        zero.shard(model, offload_params="disk", offload_dir=folder / "file" / "below", **LAYERED)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
+    (tmp_path / "file").touch()
+    ranks(2).run(full_disk, tmp_path)
+
+
+def nccl_collectives():
+    """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
+    transport = Collectives(RankGroup.of(), [0], dist.new_group([0]))
+    values, full = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
+    job = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
+    transport.gather(values, full, job).wait()
+    transport.gather(full, full, job).wait()
+    assert torch.equal(full, values)
+    transport.reduce(Contribution.of(2 * values), full, job).wait()
+    assert torch.equal(full, 2 * values)
+
+
+@pytest.mark.gpu
+def test_nccl_collectives(ranks):
+    ranks(1, "nccl").run(nccl_collectives)
+
+
+def recurrent_layers(device):
+    def loss(model, *key):
+        model.flatten_parameters()
+        return model(batch(*key, 4, 2, 16).to(next(model.parameters()).device))[0].square().mean()
+
+    torch.backends.cudnn.allow_tf32 = False
+    for bias, threshold in itertools.product((True, False), (0, 100, 10_000)):
+        build = functools.partial(nn.LSTM, 16, 16, bias=bias)
+        Pair(build, device=device, stage=3, param_persistence_threshold=threshold).train(3, loss).check(atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_recurrent_layers(ranks, device):
+    ranks(1, "nccl" if device == "cuda" else "gloo").run(recurrent_layers, device)
+
+
+def test_the_policy_evicts_what_is_needed_last():
+    trace = policy.Trace()
+    for chunk, backward in [(0, False), (1, False), (2, False), (2, True), (1, True), (0, True)]:
+        trace.visit(chunk, backward)
+    trace.restart()
+    tenants = [mock.Mock(next_use=functools.partial(trace.next_use, chunk)) for chunk in range(3)]
+    victims = []
+    for chunk, backward in [(0, False), (1, False), (2, False), (2, True), (1, True)]:
+        trace.visit(chunk, backward)
+        victims.append(tenants.index(policy.choose_victim(tenants)))
+    assert victims == [0, 0, 0, 2, 2]
+    assert policy.choose_victim(tenants[:1], horizon=0) is None

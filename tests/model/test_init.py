@@ -1,0 +1,280 @@
+"""Building models under Init, and taking them apart again."""
+
+import copy
+import ctypes
+import os
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules import module as registration
+
+import ignite_zero as zero
+from tests.support.ranks import Ranks
+from tests.support.truth import (
+    TIGHT,
+    Net,
+    Pair,
+    adamw,
+    assert_same_weights,
+    batch,
+    collector_off,
+    net_loss,
+    on_ranks,
+    peak_growth,
+    rank,
+    resident,
+    seeded,
+    world,
+)
+
+MIB = 1 << 20
+M_MMAP_THRESHOLD = -3
+
+
+class Fussy(Net):
+    """Its constructor does to its children what real ones do."""
+
+    def __init__(self):
+        super().__init__(depth=6)
+        view = self.last.weight.data[0]
+        self.copies = nn.ModuleList(copy.deepcopy(self.layers[index]) for index in (0, 5, 5))
+        self.apply(lambda each: nn.init.trunc_normal_(each.weight) is None if isinstance(each, nn.Linear) else None)
+        view.fill_(0.25)
+        nn.init.orthogonal_(self.layers[0].weight)
+        self.layers[1].weight.data[2].zero_()
+        self.layers[1].weight.data.add_(torch.randn(16, 16))
+        self.layers[2] = nn.utils.parametrizations.weight_norm(self.layers[2])
+        nn.utils.parametrizations.spectral_norm(self.copies[0])
+        self.layers[4].weight = self.layers[3].weight
+        self.layers[5].weight = nn.Parameter(self.layers[0].weight.t().contiguous() / self.first.weight.norm())
+        self.copies[1].double()
+        self.register_buffer("noise", torch.randn(3), persistent=False)
+
+
+@on_ranks(1, 2, 3, stages=[3])
+def test_init_builds_rank_0s_model(settings):
+    pair = Pair.__new__(Pair)
+    pair.plain = seeded(Fussy)
+    after = torch.rand(1) if rank() == 0 else seeded(lambda: torch.rand(1), rank())
+    torch.manual_seed(rank())
+    with zero.Init(**settings):
+        pair.model = Fussy()
+    assert torch.equal(torch.rand(1), after)  # the ranks' random numbers are their own again
+    assert_same_weights(pair.model, pair.plain, atol=0)
+    assert torch.equal(pair.model.noise, pair.plain.noise)
+    assert pair.model.layers[4].weight is pair.model.layers[3].weight
+    assert not any("__deepcopy__" in vars(each) for each in pair.model.parameters())
+
+    pair.plain.last, pair.model.last = (seeded(lambda: nn.Linear(16, 2), seed) for seed in (7, 7 + rank()))
+    pair.plain_optimizer = adamw(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
+    pair.train().check(atol=1e-4)
+
+
+@on_ranks(2, stages=[3])
+def test_settings_can_change_after_init(settings):
+    for changes in ({"stage": 2}, {"chunk_size": 100}, {"offload_optimizer": "cpu", "max_grad_norm": 1e3}):
+        pair = Pair.__new__(Pair)
+        pair.plain = seeded(Net)
+        with zero.Init(**settings):
+            pair.model = seeded(Net)
+        pair.plain_optimizer = adamw(pair.plain.parameters())
+        pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), **changes)
+        assert pair.optimizer.config == zero.ZeroConfig(**settings | changes)
+        pair.train().check()
+
+
+@on_ranks(2, stages=[3])
+def test_init_leaves_no_trace(settings):
+    def traces():
+        hooks = (registration._global_parameter_registration_hooks, registration._global_module_registration_hooks)
+        return [dict(each) for each in (*hooks, vars(nn.Module), vars(nn.Linear), vars(Net), os.environ)]
+
+    before = traces()
+    with zero.Init(**settings):
+        first = seeded(Net)
+        with zero.Init(**settings):
+            second = seeded(Net)
+        with zero.Init(precision="bf16"):
+            third = seeded(Net)
+    with pytest.raises(KeyError), zero.Init(**settings):
+        Net()
+        raise KeyError
+    assert traces() == before
+    assert type(Net().first.weight) is nn.Parameter
+    assert [each.first.weight.dtype for each in (first, second, third)] == [torch.float32] * 2 + [torch.bfloat16]
+    for model in (first, second, third):
+        assert_same_weights(model, seeded(Net), atol=0)
+        assert zero.memory_stats(model)["device"]["weights"]["current"] > 0
+
+
+def large(layers=48):
+    """4 MiB a layer."""
+    return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers)))
+
+
+def large_loss(model, step, rank):
+    return model(batch(step, rank, 2, 1024)).square().mean()
+
+
+def building_peaks(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def under_init(build, **settings):
+        with zero.Init(chunk_size=1 << 20, **settings):
+            models.append(build())
+
+    def clones():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 4, 1024, batch_first=True), 24)
+
+    config = LlamaConfig(vocab_size=1024, hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
+    if rank() == 0:
+        LlamaForCausalLM(config).save_pretrained(folder / "large")
+        LlamaForCausalLM(LlamaConfig(**config.to_dict() | {"num_hidden_layers": 1})).save_pretrained(folder / "small")
+    dist.barrier()
+    models = []
+    under_init(lambda: LlamaForCausalLM.from_pretrained(folder / "small"))  # imports are not the model's cost
+    disk = {"offload_params": "disk", "offload_dir": folder}
+    for build in (large, clones, lambda: LlamaForCausalLM.from_pretrained(folder / "large")):  # 192 MiB each
+        in_memory, on_disk = (peak_growth(partial(under_init, build, **each)) / MIB for each in ({}, disk))
+        assert in_memory < 192 / world() + 45 and on_disk < 45, (build, in_memory, on_disk)
+        models.clear()
+
+
+def test_no_rank_holds_the_whole_model_while_building(ranks, tmp_path):
+    ranks(2).run(building_peaks, tmp_path)
+
+
+def training_peaks():
+    def second_forward(model, *key):
+        with torch.no_grad():
+            reference = model(batch(*key, 2, 1024))
+        return large_loss(model, *key) + reference.mean()
+
+    def both_train(model, *key):
+        return large_loss(model, *key) + large_loss(model, 9, 9)
+
+    def train(loss):
+        for step in range(2):
+            loss(model, step, rank()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    # glibc's heap keeps a random number of freed gradients. With this, it keeps none.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
+    Pair(**TIGHT).train(1)
+    start = resident()
+    with zero.Init():
+        model = large(32)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    peaks = []
+    for loss in (large_loss, second_forward, both_train):
+        before = resident()
+        peaks.append(before - start + peak_growth(lambda: train(loss)))  # noqa: B023
+    assert peaks[0] < (2 * 128 / world() + 35) * MIB, peaks  # shards of the weights and of the gradient
+    assert max(peaks) < 1.1 * peaks[0], peaks
+
+
+def test_stage_3_frees_weights_however_many_forwards_a_step_has():
+    with Ranks(2) as ranks:
+        ranks.run(training_peaks)
+
+
+@on_ranks(1, 2)
+def test_destroy_leaves_an_ordinary_model(settings):
+    pair = Pair(**settings)
+    parameters = list(pair.model.parameters())
+    with pair.optimizer:
+        pair.train()
+        view = pair.model.last.weight.grad
+    pair.optimizer.destroy()
+    assert all(
+        first is second and type(first) is nn.Parameter for first, second in zip(parameters, pair.model.parameters())
+    )
+    assert b"ignite_zero" not in pickle.dumps(pair.model)
+    assert_same_weights(pickle.loads(pickle.dumps(pair.model)), pair.plain)
+    with pytest.raises(RuntimeError, match="destroy"):
+        view.sum()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        pair.optimizer.step()
+    net_loss(pair.model, 0, 0).backward()
+    assert type(pair.model.last.weight.grad) is torch.Tensor
+
+    pair.plain_optimizer = adamw(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, pair.inner, stage=settings["stage"] % 3 + 1)
+    pair.train().check().optimizer.destroy(keep_weights=False)
+    assert all(each.is_meta for each in pair.model.parameters())
+
+
+@on_ranks(2)
+def test_an_exception_makes_leaving_communicate_nothing(settings):
+    pair = Pair(**settings).train()
+    if rank() == 0:
+        with pytest.raises(KeyError), pair.optimizer:
+            raise KeyError
+        if settings["stage"] < 3:
+            assert_same_weights(pair.model, pair.plain)
+        else:
+            assert all(each.is_meta for each in pair.model.parameters())
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_dropping_the_optimizer_keeps_the_weights(settings):
+    pair = Pair(**settings).train()
+    with collector_off():
+        pair.optimizer = None
+        stats = zero.memory_stats(pair.model)["device"]
+        assert stats["total"]["current"] == stats["weights"]["current"] > 0
+    assert_same_weights(pair.model, pair.plain)
+    pair.plain_optimizer = adamw(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), stage=settings["stage"] % 3 + 1)
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_memory_returns_without_the_collector(settings):
+    def live(destroy):
+        model = large(8)
+        optimizer = zero.ZeroOptimizer(model, adamw(model.parameters()), stage=settings["stage"])
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        large_loss(model, 0, rank()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.consolidate_state_dict()
+        large_loss(model, 1, rank())
+        account = weakref.ref(optimizer._core.sharded_models[0].pool)
+        if destroy:
+            optimizer.destroy()
+        return account
+
+    live(False)
+    with collector_off():
+        before = resident()
+        for destroy in (False, True, False, True):
+            assert live(destroy)() is None
+        assert resident() - before < 50 * MIB  # one run holds about 100
+
+
+@on_ranks(2, stages=[3])
+def test_parts_that_were_built_apart_share_one_cap(settings):
+    def build(context):
+        parts = []
+        for _ in range(4):
+            with context():
+                parts.append(nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)))
+        return nn.Sequential(*parts)
+
+    pair = Pair.__new__(Pair)
+    pair.plain, pair.model = (
+        seeded(partial(build, each)) for each in (torch.enable_grad, partial(zero.Init, **settings))
+    )
+    pair.plain_optimizer = adamw(pair.plain.parameters())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
+    pair.train().check()
+    assert zero.memory_stats(pair.model)["gathered_parameters"]["peak"] <= settings["max_live_parameters"]

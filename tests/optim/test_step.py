@@ -1,0 +1,497 @@
+"""The training step, at every stage, against plain PyTorch."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ignite_zero as zero
+from tests.support.truth import (
+    STAGES,
+    TIGHT,
+    TRANSPORTS,
+    Net,
+    Pair,
+    adamw,
+    assert_same_weights,
+    batch,
+    net_loss,
+    on_ranks,
+    rank,
+    seeded,
+    sgd,
+    using,
+    world,
+)
+
+
+@on_ranks(1, 2, 3)
+def test_every_transport_gives_the_plain_result(settings):
+    for transport in TRANSPORTS:
+        for make in (adamw, sgd):
+            with using(transport) as choice:
+                pair = Pair(make=make, **settings, **choice)
+            kind = type(pair.optimizer._core.sharded_models[0].context.transport).__name__
+            expected = {"sockets": "Sockets", "collectives": "Collectives"}.get(transport, "SharedMemory")
+            assert kind == (expected if world() > 1 else "Alone")
+            pair.train(4).check()
+
+
+@on_ranks(1, 2)
+def test_default_settings(settings):
+    Pair(lambda: Net(width=400), stage=settings["stage"]).train().check(atol=2e-4)
+
+
+@on_ranks(2)
+def test_every_optimizer_of_torch(settings):
+    for name in "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop".split():  # noqa: SIM905
+        options = {"eps": 1e-4} if name not in ("ASGD", "Rprop") else {}
+        options |= {"Adagrad": {"initial_accumulator_value": 0.1}, "Adam": {"amsgrad": True}}.get(name, {})
+        Pair(make=lambda ps: getattr(torch.optim, name)(ps, **options), **settings).train().check()  # noqa: B023
+
+
+@on_ranks(2)
+def test_momentum_turned_on_during_a_run(settings):
+    pair = Pair(make=lambda parameters: torch.optim.SGD(parameters, lr=0.05), **settings).train()
+    pair.both(lambda _, optimizer: optimizer.param_groups[0].update(momentum=0.9))
+    pair.train(start=3).check()
+
+
+@on_ranks(1, 3)
+def test_backward_adds_until_cleared(settings):
+    pair = Pair(**settings)
+    clears = [
+        lambda model, optimizer: None,
+        lambda model, optimizer: model.zero_grad(),
+        lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+        lambda model, optimizer: model.zero_grad(set_to_none=False),
+        lambda model, optimizer: model.layers[1].zero_grad(),
+    ]
+    for step, clear in enumerate(clears):
+        pair.backward(step)
+        pair.backward(step + 10, lambda model, *key: model(batch(*key), order=[0, 2]).mean())
+        pair.both(lambda _, optimizer: optimizer.step())
+        pair.both(clear)
+        pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+@on_ranks(2)
+def test_no_sync(settings):
+    pair = Pair(**settings)
+    for step in range(3):
+        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        before = zero.memory_stats(pair.model)["moved"]["reduced"]
+        with pair.optimizer.no_sync():
+            pair.backward(step)
+            pair.backward(step + 10, lambda model, step, rank: model(batch(step, rank), order=[rank]).mean())
+        assert (zero.memory_stats(pair.model)["moved"]["reduced"] == before) == (settings["stage"] == 1)
+        if step == 1:
+            torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
+        if step:
+            pair.backward(step + 20, lambda model, *key: model(batch(*key), order=[3]).mean())
+        pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+@on_ranks(1, 2)
+def test_an_unused_layer_stands_still(settings):
+    pair = Pair(**settings).train(1)
+    before = pair.model.layers[1].weight.detach().clone()
+    pair.train(2, lambda model, *key: model(batch(*key), order=[0, 2, 3]).mean()).check()
+    assert pair.model.layers[1].weight.grad is None
+    assert torch.equal(pair.model.layers[1].weight, before)
+
+
+@on_ranks(2, 3)
+def test_ranks_take_different_paths(settings):
+    def loss(model, step, rank):
+        order = [[0, 1, 2, 3], [3, 2, 1, 0], [1, 1, 1], []][(step + rank) % 4]
+        value = model(batch(step, rank), order=order).square().mean()
+        if model is pair.model:
+            dist.all_reduce(value.detach().clone())  # a collective of the user's own, between forward and backward
+        return value
+
+    for transport in TRANSPORTS:
+        with using(transport) as choice:
+            pair = Pair(**settings, **choice)
+        pair.train(5, loss).check()
+
+
+@on_ranks(2)
+def test_ranks_run_different_numbers_of_micro_batches(settings):
+    pair = Pair(**settings)
+    for step in range(3):
+        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        for each in range(world()):
+            for micro in range((step + each) % 3):
+                (net_loss(pair.plain, 10 * step + micro, each) / world()).backward()
+                if each == rank():
+                    net_loss(pair.model, 10 * step + micro, each).backward()
+        expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.5)
+        torch.testing.assert_close(pair.optimizer.clip_grad_norm_(0.5), expected)
+        pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+@on_ranks(1, 3)
+def test_clipping(settings):
+    clips = [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, norm_type="inf"),
+        lambda model: nn.utils.clip_grad_norm_(model.layers.parameters(), 0.3, norm_type=1),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+    ]
+    pair = Pair(make=sgd, **settings)
+    for step, clip in enumerate(clips):
+        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        pair.backward(step)
+        torch.testing.assert_close(clip(pair.model), clip(pair.plain))
+        pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+    pair = Pair(make=sgd, max_grad_norm=0.1, **settings)
+    pair.plain_optimizer.register_step_pre_hook(lambda *_: clips[0](pair.plain) and None)
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_gradients_are_true_or_refused(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    for ours, theirs in zip(pair.model.parameters(), pair.plain.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+        torch.testing.assert_close(ours.grad.data.view(-1)[1:].sum().item(), theirs.grad.view(-1)[1:].sum().item())
+    for model in (pair.plain, pair.model):
+        model.first.weight.grad[2].zero_()
+        model.last.weight.grad = torch.ones(3, 16)
+        model.norm.weight.grad.add_(model.norm.weight.data, alpha=0.1)
+        model.first.bias.grad = None
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+    kept = pair.model.last.weight.grad
+    pair.optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="clone"):
+        kept.sum()
+
+
+@on_ranks(2)
+def test_groups_and_schedulers(settings):
+    def select(model):
+        return [{"params": model.first.parameters(), "lr": 0.03}, {"params": []}, {"params": model.last.parameters()}]
+
+    schedulers = []
+
+    def make(groups):
+        schedulers.append(torch.optim.lr_scheduler.StepLR(optimizer := adamw(groups), 1, 0.5))
+        return optimizer
+
+    pair = Pair(make=make, select=select, **settings)
+    assert isinstance(pair.optimizer, torch.optim.Optimizer)
+    assert pair.optimizer.param_groups[0]["params"][0] is pair.model.first.weight
+    schedulers += pair.both(lambda _, optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
+    for step in range(4):
+        if step == 2:
+            pair.both(lambda model, each: each.add_param_group({"params": model.layers.parameters(), "lr": 0.02}))
+        pair.train(1, start=step)
+        for scheduler in schedulers:
+            scheduler.step()
+    pair.check()
+    with pytest.raises(RuntimeError, match="inside a ZeroOptimizer"):
+        pair.inner.step()
+    with pytest.raises(RuntimeError, match="state_dict"):
+        pair.optimizer.state[pair.model.first.weight]
+
+
+class Lamb(torch.optim.Optimizer):
+    """Scales each tensor's update by its own norm. With ``shared``, all are also divided by one global norm."""
+
+    def __init__(self, parameters, shared=False):
+        super().__init__(parameters, {"lr": 0.02, "shared": shared})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        used = [(group, each) for group in self.param_groups for each in group["params"] if each.grad is not None]
+        total = torch.stack([each.grad.norm() for _, each in used]).norm() if self.defaults["shared"] else 1
+        for group, each in used:
+            state = self.state[each]
+            state["mean"] = 0.9 * state.get("mean", 0) + each.grad / total
+            state["count"] = state.get("count", 0) + 1
+            each -= group["lr"] * state["mean"] * (each.norm() + 0.1) / state["mean"].norm()
+
+
+@on_ranks(1, 3)
+def test_optimizers_that_need_whole_tensors(settings):
+    def matrices(model):
+        return [each for each in model.parameters() if each.dim() == 2]
+
+    Pair(make=torch.optim.Adafactor, **settings).train().check()
+    Pair(make=torch.optim.Muon, select=matrices, **settings).train().check(atol=2e-4)  # it works in bf16
+    pair = Pair(make=Lamb, **settings).train().check()
+    total = 4 * sum(each.numel() for each in pair.plain.parameters())
+    assert zero.memory_stats(pair.model)["device"]["optimizer"]["current"] < 1.5 * total / world()
+    pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
+    pair.train().check()
+    if world() > 1:
+        with pytest.warns(UserWarning, match="saves no memory"):
+            pair = Pair(make=lambda parameters: Lamb(parameters, shared=True), **settings)
+        pair.train().check()
+
+
+@on_ranks(2)
+def test_edits_after_wrapping(settings):
+    def edit(model, _):
+        model.first.weight.data.clamp_(-0.1, 0.1)
+        model.first.bias.data = torch.linspace(0, 1, 16)
+        model.layers[0].weight.data[3].zero_()
+        nn.init.eye_(model.layers[1].weight)
+        with torch.no_grad():
+            model.last.weight.view(-1)[::2] *= 2
+            model.norm.weight.add_(model.norm.bias).mul_(torch.arange(16) / 8)
+
+    pair = Pair(**settings).train(1)
+    pair.both(edit)
+    pair.check().train().check()
+    other = seeded(Net, 5).state_dict()
+    pair.both(lambda model, _: model.load_state_dict(other))
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_an_edit_on_one_rank_raises(settings):
+    pair = Pair(**settings).train(1)
+    if rank() == 1:
+        pair.model.last.weight.data.mul_(2)
+    with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+        pair.train(1)
+    pair.model.load_state_dict(pair.plain.state_dict())
+    assert_same_weights(pair.model, pair.plain)
+
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scalar, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.empty(0, 3))
+        self.pair = nn.Parameter(torch.randn(2, dtype=torch.float64))
+        self.turn = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+        self.index = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
+        self.conv = nn.Conv2d(2, 3, 3).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        x = self.conv(x.view(1, 2, 4, 5))[:, self.index] * self.scalar + self.empty.sum()
+        return x * self.pair.square().sum().float() + self.turn.abs().sum()
+
+
+@on_ranks(1, 3)
+def test_odd_parameters(settings):
+    Pair(Odd, shared_memory=False, **settings).train().check()
+    pair = Pair(Odd, **settings).train().check()
+    assert pair.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
+    pair.optimizer.load_state_dict(copy.deepcopy(pair.plain_optimizer.state_dict()))
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_two_optimizers_and_a_parameter_outside_the_model(settings):
+    runs = []
+    for model in (seeded(Net), seeded(Net, rank())):
+        outside = nn.Parameter(torch.tensor([2.0, 1.0, 0.5]))
+        optimizers = [
+            adamw([each for each in model.parameters() if each.dim() == 2]),
+            sgd([outside, *(each for each in model.parameters() if each.dim() < 2)]),
+        ]
+        mine = range(world())
+        if runs:
+            optimizers, mine = [zero.ZeroOptimizer(model, each, **settings) for each in optimizers], [rank()]
+        for step in range(3):
+            for each in mine:
+                ((model(batch(step, each)) * outside).square().mean() / len(mine)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        runs.append((model, outside))
+    assert_same_weights(runs[1][0], runs[0][0])
+    torch.testing.assert_close(runs[1][1], runs[0][1])
+
+
+@on_ranks(3)
+def test_consolidated_state_loads_into_plain_pytorch_and_back(settings):
+    pair = Pair(**settings).train()
+    pair.optimizer.consolidate_state_dict(to=2)
+    if rank() == 2:
+        file = io.BytesIO()
+        torch.save((pair.model.state_dict(), pair.optimizer.state_dict()), file)
+        weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        torch.testing.assert_close(weights, pair.plain.state_dict())
+        torch.testing.assert_close(state["state"], pair.plain_optimizer.state_dict()["state"])
+        (fresh := Net()).load_state_dict(weights)
+        adamw(fresh.parameters()).load_state_dict(state)
+    dist.barrier()
+    pair.train(start=3).check()  # what was consolidated is not stale now
+
+    resumed = Pair(**TIGHT | {"chunk_size": 100})
+    resumed.both(lambda model, _: model.load_state_dict(pair.plain.state_dict()))
+    resumed.both(lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(pair.plain_optimizer.state_dict())))
+    resumed.train(start=6).check()
+
+
+@on_ranks(2)
+def test_wrapping_keeps_the_state_and_gradients_so_far(settings):
+    pair = Pair(**settings)
+    pair.model = seeded(Net)
+    pair.optimizer = adamw(pair.model.parameters())
+    for step in range(2):
+        pair.both(lambda model, _: net_loss(model, step, 0).backward())  # noqa: B023
+        pair.both(lambda _, optimizer: optimizer.step())
+    pair.optimizer = zero.ZeroOptimizer(pair.model, pair.optimizer, **settings)
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_an_edit_of_a_state_dict_is_not_lost(settings):
+    pair = Pair(**settings)
+    pair.both(lambda model, _: model.state_dict()["last.weight"].zero_())
+    if settings["stage"] == 3:
+        with pytest.raises(RuntimeError, match="load_state_dict"):
+            pair.model(batch(0, 0))
+    else:
+        pair.train().check()
+
+
+@on_ranks(2)
+def test_lockstep_saves_the_meetings(settings):
+    for transport in TRANSPORTS:
+        with using(transport) as choice:
+            pair = Pair(lockstep=True, **settings, **choice).train(1)
+        before = zero.memory_stats(pair.model)["meetings"]
+        pair.train(3, start=1)
+        assert zero.memory_stats(pair.model)["meetings"] - before <= 3 * 2
+        pair.check()
+
+
+@on_ranks(4)
+def test_groups_of_shards_replicate_each_other(settings):
+    def loss(model, step, rank):
+        return model(batch(step, rank), order=range(rank + 1)).square().mean()
+
+    for transport, size in [*((each, 2) for each in TRANSPORTS), ("shared", 1)]:
+        with using(transport) as choice:
+            pair = Pair(shard_size=size, max_grad_norm=1e3, **settings, **choice)
+        pair.train(3, loss).check()
+        total = 8 * sum(each.numel() for each in pair.plain.parameters())
+        assert 0.8 < zero.memory_stats(pair.model)["device"]["optimizer"]["current"] * size / total < 1.3
+    Pair(make=torch.optim.Adafactor, shard_size=2, **settings).train().check()
+
+
+@on_ranks(3)
+def test_a_process_group_of_some_ranks(settings):
+    group = dist.new_group([1, 2])
+    if rank() == 0:
+        return
+    plain, model = seeded(Net, 1), seeded(Net, rank())
+    plain_optimizer = adamw(plain.parameters())
+    optimizer = zero.ZeroOptimizer(model, adamw(model.parameters()), process_group=group, **settings)
+    for step in range(3):
+        ((net_loss(plain, step, 1) + net_loss(plain, step, 2)) / 2).backward()
+        net_loss(model, step, rank()).backward()
+        plain_optimizer.step()
+        optimizer.step()
+    assert_same_weights(model, plain)
+
+
+def test_no_process_group_is_one_rank():
+    for settings in STAGES.values():
+        Pair(**settings).train().check()
+
+
+@on_ranks(2)
+def test_swapping_data_keeps_both_sides(settings):
+    pair = Pair(**settings).train(1)
+    for model in (pair.plain, pair.model):
+        first, second = model.layers[0].weight, model.layers[1].weight
+        first.data, second.data = second.data, first.data
+        old = model.last.weight.data
+        model.last.weight.data = torch.zeros(3, 16)
+        assert not model.last.weight.any()
+        model.last.weight.data = old
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_constant_edits_that_differ_by_rank_raise(settings):
+    def build():
+        return nn.Sequential(nn.Linear(8, 128, bias=False))
+
+    for edit in (lambda each: rank() or each.zero_(), lambda each: each.copy_(torch.full((128, 8), rank() + 1.0))):
+        pair = Pair(build, **settings | {"max_live_parameters": None})
+        edit(pair.model[0].weight.data)
+        with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+            pair.train(1)
+
+
+@on_ranks(2)
+def test_collectives_of_the_user_on_weights_and_gradients(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    for parameter in pair.model.parameters():
+        dist.broadcast(parameter.data, 0)
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= world()
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+@on_ranks(2)
+def test_scaling_gradients_waits_for_a_rank_with_more_micro_batches(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    (net_loss(pair.plain, 1, 1) / world()).backward()
+    if rank() == 1:
+        net_loss(pair.model, 1, 1).backward()
+    pair.both(lambda model, _: [each.grad.div_(3) for each in model.parameters()])
+    pair.both(lambda _, optimizer: optimizer.step())
+    pair.check()
+
+
+class Choosy(torch.optim.Optimizer):
+    """Knows its parameters by name and by identity."""
+
+    def __init__(self, named):
+        super().__init__(named, {})
+        self.slow = {id(each) for each in self.param_groups[0]["params"][::3]}
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for name, each in zip(group["param_names"], group["params"]):
+                each.data = each.data - (0.01 if id(each) in self.slow else 0.1) * len(name) / 10 * each.grad
+
+
+@on_ranks(2)
+def test_an_optimizer_that_knows_its_parameters(settings):
+    Pair(make=Choosy, select=lambda model: model.named_parameters(), **settings).train().check()
+
+
+@on_ranks(2)
+def test_loading_again_on_one_rank_raises(settings):
+    pair, weights = Pair(**settings), seeded(Net, 3).state_dict()
+    pair.model.load_state_dict(weights)
+    pair.train(1)
+    if rank() == 0:
+        pair.model.load_state_dict(weights)
+    with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+        pair.train(1)
+
+
+@on_ranks(2, stages=[1, 2])
+def test_one_rank_may_try_other_weights_and_put_these_back(settings):
+    pair = Pair(**settings).train(1)
+    if rank() == 0:
+        kept = copy.deepcopy(pair.model.state_dict())
+        pair.model.load_state_dict(Net().state_dict())
+        pair.model.load_state_dict(kept)
+    pair.train().check()
