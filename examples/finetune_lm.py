@@ -3,11 +3,10 @@
     python examples/finetune_lm.py --text my_notes.txt --stage 3
     torchrun --nproc-per-node 4 examples/finetune_lm.py --precision bf16 --offload cpu
 
-It needs transformers. The checkpoint and the TensorBoard logs go to --output.
+It needs transformers and chardet. The checkpoint and the TensorBoard logs go to --output.
 """
 
 import argparse
-import codecs
 import contextlib
 import hashlib
 import json
@@ -20,6 +19,7 @@ import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import chardet
 import ignite.distributed as idist
 import numpy as np
 import torch
@@ -33,12 +33,6 @@ from tqdm import tqdm
 import ignite_zero as zero
 
 MAX_TEXT_BYTES = 200_000_000  # Every rank holds all the tokens.
-BYTE_ORDER_MARKS = {  # UTF-32 first, since its little-endian mark begins with UTF-16's.
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-NOT_TEXT = {b"%PDF-": "a PDF", b"{\\rtf": "rich text", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "gzipped"}
 
 
 def read_text(path, encoding=None):
@@ -48,20 +42,30 @@ def read_text(path, encoding=None):
         raw = b"" if too_large else file.read(MAX_TEXT_BYTES + 1)
     if too_large or len(raw) > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES // 10**6} MB, the limit here. Give a part of it.")
-    for signature, kind in NOT_TEXT.items():
-        if raw.startswith(signature):
-            raise ValueError(f"{path} is {kind}. Save it as plain text first.")
-    marked = [name for name, marks in BYTE_ORDER_MARKS.items() if raw.startswith(marks)]
-    encoding = marked[0] if marked else encoding or "utf-8"
+    # Five bytes hold the mark or the signature, and only encodings that have a mark may be named: nothing is guessed.
+    found = chardet.detect(
+        raw,
+        max_bytes=5,
+        include_encodings=["utf-8-sig", "utf-16", "utf-32"],
+        no_match_encoding=None,
+        empty_input_encoding=None,
+        compat_names=False,
+    )
+    # Other signatures, such as "MZ", can also begin a text. Those files fail below if they are binary.
+    if (kind := found["mime_type"].removeprefix("application/")) in ("pdf", "zip", "gzip"):
+        raise ValueError(f"{path} is a {kind.upper()} file, not plain text. Extract or export its text first.")
+    if raw.startswith(b"{\\rtf"):  # chardet takes RTF for plain text.
+        raise ValueError(f"{path} is rich text. Save it as plain text first.")
+    encoding = found["encoding"] or encoding or "utf-8"
     try:
         text = raw.decode(encoding)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a text encoding. Give one such as cp1252.") from None
     except UnicodeDecodeError as error:
-        line = len((raw[: error.start].decode(encoding, "replace") + ".").splitlines())
+        line = len((error.object[: error.start].decode(encoding, "replace") + ".").splitlines())
         raise ValueError(
-            f"{path} is not {encoding} text: line {line} has the byte 0x{raw[error.start]:02x}. Save it as UTF-8, "
-            "or name its encoding, as in --encoding cp1252 for Western European text from Windows."
+            f"{path} is not {encoding} text: line {line} has the byte 0x{error.object[error.start]:02x}. Save it as "
+            "UTF-8, or name its encoding, as in --encoding cp1252 for Western European text from Windows."
         ) from None
     if "\0" in text:
         raise ValueError(

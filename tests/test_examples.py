@@ -1,6 +1,7 @@
 """Each example as a user runs it, at a tiny size."""
 
 import codecs
+import gzip
 import math
 import os
 import re
@@ -125,11 +126,30 @@ def blocks(model, path, *more):
         (TEXT.replace("é", "e\u0301").encode(), None),
         (TEXT.encode("cp1252") + b"\x1a", "cp1252"),
         (TEXT.encode("utf-16-le"), "utf-16-le"),
+        (codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"), None),
+        (TEXT.encode("utf-16"), "utf-8"),
+        (TEXT.encode("utf-32"), "utf-16"),
+        ((TEXT + "\x1a").encode("utf-16"), None),
     ],
 )
 def test_text_is_read_as_people_save_it(raw, encoding, tmp_path):
     (tmp_path / "text").write_bytes(raw)
     assert finetune_lm.read_text(tmp_path / "text", encoding) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-be", "gb18030"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "é", "😀", "日本語の文章", "＊ a note", "cafÃ©", "\x01\x02\x03", "\x1b[31mred\x1b[0m\f"),
+        *("BMW", "MZ\f", "ID3\x1b[0m", "GIF89a is a format", "+/v8 is a path", "%!TEX root", "~{<:Ky2;S{#,~}"),
+        '<meta charset="iso-8859-1">é',
+    ],
+)
+def test_what_a_text_says_does_not_change_how_it_is_read(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    named = encoding if encoding in ("utf-16-be", "gb18030") else None
+    assert finetune_lm.read_text(tmp_path / "text", named) == text
 
 
 @pytest.mark.parametrize(
@@ -140,6 +160,14 @@ def test_text_is_read_as_people_save_it(raw, encoding, tmp_path):
         (b"words", ["--encoding", "klingon"], "not a text encoding"),
         (b"%PDF-1.7 words", [], "is a PDF"),
         (b"{\\rtf1 words}", [], "is rich text"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3", ["--encoding", "cp1252"], "is a PDF.*export its text"),
+        (b"PK\x03\x04\x14\0\0\0", [], "is a ZIP file.*Extract"),
+        (gzip.compress(b"words", mtime=0), ["--encoding", "latin-1"], "is a GZIP file.*Extract"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", [], "not utf-8 text: line 1 has the byte 0x89"),
+        (b"\x7fELF\x02\x01\x01\0", [], "has zero bytes"),
+        ("日本語の文章".encode("shift-jis"), [], "not utf-8 text.*name its encoding"),
+        (codecs.BOM_UTF8 + b"one\ntwo\n\xc7a", ["--encoding", "cp1252"], "line 3 has the byte 0xc7"),
+        (TEXT.encode("utf-16")[:-1], [], "not utf-16 text: line 3"),
         (b"", [], "has 0 tokens, and 96 are needed"),
         (b"words " * 999, ["--sequence-length", 65], "from 2 to 64"),
     ],
