@@ -27,7 +27,7 @@ class RankGroup:
     def __init__(self, coordinator: Coordinator, timeout: float | None) -> None:
         self.coordinator, self.connection = coordinator, coordinator.connection
         self.rank, self.size, self.ranks = self.connection.rank, self.connection.size, self.connection.ranks
-        self.timeout = timeout or self.connection.default_timeout
+        self.timeout, self.neighbours = timeout or self.connection.default_timeout, self.connection.neighbours
 
     @classmethod
     def of(cls, process_group: dist.ProcessGroup | None = None, timeout: float | None = None) -> RankGroup:

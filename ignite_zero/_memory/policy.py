@@ -18,6 +18,10 @@ _MARGIN = 0.1  # of the device, for fragmentation and for spikes between two mom
 class Evictable(Protocol):
     """Something that holds memory and may be able to give it up."""
 
+    @property
+    def uncached_bytes(self) -> int:
+        """What it would add to the device by staying cached there."""
+
     def next_use(self) -> float:
         """Moments until it is needed again."""
 

@@ -1,7 +1,7 @@
 """One model's memory: what it holds, its cache of buffers, and the one place where room is made.
 
-Note [No reuse under a tensor]: a buffer is reused only once no tensor points into it. Until then it is
-left to that tensor. So a view that is kept costs memory, and never shows another chunk's bytes.
+Note [No reuse under a tensor]: a buffer is reused only once no tensor points into it. Until then it is left to that
+tensor. So a view that is kept costs memory, and never shows another chunk's bytes.
 """
 
 from __future__ import annotations
@@ -87,7 +87,8 @@ class MemoryPool:
         self._moment = 0
         self._evictables: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
         self._files: weakref.WeakValueDictionary[str, SwapFile] = weakref.WeakValueDictionary()
-        _pools[next(_serial)] = self
+        self._number = next(_serial)
+        _pools[self._number] = self
 
     def count(self, tier: str, kind: str, nbytes: int) -> None:
         for key in ((tier, kind), (tier, "total")):
@@ -101,8 +102,7 @@ class MemoryPool:
     def close(self) -> None:
         """Stop counting against the rank's budgets."""
         self.drop_cache()
-        for key in [key for key, pool in _pools.items() if pool is self]:
-            del _pools[key]
+        _pools.pop(self._number, None)
 
     def drop_cache(self) -> None:
         for idle in self.idle.values():
@@ -121,9 +121,6 @@ class MemoryPool:
             return [pool for pool in _pools.values() if pool.device == self.device]
         return [pool for pool in _pools.values() if pool.device.type != "meta"]
 
-    def _parts(self, tier: str) -> list[tuple[MemoryPool, str]]:
-        return [(pool, each) for pool in self._sharing(tier) for each in pool.counted_in(tier)]
-
     def _budget(self, tier: str) -> int | None:
         return min((pool.given[tier] for pool in self._sharing(tier) if pool.given[tier]), default=None)
 
@@ -136,7 +133,7 @@ class MemoryPool:
         return self._budget(tier) or self._bounds[tier]
 
     def used(self, tier: str) -> int:
-        return sum(pool.held[each, "total"] for pool, each in self._parts(tier))
+        return sum(pool.held[each, "total"] for pool in self._sharing(tier) for each in pool.counted_in(tier))
 
     def free(self, tier: str) -> float:
         """What could be had without evicting anything but the cache."""
@@ -211,7 +208,7 @@ class MemoryPool:
 
     def _make_room(self, tier: str, horizon: float) -> bool:
         """Free one thing, if anything can go: first a cached buffer, then the policy's victim."""
-        parts = self._parts(tier)
+        parts = [(pool, each) for pool in self._sharing(tier) for each in pool.counted_in(tier)]
         for pool, each in parts:
             if pool.idle[each]:
                 pool._take(min(pool.idle[each], key=lambda allocation: allocation.busy))
@@ -243,11 +240,7 @@ class MemoryPool:
             if not allocation.outside_users():  # see Note [No reuse under a tensor]
                 allocation.tier = tier
                 return allocation
-        smaller = [
-            allocation
-            for allocation in idle
-            if allocation.nbytes < nbytes <= slack * allocation.nbytes and not allocation.busy
-        ]
+        smaller = [each for each in idle if each.nbytes < nbytes <= slack * each.nbytes and not each.busy]
         if smaller:  # the new allocation will serve its users too
             self._take(smaller[0])
         return None
@@ -290,9 +283,7 @@ class MemoryPool:
         """Device memory that stays unused all through a step, even if every shard that may be cached there is."""
         if self.headroom is None:
             return 0
-        claimed = sum(pool.claimed() + pool.reserve[DEVICE] for pool in self._sharing(DEVICE))
-        return min(self.limit(DEVICE), self.headroom.least()) - claimed
-
-    def claimed(self) -> int:
-        cacheable = sum(getattr(candidate, "absent_bytes", 0) for candidate in list(self._evictables.values()))
-        return cacheable + sum(self.held[DEVICE, kind] for kind in ("weights", "gradients", "optimizer"))
+        pools, kinds = self._sharing(DEVICE), ("weights", "gradients", "optimizer")
+        taken = sum(pool.reserve[DEVICE] + sum(pool.held[DEVICE, kind] for kind in kinds) for pool in pools)
+        taken += sum(each.uncached_bytes for pool in pools for each in list(pool._evictables.values()))
+        return min(self.limit(DEVICE), self.headroom.least()) - taken

@@ -163,7 +163,6 @@ class TieredBuffer:
 
     @property
     def uncached_bytes(self) -> int:
-        """What it would add to the device by staying cached there."""
         return self.nbytes if self._cached_on_device and DEVICE not in self.leases else 0
 
     def next_use(self) -> float:

@@ -24,7 +24,7 @@ from ignite_zero._model.handles import ParamHandle, handle_of
 from ignite_zero._model.parameters import ParamAlias, ShardedParameter, WholeParameter, class_for
 from ignite_zero._model.proxy import Geometry, ProxyTensor
 from ignite_zero._model.saved import SavedTensorHooks, locate
-from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import Schedule, this_thread
 
@@ -68,7 +68,7 @@ class _ToProxy(torch.autograd.Function):
 
 
 def _make_proxy(tensor: Tensor) -> None:
-    """Gathered weights that outlive the call become a proxy in place, with the same place in the graph."""
+    """Gathered weights that outlive the call become a proxy in place, with the same node in the graph."""
     if not isinstance(tensor, ProxyTensor) and (found := locate(tensor)):
         with torch.inference_mode(False), torch.enable_grad():
             _torch.swap(tensor, _ToProxy.apply(tensor, *found))
@@ -102,9 +102,7 @@ class _Call:
         self.pushed = False
         self.chunks: dict[Chunk, Schedule] = {}
         self.tables: list[dict[str, Tensor | None]] = []
-        self.parameters: dict[
-            ParamHandle, ShardedParameter
-        ] = {}  # nothing else may hold them while their aliases stand in
+        self.parameters: dict[ParamHandle, Tensor] = {}  # nothing else may hold them while they are replaced
         self.aliases: dict[ParamHandle, Tensor] = {}
         self.modules: list[nn.Module] = []
         self.covered: list[dict[str, object]] = []
@@ -124,13 +122,13 @@ class _Call:
     def _install_aliases(self) -> None:
         modules = list(self.module.modules())
         tables = list(map(_torch.own_parameters, modules))
-        spans = [
+        entries = [
             (table, name, parameter)
             for table in tables
             for name, parameter in table.items()
             if isinstance(parameter, ShardedParameter) and isinstance(parameter._zero, ParamHandle)
         ]
-        parameters = {parameter._zero: parameter for _, _, parameter in spans}
+        parameters = {parameter._zero: parameter for _, _, parameter in entries}
         if not parameters:
             return
         trainable = [handle for handle, each in parameters.items() if each.requires_grad and torch.is_grad_enabled()]
@@ -144,9 +142,9 @@ class _Call:
         for handle, alias in self.aliases.items():
             alias.__class__ = class_for(ParamAlias, type(parameters[handle]))
             vars(alias).update(vars(parameters[handle]))
-        for table, name, parameter in spans:
+        for table, name, parameter in entries:
             table[name] = self.aliases[parameter._zero]
-        self.tables, self.parameters = tables, parameters
+        self.tables, self.parameters = tables, dict(parameters)
         self.covered = [vars(module) for module in modules[1:] if vars(module).get(COVERED) is False]
         for attributes in self.covered:
             attributes[COVERED] = True
@@ -186,7 +184,7 @@ class _Call:
             member.edits.data = None
             kept_aliases.append(weakref.ref(alias))
             del alias
-        if any(chunk.has_views for chunk in self.chunks):
+        if any(isinstance(chunk, ShardedChunk) and chunk.has_views for chunk in self.chunks):
             for tensor in _tensors_in([output, *map(vars, self.module.modules())], _SEARCH_DEPTH + 1):
                 if not isinstance(tensor, WholeParameter) and (found := locate(tensor)) and found[0].chunk.pins == 1:
                     _make_proxy(tensor)

@@ -47,6 +47,10 @@ def check_shard_size(config: ZeroConfig, group: RankGroup) -> int:
     return size
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -64,8 +68,7 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             continue
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one forward before sharding the model.")
-        special = type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if special or parameter.layout != torch.strided or parameter.is_quantized:
+        if has_own_dispatch(parameter) or parameter.layout != torch.strided or parameter.is_quantized:
             raise ValueError(
                 f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only ordinary dense "
                 "parameters can be sharded. Pass the model as it was before another library converted it."

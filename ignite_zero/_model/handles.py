@@ -38,9 +38,7 @@ def sharded_models_of(parameters: nn.Module | Iterable[Tensor]) -> list[ShardedM
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class ParamHandle:
-    """One parameter's weights."""
-
+class _Handle:
     sharded: ShardedModel
     chunk: Chunk
     index: int
@@ -48,6 +46,13 @@ class ParamHandle:
     @property
     def member(self) -> Member:
         return self.chunk.members[self.index]
+
+    def piece_for(self, operand: Tensor) -> Tensor:
+        return self.member.piece_of(operand)
+
+
+class ParamHandle(_Handle):
+    """One parameter's weights."""
 
     @property
     def pool(self) -> MemoryPool:
@@ -78,21 +83,15 @@ class ParamHandle:
     def piece_for(self, operand: Tensor) -> Tensor:
         """A resident 16-bit weight stands for its master, as a sharded one does."""
         parameter = resident_parameters.get(_torch.storage_id(operand))
-        handle = None if parameter is None else handle_of(parameter)
-        if (
-            parameter is not None
-            and handle
-            and handle.member.is_sharded_like(self.member)
-            and operand.is_set_to(parameter)
-        ):
+        handle = handle_of(parameter) if parameter is not None and operand.is_set_to(parameter) else None
+        if handle and handle.member.is_sharded_like(self.member):
             return handle.piece()
         return self.member.piece_of(operand)
 
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         self.chunk.release()
-        return self.chunk.edit(
-            self.member, edit_digest if overwrite else digest(self.member.edits.digest, edit_digest), read=not overwrite
-        )
+        edit_digest = edit_digest if overwrite else digest(self.member.edits.digest, edit_digest)
+        return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
@@ -115,17 +114,10 @@ class ParamHandle:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class GradHandle:
+class GradHandle(_Handle):
     """One parameter's gradient, from one clearing to the next."""
 
-    sharded: ShardedModel
-    chunk: Chunk
-    index: int
     cleared: int
-
-    @property
-    def member(self) -> Member:
-        return self.chunk.members[self.index]
 
     def _check(self) -> None:
         self.chunk.context.check_alive()
@@ -154,9 +146,6 @@ class GradHandle:
     def piece(self) -> Tensor:
         assert self.chunk.gradients.shard is not None
         return self.chunk.gradients.shard.read(self.member.low, self.member.high)
-
-    def piece_for(self, operand: Tensor) -> Tensor:
-        return self.member.piece_of(operand)
 
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         self.sharded.schedule.reducer.before_change()

@@ -1,8 +1,8 @@
 """Building a model that no rank can hold.
 
 Constructors run unchanged, on the CPU, so they draw the same random numbers as in an ordinary build. Only the newest
-few parameters are whole. Of older ones, rank 0's values are spread over the ranks, and an operator that comes
-back to one, such as a parent's initialisation, fetches it for the moment. On leaving, they are all cut into chunks.
+few parameters are whole. Of older ones, rank 0's values are spread over the ranks, and an operator that comes back to
+one, such as a parent's initialisation, fetches it for the moment. On leaving, they are all cut into chunks.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +55,7 @@ class InitShard:
         self.member = Member(name, values, 0, self._shards[storage.group.rank])
         with _torch.internal_ops():
             storage.group.require_equal("Init", {"the model": name}, "Build the same one on every rank.")
-            make = functools.partial(
-                TieredBuffer, storage.pool, "weights", len(self.member.span), values.dtype, placement
-            )
+            make = functools.partial(TieredBuffer, self.pool, "weights", len(self.member.span), values.dtype, placement)
             self.buffer = storage.group.run_collective("Init", make)
             self._keep(self.member.flatten(values.detach()))
             drop_file_pages(values)
@@ -126,7 +123,7 @@ class _Build:
     def __init__(self, config: ZeroConfig) -> None:
         self.config, self.group = config, RankGroup.of(config.process_group, config.timeout)
         self.group.vote("the start of Init")
-        pool = MemoryPool(config, checks.compute_device(config, self.group), self.group.connection.neighbours)
+        pool = MemoryPool(config, checks.compute_device(config, self.group), self.group.neighbours)
         self._storage = _Storage(self.group, checks.check_shard_size(config, self.group), pool)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._recent: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
@@ -135,12 +132,12 @@ class _Build:
         # Every rank draws rank 0's numbers, so that initialisers whose course depends on them stay in step.
         self._random_state = torch.get_rng_state()
         torch.set_rng_state(broadcast(self.group, torch.get_rng_state()))
-        self._borrowed = not torch.equal(self._random_state, torch.get_rng_state())
+        self._reseeded = not torch.equal(self._random_state, torch.get_rng_state())
 
     def return_random_state(self) -> None:
         """Ranks that were seeded differently must not go on to share their dropout."""
         first = broadcast(self.group, torch.get_rng_state())
-        if self._borrowed and torch.equal(first, torch.get_rng_state()):
+        if self._reseeded and torch.equal(first, torch.get_rng_state()):
             torch.set_rng_state(self._random_state)
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -158,10 +155,8 @@ class _Build:
         self._add_recent(parameter, id(module))
 
     def _add_recent(self, parameter: Tensor, module: int) -> Tensor:
-        special = type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if not (
-            special or isinstance(parameter, ManagedParameter) or parameter.is_meta or nn.parameter.is_lazy(parameter)
-        ):
+        special = checks.has_own_dispatch(parameter) or isinstance(parameter, ManagedParameter)
+        if _has_values(parameter) and not special:
             reference = weakref.ref(parameter)
             self._recent[id(parameter)] = reference, parameter.numel(), module
             # Copies of a layer register nothing, and nn.TransformerEncoder is made of them.
@@ -211,13 +206,14 @@ class _Build:
         def is_new(parameter: Tensor) -> bool:
             return id(parameter) in self._recent or isinstance(vars(parameter).get("_zero"), InitShard)
 
-        def is_ready(parameter: Tensor) -> bool:
-            return not (parameter.is_meta or nn.parameter.is_lazy(parameter))
-
         built = [each for each in self.modules.values() if any(map(is_new, each.parameters()))]
-        built = [each for each in built if all(map(is_ready, each.parameters()))]
+        built = [each for each in built if all(map(_has_values, each.parameters()))]
         inner = {id(below) for module in built for child in module.children() for below in child.modules()}
         return [module for module in built if id(module) not in inner]
+
+
+def _has_values(parameter: Tensor) -> bool:
+    return not (parameter.is_meta or nn.parameter.is_lazy(parameter))
 
 
 def _is_viewed(parameter: Tensor) -> bool:
@@ -264,9 +260,7 @@ class Init:
         self._entries.append((build, cleanup))
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         build, cleanup = self._entries.pop()
         cleanup.close()
         if build is None or error is not None:

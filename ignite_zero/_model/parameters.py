@@ -42,9 +42,7 @@ class ManagedParameter(nn.Parameter):
         if gradient is None or gradient._zero.cleared != handle.member.cleared:
             source = GradHandle(handle.sharded, handle.chunk, handle.index, handle.member.cleared)
             with _torch.internal_ops():
-                gradient = vars(self)["_zero_grad"] = ProxyTensor.over(
-                    source, handle.chunk.gradients.dtype, self.device
-                )
+                gradient = vars(self)["_zero_grad"] = ProxyTensor.over(source, handle.chunk.master_dtype, self.device)
         return gradient
 
     @grad.setter
@@ -86,10 +84,8 @@ class ManagedParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         handle = handle_of(self)
-        sharded = handle and not handle.chunk.has_whole_masters
-        plain = self.original_class(
-            handle.master() if handle and sharded else self.detach().clone(), self.requires_grad
-        )
+        values = handle.master() if handle and not handle.chunk.has_whole_masters else self.detach().clone()
+        plain = self.original_class(values, self.requires_grad)
         vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OURS)
         return plain.__reduce_ex__(protocol)
 
@@ -147,13 +143,8 @@ class ParamAlias(WholeParameter):
 
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
     """A parameter that is resized before it has an optimizer is an ordinary one until the model is next sharded."""
-    handle = handle_of(parameter)
-    if (
-        handle
-        and value.shape != parameter.shape
-        and not handle.member.optimizer()
-        and not isinstance(parameter, ParamAlias)
-    ):
+    handle = None if isinstance(parameter, ParamAlias) else handle_of(parameter)
+    if handle and value.shape != parameter.shape and not handle.member.optimizer():
         handle.member.parameter = lambda: None
         unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import weakref
 from typing import Any, TypeVar
 
@@ -11,11 +10,9 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.request import digest
 from ignite_zero._memory.tiers import host_capacity
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import WholeParameter
-from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
 from ignite_zero._sharding.model import ShardedModel
@@ -47,7 +44,7 @@ def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
     """A rendezvous that refuses to put a model together from shards that do not belong together."""
     for sharded in sharded_models:
         chunks = sharded.chunks.in_order()
-        if not sharded.group.rendezvous(label, functools.partial(_state_digest, chunks)).differs:
+        if not sharded.group.rendezvous(label, sharded.chunks.state_digest).differs:
             continue
         # Whole weights can be compared by value: one rank may have tried other weights and put these back.
         digests = {}
@@ -61,10 +58,6 @@ def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
             chunk.forget_edits()
 
 
-def _state_digest(chunks: list[Chunk]) -> int:
-    return digest([chunk.state_digest() for chunk in chunks])
-
-
 # The hooks
 
 
@@ -72,14 +65,10 @@ def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if prefix or keep_vars or _shards.get() is not None:
         return
     handles = [handle for each in module.parameters() if needs_collecting(each) and (handle := handle_of(each))]
-    nbytes = whole_bytes(
-        handle.chunk.local_shard(handle.member) for handle in handles if handle.member.consolidated is None
-    )
-    if nbytes:
+    shards = [each.chunk.local_shard(each.member) for each in handles if each.member.consolidated is None]
+    if nbytes := whole_bytes(shards):
         sharded = handles[0].sharded
-        check_room(
-            nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.connection.neighbours
-        )
+        check_room(nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.neighbours)
 
 
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:

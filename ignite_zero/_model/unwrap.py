@@ -44,7 +44,7 @@ def remove_sharding(
         group.vote(_LABEL)
     if keep_weights and communicate:
         nbytes = sum(chunk.numel * chunk.master_dtype.itemsize for each in alive for chunk in each.chunks.values())
-        group.run_local(_LABEL, lambda: check_room(nbytes, None, "The whole model", group.connection.neighbours))
+        group.run_local(_LABEL, lambda: check_room(nbytes, None, "The whole model", group.neighbours))
     for sharded in alive:
         for optimizer in list(sharded.optimizers):
             optimizer.close()

@@ -80,17 +80,15 @@ class Bucket:
                     state.clear()
                 trim_heap()  # the optimizer made its state on the heap, which would keep the pages
 
-    def load(self, states: Mapping[Entry, State], shapes: Mapping[tuple[Entry, str], Span]) -> None:
+    def load(self, states: Mapping[Entry, State], spans: Mapping[Entry, Mapping[str, Span]]) -> None:
         """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
         self.buffer = None
         self.chunk.master.derived.pop(self, None)
         for entry in self.entries:
             state = states.get(entry, {})
             entry.keys = tuple(state)
-            entry.small = {key: value for key, value in state.items() if (entry, key) not in shapes}
-        self._allocate(
-            {entry: {key: shapes[entry, key] for key in entry.keys if (entry, key) in shapes} for entry in self.entries}
-        )
+            entry.small = {key: value for key, value in state.items() if key not in spans.get(entry, {})}
+        self._allocate({each: spans.get(each, {}) for each in self.entries})
         for entry in self.entries:
             for key, span in entry.spans.items():
                 assert self.buffer is not None
@@ -118,13 +116,8 @@ class Bucket:
             for key, value in values.items():
                 stop = end + value.shape.numel() * value.dtype.itemsize
                 spans[entry][key], end = Span(end, stop, value.dtype, value.shape), round_up(stop, _ALIGNMENT)
-        sharded = self.sharded
-        needed = any(spans.values())
-        self.buffer = (
-            TieredBuffer(sharded.pool, "optimizer", end, torch.uint8, sharded.config.offload_optimizer)
-            if needed
-            else None
-        )
+        pool, placement = self.sharded.pool, self.sharded.config.offload_optimizer
+        self.buffer = TieredBuffer(pool, "optimizer", end, torch.uint8, placement) if any(spans.values()) else None
         for entry in large:
             entry.spans = spans[entry]
 

@@ -46,19 +46,14 @@ class ShardedState:
         if self.kind is Kind.PER_TENSOR:
             stepped_by = self._loads.index(min(self._loads))
             self._loads[stepped_by] += member.numel + 1
-        mine = (
-            bool(member.span or not member.numel)
-            if self.kind is Kind.ELEMENTWISE
-            else stepped_by in (None, self.group.rank)
-        )
-        if chunk not in self._buckets:
-            self._buckets[chunk] = Bucket(handle.sharded, chunk)
-        bucket = self._buckets[chunk]
+        has_piece = bool(member.span or not member.numel)
+        mine = has_piece if self.kind is Kind.ELEMENTWISE else stepped_by in (None, self.group.rank)
+        bucket = self._buckets.setdefault(chunk, Bucket(handle.sharded, chunk))
         bucket.entries.append(Entry(handle.index, param_group, stepped_by, mine))
         bucket.members |= 1 << handle.index
         self.entries.append((bucket, bucket.entries[-1]))
 
-    # Out
+    # Saving
 
     def local_shards(self) -> dict[int, State]:
         """Called on all ranks at once: the whole state's structure, with this rank's shard of each tensor."""
@@ -106,34 +101,32 @@ class ShardedState:
         tree = self.local_shards()
         shards = shards_in(tree)
         try:
-            check_room(
-                whole_bytes(shards) * mine, self._host_memory, f"All of {_LABEL}", self.group.connection.neighbours
-            )
+            check_room(whole_bytes(shards) * mine, self._host_memory, f"All of {_LABEL}", self.group.neighbours)
         except MemoryError as refusal:
             collect(self.group, shards, False, _LABEL)
             return refusal.with_traceback(None)
         wholes = collect(self.group, shards, mine, _LABEL)
         return with_wholes(tree, wholes) if mine else None
 
-    # In
+    # Loading
 
     def load(self, states: Mapping[int, State]) -> None:
         """Keep this rank's share of whole states. Nothing is changed unless all of them fit their parameters."""
         values: dict[Entry, State] = {}
-        shapes: dict[tuple[Entry, str], Span] = {}
+        spans: dict[Entry, dict[str, Span]] = {}
         for number, state in states.items():
             bucket, entry = self.entries[number]
             member, dtype = bucket.chunk.members[entry.index], bucket.chunk.master.dtype
-            values[entry] = {}
+            values[entry], spans[entry] = {}, {}
             for key, value in state.items():
                 values[entry][key], shape = self._share(member, key, value, dtype)
                 if shape is not None:
-                    shapes[entry, key] = Span(0, 0, _kept_dtype(value, dtype), shape)
+                    spans[entry][key] = Span(0, 0, _kept_dtype(value, dtype), shape)
+            if not entry.mine:
+                del values[entry], spans[entry]
         with _torch.internal_ops():
             for bucket in self.buckets:
-                bucket.load(
-                    {entry: values[entry] for entry in bucket.entries if entry.mine and entry in values}, shapes
-                )
+                bucket.load(values, spans)
 
     def _share(self, member: Member, key: str, value: object, dtype: torch.dtype) -> tuple[object, torch.Size | None]:
         """A small value and ``None``, or a function that reads a large one and the shape that it will have."""
@@ -165,17 +158,13 @@ class StateElsewhere(Mapping[Tensor, State]):
     def __init__(self, stepped: bool = False) -> None:
         self.stepped = stepped
 
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise RuntimeError(
             "The optimizer's state is sharded over the ranks, so optimizer.state cannot show it. Use the "
             "ZeroOptimizer's state_dict() and load_state_dict()."
         )
 
-    def __getitem__(self, key: Tensor) -> State:
-        self._refuse()
-
-    def __setitem__(self, key: Tensor, value: State) -> None:
-        self._refuse()
+    __getitem__ = __setitem__ = _refuse
 
     def __iter__(self) -> Iterator[Tensor]:
         return self._refuse() if self.stepped else iter(())

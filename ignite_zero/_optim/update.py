@@ -102,10 +102,8 @@ def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
 
 def _never_moves(chunk: Chunk) -> bool:
     """Whether views of its buffers may be kept. Those of a lone rank's shard would pass for weights in use."""
-    config = chunk.context.config
-    return not (config.offload_optimizer or config.offload_params) and (
-        chunk.resident or chunk.context.transport.size > 1
-    )
+    offloaded = chunk.context.config.offload_optimizer or chunk.context.config.offload_params
+    return not offloaded and (chunk.resident or chunk.context.transport.size > 1)
 
 
 def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -> None:
@@ -113,7 +111,6 @@ def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as restore:
         torch.clear_autocast_cache()
         work, results = [], []
-        stepped: dict[Entry, Tensor] = {}
         for bucket in buckets:
             chunk, tier = bucket.chunk, bucket.tier
             assert chunk.gradients.shard is not None
@@ -132,8 +129,7 @@ def _update_whole(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket]) -
                 work.append((entry, parameter, state))
             results.append((bucket, weights, lease, other))
         _run(optimizer, work)
-        for entry, parameter, _ in work:  # it may have assigned to ``.data``
-            stepped[entry] = parameter.detach()
+        stepped = {entry: parameter.detach() for entry, parameter, _ in work}  # it may have assigned to ``.data``
         restore.close()
         for bucket, weights, *_ in results:
             _scatter(bucket, weights, stepped)
@@ -144,7 +140,7 @@ def _gather(chunk: Chunk, buffer: TieredBuffer) -> tuple[Tensor, Lease]:
     lease = context.pool.lease(DEVICE, "buffers", context.transport.size * buffer.nbytes)
     full = lease.view(buffer.dtype, context.transport.size * buffer.numel)
     with buffer.opened(DEVICE) as shard, context.pool.waiting():
-        context.transport.gather(shard, full, context.job("gather for the update", chunk.index, chunk.name)).wait()
+        context.transport.gather(shard, full, chunk.job("gather for the update")).wait()
     context.pool.moved["gathered"] += full.nbytes - buffer.nbytes
     return full, lease
 
@@ -158,9 +154,8 @@ def _scatter(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> N
         whole.copy_(stepped[entry].detach()) if context.group.rank == (entry.stepped_by or 0) else whole.zero_()
     lease = context.pool.lease(DEVICE, "buffers", chunk.master.nbytes)
     mine = lease.view(full.dtype, chunk.length)
-    job = context.job("return of the update", chunk.index, chunk.name)
     with context.pool.waiting():
-        context.transport.reduce(Contribution.of(full), mine, job).wait()
+        context.transport.reduce(Contribution.of(full), mine, chunk.job("return of the update")).wait()
     context.pool.moved["reduced"] += full.nbytes - mine.nbytes
     with chunk.master.opened(DEVICE, write=True) as master:
         for entry in entries:
@@ -176,9 +171,7 @@ def move_state_to_device(sharded: ShardedModel, buckets: Sequence[Bucket]) -> No
     spare = sharded.pool.spare()
     for bucket in buckets:
         away = [buffer for buffer in bucket.buffers() if buffer.flexible and buffer.home != DEVICE]
-        needed = sum(
-            buffer.nbytes for buffer in away if buffer is not bucket.chunk.weights
-        )  # those are counted already
+        needed = sum(each.nbytes for each in away if each is not bucket.chunk.weights)  # those are counted already
         if bucket.sharded is sharded and bucket.chunk.gradients.shard and away and needed <= spare:
             spare -= needed
             with _torch.internal_ops():

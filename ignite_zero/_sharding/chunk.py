@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -45,6 +46,7 @@ class Chunk(abc.ABC):
         pins: the number of uses of the full buffer that are going on.
         uncounted: the number of reasons why ``max_live_parameters`` does not count it.
         held_by_all: the number of ``gathered()`` blocks around it, inside which every rank is known to hold it.
+        job: describes a transfer of this chunk, given its verb.
         persistent: whether it holds stage 3's small parameters. Those are from all over the model.
     """
 
@@ -53,8 +55,8 @@ class Chunk(abc.ABC):
     def __init__(
         self, context: ChunkContext, index: int, members: list[Member], dtype: torch.dtype, master_dtype: torch.dtype
     ) -> None:
-        self.context, self.index, self.members, self.dtype = context, index, members, dtype
-        self.master_dtype = master_dtype
+        self.context, self.index, self.members = context, index, members
+        self.dtype, self.master_dtype = dtype, master_dtype
         self.numel, self.length = sum(member.numel for member in members), members[0].shard_length
         self.full_length = context.transport.size * self.length
         self.name = repr(members[0].name) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
@@ -70,16 +72,18 @@ class Chunk(abc.ABC):
         if self.has_master:
             placement = master_placement(context.config, self.resident)
             self.master = TieredBuffer(context.pool, "optimizer", self.length, master_dtype, placement)
-        self.gradients = Gradients(context, index, members, master_dtype, self.name, self.resident)
+        self.job = functools.partial(context.job, index, self.name)
+        self.gradients = Gradients(context, members, master_dtype, self.job("reduce"), self.resident)
 
     @abc.abstractmethod
-    def _allocate_weights(self) -> WeightShard: ...
+    def _allocate_weights(self) -> WeightShard:
+        """This rank's shard of the weights."""
 
     # The full buffer
 
     def gather(self, take: bool, in_call: bool = False) -> None:
         """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
-        transport, job = self.context.transport, self.context.job("gather", self.index, self.name)
+        transport, job = self.context.transport, self.job("gather")
         with _torch.profiled("ignite_zero::gather"):
             lease, full = (self.lease, self.flat) if take else (None, None)
             transfer = self.weights.gather(transport, lease, full, job, in_call)
@@ -90,11 +94,6 @@ class Chunk(abc.ABC):
             self.present = True
         else:
             transfer.wait()
-
-    @property
-    def has_views(self) -> bool:
-        """Whether a tensor other than ``flat`` keeps the full buffer from being released."""
-        return False
 
     def wait(self) -> None:
         """Wait for the gather or upload that fills the full buffer."""
@@ -225,6 +224,7 @@ class ShardedChunk(Chunk):
 
     @property
     def has_views(self) -> bool:
+        """Whether a tensor other than ``flat`` points into the full buffer."""
         return self.viewed and self.lease is not None and self.lease.allocation.outside_users() > 1
 
     @property
@@ -266,6 +266,8 @@ class ShardedChunk(Chunk):
 
     # As an ``Evictable``
 
+    uncached_bytes = 0
+
     def next_use(self) -> float:
         return self.context.pool.trace.next_use(self.index)
 
@@ -281,3 +283,6 @@ class Chunks(weakref.WeakValueDictionary[int, Chunk]):
 
     def in_order(self) -> list[Chunk]:
         return [chunk for _, chunk in sorted(self.items())]
+
+    def state_digest(self) -> int:
+        return digest([chunk.state_digest() for chunk in self.in_order()])

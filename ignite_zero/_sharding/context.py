@@ -48,10 +48,10 @@ class ChunkContext:
         self.config, self.group, self.device, self.backend, self.number = config, group, device, backend, number
         self.transport = backend.transport
         self.primary = group.rank < self.transport.size
-        self.pool = MemoryPool(config, device, group.connection.neighbours)
+        self.pool = MemoryPool(config, device, group.neighbours)
         self.alive = True
 
-    def job(self, verb: str, index: int, name: str) -> Job:
+    def job(self, index: int, name: str, verb: str) -> Job:
         """The description of a transfer for the chunk with that index and name."""
         scratch = functools.partial(self.pool.lease, DEVICE, "buffers")
         return Job(f"the {verb} of {name}", _tag(verb, self.number, index), scratch)

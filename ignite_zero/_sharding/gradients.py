@@ -16,6 +16,7 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._comm.contribution import Contribution
 from ignite_zero._comm.streams import Transfer
+from ignite_zero._comm.transport import Job
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE, HOST
@@ -29,10 +30,8 @@ _LARGE = 1 << 18  # elements, from which a message of their own costs less than 
 class Gradients:
     """Sets of members are bit masks."""
 
-    def __init__(
-        self, context: ChunkContext, index: int, members: list[Member], dtype: torch.dtype, name: str, resident: bool
-    ) -> None:
-        self.context, self.index, self.members, self.dtype, self.name = context, index, members, dtype, name
+    def __init__(self, context: ChunkContext, members: list[Member], dtype: torch.dtype, job: Job, resident: bool):
+        self.context, self.members, self.dtype, self._job = context, members, dtype, job
         self.length = members[0].shard_length
         self.shard: TieredBuffer | None = None  # made by the first reduce, so frozen chunks have none
         self.reduced = 0  # members whose gradient is in the shard; the same on all ranks
@@ -118,9 +117,7 @@ class Gradients:
         lease = None if overwrite else context.pool.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
         out = shard.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
         with _torch.profiled("ignite_zero::reduce"):
-            transfer = context.transport.reduce(
-                self._contribution(contribute), out, context.job("reduce", self.index, self.name)
-            )
+            transfer = context.transport.reduce(self._contribution(contribute), out, self._job)
         context.pool.moved["reduced"] += (context.transport.size - 1) * out.nbytes
         if contribute:
             self._drop_contributions()
@@ -153,9 +150,8 @@ class Gradients:
                 self._pending.pop(index, None)
                 if self._sums is not None:
                     self._sums.view(self._wire, member.offset + member.numel)[member.offset :].zero_()
-        self.reduced, self.arrived, self.deferred = (
-            mask & ~members for mask in (self.reduced, self.arrived, self.deferred)
-        )
+        kept = ~members
+        self.reduced, self.arrived, self.deferred = self.reduced & kept, self.arrived & kept, self.deferred & kept
         if not self.unreduced:
             self._drop_contributions()
         if not self.reduced:

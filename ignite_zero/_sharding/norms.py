@@ -24,17 +24,15 @@ def gradient_norms(context: ChunkContext, chunks: Sequence[Chunk], order: float)
     dtype, columns = torch.float64 if wide else torch.float32, []
     for chunk in reversed(chunks):  # as they arrive on the host, if they are offloaded
         with chunk.gradients.pieces(-1) as pieces:
-            columns.append(_piece_norms(pieces, len(chunk.members), order, dtype, context.device))
+            columns.append(_norms(pieces, len(chunk.members), order, dtype, context.device))
     mine = torch.cat([column.to(context.device) for column in reversed(columns)])
     rows = mine.new_empty(context.transport.size, len(mine))
-    context.transport.gather(mine, rows.view(-1), context.job("norm", chunks[0].index, chunks[0].name)).wait()
+    context.transport.gather(mine, rows.view(-1), chunks[0].job("norm")).wait()
     norms = torch.linalg.vector_norm(rows, order, dim=0).split([len(chunk.members) for chunk in chunks])
     return {chunk.index: column for chunk, column in zip(chunks, norms)}
 
 
-def _piece_norms(
-    pieces: dict[int, Tensor], count: int, order: float, dtype: torch.dtype, device: torch.device
-) -> Tensor:
+def _norms(pieces: dict[int, Tensor], count: int, order: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not pieces:
         return torch.zeros(count, dtype=dtype, device=device)
     tensors = list(pieces.values())

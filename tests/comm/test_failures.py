@@ -15,6 +15,7 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._cpu import segment
+from ignite_zero._model import unwrap
 from tests.support.ranks import Ranks
 from tests.support.truth import TIGHT, TRANSPORTS, Net, Pair, adamw, batch, net_loss, on_ranks, rank, using, world
 
@@ -163,3 +164,24 @@ def test_a_copy_on_one_rank_alone_is_refused_when_used(settings):
     pair = Pair(**settings)
     with pytest.raises(RuntimeError, match="another rank does not have"):
         net_loss(copy.deepcopy(pair.model), 0, 0) if rank() == 0 else pair.optimizer.step()
+
+
+def stall_inside_destroy():
+    optimizer = Pair(timeout=2, **TIGHT).optimizer
+
+    def stop(*_):
+        if rank() == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    try:
+        with mock.patch.object(unwrap, "check_room", stop), pytest.raises(RuntimeError, match="rank 1 .* timeout=2 s"):
+            optimizer.destroy()
+    finally:
+        os.kill(pids[1], signal.SIGKILL)
+
+
+def test_destroy_keeps_to_the_timeout():
+    with Ranks(2) as ranks:
+        ranks.run(stall_inside_destroy, dying=[1], deadline=60)

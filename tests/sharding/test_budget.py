@@ -1,0 +1,45 @@
+"""The budgets and the estimate agree on what a model needs."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._cli.footprint import predict
+from tests.support import simulated
+
+
+def network():
+    return nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
+
+
+def budgets_at_the_estimate(settings):
+    def wrap(**budget):
+        gc.collect()
+        model = network()
+        zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), config, **budget).destroy(keep_weights=False)
+
+    config = zero.ZeroConfig(device="sim", chunk_size=4200, param_persistence_threshold=0, **settings)
+    state, buffers = predict(network(), config, ranks=2, states=2)
+    optional = 4 * sum(each.numel() for each in network().parameters()) * (config.stage == 1)  # no_sync's gradient
+    for tier, needed in ((state + buffers) - type(state)(device=optional)).items():
+        wrap(**{f"{tier}_memory": needed})
+        with pytest.raises(MemoryError, match=f"{needed:,} bytes"):
+            wrap(**{f"{tier}_memory": needed - 1})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stage": 1},
+        {"stage": 2, "precision": "bf16", "offload_optimizer": "cpu"},
+        {"stage": 3},
+        {"stage": 3, "offload_params": "cpu"},
+        {"stage": 3, "precision": "bf16", "offload_params": "cpu", "offload_optimizer": "cpu"},
+    ],
+    ids=str,
+)
+def test_the_smallest_budget_is_the_estimate(ranks, settings):
+    ranks(2, simulated.BACKEND, simulated.install).run(budgets_at_the_estimate, settings)

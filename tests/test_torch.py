@@ -1,0 +1,31 @@
+"""The private torch APIs that have no substitute."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from ignite_zero import _torch
+from ignite_zero._sharding.shards import FileTensor
+
+
+def test_each_view_counts_as_a_user_of_its_storage():
+    tensor = torch.zeros(4)
+    assert _torch.is_sole_user(tensor)
+    alone, view = _torch.storage_users(tensor), tensor[1:]
+    assert _torch.storage_users(tensor) == alone + 1 and not _torch.is_sole_user(tensor)
+    del view
+    assert _torch.storage_users(tensor) == alone
+
+
+def test_a_tensor_without_storage_cannot_become_the_data_of_a_plain_one():
+    plain = torch.zeros(4)
+    with pytest.raises(RuntimeError, match="no memory here"):
+        plain.data = FileTensor((4,), torch.float32, lambda start, stop: torch.ones(stop - start))
+    assert plain.sum() == 0
+
+
+def test_a_torch_on_which_that_cannot_be_refused_is_not_supported():
+    broken = mock.patch.object(torch.library, "Library", side_effect=RuntimeError("no such dispatch key"))
+    with broken, pytest.raises(ImportError, match="does not support torch .*no such dispatch key"):
+        _torch._guard_data_assignment()
