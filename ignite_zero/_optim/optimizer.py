@@ -56,6 +56,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self.config = merge(config, settings, default)
         if not isinstance(optimizer, torch.optim.Optimizer):
             inner.refuse_unsupported(optimizer)
+        self._inner = optimizer
         self._core = core = OptimizerCore(model, optimizer, self.config)
         if core.state.kind is inner.Kind.COUPLED and core.group.size > 1:
             warnings.warn(
@@ -128,7 +129,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _torch.note_step_for_schedulers(self._core.inner)
+        _torch.note_step_for_schedulers(self._inner)
         run_step(self._core)
         return loss
 
