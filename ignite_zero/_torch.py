@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from types import GetSetDescriptorType
 from typing import Any, TypeVar
 
@@ -44,6 +45,8 @@ try:
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
+    _new_group: Callable[..., Any] = dist.distributed_c10d._new_process_group_helper
+    _world = dist.distributed_c10d._world
     in_functional_transform = torch._C._are_functorch_transforms_active
     backward_id = torch._C._current_graph_task_id
     running_node = torch._C._current_autograd_node
@@ -247,6 +250,55 @@ def group_timeout(group: dist.ProcessGroup) -> float:
         with contextlib.suppress(AttributeError, RuntimeError):
             return group._get_backend(torch.device(device)).options._timeout.total_seconds()
     return 600.0
+
+
+def set_group_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    """A backend that cannot change its timeout keeps it."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        group.set_timeout(timedelta(seconds=seconds))
+
+
+def new_group(ranks: list[int], backend: str, store: dist.Store, name: str, seconds: float) -> dist.ProcessGroup:
+    """A process group that only ``ranks`` make, numbered in their order. ``destroy_process_group()`` ends it too.
+
+    ``dist.new_group`` sorts the ranks, and names a group by how many the calling rank has made so far.
+    """
+    timeout, options, world = timedelta(seconds=seconds), None, dist.distributed_c10d._get_default_group()
+    if backend == "nccl":
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = timeout
+    # With a bound device, torch would split the world's NCCL communicator, which takes every rank.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        place = (len(ranks), ranks.index(world.rank()), ranks)
+        group, _ = _new_group(
+            *place, dist.Backend(backend), store, name, options, timeout=timeout, group_desc="ignite_zero"
+        )
+    finally:
+        world.bound_device_id = bound
+    _world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> torch._C._distributed_c10d.Backend:
+    return group._get_backend(device)
+
+
+def completion(work: dist.Work) -> Callable[[], bool]:
+    """Tells whether ``work`` has ended on the device, and raises if it has failed. Only NCCL offers this.
+
+    The work itself holds its output, counts as completed after an error, and must not be asked once its group has been
+    destroyed. This future has none of those faults, and asking it makes no call to CUDA.
+    """
+    result = work.get_future_result()  # type: ignore[attr-defined]
+
+    def ended() -> bool:
+        done = result.done()
+        if done and (code := int(result.value())):
+            raise RuntimeError(f"the backend reported {'a timeout' if code == 1 else 'an error'}")
+        return done
+
+    return ended
 
 
 def bare_step(optimizer: torch.optim.Optimizer) -> Hook:

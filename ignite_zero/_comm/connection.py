@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
+import itertools
+import threading
 import time
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Protocol
 
 import torch.distributed as dist
 
 from ignite_zero import _torch
+from ignite_zero._comm.host import Neighbours, machine_identity, memory_limits
 from ignite_zero._comm.link import Link, PeerLost
-from ignite_zero._comm.missing import by_value, find_present, missing_message
+from ignite_zero._comm.missing import by_value, find_present, in_background, missing_message
 from ignite_zero._comm.request import digest
 
+_ABORT_SECONDS = 5.0
+_serial = itertools.count()
 _NO_STORE = (
     " The process group's store does not answer either, so the cause may lie elsewhere: with the network, or with "
     "the rank that hosts the store, usually rank 0."
@@ -30,12 +34,9 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
-def host_identity() -> str:
-    """Equal for processes that share a kernel, a network and a process table. Containers count as hosts."""
-    with contextlib.suppress(OSError):
-        spaces = [os.readlink(f"/proc/self/ns/{space}") for space in ("net", "pid")]
-        return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text().strip(), *spaces])
-    return socket.gethostname()
+def seconds_to_wait(timeout: float) -> float:
+    """The part of ``timeout`` that leaves time to find who is missing."""
+    return timeout - min(0.3 * timeout, 15.0)
 
 
 class Connection:
@@ -43,50 +44,87 @@ class Connection:
 
     Attributes:
         ranks: the members' ranks in the world. ``rank`` is this process's index in that list.
+        name: the same on all of its ranks, and not that of any other connection.
+        backends: the name of the process group's backend for each type of device.
         link: for small messages and for state.
-        data_link: for the training step's transfers over sockets.
         channels: all that is closed on a failure.
-        neighbours: the number of ranks on this host.
+        aborts: called after that, to end the transfers that are in flight.
+        machines: each rank's ``machine_identity``.
+        neighbours: how many ranks divide each limit on this rank's host memory.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None, timeout: float | None) -> None:
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
         self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
         self.backend = str(dist.get_backend(process_group)) if process_group else "gloo"
+        pairs = dist.get_backend_config(process_group).split(",") if process_group else []
+        self.backends = {device: backend for device, _, backend in (pair.partition(":") for pair in pairs)}
         self.default_timeout = 0.95 * _torch.group_timeout(process_group) if process_group else 1800.0
         self.failure: str | None = None
         self.channels: weakref.WeakSet[Channel] = weakref.WeakSet()
-        self.communicators: dict[tuple[int, ...], dist.ProcessGroup] = {}  # they outlive the models that use them
+        self.aborts: list[Callable[[], None]] = []
+        self.name = f"ignite_zero/{next(_serial)}"
+        self._explaining = threading.RLock()
+        self._data_link: Link | None = None
         timeout = timeout or self.default_timeout
         self.store = self._open_store(timeout) if self.size > 1 and self.backend != "fake" else None
-        self.link, self.data_link = (self._open_link(name, timeout) for name in ("host", "data"))
+        self.link = self._open_link("host", timeout)
         with self.waiting_for("set-up", timeout) as seconds:
-            hosts = self.link.gather_objects(host_identity(), seconds)
-        self.neighbours = hosts.count(host_identity()) if self.link.real else 1
+            everyone = self.link.gather_objects((machine_identity(), list(memory_limits())), seconds)
+        self.machines = [machine for machine, _ in everyone]
+        self.neighbours: Neighbours = Counter(name for _, names in everyone for name in names if self.link.real)
+
+    def data_link(self, timeout: float) -> Link:
+        """A second link, for the training step's transfers over sockets. All ranks make the first call at once."""
+        if self._data_link is None:
+            with self.waiting_for("set-up", timeout) as seconds:
+                self.link.gather_objects(None, seconds)  # gloo would wait for a missing rank without naming it
+                try:
+                    self._data_link = self._open_link("data", seconds)
+                except RuntimeError as error:
+                    raise PeerLost(rank for rank in range(self.size) if rank != self.rank) from error
+        return self._data_link
 
     def has_failed(self) -> bool:
         """Whether any rank has given up. That includes a rank that was only late, and has seen no error itself."""
         return bool(self.failure or (self.store and self.store.check(["absent/anyone"])))
 
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            with self._explaining:  # another thread may be finding out who is missing
+                raise RuntimeError(f"The ranks can no longer communicate, because of an earlier error. {self.failure}")
+
     def fail(self, reason: str) -> None:
         """Give up for good, and close every channel so that nobody waits for this rank."""
         if self.link.real:
-            self.failure = reason
-            for channel in list(self.channels):
-                channel.close()
+            self._close(reason)
+            self.abort()
+
+    def give_up(self, lost: PeerLost, label: str, timeout: float) -> str:
+        """Fail with a message that names the missing ranks, and return it. The caller must then ``abort``."""
+        with self._explaining:
+            if not self.failure:
+                self._close(f"Another rank was lost at {label}.")
+                self.failure = self._explain(lost, label, timeout, min(timeout / 5, 10.0, 2.0 + self.size / 100))
+            return self.failure
+
+    def abort(self) -> None:
+        """End the transfers in flight. See Note [Fail, then abort]."""
+        # All at once, since NCCL's abort of one communicator may wait for the kernels of another.
+        with self._explaining:
+            aborts, self.aborts = self.aborts, []
+            futures.wait([in_background(abort) for abort in aborts], _ABORT_SECONDS)
 
     @contextlib.contextmanager
     def waiting_for(self, label: str, timeout: float) -> Iterator[float]:
         """Surround a wait for another rank. It yields the seconds to wait, which leave time to find who is missing."""
-        if self.failure:
-            raise RuntimeError(f"The ranks can no longer communicate, because of an earlier error. {self.failure}")
-        grace = min(timeout / 5, 10.0)
+        self.raise_if_failed()
         try:
-            yield timeout - 1.5 * grace
+            yield seconds_to_wait(timeout)
         except PeerLost as lost:
-            self.fail(f"Another rank was lost at {label}.")
-            self.failure = self._explain(lost, label, timeout, min(grace, 2.0 + self.size / 100))
-            raise RuntimeError(self.failure) from lost.__cause__
+            message = self.give_up(lost, label, timeout)
+            self.abort()
+            raise RuntimeError(message) from lost.__cause__
         except KeyboardInterrupt:
             self.fail(f"This rank was interrupted at {label}.")
             raise
@@ -101,11 +139,17 @@ class Connection:
                 self.fail(f"This rank broke off a transfer with {type(error).__name__}: {error}")
             raise
 
+    def _close(self, reason: str) -> None:
+        self.failure = reason
+        for channel in list(self.channels):
+            channel.close()
+
     def _open_store(self, timeout: float) -> dist.Store:
         """A part of the default store, once every rank has come. gloo would wait for one without naming it."""
         prefix, world = f"ignite_zero/{digest(self.ranks)}", _torch.default_store()
         counter = f"{prefix}/connections/{dist.get_rank()}"
-        store = dist.PrefixStore(f"{prefix}/{world.add(counter, 1)}", world)
+        self.name = f"{prefix}/{world.add(counter, 1)}"
+        store = dist.PrefixStore(self.name, world)
         store.set(f"here/{self.rank}", "")
         deadline = time.monotonic() + 0.9 * timeout
         while not store.check([f"here/{rank}" for rank in range(self.size)]):
@@ -124,12 +168,17 @@ class Connection:
 
     def _explain(self, lost: PeerLost, label: str, timeout: float, seconds: float) -> str:
         present: dict[int, str] = {}
-        if self.store and not lost.certain:
-            present = find_present(dist.PrefixStore("absent", self.store), self.rank, self.size, label, seconds)
-        missing = [rank for rank in range(self.size) if rank not in present] if present else lost.peers
+        if self.store:  # a rank that knows who is missing still signs in, or the others would name it too
+            absent = dist.PrefixStore("absent", self.store)
+            present = find_present(absent, self.rank, self.size, label, 0.0 if lost.certain else seconds)
+        missing = (
+            [rank for rank in range(self.size) if rank not in present] if present and not lost.certain else lost.peers
+        )
         if missing:
             guess = "" if present or lost.certain else _NO_STORE
             return missing_message([self.ranks[rank] for rank in missing], label, timeout) + guess
+        if lost.otherwise:
+            return lost.otherwise
         labels = by_value({self.ranks[rank]: present[rank] for rank in range(self.size)}, "at")
         return (
             f"The ranks did not meet within timeout={timeout:g} s: {labels}. Either some came after the others had "

@@ -21,9 +21,10 @@ _PASSED_ON, _NEVER_SENT = 2**31 - 2, 2**31 - 1  # tags
 class PeerLost(Exception):
     """Some peers died or did not answer. The connection turns this into the error that users see."""
 
-    def __init__(self, peers: Iterable[int], certain: bool = False) -> None:
+    def __init__(self, peers: Iterable[int], certain: bool = False, otherwise: str = "") -> None:
         self.peers = sorted(peers)
         self.certain = certain  # otherwise these may only be waiting for somebody else
+        self.otherwise = otherwise  # the message if no rank turns out to be missing
 
 
 class Message(NamedTuple):
@@ -51,6 +52,17 @@ class _Pickler(pickle.Pickler):
 def _dumps(value: object) -> bytes:
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def disconnect(gloo: torch._C._distributed_c10d.Backend) -> None:
+    """Close every socket, so that all who wait on them find out at once, in this process and in others."""
+    # gloo answers a timeout by closing every connection, even those that unfinished messages hold open. A peer that
+    # is gone gives another error, which closes nothing, so all are tried.
+    for peer in range(gloo.size()):
+        with contextlib.suppress(RuntimeError):
+            if peer != gloo.rank():
+                never = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)  # type: ignore[attr-defined]
+                never.wait(timedelta(milliseconds=1))
 
 
 class Link:
@@ -96,7 +108,8 @@ class Link:
         """
         if not self.real:
             return data
-        inbox, incoming = self._expected.pop(distance) if distance in self._expected else self._expect(data, distance)
+        expected = self._expected.pop(distance, None)  # in one call, since another thread may close the link
+        inbox, incoming = expected or self._expect(data, distance)
         outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size, _PASSED_ON)
         self.finish((incoming, outgoing), timeout)
         with contextlib.suppress(PeerLost):  # the peer may have finished its work, and gone
@@ -122,21 +135,18 @@ class Link:
         return [known[(rank - self.rank) % self.size] for rank in range(self.size)]
 
     def close(self) -> None:
-        """Close every socket, so that ranks which wait for this one find out at once."""
-        # gloo answers a timeout by closing every connection, even those that unfinished messages hold open. A peer that
-        # is gone gives another error, which closes nothing, so all are tried.
-        for peer in range(self.size) if self._gloo is not None else ():
-            with contextlib.suppress(PeerLost):
-                if peer != self.rank:
-                    self.finish([self.receive(torch.empty(1, device="cpu"), peer, _NEVER_SENT)], 0.001)
-        self._gloo, self._expected = None, {}
+        """Have the ranks that wait for this one find out at once. Any thread may call it."""
+        gloo, self._gloo = self._gloo, None
+        if gloo is not None:
+            disconnect(gloo)
+        self._expected = {}
 
     def _post(self, verb: str, tensor: Tensor, peer: int, tag: int) -> Message:
         if not self.real:
             return Message(peer, None)
-        if self._gloo is None:
+        if (gloo := self._gloo) is None:
             raise PeerLost([peer])
         try:
-            return Message(peer, getattr(self._gloo, verb)([tensor], peer, tag))
+            return Message(peer, getattr(gloo, verb)([tensor], peer, tag))
         except RuntimeError as error:
             raise PeerLost([peer]) from error

@@ -5,9 +5,27 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+from typing import TypeVar
 
 import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def in_background(call: Callable[[], T]) -> futures.Future[T]:
+    """Run a call that may never return. Unlike an executor's thread, this one does not hold up the process's exit."""
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -50,7 +68,5 @@ def find_present(store: dist.Store, rank: int, size: int, label: str, seconds: f
                         present[peer] = store.get(str(peer)).decode()
                 time.sleep(0.01)
 
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(seconds + 0.05)
+    futures.wait([in_background(ask)], seconds + 0.05)
     return dict(present)

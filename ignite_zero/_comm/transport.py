@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ignite_zero import _torch
+from ignite_zero._comm.communicator import Communicator
 from ignite_zero._comm.contribution import Contribution
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.link import PeerLost
 from ignite_zero._comm.streams import Transfer
 
 
@@ -66,7 +64,7 @@ class Alone(Transport):
 class Collectives(Transport):
     """The backend's own all-gather and reduce-scatter. NCCL runs them on a side stream of the library's group."""
 
-    def __init__(self, group: RankGroup, ranks: list[int], communicator: dist.ProcessGroup) -> None:
+    def __init__(self, group: RankGroup, ranks: list[int], communicator: Communicator) -> None:
         super().__init__(group, ranks)
         self._communicator = communicator
 
@@ -75,28 +73,16 @@ class Collectives(Transport):
         if full is None:
             lease = job.scratch(self.size * shard.nbytes)
             full = lease.view(shard.dtype, self.size * len(shard))
-        # As bytes, since backends do not carry every dtype.
-        work = _torch.all_gather(full.view(torch.uint8), shard.view(torch.uint8), self._communicator, async_op=True)
-        return self._transfer(work, job, lease)
+        return self._holding(lease, self._communicator.all_gather(full, shard, self.group, job.label))
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         lease = job.scratch(self.size * out.nbytes)
         full = lease.view(out.dtype, self.size * len(out))
         mine.write(full, 0)
-        if out.is_complex():
-            out, full = out.view(out.real.dtype), full.view(out.real.dtype)
-        return self._transfer(_torch.reduce_scatter(out, full, group=self._communicator, async_op=True), job, lease)
+        return self._holding(lease, self._communicator.reduce_scatter(out, full, self.group, job.label))
 
-    def _transfer(self, work: dist.Work | None, job: Job, lease: Scratch | None) -> Transfer:
-        def finish(lease: Scratch | None = lease) -> None:
-            with self.group.waiting_for(job.label):
-                try:
-                    if work is not None:
-                        work.wait()
-                except RuntimeError as error:
-                    raise PeerLost(self.ranks[peer] for peer in self.peers) from error
-
-        return Transfer(finish)
+    def _holding(self, lease: Scratch | None, transfer: Transfer) -> Transfer:
+        return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
 
 
 class Replicated(Transport):

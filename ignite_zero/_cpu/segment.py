@@ -18,8 +18,8 @@ import sys
 import time
 from pathlib import Path
 
-from ignite_zero._comm.connection import host_identity
 from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.host import host_identity
 from ignite_zero._comm.link import PeerLost
 from ignite_zero._cpu.region import libc
 from ignite_zero._sizes import round_up

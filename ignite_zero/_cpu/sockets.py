@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ignite_zero._comm.contribution import Contribution
+from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import Message
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.transport import Job, Scratch, Transport
@@ -16,6 +17,10 @@ _Addressed = tuple[int, Tensor]  # a peer, and what goes to it or comes from it
 
 class Sockets(Transport):
     """gloo's own collectives take three times as long, and make temporary copies."""
+
+    def __init__(self, group: RankGroup, ranks: list[int]) -> None:
+        super().__init__(group, ranks)
+        self._link = group.connection.data_link(group.timeout)
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         lease = None
@@ -72,11 +77,11 @@ class Sockets(Transport):
         return Transfer(finish)
 
     def _post(self, inbox: Iterable[_Addressed], outbox: Iterable[_Addressed], job: Job) -> list[Message]:
-        link = self.group.connection.data_link
+        link = self._link
         with self.group.waiting_for(job.label):
             messages = [link.receive(row, self.ranks[peer], job.tag) for peer, row in inbox]
             return messages + [link.send(row, self.ranks[peer], job.tag) for peer, row in outbox]
 
     def _finish(self, messages: list[Message], job: Job) -> None:
         with self.group.waiting_for(job.label) as seconds:
-            self.group.connection.data_link.finish(messages, seconds)
+            self._link.finish(messages, seconds)

@@ -19,11 +19,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_zero._comm.host import Neighbours, host_capacity
 from ignite_zero._comm.streams import Copier
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.disk import Extent, SwapFile
 from ignite_zero._memory.policy import Evictable, Headroom, Trace, choose_victim
-from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation, host_capacity
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation
 from ignite_zero._sizes import format_bytes
 
 # Budgets are for a whole rank, so they count every pool.
@@ -67,7 +68,7 @@ class Lease:
 class MemoryPool:
     """On a CPU rank the device tier is host memory too, so ``host_memory`` bounds the two together."""
 
-    def __init__(self, config: ZeroConfig, device: torch.device, neighbours: int) -> None:
+    def __init__(self, config: ZeroConfig, device: torch.device, neighbours: Neighbours) -> None:
         self.device, self.folder = device, config.offload_dir
         self.in_host_memory = device.type in ("cpu", "meta")
         self.held: Counter[tuple[str, str]] = Counter()
@@ -82,7 +83,7 @@ class MemoryPool:
         automatic = "auto" in (config.offload_params, config.offload_optimizer) and not self.in_host_memory
         self.headroom = Headroom(device) if automatic else None
         self.given = {DEVICE: int(config.device_memory or 0), HOST: int(config.host_memory or 0), DISK: 0}
-        share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity() / neighbours
+        share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity(neighbours)
         self._bounds = {DEVICE: math.inf, HOST: share, DISK: math.inf}
         self._moment = 0
         self._evictables: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
+import functools
 import mmap
-import os
 import sys
-from pathlib import Path
+import warnings
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._comm.missing import in_background
 from ignite_zero._comm.streams import Transfer
 
 DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
@@ -54,10 +54,34 @@ def drop_file_pages(tensor: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
+def _register(raw: Tensor, index: int) -> bool:
+    """Pin host memory for the GPU of that index, and return whether that worked."""
+    runtime, address, nbytes = torch.cuda.cudart(), raw.data_ptr(), raw.nbytes
+
+    def register() -> int:
+        torch.cuda.set_device(index)
+        return int(runtime.cudaHostRegister(address, nbytes, 0))
+
+    # An error stays pending in its thread and fails the next kernel there, and torch has no call that clears it.
+    if code := in_background(register).result():
+        _warn_of_pageable_memory(code)
+    return not code
+
+
+@functools.cache
+def _warn_of_pageable_memory(code: int) -> None:
+    warnings.warn(
+        f"Host memory could not be pinned (cudaHostRegister gave CUDA error {code}), so copies to and from the GPU "
+        "will be slower and will not overlap compute. Free host memory, raise the limit on locked memory "
+        "(`ulimit -l`), or offload less.",
+        stacklevel=2,
+    )
+
+
 class Allocation:
     """Raw bytes on the device or the host, and the transfers that still write to or read from them."""
 
-    _registered = False
+    _registered_on: int | None = None  # the index of a GPU
 
     def __init__(self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None) -> None:
         self.tier, self.nbytes = tier, nbytes
@@ -78,9 +102,9 @@ class Allocation:
             # torch's pinned allocator rounds up to a power of two and keeps what is freed.
             # A forked DataLoader worker must not share the pages, or our next write would move away from the device's.
             raw = _map(self.nbytes, torch.uint8, inherited=False)
-            torch.cuda.init()
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(raw.data_ptr(), self.nbytes, 0))
-            self._registered = True
+            index = torch.cuda.current_device() if device.index is None else device.index
+            if _register(raw, index):
+                self._registered_on = index
             return raw
         with contextlib.suppress(RuntimeError):
             return torch.empty(self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -108,25 +132,9 @@ class Allocation:
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self.wait(to_write=True)
-        if self._registered:
-            with contextlib.suppress(Exception):
+        if self._registered_on is not None:
+            with contextlib.suppress(Exception), torch.cuda.device(self._registered_on):
                 torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
-
-
-def host_capacity() -> float:
-    """This host's memory, or its cgroup's limit if that is lower."""
-    sizes = [math.inf]
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                for folder in (Path(path), *Path(path).parents):
-                    with contextlib.suppress(OSError, ValueError):
-                        sizes.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
-    return min(sizes)
 
 
 def memory_runtime(device: torch.device) -> ModuleType | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._memory.tiers import host_capacity
+from ignite_zero._comm.host import Neighbours, host_capacity
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import WholeParameter
 from ignite_zero._sharding.collect import collect
@@ -29,9 +29,9 @@ def needs_collecting(parameter: Tensor) -> bool:
     return handle is not None and not (isinstance(parameter, WholeParameter) and not handle.chunk.has_master)
 
 
-def check_room(nbytes: int, limit: int | str | None, what: str, copies: int = 1) -> None:
-    """``copies`` is the number of ranks on this host that would each hold ``nbytes``."""
-    room = int(limit or 0) or host_capacity() / copies
+def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neighbours | None = None) -> None:
+    """Give ``neighbours`` if every rank would hold ``nbytes``."""
+    room = int(limit or 0) or host_capacity(neighbours)
     if nbytes > room:
         bound = f"host_memory={format_bytes(room)}" if limit else f"the {format_bytes(room)} of host memory it has"
         raise MemoryError(

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 
+from ignite_zero._comm.communicator import Communicator
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.transport import Alone, Collectives, Replicated, Transport
 from ignite_zero._config import ZeroConfig
@@ -47,17 +46,6 @@ def _transport(group: RankGroup, partition: list[list[int]], device: torch.devic
     if len(ranks) == 1:
         return Alone(group, ranks)
     if needs_collectives(device) or group.connection.backend == "fake":
-        return Collectives(group, ranks, _communicator(group, partition, ranks))
+        return Collectives(group, ranks, Communicator.of(group, ranks, device))
     segment = Segment.open(group, ranks, SLOT_BYTES) if config.shared_memory else None
     return SharedMemory(group, ranks, segment) if segment else Sockets(group, ranks)
-
-
-def _communicator(group: RankGroup, partition: list[list[int]], ranks: list[int]) -> dist.ProcessGroup:
-    """A process group apart from the user's, so that their collectives and ours cannot be paired by mistake."""
-    known, backend = group.connection.communicators, group.connection.backend
-    if tuple(ranks) not in known:
-        world, timeout = group.size == dist.get_world_size(), timedelta(seconds=group.timeout)
-        for each in partition if world else [ranks]:
-            in_world = [group.ranks[rank] for rank in each]
-            known[tuple(each)] = dist.new_group(in_world, timeout, backend, use_local_synchronization=not world)
-    return known[tuple(ranks)]

@@ -11,11 +11,11 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._comm import streams
+from ignite_zero._comm.communicator import Communicator
 from ignite_zero._comm.contribution import Contribution
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.transport import Collectives, Job
@@ -377,7 +377,7 @@ def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
 
 def nccl_collectives():
     """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
-    transport = Collectives(RankGroup.of(), [0], dist.new_group([0]))
+    transport = Collectives(RankGroup.of(), [0], Communicator.of(RankGroup.of(), [0], torch.device("cuda", 0)))
     values, full = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
     job = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
     transport.gather(values, full, job).wait()

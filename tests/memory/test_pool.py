@@ -20,7 +20,7 @@ def on_sim(ranks, function, *args):
 
 def pool_on(device, **settings):
     gc.collect()  # an earlier test's model may have a budget
-    return MemoryPool(zero.ZeroConfig(**settings), torch.empty(0, device=device).device, neighbours=1)
+    return MemoryPool(zero.ZeroConfig(**settings), torch.empty(0, device=device).device, neighbours={})
 
 
 def reuse_only_what_no_tensor_points_into():

@@ -1,0 +1,168 @@
+"""Collectives on a process group of the library's own, so that they cannot be paired with the user's by mistake.
+
+Note [Fail, then abort]: NCCL's ``wait`` holds up a stream and not the host, so a rank whose peer is lost blocks later,
+in any call that reads from the device. Only an abort frees it, and the transfer's result is then garbage. So the
+connection fails first: every later launch, wait and meeting raises, on this rank and on those that wait for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from concurrent import futures
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._comm.connection import Connection
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.link import disconnect
+from ignite_zero._comm.missing import in_background
+from ignite_zero._comm.request import digest
+from ignite_zero._comm.streams import Transfer
+from ignite_zero._comm.watchdog import Watchdog
+
+_SET_UP = "set-up"
+_REPORT_SECONDS = 2.0  # torch looks at NCCL's work ten times a second
+# They outlive the models that use them, because each takes seconds to connect, and memory on the device.
+_known: weakref.WeakKeyDictionary[Connection, dict[str, Communicator]] = weakref.WeakKeyDictionary()
+
+
+class Communicator:
+    """The library's own process group over some of a ``RankGroup``'s ranks, in exactly that order.
+
+    Each collective starts after the work on the current stream, and its ``wait`` orders the stream that is current
+    then. Tensors are flat and contiguous. ``group`` gives the timeout, and ``label`` names the transfer in errors.
+
+    Attributes:
+        one_host: whether all of its ranks are on one machine, whatever their containers.
+    """
+
+    def __init__(self, group: RankGroup, ranks: list[int], device: torch.device, name: str) -> None:
+        connection = group.connection
+        self.one_host = len({connection.machines[rank] for rank in ranks}) == 1
+        self._device, self._backend = device, connection.backends.get(device.type, connection.backend)
+        self._runtime = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+        self._timeout = group.timeout
+        self._reports = False  # whether the backend tells when a transfer has ended on the device
+        group.gather(_SET_UP, None)  # a backend would wait for a missing rank without naming it
+        self._watchdog = Watchdog(connection, [rank for rank in ranks if rank != group.rank], group.timeout)
+        # On another thread, because nothing can interrupt a backend that is connecting.
+        connecting = in_background(functools.partial(self._connect, group, ranks, name))
+        with connection.transferring(), group.waiting_for(_SET_UP):
+            self._watchdog.watch(connecting.done, _SET_UP, group.timeout)
+            while not futures.wait([connecting], 0.05).done:
+                connection.raise_if_failed()
+            try:
+                connecting.result()
+            except RuntimeError as error:
+                raise self._watchdog.lost(_SET_UP, error) from error
+
+    @classmethod
+    def of(cls, group: RankGroup, ranks: list[int], device: torch.device) -> Communicator:
+        """Called on every rank of the group, each naming the ranks that it wants to communicate with."""
+        known, name = _known.setdefault(group.connection, {}), f"{device.type}/{digest(ranks)}"
+        if name not in known:
+            known[name] = cls(group, ranks, device, name)
+        known[name]._keep_to(group.timeout)
+        return known[name]
+
+    def all_gather(self, full: Tensor, shard: Tensor, group: RankGroup, label: str) -> Transfer:
+        """Fill ``full`` with all ranks' shards. ``shard`` may be this rank's slice of it."""
+        # As bytes, since backends do not carry every dtype.
+        return self._launch(_torch.all_gather, full.view(torch.uint8), shard.view(torch.uint8), group, label)
+
+    def reduce_scatter(self, out: Tensor, full: Tensor, group: RankGroup, label: str) -> Transfer:
+        """Set ``out`` to this rank's shard of the sum of all ranks' ``full``."""
+        if out.is_complex():
+            out, full = out.view(out.real.dtype), full.view(out.real.dtype)
+        return self._launch(_torch.reduce_scatter, out, full, group, label)
+
+    def all_to_all(self, received: Tensor, sent: Tensor, group: RankGroup, label: str) -> Transfer:
+        """Send an equal part of ``sent`` to each rank, and fill ``received`` with theirs. They must not overlap."""
+        return self._launch(dist.all_to_all_single, received.view(torch.uint8), sent.view(torch.uint8), group, label)
+
+    def _launch(
+        self, collective: Callable[..., dist.Work | None], target: Tensor, source: Tensor, group: RankGroup, label: str
+    ) -> Transfer:
+        with group.waiting_for(label):
+            try:
+                work = collective(target, source, group=self._process_group, async_op=True)
+            except dist.DistError as error:
+                raise self._watchdog.lost(label, error) from error
+        if work is None:
+            return Transfer()
+        if self._reports:
+            self._watchdog.watch(_torch.completion(work), label, group.timeout)
+        return Transfer(functools.partial(self._wait, work, group, label))
+
+    def _wait(self, work: dist.Work, group: RankGroup, label: str) -> None:
+        with group.waiting_for(label):
+            watched = None if self._reports else self._watchdog.watch(lambda: False, label, group.timeout)
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._watchdog.lost(label, error) from error
+            finally:
+                if watched:
+                    watched.ended = lambda: True
+            # gloo has waited on the host. Another backend may only have held up the stream.
+            if watched and self._runtime and self._backend != "gloo":
+                event = self._runtime.Event()
+                event.record(self._runtime.current_stream(self._device))
+                self._watchdog.watch(event.query, label, group.timeout)
+        group.connection.raise_if_failed()  # an abort may have ended the wait
+
+    def _connect(self, group: RankGroup, ranks: list[int], name: str) -> None:
+        """Make the process group, and run each collective once: NCCL connects and takes memory at the first of each."""
+        connection, device = group.connection, self._device
+        if self._runtime and device.index is not None:
+            self._runtime.set_device(device)
+        process_group = self._process_group = _torch.new_group(
+            [group.ranks[rank] for rank in ranks],
+            "nccl" if self._backend == "nccl" else connection.backend,
+            connection.store or dist.HashStore(),
+            f"{connection.name}/{name}",
+            _backend_timeout(self._timeout),
+        )
+        if self._backend == "gloo":  # its abort does nothing
+            connection.aborts.append(functools.partial(disconnect, _torch.backend_of(process_group, device)))
+        else:
+            connection.aborts.append(process_group.abort)
+        shard, full, received = (torch.zeros(4 * count, device=device) for count in (1, len(ranks), len(ranks)))
+        calls = [(_torch.all_gather, full, shard), (_torch.reduce_scatter, shard, full)]
+        if self.one_host:  # it takes buffers for every peer, and is too slow across hosts to be used there
+            calls.append((dist.all_to_all_single, received, full))
+        for collective, target, source in calls:
+            if (work := collective(target, source, group=process_group, async_op=True)) is not None:
+                work.wait()
+        if self._runtime:
+            self._runtime.current_stream(device).synchronize()
+        self._reports = work is not None and _is_reported(work)
+
+    def _keep_to(self, timeout: float) -> None:
+        self._watchdog.keep_up_with(timeout)
+        if timeout > self._timeout:
+            self._timeout = timeout
+            _torch.set_group_timeout(self._process_group, _backend_timeout(timeout))
+
+
+def _backend_timeout(timeout: float) -> float:
+    """Longer than the library's, since NCCL's ends the process and names no rank."""
+    return 2 * timeout + 60
+
+
+def _is_reported(work: dist.Work) -> bool:
+    """Whether the backend reports the end of work that has ended. Under TORCH_NCCL_BLOCKING_WAIT, NCCL does not."""
+    deadline = time.monotonic() + _REPORT_SECONDS
+    try:
+        ended = _torch.completion(work)
+        while not ended() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return ended()
+    except (AttributeError, RuntimeError, TypeError):
+        return False

@@ -1,0 +1,111 @@
+"""A thread that gives up on a transfer which does not end, while the rank itself may be blocked on the device."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+
+from ignite_zero._comm.connection import Connection, seconds_to_wait
+from ignite_zero._comm.link import PeerLost
+from ignite_zero._comm.missing import in_background
+
+_exiting = threading.Event()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@dataclass(slots=True)
+class Watched:
+    """A transfer. ``ended`` must not block or hold a tensor, and raises ``RuntimeError`` if the transfer has failed."""
+
+    ended: Callable[[], bool]
+    label: str
+    timeout: float
+    start: float
+
+
+class Watchdog:
+    """Watches the oldest unfinished transfer with ``peers``. It launches nothing, and ends with the connection."""
+
+    def __init__(self, connection: Connection, peers: list[int], timeout: float) -> None:
+        self._connection, self._peers = weakref.ref(connection), peers
+        self._transfers: deque[Watched] = deque()
+        self._question: futures.Future[bool] | None = None
+        self._period = 0.5
+        self.keep_up_with(timeout)
+        thread = threading.Thread(target=self._run, name="ignite_zero watchdog", daemon=True)
+        thread.start()
+        _threads.add(thread)
+
+    def keep_up_with(self, timeout: float) -> None:
+        """Look often enough to answer, in time, a rank that asks who is present under this timeout."""
+        self._period = min(self._period, timeout / 40)
+
+    def watch(self, ended: Callable[[], bool], label: str, timeout: float) -> Watched:
+        self._transfers.append(transfer := Watched(ended, label, timeout, time.monotonic()))
+        return transfer
+
+    def lost(self, label: str, cause: object) -> PeerLost:
+        """The error for a transfer that has failed."""
+        return PeerLost(
+            self._peers,
+            otherwise=f"No rank is missing, but {label} failed: {cause}. Look for a collective of your own that only "
+            "some ranks have reached, for different layers under lockstep=True, or for a fault of a device or the "
+            "network (NCCL_DEBUG=WARN shows those). If the ranks are only slow, raise timeout.",
+        )
+
+    def _run(self) -> None:
+        while not _exiting.wait(self._period) and self._look():
+            pass
+        self._transfers.clear()
+
+    def _look(self) -> bool:
+        """Return whether to go on."""
+        connection = self._connection()
+        if connection is None or connection.failure:
+            return False
+        while self._transfers:
+            oldest = self._transfers[0]
+            age = time.monotonic() - oldest.start
+            if age < self._period:
+                break
+            try:
+                if oldest.ended():
+                    self._transfers.popleft()
+                    continue
+            except RuntimeError as error:
+                cause = str(error)
+            else:
+                if age < seconds_to_wait(oldest.timeout) and not self._others_gave_up(connection):
+                    break
+                cause = f"it had not ended after {age:.1f} s, with timeout={oldest.timeout:g} s"
+            # The log comes before the abort, which lets the rank go on with whatever the transfer left behind.
+            message = connection.give_up(self.lost(oldest.label, cause), oldest.label, oldest.timeout)
+            logging.getLogger("ignite_zero").error("Rank %d: %s", connection.ranks[connection.rank], message)
+            connection.abort()
+            return False
+        return True
+
+    def _others_gave_up(self, connection: Connection) -> bool:
+        """If so, they are asking who is present. Another thread asks the store, which may block for minutes."""
+        if connection.store is None:
+            return False
+        question = self._question = self._question or in_background(connection.has_failed)
+        if not futures.wait([question], self._period).done or question.exception():
+            return False
+        self._question = None
+        return question.result()
+
+
+@atexit.register
+def _stop() -> None:
+    """A daemon thread that is inside torch when the interpreter ends can crash the process."""
+    _exiting.set()
+    for thread in list(_threads):
+        thread.join(0.1)

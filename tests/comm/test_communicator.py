@@ -1,0 +1,308 @@
+"""The library's own process group: its order of ranks, its set-up, and transfers that do not end."""
+
+import contextlib
+import gc
+import logging
+import threading
+import time
+import weakref
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+import ignite_zero as zero
+from ignite_zero import _torch
+from ignite_zero._comm import connection
+from ignite_zero._comm.communicator import Communicator
+from ignite_zero._comm.group import RankGroup
+from tests.support import simulated
+from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, net_loss, rank, seeded, using
+
+SIM = "sim:0"
+
+
+@pytest.fixture
+def run(ranks):
+    return ranks(3, simulated.BACKEND, simulated.install).run
+
+
+def own_group(timeout=None):
+    """All ranks, on a new connection that a test may break."""
+    return RankGroup.of(dist.new_group(), timeout)
+
+
+def train_on(process_group, members):
+    plain, model = seeded(Net), seeded(Net)
+    truth = adamw(plain.parameters())
+    optimizer = zero.ZeroOptimizer(
+        model, adamw(model.parameters()), device=SIM, process_group=process_group, timeout=20, **TIGHT
+    )
+    for step in range(2):
+        sum(net_loss(plain, step, each) / len(members) for each in members).backward()
+        net_loss(model, step, rank()).backward()
+        for each in (truth, optimizer):
+            each.step()
+            each.zero_grad()
+    assert_same_weights(model, plain)
+    assert simulated.races() == []
+
+
+def descending_ranks():
+    process_group = dist.new_group([2, 1, 0], sort_ranks=False)
+    train_on(process_group, [2, 1, 0])
+
+
+@pytest.mark.skipif("sort_ranks" not in (dist.new_group.__doc__ or ""), reason="this torch always sorts ranks")
+def test_ranks_need_not_ascend(run):
+    run(descending_ranks)
+
+
+def sub_group():
+    dist.new_group([0])  # from here on, the ranks have made different numbers of groups
+    process_group = dist.new_group([0, 1])
+    if rank() < 2:
+        train_on(process_group, [0, 1])
+    dist.barrier()
+
+
+def test_a_sub_group_needs_only_its_own_ranks(run):
+    run(sub_group)
+
+
+def each_collective():
+    group, order = RankGroup.of(), [1, 2, 0]
+    communicator, index = Communicator.of(group, order, torch.device(SIM)), order.index(rank())
+    assert communicator.one_host
+    values = [torch.arange(6.0) + 10 * each for each in order]
+    mine = values[index].to(SIM)
+    full = torch.zeros(18, dtype=torch.bfloat16, device=SIM)
+    full.view(3, 6)[index] = mine
+    out, received = torch.empty(2, device=SIM), torch.empty(6, dtype=torch.bfloat16, device=SIM)
+    transfers = [
+        communicator.all_gather(full, full.view(3, 6)[index], group, "a gather"),
+        communicator.reduce_scatter(out, mine, group, "a reduce"),
+        communicator.all_to_all(received, mine.bfloat16(), group, "an exchange"),
+    ]
+    with torch.sim.stream(torch.sim.Stream()):
+        for transfer in transfers:
+            transfer.wait()
+        assert full.tolist() == torch.cat(values).tolist()
+        assert out.tolist() == sum(values).view(3, 2)[index].tolist()
+        assert received.tolist() == torch.cat([each.view(3, 2)[index] for each in values]).tolist()
+    assert simulated.races() == []
+
+
+def test_collectives_keep_the_order_of_the_ranks(run):
+    run(each_collective)
+
+
+def first_calls(machine):
+    calls = []
+
+    def noting(owner, name):
+        real = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args, **options: calls.append(name) or real(*args, **options))
+
+    with mock.patch.object(connection, "machine_identity", lambda: machine[rank()]):
+        process_group = dist.new_group()
+        with noting(_torch, "all_gather"), noting(_torch, "reduce_scatter"), noting(dist, "all_to_all_single"):
+            group = RankGroup.of(process_group)
+            return Communicator.of(group, [0, 1, 2], torch.device(SIM)).one_host, calls
+
+
+def test_set_up_runs_each_collective_that_will_be_used(run):
+    assert run(first_calls, "aaa") == [(True, ["all_gather", "reduce_scatter", "all_to_all_single"])] * 3
+    assert run(first_calls, "aab") == [(False, ["all_gather", "reduce_scatter"])] * 3
+
+
+def options_for_nccl():
+    made, group, world = [], own_group(timeout=30), dist.group.WORLD
+
+    class Nccl(dist.ProcessGroupGloo):
+        class Options:
+            split_from = _timeout = None
+
+            def __init__(self, is_high_priority_stream=False):
+                self.is_high_priority_stream = is_high_priority_stream
+
+        def __init__(self, store, rank, size, options):
+            super().__init__(store, rank, size, options._timeout)
+            made.append((self, options))
+
+    group.connection.backends["sim"] = "nccl"
+    world.bound_device_id = torch.device(SIM)  # as init_process_group(device_id=...) leaves it
+    try:
+        with (
+            mock.patch.multiple(distributed_c10d, create=True, ProcessGroupNCCL=Nccl, is_nccl_available=lambda: True),
+            mock.patch.object(distributed_c10d, "_get_split_source", lambda _: mock.Mock()),
+            mock.patch.object(dist, "ProcessGroupNCCL", Nccl, create=True),
+            mock.patch.dict(dist.Backend.backend_capability, nccl=["cpu", "sim"]),
+        ):
+            Communicator.of(group, [2, 0, 1], torch.device(SIM))
+        assert world.bound_device_id == torch.device(SIM)
+    finally:
+        world.bound_device_id = None
+    ((backend, options),) = made
+    assert options.is_high_priority_stream and options.split_from is None
+    assert options.global_ranks_in_group == [2, 0, 1]
+    assert options._timeout > timedelta(seconds=30)
+    Communicator.of(RankGroup(group.coordinator, 1000), [2, 0, 1], torch.device(SIM))
+    assert backend.options._timeout > timedelta(seconds=1000)
+
+
+def test_nccl_gets_priority_a_longer_timeout_and_no_split(run):
+    run(options_for_nccl)
+
+
+class Device:
+    """Makes gloo behave as NCCL: ``wait`` returns at once, and once ``stuck`` is set, work ends only on an abort."""
+
+    def __init__(self, reports):
+        self.reports, self.stuck, self.result = reports, False, None
+        self.aborted, self.log = threading.Event(), []
+
+    def launch(self, real):
+        device = self
+
+        class Work:
+            def __init__(self, target, source, **options):
+                self.target, self.result = target, torch.futures.Future()
+                if not device.stuck:
+                    real(target, source, **options).wait()
+                    self.result.set_result(0)
+                device.result = self.result
+
+            def wait(self):
+                pass
+
+            def get_future_result(self):
+                if not device.reports:
+                    raise RuntimeError("not implemented")
+                return self.result
+
+        return Work
+
+    @contextlib.contextmanager
+    def connected(self, group):
+        group.connection.backends["sim"] = "another backend"
+        with (
+            mock.patch.object(_torch, "all_gather", self.launch(_torch.all_gather)),
+            mock.patch.object(dist, "all_to_all_single", self.launch(dist.all_to_all_single)),
+            mock.patch.object(dist.ProcessGroup, "abort", lambda _: self.abort(group)),
+            mock.patch.object(logging.getLogger("ignite_zero"), "handle", lambda x: self.log.append(x.getMessage())),
+        ):
+            yield Communicator.of(group, [0, 1, 2], torch.device(SIM))
+
+    def abort(self, group):
+        self.failure_at_abort = group.connection.failure
+        self.aborted.set()
+
+    def item(self):
+        assert self.aborted.wait(30), "the rank would block for ever"
+
+
+def gather(communicator, group):
+    full = torch.empty(3, device=SIM)
+    communicator.all_gather(full, full[rank() : rank() + 1], group, "the gather of 'x'").wait()
+    return weakref.ref(full.untyped_storage())
+
+
+def blocked_on_the_device(reports, cause):
+    """Rank 2 is missing. Rank 1 has so long a timeout that only rank 0's question can end its wait."""
+    group, device = own_group(timeout=20), Device(reports)
+    with device.connected(group) as communicator:
+        group.timeout, device.stuck = (3 if rank() == 0 and cause == "timeout" else 1000), True
+        if rank() < 2:
+            Communicator.of(RankGroup(group.coordinator, 3), [0, 1, 2], torch.device(SIM))
+            assert gather(communicator, group)() is None, "the tensor outlives the wait"
+            if rank() == 0 and cause == "error":
+                device.result.set_result(2)
+            device.item()
+            expected = "Missing at the gather of 'x': rank 2 died"
+            assert expected in device.failure_at_abort and expected in device.log[0]
+            for action in (lambda: group.vote("step()"), lambda: gather(communicator, group)):
+                with pytest.raises(RuntimeError, match=expected):
+                    action()
+    dist.barrier()
+    with pytest.raises(RuntimeError):
+        group.vote("step()")
+
+
+@pytest.mark.parametrize(("reports", "cause"), [(True, "timeout"), (True, "error"), (False, "timeout")])
+def test_a_rank_that_is_blocked_on_the_device_names_the_missing_one(run, reports, cause):
+    run(blocked_on_the_device, reports, cause)
+
+
+def all_stuck():
+    group, device = own_group(timeout=3), Device(reports=True)
+    with device.connected(group) as communicator:
+        gather(communicator, group)
+        time.sleep(3)  # a transfer that has ended has no timeout
+        group.vote("step()")
+        device.stuck = True
+        full = torch.empty(3, device=SIM)
+        transfer = communicator.all_gather(full, full[:1], group, "a prefetch")
+        device.item()
+        with pytest.raises(RuntimeError, match="No rank is missing, but a prefetch failed"):
+            transfer.wait()
+
+
+def test_a_stuck_transfer_blames_no_rank_that_is_present(run):
+    run(all_stuck)
+
+
+def rank_2_stays_away(where):
+    group, real = own_group(timeout=3), _torch.reduce_scatter
+    if rank() == 2:  # it neither gives up nor answers, like a process that has been stopped
+        group.timeout, group.connection.has_failed = 1000, lambda: False
+
+    def late(*args, **options):
+        if rank() == 2 and where == "set-up":
+            dist.barrier()
+        return real(*args, **options)
+
+    with mock.patch.object(_torch, "reduce_scatter", late), pytest.raises(RuntimeError) as error:
+        communicator = Communicator.of(group, [0, 1, 2], torch.device(SIM))
+        if rank() == 2:
+            dist.barrier()
+        gather(communicator, group)
+    if rank() < 2:
+        dist.barrier()
+        assert f"Missing at {where}: rank 2 died, or did not come within timeout=3 s" in str(error.value)
+
+
+@pytest.mark.parametrize("where", ["set-up", "the gather of 'x'"])
+def test_a_rank_that_gloo_waits_for_is_named(run, where):
+    run(rank_2_stays_away, where)
+
+
+def watchdog_ends():
+    before, process_group = set(threading.enumerate()), dist.new_group()
+    Communicator.of(RankGroup.of(process_group), [0, 1, 2], torch.device(SIM))
+    (thread,) = (each for each in set(threading.enumerate()) - before if "watchdog" in each.name)
+    assert thread.daemon
+    dist.destroy_process_group(process_group)
+    del process_group
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
+def test_the_watchdog_ends_with_the_connection(run):
+    run(watchdog_ends)
+
+
+def meshes(transport):
+    process_group = dist.new_group()
+    with using(transport) as choice, mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as gloo:
+        Pair(process_group=process_group, **TIGHT, **choice).train(1).check()
+    return gloo.call_count
+
+
+def test_only_sockets_make_a_second_mesh(ranks):
+    assert ranks(2).run(meshes, "shared") == [1, 1]
+    assert ranks(2).run(meshes, "sockets") == [2, 2]

@@ -1,0 +1,109 @@
+"""How ranks divide a host's memory, and how it is pinned."""
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ignite_zero as zero
+from ignite_zero._comm import host
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._memory import tiers
+from tests.support.truth import Net, adamw, rank
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs cgroups and Linux's mmap")
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def container(folder, root, path):
+    """Own namespaces on a machine of 64 MiB, with ``root`` as the cgroups that it sees and ``path`` as its own."""
+    readlink, sysconf = os.readlink, os.sysconf
+    pages = 64 * MIB // sysconf("SC_PAGE_SIZE")
+    (own := folder / f"own{rank()}").write_text(f"0::{path}\n")
+    with (
+        mock.patch("os.readlink", lambda name, **options: readlink(name, **options) + str(rank()) * ("/ns/" in name)),
+        mock.patch("os.sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name)),
+        mock.patch.multiple(host, _OWN_CGROUPS=own, _CGROUPS=folder / root),
+    ):
+        yield
+
+
+def share(folder, roots, paths):
+    with container(folder, roots[rank()], paths[rank()]):
+        return host.host_capacity(RankGroup.of(dist.new_group()).neighbours) / MIB
+
+
+def test_each_limit_is_divided_among_the_ranks_under_it(ranks, tmp_path):
+    for name, limit in {"free": "max", "job": 40 * MIB, "job/a": 8 * MIB, "job/b": 30 * MIB}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "memory.max").write_text(f"{limit}\n")
+    assert ranks(2).run(share, tmp_path, ["free", "free"], "//") == [32, 32]
+    assert ranks(2).run(share, tmp_path, ["job/a", "job/b"], "//") == [8, 30]
+    assert ranks(2).run(share, tmp_path, ["job/b", "job/b"], "//") == [15, 15]
+    assert ranks(2).run(share, tmp_path, ["job", "job"], ["/a", "/b"]) == [8, 20]
+
+
+def too_large_for_two(folder):
+    model = Net(depth=16, width=512)  # 40 MiB of state in each rank
+    with container(folder, ".", "/"), pytest.raises(MemoryError):
+        optimizer = adamw(model.parameters())
+        zero.ZeroOptimizer(model, optimizer, stage=2, chunk_size=300_000, process_group=dist.new_group())
+
+
+def test_containers_do_not_each_claim_the_whole_host(ranks, tmp_path):
+    ranks(2).run(too_large_for_two, tmp_path)
+
+
+class Runtime(threading.local):
+    """CUDA's runtime, in which each thread has a current device and a pending error."""
+
+    index = pending = 0
+
+    def __init__(self, code, calls):
+        self.code, self.calls = code, calls
+
+    def cudaHostRegister(self, address, nbytes, flags):
+        self.calls.append(("register", address, self.index))
+        self.pending = self.code
+        return self.code
+
+    def cudaHostUnregister(self, address):
+        self.calls.append(("unregister", address, self.index))
+
+    def set_device(self, index):
+        self.index = index
+
+    def patch(self):
+        return mock.patch.multiple(
+            torch.cuda,
+            cudart=lambda: self,
+            set_device=self.set_device,
+            device=lambda index: mock.patch.object(self, "index", index),
+        )
+
+
+def test_memory_is_pinned_for_the_gpu_of_the_model():
+    runtime = Runtime(0, [])
+    with runtime.patch():
+        address = tiers.Allocation(tiers.HOST, 4096, torch.device("cuda", 1)).raw.data_ptr()
+    assert runtime.calls == [("register", address, 1), ("unregister", address, 1)]
+    assert runtime.index == 0
+
+
+def test_memory_that_cannot_be_pinned_is_used_as_it_is():
+    runtime = Runtime(2, [])
+    tiers._warn_of_pageable_memory.cache_clear()
+    with runtime.patch(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert tiers.Allocation(tiers.HOST, 4096, torch.device("cuda", 0)).raw.fill_(1).sum() == 4096
+    assert ["could not be pinned" in str(each.message) for each in caught] == [True]
+    assert not runtime.pending, "the next kernel would fail"
+    assert [name for name, *_ in runtime.calls] == ["register", "register"]
