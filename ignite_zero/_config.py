@@ -29,7 +29,8 @@ class ZeroConfig:
         precision: ``"bf16"`` or ``"fp16"`` weights and compute over fp32 masters. ``None`` keeps each dtype.
         loss_scale: ``"dynamic"`` or a fixed number; fp16 only.
         max_grad_norm: clip the global gradient norm to this inside ``step()``.
-        max_live_parameters: cap, in elements, on gathered stage-3 weights. By default a few chunks.
+        max_live_parameters: cap, in elements, on gathered stage-3 weights. By default a few chunks. Under a large
+            cap, weights stay gathered from one pass to the next. ``"auto"`` keeps them while the device has room.
         param_persistence_threshold: at stage 3, a parameter of at most this many elements stays whole.
         model_persistence_threshold: cap on the total of those.
         chunk_size: target elements in a chunk. By default chosen from the model's size.
@@ -55,7 +56,7 @@ class ZeroConfig:
     precision: str | None = None
     loss_scale: float | str = "dynamic"
     max_grad_norm: float | None = None
-    max_live_parameters: int | None = None
+    max_live_parameters: int | str | None = None
     param_persistence_threshold: int = 100_000
     model_persistence_threshold: int = 10_000_000
     chunk_size: int | None = None
@@ -141,6 +142,8 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
     result: dict[str, object] = {}
     for name in ("param_persistence_threshold", "model_persistence_threshold"):
         result[name] = _count(name, given.get(name), 0)
+    if isinstance(config.max_live_parameters, str) and (cap := given.pop("max_live_parameters")) != "auto":
+        raise ValueError(f"max_live_parameters={cap!r} is not allowed. Give a whole number of at least 1, or 'auto'.")
     for name in given.keys() & {"max_live_parameters", "chunk_size", "shard_size"}:
         result[name] = _count(name, given[name], 1)
     for name in given.keys() & {"max_grad_norm", "timeout"}:
@@ -168,6 +171,11 @@ def _check_together(config: ZeroConfig) -> None:
         raise ValueError(
             f"offload_params={config.offload_params!r} needs sharded weights, and stage={config.stage} keeps them "
             "whole. Set stage=3, or leave offload_params out."
+        )
+    if config.max_live_parameters == "auto" and config.lockstep:
+        raise ValueError(
+            "max_live_parameters='auto' goes by each rank's free memory, and under lockstep=True all ranks must keep "
+            "the same weights. Give a number, or leave lockstep off."
         )
     for name in ("offload_optimizer", "offload_params"):
         if getattr(config, name) == "disk" and config.offload_dir is None:

@@ -205,10 +205,12 @@ def is_compiled(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None or hasattr(type(module), "_opt_mod_attributes")
 
 
-def surround_call(module: nn.Module, before: Hook, after: Hook) -> None:
+def surround_call(module: nn.Module, before: Hook, after: Hook, with_kwargs: bool) -> None:
     """Hooks that run first and last, ``after`` also on an exception. torch.compile guards on the keys of hooks, so
     with the usual unique ones it would compile every block anew."""
     module._forward_pre_hooks[-1] = before
+    if with_kwargs:
+        module._forward_pre_hooks_with_kwargs[-1] = True
     module._forward_pre_hooks.move_to_end(-1, last=False)  # type: ignore[attr-defined]
     module._forward_hooks[-2], module._forward_hooks_always_called[-2] = after, True
 
@@ -278,6 +280,17 @@ def new_group(ranks: list[int], backend: str, store: dist.Store, name: str, seco
         world.bound_device_id = bound
     _world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def count_user_collectives() -> int:
+    """Rises with each collective on a process group that is not the library's. Some backends keep no count."""
+    count = 0
+    for group in list(_world.pg_map):
+        if group.group_desc != "ignite_zero":
+            for device in group._device_types:
+                with contextlib.suppress(AttributeError, RuntimeError):
+                    count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> torch._C._distributed_c10d.Backend:

@@ -28,7 +28,9 @@ class Contribution:
         weight: what each rank's values are multiplied by in the sum.
         scale: what ``tensors`` are divided by first.
         earlier: values for the whole chunk that are added to them.
+        narrow: a 16-bit dtype that holds every rank's values exactly, if there is one. The same on all ranks.
         may_keep: whether one of ``tensors`` may be read until the reduce is over, and not only at its start.
+        kept: those of which ``view_of`` has returned a part.
     """
 
     offsets: Sequence[int]
@@ -37,7 +39,9 @@ class Contribution:
     weight: float = 1.0
     scale: float = 1.0
     earlier: Tensor | None = None
+    narrow: torch.dtype | None = None
     may_keep: Callable[[Tensor], bool] = lambda tensor: True
+    kept: list[Tensor] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, whole: Tensor) -> Contribution:
@@ -57,6 +61,7 @@ class Contribution:
             return None
         if flat.dtype != dtype or not _torch.holds_its_values(flat) or index not in self._keepable:
             return None
+        self.kept.append(flat)
         return flat[span.start - offset : span.stop - offset]
 
     @functools.cached_property

@@ -7,12 +7,15 @@ fall back into step, and every rank launches the same transfers in the same orde
 - One for a *service*, such as a gather, which any rank may ask of the others.
 - A *fence*, where a rank stays and serves until nobody needs anything earlier.
 - A *rendezvous*, such as ``step()``, which every rank must reach. Ranks at different ones get an error.
+
+A pass that repeats an earlier one leaves out most of its meetings: see ``replay.py``.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,9 +23,13 @@ from typing import Any, Protocol
 from ignite_zero import _torch
 from ignite_zero._comm.connection import Connection
 from ignite_zero._comm.missing import by_value
-from ignite_zero._comm.request import Differs, Phase, Request, digest
+from ignite_zero._comm.replay import Replay, Replayable, covers
+from ignite_zero._comm.request import Differs, Note, Phase, Request, digest
 
 _label_digest = functools.lru_cache(maxsize=256)(digest)
+_NO_MODEL = (
+    "A rank needs a sharded model that another rank does not have. Build, copy and drop sharded models on every rank."
+)
 
 
 class Service(Protocol):
@@ -38,13 +45,30 @@ class Service(Protocol):
         """Carry out the request. It runs on all ranks at once, so it may communicate."""
 
 
+class _Activity:
+    """Counts what one coordinator's ranks do between its decisions that others may have to wait for."""
+
+    decisions_of_all = 0
+
+    def __init__(self) -> None:
+        self.edits = self.decisions = 0
+
+    def note_decision(self) -> None:
+        self.decisions += 1
+        _Activity.decisions_of_all += 1
+
+    def __call__(self) -> int:
+        return self.edits + self.decisions_of_all - self.decisions + _torch.count_user_collectives()
+
+
 class Coordinator:
     """Holds the meetings of one process group. All models on the group share it.
 
     Attributes:
         services: by number. ``numbers`` hands those out, so all ranks must take them in the same order.
         refusals: the count of requests that ended in an error on all ranks.
-        agreed: the service, chunk and phase of the last meeting, if that was a gather which all ranks asked for.
+        agreed: the service, chunk and phase of the latest gathers that all ranks asked for, back to the last transfer.
+        lock: held by the thread that uses a model. Autograd has a thread for each device.
         fast_exchange: gives bytes to all ranks and returns the others', in place of the connection's link.
     """
 
@@ -53,30 +77,39 @@ class Coordinator:
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self.numbers = itertools.count(1)
         self.meetings = self.refusals = 0
-        self.agreed: tuple[int, ...] | None = None
+        self.agreed: list[tuple[int, ...]] = []
+        self.lock = threading.RLock()
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
+        self._activity = _Activity()
+        self._replay = Replay(self.services, self._activity)
+
+    def note_edit(self) -> None:
+        """The user has changed a shard."""
+        self._activity.edits += 1
 
     def ask(self, request: Request, label: str, timeout: float) -> Any:
         """Have a service carried out, or pass a fence. Until its turn comes, this rank serves the others' requests."""
         service = self.services[request.service] if request.service else None
-        while True:
-            if service:
-                request = request._replace(state=service.state_digest(request))
-            decision = self.meet(request, label, timeout)
-            mine = decision.key == request.key
-            result = self._carry_out(decision, mine, label, timeout)
-            if mine:
-                return result
+        with self.lock:
+            if self._follow_plan(request):
+                return None
+            while True:
+                if service:
+                    request = request._replace(state=service.state_digest(request))
+                decision = self._decide(request, label, timeout)
+                mine = decision.key == request.key
+                result = self._carry_out(decision, mine, label, timeout)
+                if mine:
+                    return result
 
     def rendezvous(self, label: str, flags: int, state: Callable[[], int], timeout: float) -> Request:
         """Serve until every rank has reached ``label``. ``state`` is called anew each time, as serving changes it."""
-        while True:
-            request = Request(Phase.RENDEZVOUS, argument=_label_digest(label), state=state(), bits=flags)
-            decision = self.meet(request, label, timeout)
-            if decision.phase == Phase.RENDEZVOUS:
-                break
-            self._carry_out(decision, False, label, timeout)
-        self.agreed = None
+        request = Request(Phase.RENDEZVOUS, argument=_label_digest(label), bits=flags)
+        with self.lock:
+            self._follow_plan(request)
+            while (decision := self._decide(request._replace(state=state()), label, timeout)).phase != Phase.RENDEZVOUS:
+                self._carry_out(decision, False, label, timeout)
+            self.agreed = []
         if not decision.unanimous:
             raise RuntimeError(
                 f"The ranks are out of step: {self._all_labels(label, timeout)}. Each of these must be reached on "
@@ -99,9 +132,53 @@ class Coordinator:
                 request = request.merge(Request.unpack(link.pass_on(request.pack(), distance, seconds)))
             return request
 
+    def _follow_plan(self, request: Request) -> bool:
+        """Carry out the plan's decisions, up to one that does what is asked or else up to the plan's next meeting."""
+        while (decision := self._replay.next_decision(request)) is not None:
+            self.connection.raise_if_failed()
+            self._activity.note_decision()
+            service, mine = self.services[decision.service], covers(decision, request)
+            if not (
+                isinstance(service, Replayable) and service.alive
+            ):  # if the other ranks still serve it, the digests of the logs will differ
+                self._replay.log.append((decision, 0))
+                continue
+            self._replay.log.append((decision, service.state_digest(decision)))
+            with _torch.internal_ops(), self.connection.transferring():
+                service.serve(decision._replace(replay=1), mine)
+            if mine:
+                return True
+        return False
+
+    def _decide(self, request: Request, label: str, timeout: float) -> Request:
+        """Meet, and check the decisions that have been replayed since the last meeting."""
+        if self.connection.size == 1:
+            return request
+        replay = self._replay
+        decision = self.meet(replay.before_meeting(request), label, timeout)
+        self._activity.note_decision()
+        log, services = replay.log, replay.services()
+        replay.after_meeting(decision)
+        if decision.notes & Note.SERVED:
+            self.agreed = []
+        reports = None
+        if log and (decision.notes & Note.REPLAY_DIFFERS or not decision.notes & Note.EXACT):
+            mine = [state for _, state in log], {number: each.contributed() for number, each in services.items()}
+            with self.connection.waiting_for(label, timeout) as seconds:
+                reports = self.connection.link.gather_objects(mine, seconds)
+        for number, service in services.items():
+            service.confirm([masks.get(number, {}) for _, masks in reports] if reports else None)
+        for (replayed, _), *states in zip(log, *(states for states, _ in reports)) if reports else ():
+            if len(set(states)) > 1:
+                for service in services.values():
+                    service.discard()
+                self.refusals += 1
+                raise RuntimeError(_NO_MODEL if 0 in states else self.services[replayed.service].conflict(replayed))
+        return decision._replace(replay=0)
+
     def _carry_out(self, decision: Request, mine: bool, label: str, timeout: float) -> object:
         if not (decision.service and decision.unanimous):
-            self.agreed = None
+            self.agreed = []
         if not decision.service:
             return None
         service = self.services.get(decision.service)
@@ -112,10 +189,7 @@ class Coordinator:
             differs = check.differs
             if check.bits:
                 self.refusals += 1
-                raise RuntimeError(
-                    f"A rank needs a sharded model that another rank does not have: {self._all_labels(label, timeout)}"
-                    ". Build, copy and drop sharded models on every rank."
-                )
+                raise RuntimeError(_NO_MODEL.replace(".", f": {self._all_labels(label, timeout)}.", 1))
         assert service is not None
         if differs & Differs.STATE:
             labels = "" if decision.unanimous else f" ({self._all_labels(label, timeout)}.)"

@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 BITS = 512
-_FORMAT = struct.Struct(f"<7q2b{BITS // 8}s")
+_FORMAT = struct.Struct(f"<8q4B{BITS // 8}s")
 
 
 class Phase(enum.IntEnum):
@@ -31,6 +31,15 @@ class Differs(enum.IntFlag):
     AHEAD = 4
 
 
+class Note(enum.IntFlag):
+    """What any rank has to say about a replay, whatever it asks for. See Note [A plan binds every rank]."""
+
+    REPLAY_DIFFERS = 1  # set by the merge
+    ACTIVITY = 2  # since the last meeting, something has happened before which a meeting must stay
+    EXACT = 4  # it has asked for just the decisions that were replayed
+    SERVED = 8  # it has carried out one that it had not asked for
+
+
 class Request(NamedTuple):
     """What a rank needs next. The first five fields are its key, by which requests sort."""
 
@@ -40,13 +49,16 @@ class Request(NamedTuple):
     action: int = 0
     argument: int = 0
     state: int = 0  # a digest of what must be equal on all ranks
-    ahead: int = -1  # a chunk to prefetch, if all ranks name the same
-    lacks: int = 0  # 1: some rank lacks the weights that are asked for; 2: those of the chunk ahead
+    ahead: int = 0  # things to prefetch, if all ranks name the same
+    replay: int = 0  # a digest of the plan that is offered, or of the state that a replay has read; 1 if replayed
+    wants: int = 0  # which of those ahead some rank has room for
+    needs: int = 0  # the service's own flags, for work that must be done if any rank needs it
     differs: int = 0
+    notes: int = 0
     bits: int = 0  # the union over the ranks that send this key
 
     @property
-    def key(self) -> tuple[int, ...]:
+    def key(self) -> tuple[int, int, int, int, int]:
         return self[:5]
 
     @property
@@ -64,10 +76,12 @@ class Request(NamedTuple):
     def merge(self, other: Request) -> Request:
         """The earlier of two requests. Order and repetition do not matter, so they may travel along any paths."""
         differs = self.differs | other.differs
+        notes = self.notes | other.notes | Note.REPLAY_DIFFERS * (self.replay != other.replay)
         if self.key != other.key:
-            return min(self, other)._replace(differs=differs | Differs.KEY)
+            return min(self, other)._replace(differs=differs | Differs.KEY, notes=notes)
         differs |= Differs.STATE * (self.state != other.state) | Differs.AHEAD * (self.ahead != other.ahead)
-        return self._replace(differs=differs, lacks=self.lacks | other.lacks, bits=self.bits | other.bits)
+        wants, needs, bits = self.wants | other.wants, self.needs | other.needs, self.bits | other.bits
+        return self._replace(wants=wants, needs=needs, differs=differs, notes=notes, bits=bits)
 
 
 def digest(*values: object) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -27,12 +28,14 @@ class Job(NamedTuple):
     label: str
     tag: int  # tells one transfer from another, should ranks break the promise of lockstep
     scratch: Callable[[int], Scratch]
+    aside: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # enters a side stream
 
 
 class Transport(abc.ABC):
     """Moves flat tensors that are cut into equal shards, one for each of ``ranks``."""
 
     overlaps = True  # whether a transfer goes on while this rank computes
+    narrows = False  # whether it sends a contribution in its ``narrow`` dtype
 
     def __init__(self, group: RankGroup, ranks: list[int]) -> None:
         self.group, self.ranks = group, ranks
@@ -67,22 +70,41 @@ class Collectives(Transport):
     def __init__(self, group: RankGroup, ranks: list[int], communicator: Communicator) -> None:
         super().__init__(group, ranks)
         self._communicator = communicator
+        self.narrows = communicator.one_host  # between hosts, an all-to-all sends more than a ring does in fp32
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         lease = None
         if full is None:
             lease = job.scratch(self.size * shard.nbytes)
             full = lease.view(shard.dtype, self.size * len(shard))
-        return self._holding(lease, self._communicator.all_gather(full, shard, self.group, job.label))
+        transfer = self._communicator.all_gather(full, shard, self.group, job.label)
+        return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
-        lease = job.scratch(self.size * out.nbytes)
-        full = lease.view(out.dtype, self.size * len(out))
-        mine.write(full, 0)
-        return self._holding(lease, self._communicator.reduce_scatter(out, full, self.group, job.label))
+        """A reduce-scatter sums in the dtype that it sends. So 16-bit values go by an all-to-all, to be summed here."""
+        dtype, numel, weight, leases = mine.narrow or out.dtype, self.size * len(out), mine.weight, []
 
-    def _holding(self, lease: Scratch | None, transfer: Transfer) -> Transfer:
-        return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
+        def scratch() -> Tensor:
+            leases.append(job.scratch(numel * dtype.itemsize))
+            return leases[-1].view(dtype, numel)
+
+        if (sent := mine.view_of(range(numel), dtype)) is None:
+            mine.write(sent := scratch(), 0, weighted=False)
+        received = scratch() if mine.narrow else None
+        if received is None:
+            transfer = self._communicator.reduce_scatter(out, sent, self.group, job.label)
+        else:
+            transfer = self._communicator.all_to_all(received, sent, self.group, job.label)
+
+        def finish() -> None:
+            transfer.wait()
+            if received is not None:
+                torch.sum(received.view(self.size, -1), 0, dtype=out.dtype, out=out)
+            if weight != 1:
+                out.mul_(weight)
+            leases.clear()
+
+        return Transfer(finish)
 
 
 class Replicated(Transport):
@@ -90,14 +112,15 @@ class Replicated(Transport):
 
     def __init__(self, within: Transport, across: Transport) -> None:
         super().__init__(within.group, within.ranks)
-        self._within, self._across, self.overlaps = within, across, within.overlaps
+        self._within, self._across, self.overlaps, self.narrows = within, across, within.overlaps, within.narrows
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         return self._within.gather(shard, full, job)
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         # Every leg is launched here. Left to a later wait, ranks might launch them in different orders.
-        self._within.reduce(mine, out, job).wait()
-        own = out.view(self._across.size, -1)[self._across.index]
-        self._across.reduce(Contribution.of(out), own, job).wait()
-        return self._across.gather(own, out, job)
+        within, own = self._within.reduce(mine, out, job), out.view(self._across.size, -1)[self._across.index]
+        with job.aside():
+            within.wait()
+            self._across.reduce(Contribution.of(out), own, job).wait()
+            return self._across.gather(own, out, job)

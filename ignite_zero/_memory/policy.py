@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
-import torch
-
-from ignite_zero._memory.tiers import memory_runtime
-
 _LONGEST_TRACE = 100_000
-_MARGIN = 0.1  # of the device, for fragmentation and for spikes between two moments
+_FURTHEST_LOOK = 256  # moments
 
 
 class Evictable(Protocol):
@@ -51,6 +46,10 @@ class Trace:
         self._last_seen: dict[int, int] = {}
         self._clock = 0
 
+    @property
+    def visits(self) -> int:
+        return len(self._seen)
+
     def visit(self, chunk: int, backward: bool) -> None:
         self._clock += 1
         self._last_seen[chunk] = self._clock
@@ -64,8 +63,17 @@ class Trace:
                 self.cursor = position + 1
                 return
 
-    def upcoming(self, count: int) -> list[int]:
-        return [chunk for chunk, _ in self._expected[self.cursor : self.cursor + count]]
+    def upcoming(self, count: int, other_than: int) -> dict[int, int]:
+        """The next ``count`` chunks, each with its distance. A forward after a backward is not looked into."""
+        found: dict[int, int] = {}
+        in_backward = self.cursor > 0 and self._expected[self.cursor - 1][1]
+        for distance, (chunk, backward) in enumerate(self._expected[self.cursor : self.cursor + _FURTHEST_LOOK]):
+            if len(found) == count or (in_backward and not backward):
+                break
+            in_backward = backward
+            if chunk != other_than:
+                found.setdefault(chunk, distance)
+        return found
 
     def until_end(self) -> float:
         return len(self._expected) - self.cursor + 0.5
@@ -84,43 +92,3 @@ class Trace:
             for position, (chunk, _) in enumerate(self._expected):
                 self._positions.setdefault(chunk, []).append(position)
         self._seen, self.cursor, self.known = [], 0, True
-
-
-class Headroom:
-    """How much of the device is left to the library at each moment, once activations and the rest have their share."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._runtime = device, memory_runtime(device)
-        self._capacity = math.inf
-        self._profile: dict[int, int] = {}  # the most that others have held around each moment
-        self._growth = 1.0  # how much larger this step's activations are turning out
-        self._peak = self._runtime.max_memory_allocated(device) if self._runtime else 0
-        self._ours = 0
-
-    def observe(self, moment: int, ours: int, measured: bool) -> None:
-        if self._runtime is None:
-            return
-        # The peak counter is the user's too, so it is not reset. When it has risen, it tells of a spike.
-        others, peak = (
-            self._runtime.memory_allocated(self._device) - ours,
-            self._runtime.max_memory_allocated(self._device),
-        )
-        spike = peak - max(ours, self._ours) if peak > self._peak else 0
-        self._peak, self._ours = peak, ours
-        expected, base = self._profile.get(moment, 0), min(self._profile.values(), default=0)
-        if measured and others > expected > base:
-            self._growth = max(self._growth, min((others - base) / (expected - base), 4.0))
-        self._profile[moment] = max(expected, others, spike)
-
-    def restart(self) -> None:
-        self._growth = 1.0
-        if self._runtime:
-            free = self._runtime.mem_get_info(self._device)[0]
-            self._capacity = (1 - _MARGIN) * (free + self._runtime.memory_reserved(self._device))
-
-    def at(self, moment: int) -> float:
-        """The room from ``moment`` until the next one."""
-        return self._capacity - self._growth * max(self._profile.get(moment + ahead, 0) for ahead in (0, 1, 2))
-
-    def least(self) -> float:
-        return self._capacity - max(self._profile.values(), default=0)

@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 
 from ignite_zero._comm.host import Neighbours, host_capacity
-from ignite_zero._comm.streams import Copier
+from ignite_zero._comm.streams import Streams
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.disk import Extent, SwapFile
-from ignite_zero._memory.policy import Evictable, Headroom, Trace, choose_victim
-from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation
+from ignite_zero._memory.headroom import Headroom
+from ignite_zero._memory.policy import Evictable, Trace, choose_victim
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation, memory_runtime
 from ignite_zero._sizes import format_bytes
 
 # Budgets are for a whole rank, so they count every pool.
@@ -34,6 +35,9 @@ _HOST_MARGIN = 0.1
 # How many cached buffers of a size may still be in a transfer before a new use waits for one, and in host memory how
 # many bytes in all. On a device that wait would hold up the compute.
 _IN_FLIGHT, _BYTES_IN_FLIGHT = 3, 128 << 20
+# From this size, a buffer on an accelerator goes back to torch's allocator, where activations can use it. It is cached
+# only while a transfer reads it, and only that many are.
+_LARGE_BYTES, _LARGE_IN_FLIGHT = 1 << 20, 4
 
 
 class Moment(NamedTuple):
@@ -60,7 +64,7 @@ class Lease:
     def __del__(self) -> None:
         pool, allocation = self.pool, self.allocation
         pool.count(allocation.tier, self.kind, -allocation.nbytes)
-        if self.cached:
+        if self.cached and (allocation.busy or not pool.is_large(allocation.tier, allocation.nbytes)):
             pool.idle[allocation.tier].append(allocation)
             pool.count(allocation.tier, "buffers", allocation.nbytes)
 
@@ -79,9 +83,13 @@ class MemoryPool:
         self.timeline: MutableSequence[Moment] | None = None
         self.idle: dict[str, list[Allocation]] = {DEVICE: [], HOST: []}
         self.reserve = dict.fromkeys(TIERS, 0)  # what automatic placement leaves free for buffers
-        self.trace, self.copier = Trace(), Copier(device)
-        automatic = "auto" in (config.offload_params, config.offload_optimizer) and not self.in_host_memory
-        self.headroom = Headroom(device) if automatic else None
+        self.trace, self.streams = Trace(), Streams.of(device)
+        keeps = config.max_live_parameters if config.stage == 3 else None
+        runtime = memory_runtime(device) if "auto" in (config.offload_params, config.offload_optimizer, keeps) else None
+        self.headroom = Headroom(device, runtime) if runtime else None
+        # Only what travels is pinned. Masters and optimizer state do so only if the update may run on the device.
+        state, weights = config.offload_optimizer, config.offload_params
+        self._pins_optimizer = state == "auto" or (state is None and weights is not None)
         self.given = {DEVICE: int(config.device_memory or 0), HOST: int(config.host_memory or 0), DISK: 0}
         share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity(neighbours)
         self._bounds = {DEVICE: math.inf, HOST: share, DISK: math.inf}
@@ -92,6 +100,7 @@ class MemoryPool:
         _pools[self._number] = self
 
     def count(self, tier: str, kind: str, nbytes: int) -> None:
+        self._sample(tier, max(nbytes, 0))
         for key in ((tier, kind), (tier, "total")):
             held = self.held[key] = self.held[key] + nbytes
             if held > self.peak[key]:
@@ -109,6 +118,15 @@ class MemoryPool:
         for idle in self.idle.values():
             while idle:
                 self._take(idle[0])
+
+    def is_large(self, tier: str, nbytes: int) -> bool:
+        return nbytes >= _LARGE_BYTES and tier == DEVICE and not self.in_host_memory
+
+    def drop_large(self, keep: int = 0) -> None:
+        """Free the large buffers that transfers still read, but for the newest. The compute stream waits for those."""
+        large = [each for each in self.idle[DEVICE] if self.is_large(DEVICE, each.nbytes)]
+        while len(large) > keep:
+            self._take(large.pop(0))
 
     # Budgets
 
@@ -176,8 +194,10 @@ class MemoryPool:
     def try_lease(self, tier: str, kind: str, nbytes: int, horizon: float = -1, lasting: bool = False) -> Lease | None:
         """The same, or ``None``. Nothing is evicted that is needed within ``horizon`` moments."""
         nbytes = max(nbytes, 1)
+        if large := self.is_large(tier, nbytes):
+            self.drop_large(keep=_LARGE_IN_FLIGHT)
         while True:
-            allocation = None if lasting else self._reuse(tier, nbytes)
+            allocation = None if lasting or large else self._reuse(tier, nbytes)
             if allocation is not None:
                 return Lease(self, allocation, kind, cached=True)
             short = [each for each in self._bounded_by(tier) if self.used(each) + nbytes > self._target(each)]
@@ -187,8 +207,9 @@ class MemoryPool:
         if short and (horizon >= 0 or any(self.used(each) + nbytes > self.limit(each) for each in short)):
             return None
         while True:
+            self._sample(tier, 0)
             try:
-                allocation = Allocation(tier, nbytes, self.device)
+                allocation = Allocation(tier, nbytes, self.device, pin=kind != "optimizer" or self._pins_optimizer)
             except torch.OutOfMemoryError:
                 if self._make_room(tier, horizon):
                     continue
@@ -262,11 +283,11 @@ class MemoryPool:
         finally:
             self.wait_seconds = before + time.perf_counter() - start
 
-    def moment(self, label: str, advance: bool = False) -> None:
+    def moment(self, label: str) -> None:
         """Called at each use of a chunk, each reduce and each update."""
         if self.headroom is not None:
-            self._moment = self.trace.cursor if self.trace.known else self._moment + advance
-            self.headroom.observe(self._moment, self.used(DEVICE), self.trace.known)
+            self._moment = self.trace.cursor if self.trace.known else self.trace.visits
+            self.headroom.observe(self._moment, self.used(DEVICE))
             while self.used(DEVICE) > self._target(DEVICE) and self.trace.known and self._make_room(DEVICE, 0):
                 pass
         if self.timeline is not None:
@@ -274,8 +295,14 @@ class MemoryPool:
             held = {key: nbytes for key, nbytes in self.held.items() if key[1] != "total"}
             self.timeline.append(Moment(label, held, int(limit) if limit < math.inf else None))
 
+    def _sample(self, tier: str, uncounted: int) -> None:
+        """Called around each change of what the library holds, so that a spike is known to be somebody else's."""
+        if self.headroom and self.headroom.measuring and tier == DEVICE:
+            self.headroom.sample(self.used(DEVICE) + uncounted)
+
     def end_step(self) -> None:
         self.trace.restart()
+        self.streams.end_step()
         self._moment = 0
         if self.headroom is not None:
             self.headroom.restart()

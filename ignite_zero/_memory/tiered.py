@@ -59,12 +59,27 @@ class TieredBuffer:
 
     def open(self, tier: str, read: bool = True, write: bool = False) -> Tensor:
         """The tensor in ``tier``, where it stays until ``close``."""
-        tier = self.near(tier)
+        self.hold(tier, read)
+        return self.held(tier, write)
+
+    def hold(self, tier: str, read: bool) -> None:
+        """The first half of ``open``, which allocates and starts a copy, and does not wait."""
         with self._pinned():
-            self._load(tier, read)
+            self._load(self.near(tier), read)
         self._pins += 1
+
+    def held(self, tier: str, write: bool) -> Tensor:
+        """The second half, which makes the current stream wait."""
+        tier = self.near(tier)
         self.leases[tier].wait(write)
         return self._view(tier)
+
+    def written_by(self, writer: Transfer) -> None:
+        """Note that a side stream changes it on the device, where it is held, and start the copy towards home."""
+        self._valid = {DEVICE}
+        self.leases[DEVICE].allocation.writers.append(writer)
+        if self.home != DEVICE:
+            self.prefetch(HOST)
 
     def close(self, tier: str, wrote: bool = False, reader: Transfer | None = None) -> None:
         """End a use, and start to write any change back home. A ``reader`` may still be using the tensor."""
@@ -258,7 +273,7 @@ class TieredBuffer:
             start, end = self.leases[source].allocation, self.leases[tier].allocation
             with self.pool.waiting():
                 after = (*start.writers, *end.writers, *end.readers)
-                transfer = self.pool.copier.copy(self._view(tier), self._view(source), after)
+                transfer = self.pool.streams.copy(self._view(tier), self._view(source), after)
             end.writers, end.readers = [], []  # whoever waits for this copy has waited for those
         if source != DISK:
             self.leases[source].allocation.add_reader(transfer)

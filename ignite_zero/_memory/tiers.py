@@ -24,11 +24,11 @@ _MOST_READERS = 8
 _MADV_PAGEOUT = 21
 
 
-def host_tensor(numel: int, dtype: torch.dtype) -> Tensor:
+def host_tensor(numel: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     """Flat host memory that is quick to fill and goes back to the system when dropped, which the heap's does not."""
     if numel * dtype.itemsize < _MAPPED_BYTES or sys.platform != "linux":
         return torch.empty(numel, dtype=dtype, device="cpu")
-    return _map(numel * dtype.itemsize, dtype)
+    return _map(numel * dtype.itemsize, dtype, inherited)
 
 
 def _map(nbytes: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
@@ -83,7 +83,9 @@ class Allocation:
 
     _registered_on: int | None = None  # the index of a GPU
 
-    def __init__(self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None) -> None:
+    def __init__(
+        self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None, pin: bool = True
+    ) -> None:
         self.tier, self.nbytes = tier, nbytes
         self.writers: list[Transfer] = []
         self.readers: list[Transfer] = []
@@ -93,8 +95,10 @@ class Allocation:
             self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
         elif device.type == "cpu":
             self.raw = host_tensor(nbytes, torch.uint8)
-        else:
+        elif pin:
             self.raw = self._pinned(device)
+        else:  # a forked DataLoader worker must not share the pages, or each would be copied at its next write
+            self.raw = host_tensor(nbytes, torch.uint8, inherited=False)
         self._users = _torch.storage_users(self.raw)
 
     def _pinned(self, device: torch.device) -> Tensor:
@@ -140,5 +144,5 @@ class Allocation:
 def memory_runtime(device: torch.device) -> ModuleType | None:
     """The device's runtime, if it can tell how much memory is in use."""
     runtime = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
-    needed = ("mem_get_info", "memory_allocated", "max_memory_allocated", "memory_reserved")
+    needed = ("mem_get_info", "memory_allocated", "max_memory_allocated", "memory_reserved", "reset_peak_memory_stats")
     return runtime if all(hasattr(runtime, name) for name in needed) else None

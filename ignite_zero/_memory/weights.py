@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.transport import Job, Transport
-from ignite_zero._memory.pool import Lease
+from ignite_zero._memory.pool import Lease, MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
 
@@ -25,3 +26,23 @@ class WeightShard(TieredBuffer):
         transfer = transport.gather(self.open(DEVICE), full, job)
         self.close(DEVICE, reader=transfer)
         return transfer
+
+
+class RoundedShard(WeightShard):
+    """A master on the device that serves as the weights too. A gather rounds it into its place in the full buffer."""
+
+    def __init__(self, pool: MemoryPool, numel: int, dtype: torch.dtype, rounded: torch.dtype) -> None:
+        super().__init__(pool, "optimizer", numel, dtype, None)
+        self._rounded = rounded
+
+    def gather(
+        self, transport: Transport, target: Lease | None, full: Tensor | None, job: Job, in_call: bool
+    ) -> Transfer:
+        numel, scratch = transport.size * self.numel, None
+        if full is None:
+            scratch = job.scratch(numel * self._rounded.itemsize)
+            full = scratch.view(self._rounded, numel)
+        with self.opened(DEVICE) as master:
+            own = full.narrow(0, transport.index * self.numel, self.numel).copy_(master)
+        transfer = transport.gather(own, full, job)
+        return Transfer(lambda scratch=scratch: transfer.wait())  # type: ignore[misc]

@@ -68,7 +68,7 @@ class _Offloaded:
         self._back = [order.index(dim) for dim in range(len(order))]
         self._buffer = pool.lease(HOST, "activations", dense.nbytes)
         self._coming: tuple[Tensor, Transfer] | None = None
-        self.download = pool.copier.copy(self._on_host(), dense)
+        self.download = pool.streams.copy(self._on_host(), dense)
         self._buffer.allocation.writers.append(self.download)
         pool.moved["device_to_host"] += dense.nbytes
 
@@ -82,7 +82,7 @@ class _Offloaded:
         if self._coming is None:
             self.download.wait()  # the upload starts after the compute stream, and so after this
             target = torch.empty(self._shape, dtype=self._dtype, device=self._pool.device)
-            self._coming = target, self._pool.copier.copy(target, self._on_host())
+            self._coming = target, self._pool.streams.copy(target, self._on_host())
             self._buffer.allocation.add_reader(self._coming[1])
             self._pool.moved["host_to_device"] += target.nbytes
         return self._coming

@@ -107,10 +107,10 @@ class _Call:
         self.modules: list[nn.Module] = []
         self.covered: list[dict[str, object]] = []
 
-    def open(self, with_aliases: bool) -> None:
+    def open(self, inputs: object, with_aliases: bool) -> None:
         if len(_calls.stack) == 1 and (first := next(filter(None, map(handle_of, self.module.parameters())), None)):
             self.outermost = sharded = first.sharded
-            sharded.schedule.before_forward()
+            sharded.schedule.before_forward(lambda: sum(tensor.numel() for tensor in _tensors_in(inputs)))
             sharded.check_snapshots()
             if sharded.config.offload_activations and not sharded.pool.in_host_memory:
                 self.offload = ActivationOffload(sharded.pool)
@@ -202,12 +202,12 @@ _calls = _OpenCalls()
 
 
 @torch.compiler.disable
-def _open(module: nn.Module, with_aliases: bool) -> None:
+def _open(module: nn.Module, inputs: object, with_aliases: bool) -> None:
     call = _Call(module)
     _calls.stack.append(call)
     this_thread.open_calls += 1
     vars(module)[OPEN_CALLS] += 1
-    call.open(with_aliases)  # if this fails, the closing hook runs all the same
+    call.open(inputs, with_aliases)  # if this fails, the closing hook runs all the same
 
 
 @torch.compiler.disable
@@ -239,15 +239,15 @@ def unwind(module: nn.Module | None = None, output: object = None) -> _Call | No
 # break the graph.
 
 
-def enter_block(module: nn.Module, args: object) -> None:
+def enter_block(module: nn.Module, *inputs: object) -> None:
     # Under a checkpoint's hooks even a covered module opens a call, as it will when it is recomputed on its own.
     covered = getattr(module, COVERED) and not getattr(module, OPEN_CALLS)
     if not (covered and (torch.compiler.is_compiling() or SavedTensorHooks.is_active())):
-        _open(module, with_aliases=True)
+        _open(module, inputs, with_aliases=True)
 
 
-def enter_parent(module: nn.Module, args: object) -> None:
-    _open(module, with_aliases=False)
+def enter_parent(module: nn.Module, *inputs: object) -> None:
+    _open(module, inputs, with_aliases=False)
 
 
 def leave(module: nn.Module, args: object, output: object) -> None:

@@ -85,13 +85,14 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if not is_callable(module):
             continue
         # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
-        if precision and (module is model or any(handle.chunk.has_master for handle in own)):
+        if precision and (module is model or any(handle.chunk.lowered for handle in own)):
             cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
             if not keeps_fp32(module):
                 module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
         if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
             vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
-            _torch.surround_call(module, calls.enter_block if module in block_set else calls.enter_parent, calls.leave)
+            enter = calls.enter_block if module in block_set else calls.enter_parent
+            _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
     vars(model)[_NO_DDP] = _RefuseDDP()
 
 

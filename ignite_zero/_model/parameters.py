@@ -123,7 +123,7 @@ class WholeParameter(ManagedParameter):
         chunk, member = self._zero.chunk, self._zero.member
         source = other.whole() if isinstance(other, FileTensor) else other
         super().copy_(source, non_blocking)
-        if chunk.resident and not chunk.pins and chunk.has_master and isinstance(source, Tensor):
+        if chunk.resident and not chunk.pins and chunk.lowered and isinstance(source, Tensor):
             with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
                 piece.copy_(member.piece_of(source))
             member.edits.edited(self)

@@ -26,7 +26,7 @@ _shards: contextvars.ContextVar[dict[ParamHandle, LocalShard] | None] = contextv
 def needs_collecting(parameter: Tensor) -> bool:
     """Otherwise this rank has the whole master, and it is the parameter itself."""
     handle = handle_of(parameter)
-    return handle is not None and not (isinstance(parameter, WholeParameter) and not handle.chunk.has_master)
+    return handle is not None and not (isinstance(parameter, WholeParameter) and not handle.chunk.lowered)
 
 
 def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neighbours | None = None) -> None:

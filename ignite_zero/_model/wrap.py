@@ -74,6 +74,12 @@ def _differences(sharded: ShardedModel, config: ZeroConfig, device: torch.device
     return found + ["device"] * (sharded.device != device) + ["process_group"] * bool(sharded.group.connection.failure)
 
 
+def _frozen_otherwise(sharded: ShardedModel) -> bool:
+    """Whether weights that could do without a master have been frozen or thawed since the layout, as adapters do."""
+    members = ((chunk, member.parameter()) for chunk in sharded.chunks.values() for member in chunk.members)
+    return any(chunk.lowered and each is not None and each.requires_grad == chunk.frozen for chunk, each in members)
+
+
 def apply_sharding(
     model: nn.Module,
     config: ZeroConfig,
@@ -114,6 +120,7 @@ def apply_sharding(
     fitting = [
         sharded for sharded in sharded_models_of(parameters.values()) if not _differences(sharded, config, device)
     ]
+    fitting = [sharded for sharded in fitting if sharded.optimizers or not _frozen_otherwise(sharded)]
     # Parts that were sharded one by one become one model, under one cap.
     fitting = [sharded for sharded in fitting if sharded.optimizers] or fitting[:1]
     fresh = {
@@ -123,7 +130,7 @@ def apply_sharding(
     }
     if not fitting:
         fitting = [ShardedModel(config, group, device, connect(group, device, config))]
-    with _torch.internal_ops():
+    with fitting[0].context, _torch.internal_ops():
         _lay_out(fitting[0], model, fresh, trained, states)
     return group
 
@@ -143,34 +150,39 @@ def _check_other_optimizers(parameters: Collection[Tensor], config: ZeroConfig, 
 def _lay_out(
     sharded: ShardedModel, model: nn.Module, fresh: dict[str, Tensor], trained: Sequence[Tensor], states: float
 ) -> None:
-    config, group, transport = sharded.config, sharded.group, sharded.context.transport
-    if not sharded.chunk_size:  # budgets may differ by rank, and the layout must not
-        size = choose_chunk_size(config, sum(each.numel() for each in model.parameters()), sharded.device)
-        sharded.chunk_size = min(group.gather(_SET_UP, size))
+    config, group, context, transport = sharded.config, sharded.group, sharded.context, sharded.context.transport
+    if not context.chunk_size:  # budgets may differ by rank, and the layout must not
+        context.chunk_size = min(group.gather(_SET_UP, choose_chunk_size(config, model, sharded.device)))
     earlier = [(chunk.length, chunk.dtype.itemsize) for chunk in sharded.chunks.values()]
     persistent = sum(chunk.numel for chunk in sharded.chunks.values() if chunk.resident)
-    plans = plan(model, fresh, config, sharded.chunk_size, persistent)
+    plans = plan(model, fresh, config, context.chunk_size, persistent)
     holders: dict[int, Chunk | ChunkPlan] = {
         id(each): handle.chunk for each in (*model.parameters(), *trained) if (handle := handle_of(each))
     }
     holders |= {id(parameter): each for each in plans for parameter in each.parameters.values()}
-    blocks, at_once = _choose_blocks(sharded, model, {key: each for key, each in holders.items() if not each.resident})
+    where = {key: each for key, each in holders.items() if not each.kind.resident}
+    blocks, at_once = _choose_blocks(sharded, model, where)
 
-    sizes = [(each.shard_length(transport.size, group.size // transport.size), each.dtype.itemsize) for each in plans]
+    replicas = group.size // transport.size
+    sizes = [(each.shard_length(transport.size, replicas), each.kind.dtype.itemsize) for each in plans]
     length, itemsize = map(max, zip((0, 0), *earlier, *sizes))
-    gradient = sum(each.numel() * holders[id(each)].master_dtype.itemsize for each in trained if each.requires_grad)
+    gradient = sum(
+        each.numel() * holders[id(each)].kind.master_dtype.itemsize for each in trained if each.requires_grad
+    )
     training = bool(gradient or sharded.optimizers)
     work = Workload(plans, (length, itemsize), at_once, gradient, states, training, transport.overlaps)
     leaving = {each._zero.pool for each in fresh.values() if isinstance(each, ManagedParameter)}
     group.run_local(_SET_UP, lambda: check_budgets(sharded.context, work, leaving))
     leaving.clear()
     holders.clear()
+    where.clear()
 
     for each in plans:
         _fill(sharded, each)
     if not earlier or fresh:
         move_buffers(model, sharded.device, group)
-    hooks.install(model, blocks, config.precision, config.offload_activations or bool(config.precision))
+    every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
+    hooks.install(model, blocks, config.precision, every_call)
     sharded.pool.drop_cache()
     trim_heap()
 
@@ -179,21 +191,22 @@ def _choose_blocks(
     sharded: ShardedModel, model: nn.Module, where: dict[int, Chunk | ChunkPlan]
 ) -> tuple[list[nn.Module], int]:
     """The modules that get their weights all at once, and the most that one needs. It sets the default cap."""
-    gatherer, blocks = sharded.schedule.gatherer, []
+    gatherer, blocks = sharded.schedule.gatherer, {}
     sizes = {name: where[id(each)].numel for name, each in model.named_parameters() if id(each) in where}
-    largest = at_once = max(sizes.values(), default=0)
-    for name, (module, needed) in find_blocks(model, where, sharded.chunk_size).items():
+    largest = max(sizes.values(), default=0)
+    for name, (module, needed) in find_blocks(model, where, sharded.context.chunk_size).items():
         if not gatherer.strict or needed <= gatherer.cap:
-            blocks.append(module)
-            at_once = max(at_once, needed)
+            blocks[module] = needed
         elif not any(id(each) in where for child in module.children() for each in child.parameters()):
             raise too_small(gatherer.cap, repr(name), needed)  # a parent can leave it to its children; a leaf cannot
     if gatherer.strict and largest > gatherer.cap:
         raise too_small(gatherer.cap, f"the chunk with {max(sizes, key=sizes.__getitem__)!r}", largest)
-    if not gatherer.strict and at_once:
-        ahead = largest if sharded.context.transport.overlaps or sharded.config.offload_params else 0
-        gatherer.cap = max(gatherer.cap, at_once + ahead)
-    return blocks, at_once
+    inner = {each for block in blocks for child in block.children() for each in child.modules()}
+    needs = [needed for block, needed in blocks.items() if block not in inner]
+    if largest:
+        total = sum({id(each): each.numel for each in where.values()}.values())
+        gatherer.set_cap(sharded.context, needs, largest, total)
+    return list(blocks), max([largest, *needs])
 
 
 def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
@@ -207,19 +220,14 @@ def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
         if isinstance(parameter, ManagedParameter):
             members[-1].original_dtype = parameter._zero.member.original_dtype
         offset += round_up(parameter.numel(), ALIGNMENT)
-    kind = layout.dtype, layout.master_dtype, layout.resident
-    chunk = group.run_collective(_SET_UP, lambda: sharded.add_chunk(sharded.next_index, members, *kind))
+    chunk = group.run_collective(_SET_UP, lambda: sharded.add_chunk(sharded.next_index, members, layout.kind))
 
-    tier = chunk.master.work_tier
-    with chunk.master.opened(tier, read=False, write=True) as master:
-        master.zero_()
-        for member, parameter in zip(members, layout.parameters.values()) if not master.is_meta else ():
-            whole, dtype = _on_rank_0(parameter, group)
-            flat = None if whole is None else member.flatten(whole)
-            spans = [member.span_in(each) for each in ranges]
-            master[member.low : member.high].copy_(distribute(group, flat, spans, dtype))
-            del whole, flat
-        chunk.round_weights(master, tier)
+    def piece(member: Member, parameter: Tensor) -> tuple[Member, Tensor]:
+        whole, dtype = _on_rank_0(parameter, group)
+        flat = None if whole is None else member.flatten(whole)
+        return member, distribute(group, flat, [member.span_in(each) for each in ranges], dtype)
+
+    chunk.fill(map(piece, members, layout.parameters.values() if sharded.device.type != "meta" else ()))
     chunk.refresh()
     chunk.wait()
     for index, parameter in enumerate(layout.parameters.values()):

@@ -26,34 +26,56 @@ def total_norm(sharded_models: Sequence[ShardedModel], buckets: Sequence[Bucket]
         return torch.linalg.vector_norm(torch.cat(columns), order)
 
 
+class Factor:
+    """What clipping multiplies the gradients by, on whichever device they are."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._value, self._copies = value, {value.device: value}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = self._value.to(device)
+        return self._copies[device]
+
+    def apply(self, buckets: Sequence[Bucket]) -> None:
+        _edit_pieces(buckets, lambda piece: piece.mul_(self.on(piece.device)))
+
+
+def begin(buckets: Sequence[Bucket], norm: Tensor, max_norm: float) -> Factor | None:
+    """Count a clipping as done, and return the factor that is still to be applied, unless it is known to be 1."""
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    if factor.is_cpu and factor.item() == 1:
+        return None
+    _count_edit(buckets, hash(max_norm))
+    # A pass over the gradients is saved where looking costs no wait of its own, which need not be on all ranks.
+    shards = filter(None, (bucket.chunk.gradients.shard for bucket in buckets))
+    needless = any(shard.home != DEVICE for shard in shards) and not factor.is_meta and factor.item() == 1
+    return None if needless else Factor(factor)
+
+
 def clip(buckets: Sequence[Bucket], norm: Tensor, max_norm: float) -> None:
     with _torch.internal_ops():
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        factors = {factor.device: factor}
-        if factor.is_cpu and factor.item() == 1:
-            return
-        shards = filter(None, (bucket.chunk.gradients.shard for bucket in buckets))
-        # A pass over the gradients is saved where looking costs no wait of its own, which need not be on all ranks.
-        needless = any(shard.home != DEVICE for shard in shards) and not factor.is_meta and factor.item() == 1
-
-        def scale(piece: Tensor) -> None:
-            if piece.device not in factors:
-                factors[piece.device] = factor.to(piece.device)
-            piece.mul_(factors[piece.device])
-
-        edit_gradients(buckets, hash(max_norm), None if needless else scale)
+        if factor := begin(buckets, norm, max_norm):
+            factor.apply(buckets)
 
 
-def edit_gradients(buckets: Sequence[Bucket], edit_digest: int, edit: Callable[[Tensor], object] | None) -> None:
-    """Without ``edit`` it is only counted, so that this rank agrees with those that carry it out."""
+def edit_gradients(buckets: Sequence[Bucket], edit_digest: int, edit: Callable[[Tensor], object]) -> None:
+    _count_edit(buckets, edit_digest)
+    _edit_pieces(buckets, edit)
+
+
+def _count_edit(buckets: Sequence[Bucket], edit_digest: int) -> None:
+    """Have all gradients in the shards, and note that they are about to change."""
     for sharded in dict.fromkeys(bucket.sharded for bucket in buckets):
         sharded.schedule.sync_gradients()
         sharded.schedule.reducer.before_change()
     for bucket in buckets:
-        gradients = bucket.chunk.gradients
-        if edit:
-            with gradients.pieces(bucket.members, write=True) as pieces:
-                for piece in pieces.values():
-                    edit(piece)
-        if gradients.reduced & bucket.members:
-            gradients.note_edit(-1, edit_digest)
+        if bucket.chunk.gradients.reduced & bucket.members:
+            bucket.chunk.gradients.note_edit(-1, edit_digest)
+
+
+def _edit_pieces(buckets: Sequence[Bucket], edit: Callable[[Tensor], object]) -> None:
+    for bucket in buckets:
+        with bucket.chunk.gradients.pieces(bucket.members, write=True) as pieces:
+            for piece in pieces.values():
+                edit(piece)

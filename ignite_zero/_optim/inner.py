@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -134,8 +135,16 @@ def switches(optimizer: optim.Optimizer) -> list[list[bool]]:
     return [[bool(value) for value in group.values() if isinstance(value, int | float)] for group in groups]
 
 
-def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], states: dict[Tensor, State]) -> None:
-    """One step on ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated."""
+def run(
+    optimizer: optim.Optimizer,
+    tensors: Mapping[int, Sequence[Tensor]],
+    states: dict[Tensor, State],
+    factor: Tensor | None = None,
+) -> None:
+    """One step on ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated.
+
+    Their gradients are first multiplied by ``factor``, in place.
+    """
     groups, real_state = optimizer.param_groups, optimizer.state
     originals = []
     try:
@@ -150,12 +159,35 @@ def run(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]], sta
             group.update(changes)
             for tensor in mine if _has_accelerator() else ():
                 _move_scalars(optimizer.state.get(tensor, {}), tensor, group)
-        _torch.bare_step(optimizer)(optimizer)
+        with _scaled(optimizer, factor) if factor is not None else contextlib.nullcontext():
+            _torch.bare_step(optimizer)(optimizer)
         states.update(optimizer.state)
     finally:
         optimizer.state = real_state
         for group, original in originals:
             group.update(original)
+
+
+@contextlib.contextmanager
+def _scaled(optimizer: optim.Optimizer, factor: Tensor) -> Iterator[None]:
+    """Fused Adam divides the gradients by its ``grad_scale`` as it reads them, which saves a pass over them."""
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    gradients = [tensor.grad for group in groups for tensor in group["params"]]
+    fused = _is_adam(optimizer) and all(group.get("fused") for group in groups)
+    if not (fused and all(each.dtype == torch.float32 for each in (factor, *gradients))):
+        for gradient in gradients:
+            gradient.mul_(factor)
+        yield
+        return
+    vars(optimizer)["grad_scale"] = factor.reciprocal()
+    try:
+        yield
+    finally:
+        del vars(optimizer)["grad_scale"]
+
+
+def _is_adam(optimizer: optim.Optimizer) -> bool:
+    return _step_of(type(optimizer)) is _step_of(optim.Adam)
 
 
 @functools.cache
@@ -175,8 +207,8 @@ def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Ten
         wrong = device == "cpu" and isinstance(optimizer, optim.SGD) and dtype.itemsize == 2  # it skips elements
         return changes | {"fused": not (wrong or device == "meta")}
     undecided = group["fused"] is None and group.get("foreach") is None and not group.get("capturable")
-    adam = _step_of(type(optimizer)) is _step_of(optim.Adam)
-    if adam and undecided and device in ("cpu", "cuda") and all(each.dtype == torch.float32 for each in tensors):
+    adam = undecided and _is_adam(optimizer)
+    if adam and device in ("cpu", "cuda") and all(each.dtype == torch.float32 for each in tensors):
         changes["fused"] = not any(isinstance(beta, Tensor) for beta in group["betas"])
     return changes
 

@@ -116,7 +116,7 @@ class ShardedState:
         spans: dict[Entry, dict[str, Span]] = {}
         for number, state in states.items():
             bucket, entry = self.entries[number]
-            member, dtype = bucket.chunk.members[entry.index], bucket.chunk.master.dtype
+            member, dtype = bucket.chunk.members[entry.index], bucket.chunk.master_dtype
             values[entry], spans[entry] = {}, {}
             for key, value in state.items():
                 values[entry][key], shape = self._share(member, key, value, dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._optim import inner
 from ignite_zero._optim.bucket import Bucket, Entry
+from ignite_zero._optim.clipping import Factor
 from ignite_zero._optim.inner import Kind
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.model import ShardedModel
@@ -22,12 +23,15 @@ from ignite_zero._sharding.model import ShardedModel
 _Arguments = tuple[dict[int, list[Tensor]], dict[Tensor, inner.State]]  # of ``inner.run``
 
 
-def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucket]) -> None:
-    """Called on all ranks at once, after the last reduce has finished."""
+def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucket], factor: Factor | None) -> None:
+    """Called on all ranks at once, after the last reduce has finished. ``factor`` clips the gradients on the way."""
     due = [bucket for bucket in buckets if bucket.chunk.gradients.reduced & bucket.members]
     for bucket in due:
         if not bucket.chunk.pins:
             bucket.chunk.release()
+        bucket.chunk.thaw()
+    if factor and kind is not Kind.ELEMENTWISE:
+        factor.apply(due)
     if kind is Kind.COUPLED and due:
         _update_whole(optimizer, due)
     # As the gradients arrive, so that the host updates offloaded chunks while the device is still in backward.
@@ -38,7 +42,7 @@ def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucke
             for buffer in filter(None, (coming.chunk.master, coming.chunk.gradients.shard, coming.buffer)):
                 buffer.prefetch(coming.tier)
         if kind is Kind.ELEMENTWISE:
-            _update_pieces(optimizer, bucket)
+            _update_pieces(optimizer, bucket, factor)
         elif kind is Kind.PER_TENSOR:
             _update_whole(optimizer, [bucket])
         bucket.chunk.refresh()
@@ -62,13 +66,15 @@ def _count_change(bucket: Bucket) -> None:
         member.edits.seen += 1  # it is no edit of the user's
 
 
-def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]]) -> _Arguments:
+def _run(
+    optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, inner.State]], factor: Tensor | None = None
+) -> _Arguments:
     groups: dict[int, list[Tensor]] = {}
     for entry, tensor, _ in work:
         groups.setdefault(entry.param_group, []).append(tensor)
     states = {tensor: state for _, tensor, state in work}
     if work:
-        inner.run(optimizer, groups, states)
+        inner.run(optimizer, groups, states, factor)
     for _, tensor, state in work:
         if states[tensor] is not state:  # the optimizer has put a dict of its own in place of the empty one
             state.clear()
@@ -76,28 +82,38 @@ def _run(optimizer: torch.optim.Optimizer, work: Sequence[tuple[Entry, Tensor, i
     return groups, states
 
 
-def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket) -> None:
-    chunk, tier, gradients = bucket.chunk, bucket.tier, bucket.chunk.gradients
-    assert gradients.shard is not None
-    with chunk.master.opened(tier, write=True) as master, gradients.shard.opened(tier) as gradient:
-        key = (gradients.reduced, gradients.shard, bucket.buffer, inner.switches(optimizer))
-        prepared = chunk.master.derived.pop(bucket, None)  # the last update's arguments, which may serve this one
+def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket, clipping: Factor | None) -> None:
+    chunk, tier, shard = bucket.chunk, bucket.tier, bucket.chunk.gradients.shard
+    assert shard is not None
+    with chunk.master.opened(tier, write=True) as master, shard.opened(tier, write=bool(clipping)) as gradient:
+        factor = clipping.on(gradient.device) if clipping else None
+        key = (chunk.gradients.reduced, bucket.buffer, inner.switches(optimizer))
+        prepared = chunk.master.derived.pop(bucket, None)  # the last update's tensors, which may serve this one
         if prepared and prepared[0] == key:
-            inner.run(optimizer, *prepared[1:])
+            with _with_gradients(prepared[1], gradient):
+                inner.run(optimizer, prepared[2], prepared[3], factor)
         else:
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
-            with bucket.states(entries, tier) as states:
-                work = []
-                for entry, state in zip(entries, states):
-                    member = chunk.members[entry.index]
-                    piece = master[member.low : member.high]
-                    piece.grad = gradient[member.low : member.high]
-                    work.append((entry, piece, state))
-                arguments = _run(optimizer, work)
-            prepared = (key, *arguments) if work and bucket.buffer is key[2] and _never_moves(chunk) else None
+            members = (chunk.members[entry.index] for entry in entries)
+            pieces = {master[member.low : member.high]: slice(member.low, member.high) for member in members}
+            with bucket.states(entries, tier) as states, _with_gradients(pieces, gradient):
+                arguments = _run(optimizer, list(zip(entries, pieces, states)), factor)
+            prepared = (key, pieces, *arguments) if pieces and bucket.buffer is key[1] and _never_moves(chunk) else None
         if prepared:
             chunk.master.derived[bucket] = prepared
         chunk.round_weights(master, tier)
+
+
+@contextlib.contextmanager
+def _with_gradients(pieces: Mapping[Tensor, slice], gradient: Tensor) -> Iterator[None]:
+    """Only for the length of an update, because the gradient's memory may be freed after it."""
+    for piece, place in pieces.items():
+        piece.grad = gradient[place]
+    try:
+        yield
+    finally:
+        for piece in pieces:
+            piece.grad = None
 
 
 def _never_moves(chunk: Chunk) -> bool:

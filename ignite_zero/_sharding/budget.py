@@ -23,7 +23,7 @@ def check_budgets(context: ChunkContext, work: Workload, leaving: Collection[Mem
         leaving: pools whose memory is given up as the new chunks are filled.
     """
     pool, folder = context.pool, context.config.offload_dir
-    state, buffers, _ = footprint(context.config, context.group.size, work)
+    state, buffers, _ = footprint(context.config, context.device, context.group.size, work)
     pool.reserve = {DEVICE: buffers[DEVICE] + 2 * work.largest[0] * work.largest[1], HOST: buffers[HOST], DISK: 0}
 
     def free(tier: str) -> float:

@@ -3,6 +3,10 @@
 Note [A stage is a policy]: a *resident* chunk keeps its full buffer for life, with the shard as a slice of it. Those of
 stages 1 and 2 are resident, and so are stage 3's persistent parameters. A *sharded* chunk has a full buffer only while
 it is in use or cached.
+
+Note [Masters]: a *lowered* chunk computes in 16 bits and has true values in fp32. Usually it keeps a shard in each. It
+keeps only the master where a gather can round that as cheaply as copy it, and only the 16-bit shard while it is frozen
+and that holds its values exactly.
 """
 
 from __future__ import annotations
@@ -10,6 +14,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -21,11 +26,11 @@ from ignite_zero._comm.request import digest
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._memory.weights import WeightShard
+from ignite_zero._memory.weights import RoundedShard, WeightShard
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.gradients import Gradients
-from ignite_zero._sharding.layout import master_placement
+from ignite_zero._sharding.layout import ChunkKind, master_placement, rounds_on_gather
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import LocalShard
 
@@ -38,8 +43,10 @@ class Chunk(abc.ABC):
 
     Attributes:
         length: the elements in a rank's shard.
-        weights: the shard, in the dtype for compute.
-        master: the shard in full precision. Without ``has_master`` it is ``weights`` itself.
+        lowered: whether ``dtype``, for compute, is narrower than ``master_dtype``. See Note [Masters].
+        frozen: whether it was laid out with no trainable parameter, and has had no update since.
+        weights: the shard that a gather reads.
+        master: the shard with the true values. It may be ``weights`` itself.
         has_whole_masters: whether the parameters themselves are whole and in full precision.
         lease: the memory of the full buffer, and ``flat`` the same as a tensor.
         present: whether the full buffer holds the weights, or will once the gather in flight is done.
@@ -52,16 +59,14 @@ class Chunk(abc.ABC):
 
     resident: bool
 
-    def __init__(
-        self, context: ChunkContext, index: int, members: list[Member], dtype: torch.dtype, master_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, context: ChunkContext, index: int, members: list[Member], kind: ChunkKind) -> None:
         self.context, self.index, self.members = context, index, members
-        self.dtype, self.master_dtype = dtype, master_dtype
+        self.dtype, self.master_dtype, self.frozen = kind.dtype, kind.master_dtype, not kind.trainable
         self.numel, self.length = sum(member.numel for member in members), members[0].shard_length
         self.full_length = context.transport.size * self.length
         self.name = repr(members[0].name) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
-        self.has_master, self.persistent = master_dtype != dtype, self.resident and context.config.stage == 3
-        self.has_whole_masters = self.resident and not self.has_master
+        self.lowered, self.persistent = kind.lowered, self.resident and context.config.stage == 3
+        self.has_whole_masters = self.resident and not self.lowered
         self.lease: Lease | None = None
         self.flat: Tensor | None = None
         self.present = self.resident
@@ -69,25 +74,36 @@ class Chunk(abc.ABC):
         self._digest: int | None = None
         self.weights = self._allocate_weights()
         self.master: TieredBuffer = self.weights
-        if self.has_master:
-            placement = master_placement(context.config, self.resident)
-            self.master = TieredBuffer(context.pool, "optimizer", self.length, master_dtype, placement)
+        if self.weights.dtype != self.master_dtype and not self.frozen:
+            self.master = self._allocate_master()
         self.job = functools.partial(context.job, index, self.name)
-        self.gradients = Gradients(context, members, master_dtype, self.job("reduce"), self.resident)
+        self.gradients = Gradients(context, members, kind, self.job("reduce"))
+
+    @property
+    def kind(self) -> ChunkKind:
+        return ChunkKind(self.resident, self.dtype, self.master_dtype, not self.frozen)
 
     @abc.abstractmethod
     def _allocate_weights(self) -> WeightShard:
         """This rank's shard of the weights."""
+
+    def _allocate_master(self) -> TieredBuffer:
+        placement = master_placement(self.context.config, self.context.device, self.kind)
+        return TieredBuffer(self.context.pool, "optimizer", self.length, self.master_dtype, placement)
 
     # The full buffer
 
     def gather(self, take: bool, in_call: bool = False) -> None:
         """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
         transport, job = self.context.transport, self.job("gather")
-        with _torch.profiled("ignite_zero::gather"):
-            lease, full = (self.lease, self.flat) if take else (None, None)
-            transfer = self.weights.gather(transport, lease, full, job, in_call)
-        self.context.pool.moved["gathered"] += (transport.size - 1) * self.weights.nbytes
+        self.pins += 1  # or the upload of its shard could evict it
+        try:
+            with _torch.profiled("ignite_zero::gather"):
+                lease, full = (self.lease, self.flat) if take else (None, None)
+                transfer = self.weights.gather(transport, lease, full, job, in_call)
+        finally:
+            self.pins -= 1
+        self.context.pool.moved["gathered"] += (transport.size - 1) * self.length * self.dtype.itemsize
         if take:
             assert self.lease is not None
             self.lease.allocation.writers.append(transfer)
@@ -122,9 +138,44 @@ class Chunk(abc.ABC):
 
     def round_weights(self, master: Tensor, tier: str) -> None:
         """After an update of ``master``, which is open in ``tier``: round it for compute where it is."""
-        if self.has_master:
+        if self.master is not self.weights:
             with self.weights.opened(tier, read=False, write=True) as weights:
                 weights.copy_(master)
+
+    def fill(self, pieces: Iterator[tuple[Member, Tensor]]) -> None:
+        """Give a new chunk its values, from this rank's piece of each member."""
+        tier = self.master.work_tier
+        with self.master.opened(tier, read=False, write=True) as master:
+            master.zero_()
+            inexact = []
+            for member, piece in pieces:
+                master[member.low : member.high].copy_(piece)
+                if master.dtype != self.master_dtype and not _is_exact(piece, self.dtype):
+                    inexact.append((member, piece))
+                    break
+                del piece  # it may be a view of a whole parameter
+            self.round_weights(master, tier)
+        for member, piece in itertools.chain(inexact, pieces):
+            self.widen()
+            with self._edit_master(member, read=False) as target:
+                target.copy_(piece)
+
+    def widen(self) -> None:
+        """Have a master in full precision."""
+        if self.master.dtype != self.master_dtype:
+            self._renew_master()
+
+    def thaw(self) -> None:
+        """Before an update: have the master where a trainable chunk has it."""
+        frozen, self.frozen = self.frozen, False
+        if frozen and self.lowered:
+            self._renew_master()
+
+    def _renew_master(self) -> None:
+        old, new = self.master, self._allocate_master()
+        with old.opened(old.work_tier) as source, new.opened(new.work_tier, read=False, write=True) as target:
+            target.copy_(source)
+        self.master = new
 
     def refresh(self) -> None:
         """After the shard has changed on all ranks: fill the full buffer anew, if there is one."""
@@ -137,18 +188,31 @@ class Chunk(abc.ABC):
     @contextlib.contextmanager
     def edit(self, member: Member, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
         """This rank's piece of the master, to change in place. The full buffer is the caller's concern."""
+        if self.master.dtype == self.master_dtype:
+            with self._edit_master(member, read) as piece:
+                yield piece
+        else:
+            yield (piece := self.master.read(member.low, member.high).to(self.master_dtype))
+            if not _is_exact(piece, self.dtype):
+                self.widen()
+            with self._edit_master(member, read=False) as target:
+                target.copy_(piece)
+        member.edits.digest, member.consolidated, self._digest = edit_digest, None, None
+        self.context.group.coordinator.note_edit()
+
+    @contextlib.contextmanager
+    def _edit_master(self, member: Member, read: bool) -> Iterator[Tensor]:
         with self.master.edit(member.low, member.high, read) as piece:
             yield piece
-            if self.has_master:
+            if self.master is not self.weights:
                 with self.weights.edit(member.low, member.high, read=False) as weights:
                     weights.copy_(piece.to(self.dtype))
-        member.edits.digest, member.consolidated, self._digest = edit_digest, None, None
 
     def keep_edit(self, member: Member, whole: Tensor) -> None:
         """Carry into the master an edit that was made to a whole parameter in the full buffer."""
-        with self.edit(member, checksum(whole), read=self.has_master) as piece:
+        with self.edit(member, checksum(whole), read=self.lowered) as piece:
             values = member.piece_of(whole).to(piece.device)
-            if self.has_master:  # untouched elements keep the master's precision
+            if self.lowered:  # untouched elements keep the master's precision
                 values = torch.where(values == piece.to(self.dtype), piece, values.to(piece.dtype))
             piece.copy_(values)
 
@@ -171,8 +235,17 @@ class Chunk(abc.ABC):
         return self._digest
 
     def local_shard(self, member: Member) -> LocalShard:
-        master = self.master
-        return member.local_shard(master.dtype, lambda: master.read(member.low, member.high), self.context.primary)
+        master, dtype = self.master, self.master_dtype
+
+        def read() -> Tensor:
+            return master.read(member.low, member.high).cpu().to(dtype)
+
+        return member.local_shard(dtype, read, self.context.primary)
+
+
+def _is_exact(values: Tensor, dtype: torch.dtype) -> bool:
+    """Whether ``dtype`` holds them without rounding."""
+    return values.dtype == dtype or values.is_meta or not (values.to(dtype) != values).any().item()
 
 
 class ResidentChunk(Chunk):
@@ -219,6 +292,8 @@ class ShardedChunk(Chunk):
 
     def _allocate_weights(self) -> WeightShard:
         pool, placement = self.context.pool, self.context.config.offload_params
+        if rounds_on_gather(self.context.config, self.context.device, self.context.transport.size, self.kind):
+            return RoundedShard(pool, self.length, self.master_dtype, self.dtype)
         mapped = self.context.backend.mapped_shard(pool, self.length, self.dtype)
         return mapped or WeightShard(pool, "weights", self.length, self.dtype, placement, chunk=self.index)
 

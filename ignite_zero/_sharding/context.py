@@ -41,6 +41,7 @@ class ChunkContext:
     Attributes:
         number: the model's, among the services of its process group.
         primary: whether this rank is in the first of the sharding groups that replicate each other.
+        chunk_size: the elements that its chunks aim at.
         alive: false once the model is an ordinary one again.
     """
 
@@ -49,12 +50,23 @@ class ChunkContext:
         self.transport = backend.transport
         self.primary = group.rank < self.transport.size
         self.pool = MemoryPool(config, device, group.neighbours)
-        self.alive = True
+        self.chunk_size, self.alive = 0, True
+
+    def __enter__(self) -> None:
+        """Act on the model from one thread at a time, and on the compute stream."""
+        self.group.coordinator.lock.acquire()
+        self.pool.streams.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.pool.streams.__exit__()
+        finally:
+            self.group.coordinator.lock.release()
 
     def job(self, index: int, name: str, verb: str) -> Job:
         """The description of a transfer for the chunk with that index and name."""
         scratch = functools.partial(self.pool.lease, DEVICE, "buffers")
-        return Job(f"the {verb} of {name}", _tag(verb, self.number, index), scratch)
+        return Job(f"the {verb} of {name}", _tag(verb, self.number, index), scratch, self.pool.streams.aside)
 
     def check_alive(self) -> None:
         if not self.alive:

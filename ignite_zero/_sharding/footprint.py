@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST
-from ignite_zero._sharding.layout import ChunkPlan, master_placement
+from ignite_zero._sharding.layout import ChunkPlan, master_placement, rounds_on_gather
 
 AUTO = "auto"
 _TIERS = {None: DEVICE, "cpu": HOST, "disk": DISK, "auto": AUTO}
@@ -50,19 +52,22 @@ class Footprint(NamedTuple):
     optional: int
 
 
-def footprint(config: ZeroConfig, ranks: int, work: Workload) -> Footprint:
+def footprint(config: ZeroConfig, device: torch.device, ranks: int, work: Workload) -> Footprint:
     shards = config.shard_size or ranks
     state: Counter[str] = Counter({_TIERS[config.offload_optimizer]: int(work.trained * (1 + work.states) / shards)})
     for plan in work.plans:
-        length = plan.shard_length(shards, ranks // shards)
-        copies, placement = (shards, None) if plan.resident else (1, config.offload_params)
-        state[_TIERS[placement]] += copies * length * plan.dtype.itemsize
-        if plan.master_dtype != plan.dtype:
-            state[_TIERS[master_placement(config, plan.resident)]] += length * plan.master_dtype.itemsize
+        kind, length = plan.kind, plan.shard_length(shards, ranks // shards)
+        copies, placement = (shards, None) if kind.resident else (1, config.offload_params)
+        if not rounds_on_gather(config, device, shards, kind):
+            state[_TIERS[placement]] += copies * length * kind.dtype.itemsize
+        if kind.lowered and (kind.trainable or any(each.dtype != kind.dtype for each in plan.parameters.values())):
+            state[_TIERS[master_placement(config, device, kind)]] += length * kind.master_dtype.itemsize
 
     length, itemsize = work.largest
     wide = length * max(itemsize, 4)  # a shard in the dtype of masters and gradients
     buffers = Counter({DEVICE: work.training * wide * (1 + 2 * shards * work.overlaps)})
+    if config.offload_optimizer and device.type != "cpu" and not work.overlaps:  # the sum so far, beside the new one
+        buffers[DEVICE] += work.training * wide
     if shards > 1 or config.offload_params:
         buffers[DEVICE] += work.at_once * itemsize + bool(config.offload_params and shards > 1) * length * itemsize
     if work.at_once and work.overlaps:  # the chunk ahead

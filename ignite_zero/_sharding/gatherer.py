@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import time
 import weakref
+from collections.abc import Callable, Sequence
+
+import torch
 
 from ignite_zero._memory.policy import choose_victim
+from ignite_zero._memory.tiers import HOST
 from ignite_zero._sharding.chunk import ShardedChunk
+from ignite_zero._sharding.context import ChunkContext
+
+_UNBOUNDED = 1 << 62
+_LARGE_CAP = 4  # times the most that a block needs
 
 
 def too_small(cap: int, name: str, needed: int) -> ValueError:
@@ -17,12 +26,37 @@ def too_small(cap: int, name: str, needed: int) -> ValueError:
 
 
 class Gatherer:
-    """A cap that the user has set is ``strict``. The default one is exceeded for a model that needs more."""
+    """Under ``"auto"`` there is no cap, and the pool evicts chunks as the device fills.
 
-    def __init__(self, cap: int | None) -> None:
-        self.cap, self.strict = cap or 0, cap is not None
+    Attributes:
+        strict: whether a model that needs more than the cap is refused. The default cap and DeepSpeed's are exceeded.
+        keeps: whether chunks stay gathered from one pass to the next.
+    """
+
+    def __init__(self, setting: int | str | None) -> None:
+        self._setting, self.strict = setting, type(setting) is int
+        self.cap, self.keeps = _UNBOUNDED if isinstance(setting, str) else int(setting or 0), False
         self.held: weakref.WeakValueDictionary[int, ShardedChunk] = weakref.WeakValueDictionary()
         self.peak = 0
+        self._sizes: dict[int, int] = {}  # of the chunks in ``held``, and of any that were dropped while there
+
+    def set_cap(self, context: ChunkContext, needs: Sequence[int], largest: int, total: int) -> None:
+        """Called after each layout, with what the blocks need at once, the largest sharded chunk, and all of them."""
+        config, at_once = context.config, max([largest, *needs])
+        if not (context.transport.overlaps or config.offload_params):
+            default = at_once
+        elif context.device.type == "cpu":
+            default = at_once + largest
+        else:  # two ordinary blocks are on their way, or one beside the largest, such as an embedding
+            ordinary = statistics.median_high(needs or [largest])
+            default = max(at_once + ordinary, 3 * ordinary)
+        if self._setting is None:
+            self.cap = max(self.cap, default)
+        elif self._setting == "auto" and not context.pool.headroom:  # activations cannot be measured, so leave half
+            self.cap = max(default, int(min(context.pool.free(HOST) / 2 / torch.float32.itemsize, _UNBOUNDED)))
+        # A cap of a few chunks is there to save memory. Within that, the next pass would evict them all anyway.
+        large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
+        self.keeps = self._setting is not None and (large or (self.cap >= total and not config.chunk_size))
 
     @property
     def live(self) -> int:
@@ -39,39 +73,43 @@ class Gatherer:
                 raise too_small(self.cap, name, chunk.numel + sum(each.numel for each in kept))
         self._hold(chunk, None)
 
-    def reserve_ahead(self, chunk: ShardedChunk) -> bool:
+    def reserve_ahead(self, chunk: ShardedChunk, horizon: int) -> bool:
         """Give a full buffer to a chunk that is needed later, if that evicts nothing that is needed sooner."""
-        horizon = chunk.next_use()
-        if chunk.lease is not None or not self.make_room(chunk.numel, horizon):
+        if not self.make_room(chunk.numel, horizon):
             return False
         return self._hold(chunk, None if chunk.context.config.lockstep else horizon)  # only the cap is alike on all
 
-    def fits_ahead(self, chunk: ShardedChunk) -> bool:
-        """Whether the cap has room for a chunk beside those that are needed before it."""
-        horizon = chunk.next_use()
-        staying = (each for each in self._counted() if each.in_use or each.next_use() < horizon)
-        return sum(each.numel for each in staying) + chunk.numel <= self.cap
-
     def make_room(self, numel: int, horizon: float = -1) -> bool:
         """Release cached chunks until ``numel`` more fit, but none that is needed within ``horizon`` moments."""
-        while sum(chunk.numel for chunk in self._counted()) + numel > self.cap:
-            victim = choose_victim((chunk for chunk in self._counted() if not chunk.in_use), horizon)
-            if victim is None:
-                return False
+        if sum(self._sizes.values()) + numel <= self.cap:
+            return True
+        counted = self._counted()
+        excess = sum(chunk.numel for chunk in counted) + numel - self.cap
+        spare = [chunk for chunk in counted if not chunk.in_use and chunk.next_use() > horizon]
+        if horizon >= 0 and sum(chunk.numel for chunk in spare) < excess:  # evict nothing in vain
+            return False
+        while excess > 0 and (victim := choose_victim(spare)):
+            spare.remove(victim)
             victim.release()
-        return True
+            excess -= victim.numel
+        return excess <= 0
 
-    def release_cached(self) -> None:
+    def release_cached(self, keep: Callable[[ShardedChunk], bool] = lambda chunk: False) -> None:
         for chunk in list(self.held.values()):
-            if not chunk.in_use:
+            if not (chunk.in_use or keep(chunk)):
                 chunk.release()
 
     def _hold(self, chunk: ShardedChunk, horizon: float | None) -> bool:
-        if not chunk.reserve(horizon, self.held.pop):
+        if not chunk.reserve(horizon, self._forget):
             return False
-        self.held[chunk.index] = chunk
-        self.peak = max(self.peak, self.live)
+        self.held[chunk.index], self._sizes[chunk.index] = chunk, chunk.numel
+        if len(self._sizes) != len(self.held):
+            self._sizes = {index: each.numel for index, each in self.held.items()}
+        self.peak = max(self.peak, sum(self._sizes.values()))
         return True
+
+    def _forget(self, index: int) -> None:
+        del self.held[index], self._sizes[index]
 
     def _counted(self) -> list[ShardedChunk]:
         return [chunk for chunk in self.held.values() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]

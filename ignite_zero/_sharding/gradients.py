@@ -19,9 +19,11 @@ from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.transport import Job
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
-from ignite_zero._memory.tiers import DEVICE, HOST
+from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.norms import piece_norms
 from ignite_zero._sharding.shards import LocalShard
 
 _LARGE = 1 << 18  # elements, from which a message of their own costs less than a copy
@@ -30,18 +32,23 @@ _LARGE = 1 << 18  # elements, from which a message of their own costs less than 
 class Gradients:
     """Sets of members are bit masks."""
 
-    def __init__(self, context: ChunkContext, members: list[Member], dtype: torch.dtype, job: Job, resident: bool):
-        self.context, self.members, self.dtype, self._job = context, members, dtype, job
+    def __init__(self, context: ChunkContext, members: list[Member], kind: ChunkKind, job: Job) -> None:
+        self.context, self.members, self._job = context, members, job
+        self.dtype = dtype = kind.master_dtype
         self.length = members[0].shard_length
         self.shard: TieredBuffer | None = None  # made by the first reduce, so frozen chunks have none
         self.reduced = 0  # members whose gradient is in the shard; the same on all ranks
         self.edit_digest = 0  # a digest of the user's edits since the shard was last empty
         self.arrived = 0  # members with a contribution since the last reduce or deferral
         self.deferred = 0  # members with one that no_sync has held back
+        self.unconfirmed = 0  # members that are in ``reduced`` only because a replayed reduce named them
+        self.contributed = 0  # members that this rank has added to such a reduce
+        self._norms: Tensor | None = None  # the 2-norms of the pieces, if they were taken before the shard left
+        self._narrow = kind.dtype if kind.dtype.itemsize == 2 and context.transport.narrows else None
         self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
         self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
-        self._resident = resident
+        self._resident = kind.resident
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
         self._scale = 1.0  # of the loss that they come from
         self._sums: Lease | None = None
@@ -49,6 +56,14 @@ class Gradients:
     @property
     def unreduced(self) -> int:
         return self.arrived | self.deferred
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether this rank's contribution needs more than 16 bits: a sum of several gradients, or a scaled one."""
+        if self._narrow is None or not self.unreduced:
+            return False
+        narrow = all(flat.dtype == self._narrow for flat in self._pending.values())
+        return not (narrow and self._sums is None and self._scale == 1)
 
     def exists(self, index: int) -> bool:
         return bool((self.reduced | self.arrived | self.deferred) >> index & 1)
@@ -59,6 +74,10 @@ class Gradients:
     def trainable(self) -> int:
         parameters = (member.parameter() for member in self.members)
         return sum(1 << index for index, each in enumerate(parameters) if each is not None and each.requires_grad)
+
+    def is_trained(self) -> bool:
+        """Whether a step may update the chunk."""
+        return bool(self.reduced or self.unreduced or self.trainable())
 
     # Before the reduce
 
@@ -93,9 +112,10 @@ class Gradients:
         self.deferred, self.arrived = self.unreduced, 0
         return True
 
-    def _contribution(self, given: bool) -> Contribution:
+    def _contribution(self, given: bool, wide: bool) -> Contribution:
         """This rank's share of the mean, with the loss scale taken out."""
-        zeros = Contribution(self.offsets, {}, self._large, weight=1 / self.context.group.size)
+        weight, narrow = 1 / self.context.group.size, None if wide else self._narrow
+        zeros = Contribution(self.offsets, {}, self._large, weight, narrow=narrow)
         if not given:
             return zeros
         sums = None if self._sums is None else self._sums.view(self._wire, self.context.transport.size * self.length)
@@ -109,28 +129,71 @@ class Gradients:
 
     # The reduce
 
-    def reduce(self, members: int, contribute: bool) -> Iterator[None]:
-        """Called on all ranks at once. It returns the rest of the work, which launches nothing and runs in stages."""
-        context, shard = self.context, self._allocated()
-        fresh = members & ~self.reduced
-        overwrite = not self.reduced and self._wire == self.dtype
-        lease = None if overwrite else context.pool.lease(DEVICE, "buffers", self.length * self._wire.itemsize)
-        out = shard.open(DEVICE, read=False, write=True) if lease is None else lease.view(self._wire, self.length)
+    def reduce(self, members: int, contribute: bool, wide: bool) -> Transfer:
+        """Called on all ranks at once. On an accelerator, all but the packing goes to side streams."""
+        context, pool, shard, leases = self.context, self.context.pool, self._allocated(), []
+
+        def scratch(nbytes: int) -> Lease:
+            leases.append(pool.lease(DEVICE, "buffers", nbytes))
+            return leases[-1]
+
+        new = [member for index, member in enumerate(self.members) if (members & ~self.reduced) >> index & 1]
+        adds = bool(self.reduced) or self._wire != self.dtype
+        shard.hold(DEVICE, read=bool(self.reduced))
+        out = scratch(self.length * self._wire.itemsize).view(self._wire, self.length) if adds else None
+        mine = self._contribution(contribute, wide)
         with _torch.profiled("ignite_zero::reduce"):
-            transfer = context.transport.reduce(self._contribution(contribute), out, self._job)
-        context.pool.moved["reduced"] += (context.transport.size - 1) * out.nbytes
+            target = shard.held(DEVICE, write=True) if out is None else out
+            transfer = context.transport.reduce(mine, target, self._job._replace(scratch=scratch))
+        pool.moved["reduced"] += (context.transport.size - 1) * self.length * (mine.narrow or self._wire).itemsize
         if contribute:
             self._drop_contributions()
-        self.reduced |= members
-        new = [member for index, member in enumerate(self.members) if fresh >> index & 1]
-        return _add_to_shard(shard, transfer, lease, self._wire, new)
+        self.reduced, self._norms = self.reduced | members, None
+
+        def add_up() -> None:
+            with pool.waiting():
+                transfer.wait()
+            total = shard.held(DEVICE, write=True)
+            if out is not None:
+                for member in new:
+                    total[member.low : member.high].zero_()
+                total.add_(out)
+            if pool.streams.real and shard.home != DEVICE:  # on the host, it would be one more pass before the update
+                self._norms = piece_norms(self._pieces_of(total, -1), len(self.members), 2.0, total)
+
+        added = pool.streams.start(add_up)
+        if pool.streams.real:
+            shard.written_by(added)
+            for lease in leases:  # in case nobody waits, as after a backward that has failed
+                lease.allocation.add_reader(added)
+
+        def finish(kept: list[Tensor] = mine.kept) -> None:
+            added.wait()
+            for lease in leases:
+                lease.wait(to_write=True)
+            leases.clear()
+            shard.close(DEVICE, wrote=not pool.streams.real)
+
+        return Transfer(finish)
+
+    def note_replayed(self, members: int, contribute: bool) -> None:
+        """Before a reduce that names ``members`` because an earlier step's did."""
+        self.unconfirmed |= members & ~self.reduced
+        self.contributed |= self.unreduced * contribute
+
+    def confirm(self, contributed: int) -> None:
+        """Of the members that replayed reduces have named, keep those that some rank has added to."""
+        if unused := self.unconfirmed & ~contributed:
+            self.reduced, self._norms = self.reduced & ~unused, None
+        self.unconfirmed = self.contributed = 0
 
     def forget(self) -> None:
         """Drop every gradient and the memory for them, without waiting for anything."""
         for member in self.members:
             member.cleared += 1
         self._drop_contributions()
-        self.shard, self.reduced, self.edit_digest = None, 0, 0
+        self.shard = self._norms = None
+        self.reduced = self.edit_digest = self.unconfirmed = self.contributed = 0
 
     def _drop_contributions(self) -> None:
         self._pending, self._sums, self.arrived, self.deferred = {}, None, 0, 0
@@ -152,10 +215,14 @@ class Gradients:
                     self._sums.view(self._wire, member.offset + member.numel)[member.offset :].zero_()
         kept = ~members
         self.reduced, self.arrived, self.deferred = self.reduced & kept, self.arrived & kept, self.deferred & kept
+        self.contributed, self._norms = self.contributed & kept, None
+        self.context.group.coordinator.note_edit()
         if not self.unreduced:
             self._drop_contributions()
         if not self.reduced:
             self.edit_digest = 0
+            if not (self.context.pool.in_host_memory or self.context.config.offload_optimizer):
+                self.shard = None  # the next forward's activations can use the room
 
     @contextlib.contextmanager
     def edit(self, index: int, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
@@ -164,49 +231,36 @@ class Gradients:
         with self._allocated().edit(member.low, member.high, read) as piece:
             yield piece
         self.reduced |= 1 << index
+        self.unconfirmed &= ~(1 << index)
         self.note_edit(index, edit_digest)
 
     def note_edit(self, index: int, edit_digest: int) -> None:
         self.edit_digest = (self.edit_digest + hash((index, edit_digest))) % (1 << 56)
+        self._norms = None
+        self.context.group.coordinator.note_edit()
 
     @contextlib.contextmanager
     def pieces(self, members: int, write: bool = False) -> Iterator[dict[int, Tensor]]:
         """This rank's pieces of those of ``members`` that have a gradient, wherever they live. None is empty."""
-        members &= self.reduced
-        wanted = [(index, each) for index, each in enumerate(self.members) if members >> index & 1 and each.span]
-        if self.shard is None or not wanted:
+        if self.shard is None or not members & self.reduced:
             yield {}
             return
         with self.shard.opened(self.shard.work_tier, write=write) as shard:
-            yield {index: shard[member.low : member.high] for index, member in wanted}
+            yield self._pieces_of(shard, members)
+
+    def _pieces_of(self, shard: Tensor, members: int) -> dict[int, Tensor]:
+        members &= self.reduced
+        wanted = ((index, each) for index, each in enumerate(self.members) if members >> index & 1 and each.span)
+        return {index: shard[member.low : member.high] for index, member in wanted}
+
+    def norms(self, order: float) -> Tensor:
+        """The norm of this rank's piece of each member, wherever the shard is."""
+        if self._norms is not None and order == 2:
+            return self._norms
+        with self.pieces(-1) as pieces:
+            like = torch.empty(0, dtype=self.dtype, device=self.context.device)
+            return piece_norms(pieces, len(self.members), order, next(iter(pieces.values()), like))
 
     def local_shard(self, index: int) -> LocalShard:
         member, shard = self.members[index], self._allocated()
         return member.local_shard(self.dtype, lambda: shard.read(member.low, member.high), self.context.primary)
-
-
-def _add_to_shard(
-    shard: TieredBuffer, transfer: Transfer, lease: Lease | None, wire: torch.dtype, new: list[Member]
-) -> Iterator[None]:
-    """Add what was reduced to the shard, where that lives. Without a ``lease`` it went straight into it."""
-    pool, tier = shard.pool, DEVICE
-    with pool.waiting():
-        transfer.wait()
-    if lease is None:
-        shard.close(DEVICE, wrote=True)
-        return
-    if shard.home != DEVICE and not pool.in_host_memory:
-        tier, source = HOST, lease
-        lease = pool.lease(HOST, "buffers", shard.numel * wire.itemsize)
-        download = pool.copier.copy(lease.view(wire, shard.numel), source.view(wire, shard.numel))
-        pool.moved["device_to_host"] += shard.numel * wire.itemsize
-        source.allocation.add_reader(download)
-        lease.allocation.writers.append(download)
-        del source
-        shard.prefetch(HOST)
-        yield
-        lease.wait(to_write=False)
-    with shard.opened(tier, write=True) as total:
-        for member in new:
-            total[member.low : member.high].zero_()
-        total.add_(lease.view(wire, shard.numel))

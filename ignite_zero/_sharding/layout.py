@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +19,24 @@ ALIGNMENT = 16  # elements; vector and tensor-core kernels want aligned weights
 _SMALLEST_DEFAULT = 1 << 20  # below this, the cost of a transfer is mostly its meeting
 
 
-@dataclasses.dataclass
-class ChunkPlan:
-    """A run of whole parameters that travel together."""
+class ChunkKind(NamedTuple):
+    """What all parameters of a chunk have in common."""
 
     resident: bool  # whether the whole weights stay on the device: stages 1 and 2, and persistent parameters
     dtype: torch.dtype  # for compute and transfers
     master_dtype: torch.dtype
     trainable: bool
+
+    @property
+    def lowered(self) -> bool:
+        return self.dtype != self.master_dtype
+
+
+@dataclasses.dataclass
+class ChunkPlan:
+    """A run of whole parameters that travel together."""
+
+    kind: ChunkKind
     parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     numel: int = 0
 
@@ -34,19 +45,32 @@ class ChunkPlan:
         return round_up(max(1, -(-padded // shards)), ALIGNMENT * replicas)
 
 
-def choose_chunk_size(config: ZeroConfig, total: int, device: torch.device) -> int:
-    """Small chunks save memory. Large ones save meetings, which CPU ranks cannot hide behind their compute."""
+def choose_chunk_size(config: ZeroConfig, model: nn.Module, device: torch.device) -> int:
+    """Small chunks save memory. Large ones save the host's time, and on CPU ranks the waits at each transfer."""
     if config.chunk_size:
         return config.chunk_size
-    on_cpu = device.type == "cpu"
-    ample = on_cpu and not (config.offload_optimizer or config.offload_params)
-    smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
-    size = min(max(total // (9 if ample else 24), smallest), 1 << 23 if on_cpu or config.offload_dir else 1 << 26)
+    total, on_cpu = sum(each.numel() for each in model.parameters()), device.type == "cpu"
+    if on_cpu or config.offload_dir:
+        ample = on_cpu and not (config.offload_optimizer or config.offload_params)
+        smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
+        size = min(max(total // (9 if ample else 24), smallest), 1 << 23)
+    else:  # a layer, or several narrow ones, or a part of one that is much of the model
+        size = max(min(max(_largest_layer(model), min(total // 24, 1 << 24)), total // 8, 1 << 28), _SMALLEST_DEFAULT)
     for budget in (config.device_memory, config.host_memory):
         size = min(size, int(budget) // 128) if budget else size
-    if config.stage == 3 and config.max_live_parameters:
+    if config.stage == 3 and isinstance(config.max_live_parameters, int):
         size = min(size, config.max_live_parameters // 3)
     return max(size, 1)
+
+
+def _largest_layer(model: nn.Module) -> int:
+    """The elements of the largest module that has a sibling of its own class, as the layers of a stack do."""
+    largest = 0
+    for parent in model.modules():
+        classes = collections.Counter(map(type, parent.children()))
+        layers = (child for child in parent.children() if classes[type(child)] > 1 and is_callable(child))
+        largest = max([largest, *(sum(each.numel() for each in layer.parameters()) for layer in layers)])
+    return largest
 
 
 def is_callable(module: nn.Module) -> bool:
@@ -91,15 +115,15 @@ def plan(
         return parameter.numel() if config.stage < 3 or id(parameter) not in resident else 0
 
     chunks: list[ChunkPlan] = []
-    newest: dict[tuple[object, ...], ChunkPlan] = {}
+    newest: dict[ChunkKind, ChunkPlan] = {}
     for block in (*_blocks(model, weight, chunk_size), *([each] for each in parameters.values())):
-        kinds: dict[tuple[bool, torch.dtype, torch.dtype, bool], dict[str, Tensor]] = {}
+        kinds: dict[ChunkKind, dict[str, Tensor]] = {}
         for parameter in block:
             if name := names.pop(id(parameter), None):  # a tied weight goes with its first use
                 dtype = master = parameter.dtype
                 if config.precision and dtype.is_floating_point and id(parameter) in lowered:
                     dtype, master = PRECISIONS[config.precision], torch.float32
-                kind = (id(parameter) in resident, dtype, master, parameter.requires_grad)
+                kind = ChunkKind(id(parameter) in resident, dtype, master, parameter.requires_grad)
                 kinds.setdefault(kind, {})[name] = parameter
         for kind, members in kinds.items():
             numel = sum(parameter.numel() for parameter in members.values())
@@ -107,16 +131,28 @@ def plan(
                 del newest[kind]
             for name, parameter in members.items():
                 if kind not in newest or len(newest[kind].parameters) == BITS:  # a request has a bit for each
-                    newest[kind] = ChunkPlan(*kind)
+                    newest[kind] = ChunkPlan(kind)
                     chunks.append(newest[kind])
                 newest[kind].parameters[name] = parameter
                 newest[kind].numel += parameter.numel()
     return chunks
 
 
-def master_placement(config: ZeroConfig, resident: bool) -> str | None:
-    """Persistent parameters take no host memory. Other masters go with the optimizer, or else with the weights."""
-    return None if resident and config.stage == 3 else config.offload_optimizer or config.offload_params
+def master_placement(config: ZeroConfig, device: torch.device, kind: ChunkKind) -> str | None:
+    """Persistent parameters take no host memory. Other masters go with the optimizer, or else with the weights.
+
+    No step reads those of frozen weights, so they leave the device wherever there is room for them.
+    """
+    if kind.resident and config.stage == 3:
+        return None
+    unused = not kind.trainable and device.type != "cpu"
+    return config.offload_optimizer or config.offload_params or ("auto" if unused else None)
+
+
+def rounds_on_gather(config: ZeroConfig, device: torch.device, shards: int, kind: ChunkKind) -> bool:
+    """Whether a chunk keeps no 16-bit shard. See Note [Masters]."""
+    on_accelerator = device.type != "cpu" and not (config.offload_optimizer or config.offload_params)
+    return kind.lowered and kind.trainable and not kind.resident and shards > 1 and on_accelerator
 
 
 class Sized(Protocol):

@@ -20,6 +20,7 @@ from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
+from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.schedule import Schedule
 
@@ -51,7 +52,7 @@ class ShardedModel:
         self.chunks = Chunks()
         self.schedule = Schedule(self.context, self.chunks)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.next_index = self.chunk_size = self._copies = 0
+        self.next_index = self._copies = 0
         self.trained = self.consolidated = False
         self.snapshots: list[tuple[str, Tensor]] = []
         _by_context[id(self.context)] = self
@@ -60,11 +61,10 @@ class ShardedModel:
     def of(chunk: Chunk) -> ShardedModel:
         return _by_context[id(chunk.context)]
 
-    def add_chunk(
-        self, index: int, members: list[Member], dtype: torch.dtype, master_dtype: torch.dtype, resident: bool
-    ) -> Chunk:
-        kind = ResidentChunk if resident else ShardedChunk
-        chunk = self.chunks[index] = kind(self.context, index, members, dtype, master_dtype)
+    def add_chunk(self, index: int, members: list[Member], kind: ChunkKind) -> Chunk:
+        chunk = self.chunks[index] = (ResidentChunk if kind.resident else ShardedChunk)(
+            self.context, index, members, kind
+        )
         self.next_index = max(self.next_index, index + 1)
         if isinstance(chunk, ShardedChunk) and not self.config.lockstep:  # there only the cap, equal on all, may evict
             self.pool.add_evictable(chunk)
@@ -78,7 +78,9 @@ class ShardedModel:
             member.reset()
             member.edits.digest = other.edits.digest
         with _torch.internal_ops():
-            twin = self.add_chunk(original.index, members, original.dtype, original.master.dtype, resident=False)
+            twin = self.add_chunk(original.index, members, original.kind._replace(resident=False))
+            if original.master.dtype == original.master_dtype:
+                twin.widen()
             twin.uncounted, tier = int(original.resident), original.master.work_tier
             with original.master.opened(tier) as source, twin.master.opened(tier, read=False, write=True) as target:
                 twin.round_weights(target.copy_(source), tier)
@@ -99,8 +101,9 @@ class ShardedModel:
         self._copies += 1
         number = digest(self.context.number, self._copies)
         twin = ShardedModel(self.config, self.group, self.device, self.context.backend, number)
-        twin.chunk_size, twin.next_index = self.chunk_size, self.next_index
-        twin.schedule.gatherer.cap, twin.pool.reserve = self.schedule.gatherer.cap, dict(self.pool.reserve)
+        twin.context.chunk_size, twin.next_index = self.context.chunk_size, self.next_index
+        mine, its = self.schedule.gatherer, twin.schedule.gatherer
+        its.cap, its.keeps, twin.pool.reserve = mine.cap, mine.keeps, dict(self.pool.reserve)
         return twin
 
 

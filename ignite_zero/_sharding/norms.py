@@ -2,40 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._comm.transport import Job, Transport
 
 Norms = dict[int, Tensor]
 """By chunk, the norm of each member's gradient."""
 
-
-def gradient_norms(context: ChunkContext, chunks: Sequence[Chunk], order: float) -> Norms:
-    """Called on all ranks at once. The result is on the device, and nothing waits for it."""
-    chunks = [chunk for chunk in chunks if chunk.gradients.reduced]
-    if not chunks:
-        return {}
-    wide = any(chunk.gradients.dtype in (torch.float64, torch.complex128) for chunk in chunks)
-    dtype, columns = torch.float64 if wide else torch.float32, []
-    for chunk in reversed(chunks):  # as they arrive on the host, if they are offloaded
-        with chunk.gradients.pieces(-1) as pieces:
-            columns.append(_norms(pieces, len(chunk.members), order, dtype, context.device))
-    mine = torch.cat([column.to(context.device) for column in reversed(columns)])
-    rows = mine.new_empty(context.transport.size, len(mine))
-    context.transport.gather(mine, rows.view(-1), chunks[0].job("norm")).wait()
-    norms = torch.linalg.vector_norm(rows, order, dim=0).split([len(chunk.members) for chunk in chunks])
-    return {chunk.index: column for chunk, column in zip(chunks, norms)}
+_LONGEST_SUM, _ROW = 1 << 18, 1 << 12  # elements
 
 
-def _norms(pieces: dict[int, Tensor], count: int, order: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def shortened(flat: Tensor, order: float) -> Tensor:
+    """A tensor with the same norm that is short enough to be summed in fp32. The CPU's long sums come out too low."""
+    while len(flat) > _LONGEST_SUM:
+        rows = len(flat) // _ROW
+        dtype = None if flat.is_complex() else torch.promote_types(flat.dtype, torch.float32)
+        norms = torch.linalg.vector_norm(flat[: rows * _ROW].view(rows, _ROW), order, dim=1, dtype=dtype)
+        flat = torch.cat([norms, flat[rows * _ROW :].abs()]) if len(flat) % _ROW else norms
+    return flat
+
+
+def piece_norms(pieces: Mapping[int, Tensor], count: int, order: float, like: Tensor) -> Tensor:
+    """The norms of ``count`` pieces, with 0 for those that are missing. ``like`` has their dtype and device."""
+    dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
     if not pieces:
-        return torch.zeros(count, dtype=dtype, device=device)
-    tensors = list(pieces.values())
-    found = dict(zip(pieces, _torch.foreach_norm(tensors, order, dtype=None if tensors[0].is_complex() else dtype)))
-    zero = torch.zeros((), dtype=dtype, device=tensors[0].device)
-    return torch.stack([found.get(index, zero) for index in range(count)]).to(dtype)
+        return like.new_zeros(count, dtype=dtype)
+    tensors = [shortened(piece, order) for piece in pieces.values()]
+    found = dict(zip(pieces, _torch.foreach_norm(tensors, order, dtype=None if like.is_complex() else dtype)))
+    zero = like.new_zeros((), dtype=dtype)
+    return torch.stack([found.get(index, zero) for index in range(count)])
+
+
+def whole_norms(mine: Norms, order: float, device: torch.device, transport: Transport, job: Job) -> Norms:
+    """Called on all ranks at once, with the norms of their pieces. Nothing waits for the result on the device."""
+    own = torch.cat([column.to(device) for column in mine.values()])
+    rows = own.new_empty(transport.size, len(own))
+    transport.gather(own, rows.view(-1), job).wait()
+    return dict(zip(mine, torch.linalg.vector_norm(rows, order, dim=0).split(list(map(len, mine.values())))))

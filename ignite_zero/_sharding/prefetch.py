@@ -2,58 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from ignite_zero._comm.request import Phase
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._sharding.chunk import Chunks, ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 
-_LOOK_AHEAD = 3  # moments: one each for the read from disk, the upload and the gather
+DEPTH = 3  # chunks that may be gathered ahead
 
 
 class Prefetcher:
     def __init__(self, context: ChunkContext, chunks: Chunks, gatherer: Gatherer) -> None:
         self._context, self._chunks, self._gatherer = context, chunks, gatherer
+        self._recent: list[tuple[int, Phase]] = []  # the last two uses that were no repeats
         self._last: tuple[int, Phase] | None = None
         self._uploading: set[int] = set()
 
     def record(self, chunk: ShardedChunk, phase: Phase) -> bool:
-        """Note a use of a chunk, and say whether it is a new moment and not a repeat of the last."""
-        if self._last == (chunk.index, phase):
+        """Note a use of a chunk, and say whether it is news. A block with two chunks uses them in turn."""
+        use, pool = (chunk.index, phase), self._context.pool
+        if use != self._last:
+            pool.trace.visit(chunk.index, phase == Phase.BACKWARD)
+        self._last = use
+        if use in self._recent:
             return False
-        self._last = chunk.index, phase
-        self._context.pool.trace.visit(chunk.index, phase == Phase.BACKWARD)
-        self._context.pool.moment(f"{phase.name.lower()} {chunk.members[0].name}", advance=True)
+        self._recent = [*self._recent[-1:], use]
+        pool.moment(f"{phase.name.lower()} {chunk.members[0].name}")
         return True
 
-    def next_chunk(self) -> ShardedChunk | None:
-        """The chunk to gather ahead: the next that has no full buffer, if the cap has room for it."""
-        for _, chunk in self._upcoming(_LOOK_AHEAD - 1) if self._context.transport.overlaps else ():
-            return chunk if self._gatherer.fits_ahead(chunk) else None
-        return None
+    def reserve_ahead(self, current: ShardedChunk) -> list[ShardedChunk]:
+        """The chunks that come next. Give full buffers to as many of them as there is room for, in order."""
+        coming = self._upcoming(current, DEPTH) if self._context.transport.overlaps else {}
+        for chunk, distance in coming.items():
+            if chunk.lease is None and not self._gatherer.reserve_ahead(chunk, distance):
+                break
+        return list(coming)
 
-    def start_uploads(self) -> None:
+    def start_uploads(self, current: ShardedChunk) -> None:
         """Start to bring offloaded shards to the device. A lone rank's are whole weights, so the cap counts them."""
-        coming = 0
-        for distance, chunk in self._upcoming(_LOOK_AHEAD) if self._context.config.offload_params else ():
-            coming += chunk.numel
-            if self._context.transport.size == 1 and not self._gatherer.make_room(coming, distance):
-                return
-            chunk.weights.prefetch(DEVICE, distance)
-            self._uploading.add(chunk.index)
+        if not self._context.config.offload_params:
+            return
+        numel, transport = 0, self._context.transport
+        for chunk, distance in self._upcoming(current, DEPTH + transport.overlaps).items():
+            if chunk.lease is None:
+                numel += chunk.numel
+                if transport.size == 1 and not self._gatherer.make_room(numel, distance):
+                    return
+                chunk.weights.prefetch(DEVICE, distance)
+                self._uploading.add(chunk.index)
 
     def cancel(self) -> None:
         """Give back the memory of shards that were uploaded and not used."""
         while self._uploading:
             if (unused := self._chunks.get(self._uploading.pop())) is not None:
                 unused.weights.return_home()
-        self._last = None
+        self._last, self._recent = None, []
 
-    def _upcoming(self, moments: int) -> Iterator[tuple[int, ShardedChunk]]:
-        """The chunks of the next moments that have no full buffer, each with its distance."""
-        for distance, index in enumerate(self._context.pool.trace.upcoming(moments)):
-            chunk = self._chunks.get(index)
-            if isinstance(chunk, ShardedChunk) and chunk.lease is None:
-                yield distance, chunk
+    def _upcoming(self, current: ShardedChunk, count: int) -> dict[ShardedChunk, int]:
+        """The chunks that come next, each with its distance in moments."""
+        distances = self._context.pool.trace.upcoming(count, other_than=current.index)
+        found = ((self._chunks.get(index), distance) for index, distance in distances.items())
+        return {chunk: distance for chunk, distance in found if isinstance(chunk, ShardedChunk)}

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._comm.streams import Transfer
 from ignite_zero._sharding.chunk import Chunk, Chunks
 from ignite_zero._sharding.context import ChunkContext
-from ignite_zero._sharding.norms import Norms, gradient_norms
+from ignite_zero._sharding.norms import Norms, whole_norms
 
 _MOST_WAITING = 2  # chunks that may wait for an unused parameter's gradient before they are reduced without it
 _loss_scales: list[float] = []
@@ -45,7 +46,7 @@ class Reducer:
         self.synced = True
         self.norms: dict[float, Norms] = {}
         self._waiting: dict[int, int] = {}  # for each chunk with gradients, the members that may yet add one
-        self._in_flight: collections.deque[tuple[int, Iterator[None]]] = collections.deque()
+        self._in_flight: collections.deque[tuple[int, int, Transfer]] = collections.deque()  # index, numel
 
     # Before a reduce
 
@@ -112,39 +113,49 @@ class Reducer:
 
     # Called on all ranks at once
 
-    def reduce(self, chunk: Chunk, members: int, contribute: bool) -> None:
+    def reduce(self, chunk: Chunk, members: int, contribute: bool, wide: bool) -> None:
         self.norms.clear()
         self.served += not contribute
         if contribute:
             self._waiting.pop(chunk.index, None)
-        self._advance()
-        if any(index == chunk.index for index, _ in self._in_flight):
-            self.finish_reduces()
-        self._in_flight.append((chunk.index, chunk.gradients.reduce(members, contribute)))
+        while self._in_flight and not self._has_room_for(chunk):
+            self._in_flight.popleft()[2].wait()
+        self._in_flight.append((chunk.index, chunk.numel, chunk.gradients.reduce(members, contribute, wide)))
         self._context.pool.moment(f"reduce {chunk.members[0].name}")
-        if not self._context.transport.overlaps:
-            self._advance()
+        if not (self._context.transport.overlaps or self._context.pool.streams.real):
+            self.finish_reduces()
 
-    def sync(self) -> None:
-        """Reduce what ``no_sync`` has held back on any rank, and finish every reduce."""
+    def _has_room_for(self, chunk: Chunk) -> bool:
+        """Whether a reduce may start beside those in flight. A second keeps a device's link busy, but takes buffers."""
+        context, (index, numel, _) = self._context, self._in_flight[0]
+        small = len(self._in_flight) == 1 and numel + chunk.numel <= 2 * context.chunk_size
+        return small and index != chunk.index and context.pool.streams.real and not context.pool.budgeted
+
+    def sync(self, deferred: bool | None = None) -> None:
+        """Reduce what ``no_sync`` has held back on any rank, if that is not known already, and finish every reduce."""
         label, group = "the reduce after no_sync", self._context.group
-        if self._context.config.stage == 1 and group.union(label, self.has_deferred()):
+        if self._context.config.stage == 1 and (
+            group.union(label, self.has_deferred()) if deferred is None else deferred
+        ):
             for chunk in self._chunks.in_order():
                 if members := group.union(label, chunk.gradients.unreduced):
-                    self.reduce(chunk, members, contribute=True)
+                    self.reduce(chunk, members, contribute=True, wide=True)
         self.synced = True
         self.finish_reduces()
 
     def compute_norms(self, order: float) -> None:
-        self.sync()
-        self.norms[order] = gradient_norms(self._context, self._chunks.in_order(), order)
+        """After ``sync``."""
+        context, chunks = self._context, [chunk for chunk in self._chunks.in_order() if chunk.gradients.reduced]
+        mine = {chunk.index: chunk.gradients.norms(order) for chunk in chunks}
+        job = context.job(-1, "the gradients", "norm")
+        self.norms[order] = whole_norms(mine, order, context.device, context.transport, job) if mine else {}
 
     # After a reduce
 
     def finish_reduces(self) -> None:
         while self._in_flight:
-            with _torch.internal_ops():
-                self._advance()
+            with self._context, _torch.internal_ops():
+                self._in_flight.popleft()[2].wait()
 
     def before_change(self) -> None:
         """Called before the gradient shards are cleared or edited."""
@@ -155,9 +166,3 @@ class Reducer:
         if members := members & (chunk.gradients.reduced | chunk.gradients.unreduced):
             self.before_change()
             chunk.gradients.clear(members)
-
-    def _advance(self) -> None:
-        for _ in range(len(self._in_flight)):
-            index, rest = self._in_flight.popleft()
-            if next(rest, True) is None:
-                self._in_flight.append((index, rest))

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import enum
+import functools
+import operator
 import struct
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from ignite_zero._comm.replay import Masks, Replayable
 from ignite_zero._comm.request import Differs, Phase, Request
-from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
+from ignite_zero._sharding.chunk import Chunk, Chunks
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER, WEIGHTS_DIFFER
 from ignite_zero._sharding.gatherer import Gatherer
 from ignite_zero._sharding.reducer import Reducer
+
+_WEIGHTS, _WIDE = 1, 2  # what a rank needs: the weights that it asks for, and a reduce in more than 16 bits
+_INDEX_BITS = 21  # for each chunk ahead
+_MOST_AGREED = 4
 
 
 class Action(enum.IntEnum):
@@ -25,24 +33,25 @@ class Action(enum.IntEnum):
     SYNC = 5
 
 
-def gather(chunk: Chunk, phase: Phase, ahead: Chunk | None, reduce: Chunk | None) -> Request:
-    """Gather a chunk if any rank lacks it. The same meeting may prefetch one chunk and reduce another."""
+def gather(chunk: Chunk, phase: Phase, ahead: Sequence[Chunk], reduce: Chunk | None) -> Request:
+    """Gather a chunk if any rank lacks it. The same meeting may prefetch some chunks and reduce another."""
     return Request(
         phase,
         -2 * chunk.index if phase == Phase.BACKWARD else chunk.index,
         chunk.context.number,
         Action.GATHER,
         chunk.index | (reduce.index + 1 if reduce else 0) << 32,
-        ahead=ahead.index if ahead else -1,
-        lacks=(not chunk.present) | bool(ahead) << 1,
+        ahead=sum(each.index + 1 << place * _INDEX_BITS for place, each in enumerate(ahead)),
+        wants=sum(_awaits_gather(each) << place for place, each in enumerate(ahead)),
+        needs=_WEIGHTS * (not chunk.present) | _WIDE * bool(reduce and reduce.gradients.is_wide),
         bits=reduce.gradients.unreduced if reduce else 0,
     )
 
 
 def reduce(chunk: Chunk) -> Request:
     """Reduce a chunk's gradients. In backward's order, that comes right after its gather."""
-    position, members = 1 - 2 * chunk.index, chunk.gradients.unreduced
-    return Request(Phase.BACKWARD, position, chunk.context.number, Action.REDUCE, chunk.index, bits=members)
+    key = Phase.BACKWARD, 1 - 2 * chunk.index, chunk.context.number, Action.REDUCE, chunk.index
+    return Request(*key, needs=_WIDE * chunk.gradients.is_wide, bits=chunk.gradients.unreduced)
 
 
 def read_master(chunk: Chunk, member: int) -> Request:
@@ -65,7 +74,11 @@ def sync(context: ChunkContext) -> Request:
     return Request(Phase.GRADIENT_READ, 0, context.number, Action.SYNC)
 
 
-class Server:
+def _awaits_gather(chunk: Chunk) -> bool:
+    return chunk.lease is not None and not chunk.present
+
+
+class Server(Replayable):
     """One model's ``Service``.
 
     Attributes:
@@ -75,6 +88,7 @@ class Server:
     def __init__(self, context: ChunkContext, chunks: Chunks, gatherer: Gatherer, reducer: Reducer) -> None:
         self._context, self._chunks, self._gatherer, self._reducer = context, chunks, gatherer, reducer
         self.unanimous = True
+        self._replayed: set[int] = set()  # the chunks of the reduces that have been replayed since the last meeting
         context.group.coordinator.services[context.number] = self
 
     def state_digest(self, request: Request) -> int:
@@ -90,14 +104,23 @@ class Server:
         return " Or: ".join(reasons)
 
     def serve(self, decision: Request, mine: bool) -> Tensor | None:
+        with self._context:
+            return self._serve(decision, mine)
+
+    def _serve(self, decision: Request, mine: bool) -> Tensor | None:
         (weights, gradients), group = self._subjects(decision), self._context.group
         self.unanimous = decision.unanimous
         match decision.action:
             case Action.GATHER | Action.REDUCE:
+                if gradients or decision.wants or decision.needs:  # the buffers of a transfer may evict other chunks
+                    group.coordinator.agreed = []
                 for chunk in weights:
-                    self._gather(chunk, decision, mine)
+                    self._gather(chunk, decision)
                 for chunk in gradients:
-                    self._reducer.reduce(chunk, decision.bits, contribute=mine)
+                    if decision.replay:
+                        self._replayed.add(chunk.index)
+                        chunk.gradients.note_replayed(decision.bits, contribute=mine)
+                    self._reducer.reduce(chunk, decision.bits, contribute=mine, wide=bool(decision.needs & _WIDE))
             case Action.READ_MASTER:
                 shard = weights[0].local_shard(weights[0].members[decision.argument])
                 return collect(group, [shard], mine, "state_dict()").get(shard)
@@ -106,23 +129,25 @@ class Server:
                 shard = gradients[0].gradients.local_shard(decision.argument)
                 return collect(group, [shard], mine, "a read of a gradient").get(shard)
             case Action.NORMS:
+                self._reducer.sync()
                 self._reducer.compute_norms(*struct.unpack("d", struct.pack("q", decision.argument)))
             case Action.SYNC:
                 self._reducer.sync()
         return None
 
-    def _gather(self, chunk: Chunk, decision: Request, mine: bool) -> None:
-        if decision.lacks & 1:
-            chunk.gather(take=mine and not chunk.present, in_call=decision.phase != Phase.READ)
+    def _gather(self, chunk: Chunk, decision: Request) -> None:
+        if decision.needs & _WEIGHTS:
+            chunk.gather(take=_awaits_gather(chunk), in_call=decision.phase != Phase.READ)
         if not decision.unanimous:
             if self._context.config.lockstep:  # where the ranks' caches must not stay different
                 self._gatherer.release_cached()
             return
-        self._context.group.coordinator.agreed = self._context.number, chunk.index, decision.phase
-        if decision.lacks & 2 and not decision.differs & Differs.AHEAD:
-            ahead = self._chunks[decision.ahead]
-            assert isinstance(ahead, ShardedChunk)
-            ahead.gather(take=self._gatherer.reserve_ahead(ahead))
+        coordinator = self._context.group.coordinator
+        coordinator.agreed = [*coordinator.agreed, (self._context.number, chunk.index, decision.phase)][-_MOST_AGREED:]
+        for place in range(decision.wants.bit_length()) if not decision.differs & Differs.AHEAD else ():
+            if decision.wants >> place & 1:
+                ahead = self._chunks[(decision.ahead >> place * _INDEX_BITS) % (1 << _INDEX_BITS) - 1]
+                ahead.gather(take=_awaits_gather(ahead))
 
     def _subjects(self, request: Request) -> tuple[list[Chunk], list[Chunk]]:
         """The chunks whose weights a request reads, and those whose gradients it uses."""
@@ -137,3 +162,30 @@ class Server:
             case Action.READ_GRADIENT:
                 return [], [self._chunks[request.position]]
         return [], self._chunks.in_order()
+
+    # As a ``Replayable``
+
+    @property
+    def alive(self) -> bool:
+        return self._context.alive
+
+    def layout(self) -> int:
+        return hash((self.alive, *sorted(self._chunks)))
+
+    def hold(self) -> tuple[object, int]:
+        chunks = self._chunks.in_order()
+        weights = (chunk.state_digest() for chunk in chunks if not chunk.resident)
+        return chunks, hash((*weights, *(chunk.gradients.state_digest() for chunk in chunks)))
+
+    def contributed(self) -> Masks:
+        return {index: self._chunks[index].gradients.contributed for index in self._replayed}
+
+    def confirm(self, everyone: Sequence[Masks] | None) -> None:
+        while self._replayed:
+            index = self._replayed.pop()
+            masks = [-1] if everyone is None else [each.get(index, 0) for each in everyone]
+            self._chunks[index].gradients.confirm(functools.reduce(operator.or_, masks))
+
+    def discard(self) -> None:
+        with self._context:
+            self._gatherer.release_cached()

@@ -2,6 +2,8 @@
 
 The hooks in ``_model`` only report these moments. The update between ``before_step`` and ``after_step`` is
 ``_optim/step.py``. At stages 1 and 2 every chunk is resident, so a step starts at ``on_gradient``.
+
+Each moment acts inside the model's context, which admits one thread at a time and puts the work on the compute stream.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -53,62 +55,79 @@ class Schedule:
 
     # Forward, and the weights in backward
 
-    def before_forward(self) -> None:
+    def before_forward(self, input_numel: Callable[[], int]) -> None:
         """The outermost call of the model begins."""
-        self._refusals = self._coordinator.refusals
+        self._refusals, pool = self._coordinator.refusals, self.context.pool
+        if pool.headroom and _torch.backward_id() == -1:
+            pool.headroom.expect(input_numel())
+            with self.context, _torch.internal_ops():
+                pool.moment("forward")
 
     def before_use(self, chunk: Chunk) -> None:
         """A block is called, or backward unpacks a weight: have the chunk in its full buffer until ``after_use``."""
         self.context.check_alive()
-        chunk.pins += 1
-        if not isinstance(chunk, ShardedChunk) or chunk.held_by_all:
-            return
+        with self.context:
+            chunk.pins += 1
+            if not isinstance(chunk, ShardedChunk) or chunk.held_by_all:
+                return
+            try:
+                phase = current_phase()
+                if phase == Phase.BACKWARD:
+                    self._join_backward()
+                # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
+                traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
+                new_moment = traced and self.prefetcher.record(chunk, phase)
+                # Ranks meet even for cached weights. Otherwise one might sit in a collective of the user's, such as
+                # SyncBatchNorm's, while another that has evicted them waits for its shard.
+                if not chunk.present or (self.context.number, chunk.index, phase) not in self._coordinator.agreed:
+                    self._gather(chunk, phase)
+                if new_moment:
+                    self.prefetcher.start_uploads(chunk)
+                chunk.wait()
+            except BaseException:
+                self.after_use(chunk)
+                raise
+
+    def _gather(self, chunk: ShardedChunk, phase: Phase) -> None:
+        """Gather a chunk and those that come next. In backward, the same request reduces the one before it."""
+        if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
+            self.gatherer.reserve(chunk)
+        ahead = self.prefetcher.reserve_ahead(chunk) if phase != Phase.READ else []
+        reduce = self.reducer.complete(other_than=chunk) if phase == Phase.BACKWARD else None
         try:
-            phase = current_phase()
-            if phase == Phase.BACKWARD:
-                self._join_backward()
-            # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
-            traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
-            new_moment = traced and self.prefetcher.record(chunk, phase)
-            # Ranks meet even for cached weights. Otherwise one might sit in a collective of the user's, such as
-            # SyncBatchNorm's, while another that has evicted them waits for its shard.
-            if not chunk.present or self._coordinator.agreed != (self.context.number, chunk.index, phase):
-                if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
-                    self.gatherer.reserve(chunk)
-                ahead = self.prefetcher.next_chunk() if phase != Phase.READ else None
-                reduce = self.reducer.complete(other_than=chunk) if phase == Phase.BACKWARD else None
-                self._request(requests.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
-            if new_moment:
-                self.prefetcher.start_uploads()
-            chunk.wait()
-        except BaseException:
-            self.after_use(chunk)
-            raise
+            self._request(requests.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
+        finally:
+            for each in ahead:
+                if not (each.present or each.pins):  # the ranks did not agree on it
+                    each.release()
 
     def after_use(self, chunk: Chunk) -> None:
         """The chunk stays cached until the cap or a budget needs its room."""
-        chunk.pins -= 1
-        if not chunk.pins and not chunk.present:
-            chunk.release()
-        if self.context.config.lockstep and current_phase() == Phase.READ:
-            self.release_weights()  # a stray read must not leave the ranks' caches different
+        with self._coordinator.lock:
+            chunk.pins -= 1
+            if not chunk.pins and not chunk.present:
+                chunk.release()
+            if self.context.config.lockstep and current_phase() == Phase.READ:
+                self._release_all()  # a stray read must not leave the ranks' caches different
 
     def after_forward(self, gathers: bool, ends_step: bool) -> None:
         """The outermost call has returned. It ``ends_step`` where no backward and no update will follow."""
         # Without this fence, a rank that has skipped a layer could leave for a collective of the user's own.
         failed = self.context.group.connection.failure or self._coordinator.refusals != self._refusals
-        if gathers and self.gatherer.cap and not failed:
-            self._fence(Phase.FORWARD_END, "the end of forward")
-        if ends_step:
-            self._end_step()
+        with self.context:
+            if gathers and self.gatherer.cap and not failed:
+                self._fence(Phase.FORWARD_END, "the end of forward")
+            if ends_step:
+                self._end_step()
 
     # Backward
 
     def on_gradient(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Autograd has computed one parameter's gradient."""
         self.reducer.check(chunk.members[index].name, gradient)
-        self._join_backward()
-        self._reduce(self.reducer.add(chunk, index, gradient))
+        with self.context:
+            self._join_backward()
+            self._reduce(self.reducer.add(chunk, index, gradient))
 
     @staticmethod
     def after_backward(schedules: list[Schedule]) -> None:
@@ -125,6 +144,7 @@ class Schedule:
 
     def before_step(self) -> None:
         """Before the ranks meet for the step, so that none still has a mapping of what another is about to update."""
+        self.gatherer.release_cached(keep=lambda chunk: self.gatherer.keeps and not chunk.gradients.is_trained())
         self.release_weights()
         self._reduce(self.reducer.remaining())
 
@@ -169,7 +189,7 @@ class Schedule:
         finally:
             self._uneven -= 1
         if self.context.alive and self._in_lockstep:
-            self.release_weights()  # back in lockstep, every rank must hold the same chunks
+            self._release_all()  # back in lockstep, every rank must hold the same chunks
 
     @contextlib.contextmanager
     def held_by_all(self, chunk: Chunk) -> Iterator[None]:
@@ -189,8 +209,16 @@ class Schedule:
                 chunk.release()
 
     def release_weights(self) -> None:
-        self.gatherer.release_cached()
-        self.prefetcher.cancel()
+        """Give back what a pass has gathered and uploaded, but for the weights that a large cap keeps."""
+        with self.context:
+            self.gatherer.release_cached(keep=lambda chunk: self.gatherer.keeps)
+            self.prefetcher.cancel()
+            self.context.pool.drop_large()
+
+    def _release_all(self) -> None:
+        with self.context:
+            self.gatherer.release_cached()
+            self.prefetcher.cancel()
 
     # Sending requests
 
@@ -220,13 +248,14 @@ class Schedule:
         return result
 
     def _reduce(self, due: Iterator[Chunk]) -> None:
-        for chunk in due:
-            self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
+        with self.context:
+            for chunk in due:
+                self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
 
     def _fence(self, phase: Phase, label: str) -> None:
-        self._coordinator.agreed = None
         if self.context.group.size > 1 and not self._in_lockstep:
             self._request(Request(phase), label)
+        self._coordinator.agreed = []
 
     def _end_step(self) -> None:
         self.context.pool.end_step()
@@ -237,8 +266,8 @@ class Schedule:
         backward = _torch.backward_id()
         if backward not in (-1, self._backward):
             self._backward = backward
-            if (end := _backward_ends.get(backward)) is None:
-                end = _backward_ends[backward] = _BackwardEnd()
+            end = _backward_ends.setdefault(backward, new := _BackwardEnd())
+            if end is new:
                 _torch.after_backward(end)
             end.schedules[self] = None
 

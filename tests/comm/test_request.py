@@ -9,7 +9,7 @@ from ignite_zero._comm.request import BITS, Differs, Phase, Request
 def draw(generator):
     small = functools.partial(generator.randrange, 2)
     phase = generator.choice([Phase.FORWARD, Phase.BACKWARD])
-    return Request(phase, -small(), 1, state=small(), ahead=small(), lacks=small(), bits=generator.getrandbits(BITS))
+    return Request(phase, -small(), 1, state=small(), ahead=small(), needs=small(), bits=generator.getrandbits(BITS))
 
 
 def test_the_earliest_request_wins_with_the_bits_of_all_who_sent_it():
@@ -21,6 +21,6 @@ def test_the_earliest_request_wins_with_the_bits_of_all_who_sent_it():
         decision = functools.reduce(Request.merge, (Request.unpack(each.pack()) for each in shuffled))
         assert decision.key == winners[0].key and decision.unanimous == (len(winners) == len(requests))
         assert decision.bits == functools.reduce(int.__or__, (each.bits for each in winners))
-        assert decision.lacks == max(each.lacks for each in winners)
+        assert decision.needs == max(each.needs for each in winners)
         if decision.unanimous:
             assert bool(decision.differs & Differs.STATE) == (len({each.state for each in requests}) > 1)

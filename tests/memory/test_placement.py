@@ -189,10 +189,10 @@ def update_during_backward():
     """Were the last download the first to be waited for, the host would stand idle all through backward."""
     model, optimizer = wrapped(stack, device="sim", offload_optimizer="cpu", **LAYERED)
     take_step(model, optimizer, 0)
-    copy, wait, downloads, waited = streams.Copier.copy, streams._Copy.wait, [], []
+    copy, wait, downloads, waited = streams.Streams.copy, streams._Queued.wait, [], []
 
-    def note_copy(copier, target, *args):
-        transfer = copy(copier, target, *args)
+    def note_copy(self, target, *args):
+        transfer = copy(self, target, *args)
         downloads.extend([transfer] * target.is_cpu)
         return transfer
 
@@ -200,7 +200,7 @@ def update_during_backward():
         waited.extend([transfer] * (on_host and transfer in downloads))
         wait(transfer, on_host)
 
-    with mock.patch.object(streams.Copier, "copy", note_copy), mock.patch.object(streams._Copy, "wait", note_wait):
+    with mock.patch.object(streams.Streams, "copy", note_copy), mock.patch.object(streams._Queued, "wait", note_wait):
         take_step(model, optimizer, 1)
     gradients = downloads[:DEPTH]  # the rest are weights, which go to the host for the update
     assert [each for each in dict.fromkeys(waited) if each in gradients] == gradients
@@ -211,14 +211,14 @@ def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive(ra
 
 
 def forget_to_wait(on_host):
-    wait = streams._Copy.wait
+    wait = streams._Queued.wait
 
     def careless(copy, on_host=False, skip=on_host):
         if on_host != skip:
             wait(copy, on_host)
 
     simulated.reset()
-    with mock.patch.object(streams._Copy, "wait", careless), pytest.raises(AssertionError):
+    with mock.patch.object(streams._Queued, "wait", careless), pytest.raises(AssertionError):
         Pair(device="sim", offload_optimizer="cpu", offload_params="cpu", **STAGES[3]).train().check()
     assert simulated.races()
     torch.accelerator.synchronize()
