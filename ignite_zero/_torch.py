@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T", bound=Tensor)
 Hook = Callable[..., Any]
+F = TypeVar("F", bound=Hook)
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
@@ -40,6 +41,7 @@ try:
     _engine = torch.autograd.Variable._execution_engine
     _NoFunctionModes = torch._C.DisableTorchFunction
     _NoAutocast = torch._C._DisableAutocast
+    _any_autocast = torch._C._is_any_autocast_enabled
     _set_grad_enabled = torch._C._set_grad_enabled
     _profiling = torch._C._autograd._profiler_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -120,6 +122,17 @@ def swap(first: Tensor, second: Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
 
 
+def never_compiled(function: F) -> F:
+    """``torch.compiler.disable`` without the cost of its wrapper, for a function that only autograd calls."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(function)
+    return function
+
+
 def storage_id(tensor: Tensor) -> int:
     """The same for all tensors over one storage; 0 for a tensor that has none."""
     try:
@@ -189,6 +202,17 @@ def remove_gradient_hook(tensor: Tensor, hook: Hook) -> None:
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     """The table behind a module's own parameters. Writing to it runs no registration hook."""
     return module._parameters  # type: ignore[return-value]
+
+
+def all_modules(module: nn.Module) -> list[nn.Module]:
+    """``module.modules()``, which builds names and nests generators, in a tenth of the time. ``module`` comes first."""
+    found, seen = [module], {id(module)}
+    for each in found:
+        for child in each._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -374,7 +398,8 @@ class internal_ops:
         if _dispatch_modes():
             self._enter(_without_modes())
         self._enter(_NoFunctionModes())
-        self._enter(_NoAutocast())
+        if _any_autocast():
+            self._enter(_NoAutocast())
         self._grad = torch.is_grad_enabled()
         _set_grad_enabled(False)
 

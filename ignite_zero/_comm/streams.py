@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_stream, set_stream
 
 
 class Transfer:
@@ -30,17 +30,16 @@ class Transfer:
 
 
 class _Queued(Transfer):
-    """All that is queued on the current stream when this is made."""
+    """All that is queued on ``stream`` when this is made."""
 
-    def __init__(self, runtime: ModuleType, device: torch.device) -> None:
-        self._runtime, self._device, self.event = runtime, device, runtime.Event()
-        self.event.record(runtime.current_stream(device))
+    def __init__(self, stream: torch.Stream) -> None:
+        self._index, self.event = stream.device_index, stream.record_event()
 
     def wait(self, on_host: bool = False) -> None:
         if on_host:
             self.event.synchronize()
         else:
-            self._runtime.current_stream(self._device).wait_event(self.event)
+            current_stream(self._index).wait_event(self.event)
 
 
 class Streams:
@@ -53,13 +52,13 @@ class Streams:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._runtime: ModuleType = torch.get_device_module("cpu" if device.type == "meta" else device)
-        self.real = device.type not in ("cpu", "meta") and hasattr(self._runtime, "Stream")
-        self._compute = self._runtime.current_stream(device) if self.real else None
+        self._device, self._index = device, device.index or 0
+        self.real = device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "Stream")
+        self._compute = current_stream(self._index) if self.real else None
         self._sides: dict[str, torch.Stream] = {}
         self._users: list[torch.Stream] = []  # other streams that the model has run on in this step
-        self._entered: list[torch.Stream | None] = []
+        self._depth = 0
+        self._left: torch.Stream | None = None  # the stream that was current at the entry, if there are others
 
     @staticmethod
     @functools.cache
@@ -69,37 +68,38 @@ class Streams:
     def __enter__(self) -> None:
         if self._compute is None:
             return
-        current = None if self._entered else self._runtime.current_stream(self._device)
-        if current is not None and current != self._compute and current not in self._users:
-            self._users.append(current)
-        if current is not None and self._users:
+        if not self._depth and ((current := current_stream(self._index)) != self._compute or self._users):
+            if current != self._compute and current not in self._users:
+                self._users.append(current)
             for stream in self._users:
                 self._compute.wait_stream(stream)
-            self._runtime.set_stream(self._compute)
-        self._entered.append(current if self._users else None)
+            set_stream(self._compute)
+            self._left = current
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
-        if self._compute is not None and (current := self._entered.pop()) is not None:
-            for stream in (current, *self._users):
+        if self._compute is None:
+            return
+        self._depth -= 1
+        if not self._depth and self._left is not None:
+            for stream in self._users:
                 stream.wait_stream(self._compute)
-            self._runtime.set_stream(current)
+            set_stream(self._left)
+            self._left = None
 
     def end_step(self) -> None:
         """Forget the user's streams, since code that makes new ones in every step would add to them for ever."""
         while self._users and self._compute is not None:
             self._users.pop().wait_stream(self._compute)
 
-    @contextlib.contextmanager
-    def aside(self, name: str = "reduce") -> Iterator[None]:
+    def aside(self, name: str = "reduce") -> contextlib.AbstractContextManager[object]:
         """Context in which work goes to a side stream, after all that is queued on the current one."""
         if not self.real:
-            yield
-            return
+            return contextlib.nullcontext()
         if name not in self._sides:
-            self._sides[name] = self._runtime.Stream(self._device, priority=-1)
-        self._sides[name].wait_stream(self._runtime.current_stream(self._device))
-        with self._runtime.stream(self._sides[name]):
-            yield
+            self._sides[name] = torch.Stream(self._device, priority=-1)
+        self._sides[name].wait_stream(current_stream(self._index))
+        return self._sides[name]
 
     def start(self, work: Callable[[], object]) -> Transfer:
         """Queue ``work`` on a side stream. Without streams it is left until it is waited for."""
@@ -107,7 +107,7 @@ class Streams:
             return Transfer(work)
         with self.aside():
             work()
-            return _Queued(self._runtime, self._device)
+        return _Queued(self._sides["reduce"])
 
     def copy(self, target: Tensor, source: Tensor, after: Iterable[Transfer] = ()) -> Transfer:
         """Copy between host and device. Both tensors must be left alone until it is waited for.
@@ -118,8 +118,8 @@ class Streams:
         queued = []
         for earlier in after:  # any other kind can be waited for only once, which must be on the compute stream
             queued.append(earlier) if isinstance(earlier, _Queued) else earlier.wait()
-        with self.aside("upload" if source.is_cpu else "download"):
+        with self.aside(name := "upload" if source.is_cpu else "download"):
             for earlier in queued:
                 earlier.wait()
             target.copy_(source, non_blocking=True)
-            return _Queued(self._runtime, self._device)
+        return _Queued(self._sides[name])

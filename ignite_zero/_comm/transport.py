@@ -28,7 +28,7 @@ class Job(NamedTuple):
     label: str
     tag: int  # tells one transfer from another, should ranks break the promise of lockstep
     scratch: Callable[[int], Scratch]
-    aside: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # enters a side stream
+    aside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # enters a side stream
 
 
 class Transport(abc.ABC):

@@ -6,14 +6,14 @@ tensor. So a view that is kept costs memory, and never shows another chunk's byt
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import itertools
 import math
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, MutableSequence
+from collections.abc import MutableSequence
 from typing import NamedTuple
 
 import torch
@@ -54,11 +54,12 @@ class Lease:
         pool.count(allocation.tier, kind, allocation.nbytes)
 
     def view(self, dtype: torch.dtype, numel: int) -> Tensor:
-        return self.allocation.raw[: numel * dtype.itemsize].view(dtype)
+        raw, nbytes = self.allocation.raw, numel * dtype.itemsize
+        return (raw if nbytes == self.allocation.nbytes else raw[:nbytes]).view(dtype)
 
     def wait(self, to_write: bool) -> None:
-        if self.allocation.busy:
-            with self.pool.waiting():
+        if self.allocation.writers or (to_write and self.allocation.readers):
+            with self.pool.waiting:
                 self.allocation.wait(to_write)
 
     def __del__(self) -> None:
@@ -67,6 +68,34 @@ class Lease:
         if self.cached and (allocation.busy or not pool.is_large(allocation.tier, allocation.nbytes)):
             pool.idle[allocation.tier].append(allocation)
             pool.count(allocation.tier, "buffers", allocation.nbytes)
+
+
+class Stopwatch:
+    """A context that adds up the time spent in it. Nested uses count once."""
+
+    def __init__(self) -> None:
+        self.seconds, self._depth, self._start = 0.0, 0, 0.0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.seconds += time.perf_counter() - self._start
+
+
+@functools.cache  # cleared when a pool comes or goes
+def _sharing(device: torch.device, tier: str) -> tuple[list[weakref.ref[MemoryPool]], int | None]:
+    """The pools of this process that share one limit, with their least budget.
+
+    They are those of the device, or for the host all that are real.
+    """
+    alone = tier == DEVICE or device.type == "meta"
+    pools = [pool for pool in _pools.values() if (pool.device == device if alone else pool.device.type != "meta")]
+    return list(map(weakref.ref, pools)), min((pool.given[tier] for pool in pools if pool.given[tier]), default=None)
 
 
 class MemoryPool:
@@ -78,7 +107,7 @@ class MemoryPool:
         self.held: Counter[tuple[str, str]] = Counter()
         self.peak: Counter[tuple[str, str]] = Counter()
         self.moved: Counter[str] = Counter()
-        self.wait_seconds = 0.0
+        self.waiting = Stopwatch()  # for transfers and for other ranks
         self.allocations = 0
         self.timeline: MutableSequence[Moment] | None = None
         self.idle: dict[str, list[Allocation]] = {DEVICE: [], HOST: []}
@@ -98,6 +127,8 @@ class MemoryPool:
         self._files: weakref.WeakValueDictionary[str, SwapFile] = weakref.WeakValueDictionary()
         self._number = next(_serial)
         _pools[self._number] = self
+        _sharing.cache_clear()
+        weakref.finalize(self, _sharing.cache_clear)
 
     def count(self, tier: str, kind: str, nbytes: int) -> None:
         self._sample(tier, max(nbytes, 0))
@@ -113,6 +144,7 @@ class MemoryPool:
         """Stop counting against the rank's budgets."""
         self.drop_cache()
         _pools.pop(self._number, None)
+        _sharing.cache_clear()
 
     def drop_cache(self) -> None:
         for idle in self.idle.values():
@@ -135,13 +167,10 @@ class MemoryPool:
         return (HOST, DEVICE) if tier == HOST and self.in_host_memory else (tier,)
 
     def _sharing(self, tier: str) -> list[MemoryPool]:
-        """The pools of this process that share one limit: those of a device, or for the host all that are real."""
-        if tier == DEVICE or self.device.type == "meta":
-            return [pool for pool in _pools.values() if pool.device == self.device]
-        return [pool for pool in _pools.values() if pool.device.type != "meta"]
+        return [pool for reference in _sharing(self.device, tier)[0] if (pool := reference())]
 
     def _budget(self, tier: str) -> int | None:
-        return min((pool.given[tier] for pool in self._sharing(tier) if pool.given[tier]), default=None)
+        return _sharing(self.device, tier)[1]
 
     @property
     def budgeted(self) -> bool:
@@ -164,6 +193,10 @@ class MemoryPool:
         if tier != DEVICE or self.headroom is None:
             return self.limit(tier)
         return min(self.limit(tier), self.headroom.at(self._moment)) if self.trace.known else 0
+
+    def _is_short(self, tier: str, nbytes: int) -> bool:
+        target = self._target(tier)
+        return target < math.inf and self.used(tier) + nbytes > target
 
     def refusal(self, tier: str, needed: float, what: str) -> MemoryError:
         cures = {
@@ -200,7 +233,7 @@ class MemoryPool:
             allocation = None if lasting or large else self._reuse(tier, nbytes)
             if allocation is not None:
                 return Lease(self, allocation, kind, cached=True)
-            short = [each for each in self._bounded_by(tier) if self.used(each) + nbytes > self._target(each)]
+            short = [each for each in self._bounded_by(tier) if self._is_short(each, nbytes)]
             if not short or not self._make_room(short[0], horizon):
                 break
         # The target may be missed for what is needed now. A limit may not.
@@ -255,9 +288,9 @@ class MemoryPool:
             allocation = min(fitting, key=lambda allocation: (allocation.busy, allocation.nbytes))
             being_read = sum(each.nbytes for each in idle if each.busy) if tier == HOST or self.in_host_memory else 0
             few = len(fitting) < _IN_FLIGHT and being_read < _BYTES_IN_FLIGHT
-            if allocation.busy and few and self.used(tier) + nbytes <= self._target(tier):
+            if allocation.busy and few and not self._is_short(tier, nbytes):
                 return None
-            with self.waiting():
+            with self.waiting:
                 self._take(allocation).wait(to_write=True)
             if not allocation.outside_users():  # see Note [No reuse under a tensor]
                 allocation.tier = tier
@@ -272,23 +305,14 @@ class MemoryPool:
         self.count(allocation.tier, "buffers", -allocation.nbytes)
         return allocation
 
-    # Moments and waits
-
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Count the body as time spent waiting for transfers and for other ranks. Nested ones count once."""
-        before, start = self.wait_seconds, time.perf_counter()
-        try:
-            yield
-        finally:
-            self.wait_seconds = before + time.perf_counter() - start
+    # Moments
 
     def moment(self, label: str) -> None:
         """Called at each use of a chunk, each reduce and each update."""
         if self.headroom is not None:
             self._moment = self.trace.cursor if self.trace.known else self.trace.visits
             self.headroom.observe(self._moment, self.used(DEVICE))
-            while self.used(DEVICE) > self._target(DEVICE) and self.trace.known and self._make_room(DEVICE, 0):
+            while self.trace.known and self._is_short(DEVICE, 0) and self._make_room(DEVICE, 0):
                 pass
         if self.timeline is not None:
             limit = self._target(DEVICE) or self.limit(DEVICE)

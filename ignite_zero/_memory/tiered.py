@@ -64,8 +64,9 @@ class TieredBuffer:
 
     def hold(self, tier: str, read: bool) -> None:
         """The first half of ``open``, which allocates and starts a copy, and does not wait."""
-        with self._pinned():
-            self._load(self.near(tier), read)
+        if (tier := self.near(tier)) not in self._valid:
+            with self._pinned():
+                self._load(tier, read)
         self._pins += 1
 
     def held(self, tier: str, write: bool) -> Tensor:
@@ -241,7 +242,8 @@ class TieredBuffer:
 
     def _view(self, tier: str) -> Tensor:
         start = self._start if tier == DEVICE else 0
-        return self.leases[tier].view(self.dtype, start + self.numel)[start:]
+        view = self.leases[tier].view(self.dtype, start + self.numel)
+        return view[start:] if start else view
 
     def _kind_in(self, tier: str) -> str:
         return self.kind if self._cached_on_device and tier == DEVICE else "buffers"
@@ -271,7 +273,7 @@ class TieredBuffer:
             transfer = (self._extent.write if tier == DISK else self._extent.read)(self._view(HOST))
         else:
             start, end = self.leases[source].allocation, self.leases[tier].allocation
-            with self.pool.waiting():
+            with self.pool.waiting:
                 after = (*start.writers, *end.writers, *end.readers)
                 transfer = self.pool.streams.copy(self._view(tier), self._view(source), after)
             end.writers, end.readers = [], []  # whoever waits for this copy has waited for those

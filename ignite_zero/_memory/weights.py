@@ -42,7 +42,6 @@ class RoundedShard(WeightShard):
         if full is None:
             scratch = job.scratch(numel * self._rounded.itemsize)
             full = scratch.view(self._rounded, numel)
-        with self.opened(DEVICE) as master:
-            own = full.narrow(0, transport.index * self.numel, self.numel).copy_(master)
+        own = full.narrow(0, transport.index * self.numel, self.numel).copy_(self.held(DEVICE, write=False))
         transfer = transport.gather(own, full, job)
         return Transfer(lambda scratch=scratch: transfer.wait())  # type: ignore[misc]

@@ -11,8 +11,8 @@ import dataclasses
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +33,22 @@ COVERED = "_zero_covered"  # whether a block around the module has given it its 
 _SEARCH_DEPTH = 4
 
 
+def _is_sharded(parameter: Tensor | None) -> TypeGuard[ShardedParameter]:
+    """``isinstance`` is slow on a Parameter's subclasses. Inside ``Init``, one may have no handle yet."""
+    return issubclass(type(parameter), ShardedParameter) and type(parameter.__dict__["_zero"]) is ParamHandle
+
+
+def _view(handle: ParamHandle) -> Tensor:
+    return handle.chunk.view_of(handle.member)
+
+
 class _Alias(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handles: list[ParamHandle], *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, handles: Sequence[ParamHandle], *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.handles = handles
         ctx.set_materialize_grads(False)
         with _torch.internal_ops():
-            return tuple(handle.chunk.view_of(handle.member) for handle in handles)
+            return tuple(map(_view, handles))
 
     @staticmethod
     @torch.compiler.disable
@@ -102,8 +111,7 @@ class _Call:
         self.pushed = False
         self.chunks: dict[Chunk, Schedule] = {}
         self.tables: list[dict[str, Tensor | None]] = []
-        self.parameters: dict[ParamHandle, Tensor] = {}  # nothing else may hold them while they are replaced
-        self.aliases: dict[ParamHandle, Tensor] = {}
+        self.aliases: dict[int, tuple[Tensor, Tensor, ParamHandle]] = {}  # by id, each with the parameter that it hides
         self.modules: list[nn.Module] = []
         self.covered: list[dict[str, object]] = []
 
@@ -120,37 +128,36 @@ class _Call:
             self.pushed = SavedTensorHooks.push(self.offload)
 
     def _install_aliases(self) -> None:
-        modules = list(self.module.modules())
+        modules = _torch.all_modules(self.module)
         tables = list(map(_torch.own_parameters, modules))
-        entries = [
-            (table, name, parameter)
-            for table in tables
-            for name, parameter in table.items()
-            if isinstance(parameter, ShardedParameter) and isinstance(parameter._zero, ParamHandle)
-        ]
-        parameters = {parameter._zero: parameter for _, _, parameter in entries}
-        if not parameters:
+        entries = [(table, name, each) for table in tables for name, each in table.items() if _is_sharded(each)]
+        handles: dict[int, tuple[Tensor, ParamHandle]] = {id(each): (each, each._zero) for _, _, each in entries}
+        if not handles:
             return
-        trainable = [handle for handle, each in parameters.items() if each.requires_grad and torch.is_grad_enabled()]
+        with_grad = torch.is_grad_enabled()
+        trainable = {key: pair for key, pair in handles.items() if with_grad and pair[0].requires_grad}
         with _torch.internal_ops():
-            for chunk, schedule in {handle.chunk: handle.sharded.schedule for handle in parameters}.items():
+            for chunk, schedule in {handle.chunk: handle.sharded.schedule for _, handle in handles.values()}.items():
                 schedule.before_use(chunk)
                 self.chunks[chunk] = schedule
-            self.aliases = {handle: handle.chunk.view_of(handle.member) for handle in parameters.keys() - trainable}
+            aliases = {key: _view(handle) for key, (_, handle) in handles.items() if key not in trainable}
         if trainable:
-            self.aliases.update(zip(trainable, _Alias.apply(trainable, *(parameters[handle] for handle in trainable))))
-        for handle, alias in self.aliases.items():
-            alias.__class__ = class_for(ParamAlias, type(parameters[handle]))
-            vars(alias).update(vars(parameters[handle]))
+            parameters, theirs = zip(*trainable.values())
+            aliases.update(zip(trainable, _Alias.apply(theirs, *parameters)))
+        for key, alias in aliases.items():
+            parameter, handle = handles[key]
+            alias.__class__ = class_for(ParamAlias, type(parameter))
+            alias.__dict__.update(parameter.__dict__)
+            self.aliases[id(alias)] = alias, parameter, handle
         for table, name, parameter in entries:
-            table[name] = self.aliases[parameter._zero]
-        self.tables, self.parameters = tables, dict(parameters)
-        self.covered = [vars(module) for module in modules[1:] if vars(module).get(COVERED) is False]
+            table[name] = aliases[id(parameter)]
+        self.tables = tables
+        self.covered = [module.__dict__ for module in modules[1:] if module.__dict__.get(COVERED) is False]
         for attributes in self.covered:
             attributes[COVERED] = True
-        self.modules = [module for module in modules if "named_parameters" not in vars(module)]
+        self.modules = [module for module in modules if "named_parameters" not in module.__dict__]
         for module in self.modules:
-            vars(module)["named_parameters"] = types.MethodType(_named_parameters, module)
+            module.__dict__["named_parameters"] = types.MethodType(_named_parameters, module)
 
     def close(self, output: object) -> None:
         if self.pushed:
@@ -160,11 +167,11 @@ class _Call:
         for attributes in self.covered:
             attributes[COVERED] = False
         for module in self.modules:
-            del vars(module)["named_parameters"]
+            del module.__dict__["named_parameters"]
         for table in self.tables:  # all entries, since forward may have tied or added some
             for name, entry in table.items():
-                if isinstance(entry, ParamAlias) and self.aliases.get(entry._zero) is entry:
-                    table[name] = self.parameters[entry._zero]
+                if id(entry) in self.aliases:
+                    table[name] = self.aliases[id(entry)][1]
         entry = None
         try:
             self._collect_aliases(output)
@@ -175,7 +182,7 @@ class _Call:
     def _collect_aliases(self, output: object) -> None:
         kept_aliases = []
         while self.aliases:
-            handle, alias = self.aliases.popitem()
+            alias, _, handle = self.aliases.popitem()[1]
             member, chunk = handle.member, handle.chunk
             member.edits.seen = 0
             if member.edits.edited(alias):

@@ -31,7 +31,10 @@ class _RefuseDDP:
         return tuple, ()
 
 
-def _cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def _cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor) and args[0].dtype == dtype:  # nearly every call
+        return None
+
     def cast(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.to(dtype) if value.is_floating_point() else value
@@ -48,11 +51,11 @@ def _cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]
     return cast(args), cast(kwargs)
 
 
-def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     return _cast(torch.bfloat16, args, kwargs)
 
 
-def cast_to_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def cast_to_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     return _cast(torch.float16, args, kwargs)
 
 

@@ -256,10 +256,11 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
     return None if result is None else target
 
 
-def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype) -> Tensor:
-    """The view of a source's flat values that has the ``(shape, strides, offset)`` in ``like``."""
-    flat = flat if flat.dtype == dtype else flat.view(dtype)
-    return flat.as_strided(like[0], like[1], flat.storage_offset() + like[2])
+def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype, start: int = 0) -> Tensor:
+    """The view with the ``(shape, strides, offset)`` in ``like`` of the values from ``start`` on."""
+    if flat.dtype != dtype:
+        flat, start = flat[start:].view(dtype), 0
+    return flat.as_strided(like[0], like[1], flat.storage_offset() + start + like[2])
 
 
 def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:

@@ -8,8 +8,7 @@ and every path into a block is covered, whether or not it leads through the bloc
 from __future__ import annotations
 
 import bisect
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +20,12 @@ from ignite_zero._model.proxy import Geometry, ProxyTensor, view_in
 from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.model import ShardedModel
 
+_Saved = tuple[Any, ...]  # a function that returns the tensor, and its arguments
+
 
 def locate(tensor: Tensor) -> tuple[ParamHandle, Geometry] | None:
     """If ``tensor`` is gathered weights: whose, and where within them."""
-    chunk = gathered_chunks.get(_torch.storage_id(tensor))
+    chunk = reference() if (reference := gathered_chunks.get(_torch.storage_id(tensor))) else None
     if chunk is None or not tensor.numel() or tensor.is_conj():
         return None
     start = int(tensor.storage_offset()) * tensor.element_size()
@@ -55,25 +56,22 @@ class SavedTensorHooks:
         _torch.push_saved_hooks(cls(_torch.top_saved_hooks(), offload).pack, _unpack)
         return True
 
-    @torch.compiler.disable
-    def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+    @_torch.never_compiled
+    def pack(self, tensor: Tensor) -> _Saved:
         if not isinstance(tensor, ProxyTensor):
-            if found := locate(tensor):
-                return functools.partial(_weights, *found, tensor.dtype, _version(found[0]))
+            storage = _torch.storage_id(tensor)
+            if storage in gathered_chunks and (found := locate(tensor)):
+                return _weights, *found, tensor.dtype, _version(found[0])
             if self._outer:
-                return functools.partial(self._outer[1], self._outer[0](tensor))
-            if self._offload and _torch.storage_id(tensor) not in resident_parameters:
-                return self._offload.offload(tensor) or _keep(tensor)
-        return _keep(tensor)
+                return self._outer[1], self._outer[0](tensor)
+            if self._offload and storage not in resident_parameters and (offloaded := self._offload.offload(tensor)):
+                return (offloaded,)
+        return _kept, tensor.detach(), _torch.version(tensor)  # detached, or a saved output would hold its own graph
 
 
-def _unpack(saved: Callable[[], Tensor]) -> Tensor:
-    return saved()
-
-
-def _keep(tensor: Tensor) -> Callable[[], Tensor]:
-    # Detached, or a saved output would hold its own graph.
-    return functools.partial(_kept, tensor.detach(), _torch.version(tensor))
+@_torch.never_compiled
+def _unpack(saved: _Saved) -> Tensor:
+    return saved[0](*saved[1:])
 
 
 def _kept(tensor: Tensor, version: int) -> Tensor:
@@ -87,16 +85,18 @@ def _version(handle: ParamHandle) -> int:
     return 0 if parameter is None else handle.member.edits.earlier_versions + _torch.version(parameter)
 
 
-@torch.compiler.disable
 def _weights(handle: ParamHandle, geometry: Geometry, dtype: torch.dtype, version: int) -> Tensor:
     if _version(handle) != version:
         raise _modified(f"{handle.member.name!r}, by a step or an edit since the forward")
-    in_graph = torch.is_grad_enabled()
-    with handle.whole(write=False) as flat, _torch.internal_ops():
-        assert isinstance(handle.chunk, ShardedChunk)
-        handle.chunk.viewed = True
-        handle.chunk.in_graph |= in_graph
-        return view_in(flat, geometry, dtype)
+    chunk, schedule, in_graph = handle.chunk, handle.sharded.schedule, torch.is_grad_enabled()
+    with _torch.internal_ops():
+        schedule.before_use(chunk)
+        try:
+            assert isinstance(chunk, ShardedChunk) and chunk.flat is not None
+            chunk.viewed, chunk.in_graph = True, chunk.in_graph or in_graph
+            return view_in(chunk.flat, geometry, dtype, handle.member.offset)
+        finally:
+            schedule.after_use(chunk)
 
 
 def _modified(what: str) -> RuntimeError:

@@ -42,6 +42,6 @@ def memory_stats(model: nn.Module) -> dict[str, Any]:
         "peak": sum(sharded.schedule.gatherer.peak for sharded in sharded_models),
     }
     stats["moved"] = {route: sum(pool.moved[route] for pool in pools) for route in ROUTES}
-    stats["wait_seconds"] = sum(pool.wait_seconds for pool in pools)
+    stats["wait_seconds"] = sum(pool.waiting.seconds for pool in pools)
     stats["meetings"] = sum(each.meetings for each in {sharded.group.coordinator for sharded in sharded_models})
     return stats

@@ -63,7 +63,7 @@ def _meet(core: OptimizerCore) -> bool:
         core.group.require_equal(_LABEL, facts, cure)
 
     deferred = any(sharded.schedule.reducer.has_deferred() for sharded in models)
-    with models[0].pool.waiting():
+    with models[0].pool.waiting:
         decision = core.group.rendezvous(_LABEL, state, _REPORTS_NORM * core.reports_norm | _HAS_DEFERRED * deferred)
     if decision.differs:
         require({"the optimizer": f"number {core.state.number}"}, "Step them in the same order on every rank.")

@@ -155,7 +155,7 @@ def _gather(chunk: Chunk, buffer: TieredBuffer) -> tuple[Tensor, Lease]:
     context = chunk.context
     lease = context.pool.lease(DEVICE, "buffers", context.transport.size * buffer.nbytes)
     full = lease.view(buffer.dtype, context.transport.size * buffer.numel)
-    with buffer.opened(DEVICE) as shard, context.pool.waiting():
+    with buffer.opened(DEVICE) as shard, context.pool.waiting:
         context.transport.gather(shard, full, chunk.job("gather for the update")).wait()
     context.pool.moved["gathered"] += full.nbytes - buffer.nbytes
     return full, lease
@@ -170,7 +170,7 @@ def _scatter(bucket: Bucket, full: Tensor, stepped: Mapping[Entry, Tensor]) -> N
         whole.copy_(stepped[entry].detach()) if context.group.rank == (entry.stepped_by or 0) else whole.zero_()
     lease = context.pool.lease(DEVICE, "buffers", chunk.master.nbytes)
     mine = lease.view(full.dtype, chunk.length)
-    with context.pool.waiting():
+    with context.pool.waiting:
         context.transport.reduce(Contribution.of(full), mine, chunk.job("return of the update")).wait()
     context.pool.moved["reduced"] += full.nbytes - mine.nbytes
     with chunk.master.opened(DEVICE, write=True) as master:

@@ -34,7 +34,7 @@ from ignite_zero._sharding.layout import ChunkKind, master_placement, rounds_on_
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import LocalShard
 
-gathered_chunks: weakref.WeakValueDictionary[int, ShardedChunk] = weakref.WeakValueDictionary()
+gathered_chunks: dict[int, weakref.ref[ShardedChunk]] = {}
 """By the storage of their full buffers, so that a tensor can be recognised as weights."""
 
 
@@ -323,7 +323,8 @@ class ShardedChunk(Chunk):
         if self.lease is None:
             return False
         self.flat = self.lease.view(self.dtype, self.full_length).data  # a view's bases would count as users
-        gathered_chunks[_torch.storage_id(self.flat)], self._on_release = self, on_release
+        storage, self._on_release = _torch.storage_id(self.flat), on_release
+        gathered_chunks[storage] = weakref.ref(self, functools.partial(gathered_chunks.pop, storage))
         return True
 
     def release(self) -> None:

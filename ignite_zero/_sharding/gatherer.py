@@ -85,7 +85,7 @@ class Gatherer:
             return True
         counted = self._counted()
         excess = sum(chunk.numel for chunk in counted) + numel - self.cap
-        spare = [chunk for chunk in counted if not chunk.in_use and chunk.next_use() > horizon]
+        spare = [chunk for chunk in counted if not chunk.pins and chunk.next_use() > horizon and not chunk.in_use]
         if horizon >= 0 and sum(chunk.numel for chunk in spare) < excess:  # evict nothing in vain
             return False
         while excess > 0 and (victim := choose_victim(spare)):

@@ -7,8 +7,7 @@ with zeros from ranks that have nothing, and the shard keeps adding up until the
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -115,9 +114,8 @@ class Gradients:
     def _contribution(self, given: bool, wide: bool) -> Contribution:
         """This rank's share of the mean, with the loss scale taken out."""
         weight, narrow = 1 / self.context.group.size, None if wide else self._narrow
-        zeros = Contribution(self.offsets, {}, self._large, weight, narrow=narrow)
         if not given:
-            return zeros
+            return Contribution(self.offsets, {}, self._large, weight, narrow=narrow)
         sums = None if self._sums is None else self._sums.view(self._wire, self.context.transport.size * self.length)
         # No budget counts a kept gradient, and another holder may write to it. For a leaf, autograd copies those.
         budgeted = self.context.pool.budgeted
@@ -125,7 +123,7 @@ class Gradients:
         def may_keep(gradient: Tensor) -> bool:
             return not budgeted and (self._resident or _torch.is_sole_user(gradient))
 
-        return dataclasses.replace(zeros, tensors=self._pending, scale=self._scale, earlier=sums, may_keep=may_keep)
+        return Contribution(self.offsets, self._pending, self._large, weight, self._scale, sums, narrow, may_keep)
 
     # The reduce
 
@@ -137,8 +135,7 @@ class Gradients:
             leases.append(pool.lease(DEVICE, "buffers", nbytes))
             return leases[-1]
 
-        new = [member for index, member in enumerate(self.members) if (members & ~self.reduced) >> index & 1]
-        adds = bool(self.reduced) or self._wire != self.dtype
+        new, adds = members & ~self.reduced, bool(self.reduced) or self._wire != self.dtype
         shard.hold(DEVICE, read=bool(self.reduced))
         out = scratch(self.length * self._wire.itemsize).view(self._wire, self.length) if adds else None
         mine = self._contribution(contribute, wide)
@@ -151,15 +148,15 @@ class Gradients:
         self.reduced, self._norms = self.reduced | members, None
 
         def add_up() -> None:
-            with pool.waiting():
+            with pool.waiting:
                 transfer.wait()
-            total = shard.held(DEVICE, write=True)
+            total = target if out is None else shard.held(DEVICE, write=True)
             if out is not None:
-                for member in new:
-                    total[member.low : member.high].zero_()
+                for piece in self._pieces_of(total, new).values():
+                    piece.zero_()
                 total.add_(out)
             if pool.streams.real and shard.home != DEVICE:  # on the host, it would be one more pass before the update
-                self._norms = piece_norms(self._pieces_of(total, -1), len(self.members), 2.0, total)
+                self._norms = piece_norms([self._all_pieces_of(total)], 2.0, total)[0]
 
         added = pool.streams.start(add_up)
         if pool.streams.real:
@@ -246,20 +243,35 @@ class Gradients:
             yield {}
             return
         with self.shard.opened(self.shard.work_tier, write=write) as shard:
-            yield self._pieces_of(shard, members)
+            yield self._pieces_of(shard, members & self.reduced)
 
     def _pieces_of(self, shard: Tensor, members: int) -> dict[int, Tensor]:
-        members &= self.reduced
         wanted = ((index, each) for index, each in enumerate(self.members) if members >> index & 1 and each.span)
         return {index: shard[member.low : member.high] for index, member in wanted}
 
-    def norms(self, order: float) -> Tensor:
-        """The norm of this rank's piece of each member, wherever the shard is."""
-        if self._norms is not None and order == 2:
-            return self._norms
-        with self.pieces(-1) as pieces:
-            like = torch.empty(0, dtype=self.dtype, device=self.context.device)
-            return piece_norms(pieces, len(self.members), order, next(iter(pieces.values()), like))
+    def _all_pieces_of(self, shard: Tensor) -> list[Tensor | None]:
+        pieces = self._pieces_of(shard, self.reduced)
+        return [pieces.get(index) for index in range(len(self.members))]
+
+    @staticmethod
+    def norms(everyone: Sequence[Gradients], order: float) -> list[Tensor]:
+        """For each, the norm of this rank's piece of each member. Shards on the device share one kernel."""
+        found: dict[Gradients, Tensor] = {}
+        on_device: dict[torch.dtype, dict[Gradients, Tensor]] = {}
+        for each in everyone:
+            shard = each._allocated()
+            if each._norms is not None and order == 2:
+                found[each] = each._norms
+            elif shard.home == DEVICE:
+                on_device.setdefault(each.dtype, {})[each] = shard.read(0, shard.numel)
+            else:
+                with shard.opened(shard.work_tier) as flat:
+                    found[each] = piece_norms([each._all_pieces_of(flat)], order, flat)[0]
+                del flat
+        for flats in on_device.values():
+            pieces = [each._all_pieces_of(flat) for each, flat in flats.items()]
+            found.update(zip(flats, piece_norms(pieces, order, next(iter(flats.values())))))
+        return [found[each] for each in everyone]
 
     def local_shard(self, index: int) -> LocalShard:
         member, shard = self.members[index], self._allocated()

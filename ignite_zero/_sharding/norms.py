@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ Norms = dict[int, Tensor]
 _LONGEST_SUM, _ROW = 1 << 18, 1 << 12  # elements
 
 
-def shortened(flat: Tensor, order: float) -> Tensor:
-    """A tensor with the same norm that is short enough to be summed in fp32. The CPU's long sums come out too low."""
-    while len(flat) > _LONGEST_SUM:
+def _shortened(flat: Tensor, order: float) -> Tensor:
+    """A tensor with the same norm that is short enough for the CPU, whose long sums in fp32 come out too low."""
+    while flat.is_cpu and len(flat) > _LONGEST_SUM:
         rows = len(flat) // _ROW
         dtype = None if flat.is_complex() else torch.promote_types(flat.dtype, torch.float32)
         norms = torch.linalg.vector_norm(flat[: rows * _ROW].view(rows, _ROW), order, dim=1, dtype=dtype)
@@ -26,15 +26,13 @@ def shortened(flat: Tensor, order: float) -> Tensor:
     return flat
 
 
-def piece_norms(pieces: Mapping[int, Tensor], count: int, order: float, like: Tensor) -> Tensor:
-    """The norms of ``count`` pieces, with 0 for those that are missing. ``like`` has their dtype and device."""
-    dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
-    if not pieces:
-        return like.new_zeros(count, dtype=dtype)
-    tensors = [shortened(piece, order) for piece in pieces.values()]
-    found = dict(zip(pieces, _torch.foreach_norm(tensors, order, dtype=None if like.is_complex() else dtype)))
+def piece_norms(chunks: Sequence[Sequence[Tensor | None]], order: float, like: Tensor) -> Sequence[Tensor]:
+    """For each chunk, the norms of its pieces, with 0 for those that are missing. They have one dtype and device."""
+    dtype, pieces = torch.promote_types(like.dtype.to_real(), torch.float32), [each for row in chunks for each in row]
+    tensors = [_shortened(piece, order) for piece in pieces if piece is not None]
+    found = iter(_torch.foreach_norm(tensors, order, dtype=None if like.is_complex() else dtype) if tensors else ())
     zero = like.new_zeros((), dtype=dtype)
-    return torch.stack([found.get(index, zero) for index in range(count)])
+    return torch.stack([zero if piece is None else next(found) for piece in pieces]).split(list(map(len, chunks)))
 
 
 def whole_norms(mine: Norms, order: float, device: torch.device, transport: Transport, job: Job) -> Norms:

@@ -13,6 +13,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._sharding.chunk import Chunk, Chunks
 from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.gradients import Gradients
 from ignite_zero._sharding.norms import Norms, whole_norms
 
 _MOST_WAITING = 2  # chunks that may wait for an unused parameter's gradient before they are reduced without it
@@ -146,7 +147,8 @@ class Reducer:
     def compute_norms(self, order: float) -> None:
         """After ``sync``."""
         context, chunks = self._context, [chunk for chunk in self._chunks.in_order() if chunk.gradients.reduced]
-        mine = {chunk.index: chunk.gradients.norms(order) for chunk in chunks}
+        columns = Gradients.norms([chunk.gradients for chunk in chunks], order)
+        mine = {chunk.index: column for chunk, column in zip(chunks, columns)}
         job = context.job(-1, "the gradients", "norm")
         self.norms[order] = whole_norms(mine, order, context.device, context.transport, job) if mine else {}
 

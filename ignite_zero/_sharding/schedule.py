@@ -229,7 +229,7 @@ class Schedule:
     def _request(self, request: Request, label: str) -> Tensor | None:
         group = self.context.group
         if group.size > 1 and not (self._in_lockstep and request.phase in (Phase.FORWARD, Phase.BACKWARD)):
-            with self.context.pool.waiting():
+            with self.context.pool.waiting:
                 return group.ask(request, label)
         self.history = hash((self.history, request)) if group.size > 1 else 0
         with _torch.internal_ops(), group.connection.transferring():
@@ -248,9 +248,8 @@ class Schedule:
         return result
 
     def _reduce(self, due: Iterator[Chunk]) -> None:
-        with self.context:
-            for chunk in due:
-                self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
+        for chunk in due:
+            self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
 
     def _fence(self, phase: Phase, label: str) -> None:
         if self.context.group.size > 1 and not self._in_lockstep:
