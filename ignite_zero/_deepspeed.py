@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ignite_zero._sizes import SoftCap
+
 MAX_FILE_BYTES = 2**20
 _ZERO = "zero_optimization"
 _STRING = r'"(?:[^"\\\n]|\\.?)*"?'  # Matches an unfinished string too, which keeps the search linear.
@@ -46,7 +48,7 @@ def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[st
         raise TypeError(f"Give the path of a DeepSpeed configuration or a dict, not {type(source).__name__}.")
 
     settings = {"stage": _stage(keys)}
-    settings |= _precision(keys) | _limits(keys) | _offload(keys, settings["stage"])
+    settings |= _precision(keys) | _limits(keys) | _clipping(keys) | _offload(keys, settings["stage"])
     if not keys.found and not keys.tree.keys() & _ELSEWHERE.keys():
         raise ValueError(f"Found none of DeepSpeed's keys, such as {_ZERO!r}, at the top level of {keys.origin}.")
     if lines := keys.report():
@@ -153,8 +155,6 @@ class _Keys:
             lines.append(f'"auto" leaves these at the defaults of ZeroConfig: {", ".join(self.automatic)}')
         if plain := [name for name, advice in unused.items() if not advice]:
             lines.append(f"these have no meaning here: {', '.join(plain)}")
-        if lines and "gradient_clipping" not in self.tree:
-            lines.append("without gradient_clipping nothing is clipped, whereas DeepSpeed 0.20 clips to 1.0")
         return lines
 
 
@@ -228,8 +228,20 @@ def _limits(keys: _Keys) -> dict[str, Any]:
     if settings["max_live_parameters"] == 0:
         keys.notes.append(f"{_ZERO}.stage3_max_live_parameters is 0, which no layer fits; the default is used")
         del settings["max_live_parameters"]
+    elif settings["max_live_parameters"]:  # DeepSpeed bounds only its prefetch by it, and never refuses a model
+        settings["max_live_parameters"] = SoftCap(settings["max_live_parameters"])
     group = keys.get({f"{_ZERO}.mics_shard_size": lambda value: 0 if value in (-1, "-1") else _count(value)})
-    return settings | {"shard_size": group or None, "max_grad_norm": keys.get({"gradient_clipping": _number}) or None}
+    return settings | {"shard_size": group or None}
+
+
+def _clipping(keys: _Keys) -> dict[str, Any]:
+    norm = keys.get({"gradient_clipping": _number})
+    if norm is None:
+        keys.notes.append(
+            "without a number for gradient_clipping nothing is clipped, whereas DeepSpeed 0.20 clips to 1.0: "
+            "set it to 1.0, or to 0 for no clipping"
+        )
+    return {"max_grad_norm": norm or None}
 
 
 def _offload(keys: _Keys, stage: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sizes in bytes: parsing, printing and rounding."""
+"""Sizes: parsing, printing and rounding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
     _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
+
+
+class SoftCap(int):
+    """A ``max_live_parameters`` that bounds only what is kept and prefetched. A block that needs more still runs."""
+
+    __slots__ = ()
 
 
 def parse_bytes(name: str, value: object) -> int:

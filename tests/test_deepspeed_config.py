@@ -1,10 +1,13 @@
 import copy
 import json
+import pickle
 import warnings
 
 import pytest
 
 from ignite_zero import ZeroConfig
+from ignite_zero._deepspeed import read_settings
+from ignite_zero._sizes import SoftCap
 
 # The shape of the files that Hugging Face's Trainer is given.
 WITH_AUTO = {
@@ -103,7 +106,20 @@ def test_every_key_is_mapped_or_listed(saved):
     ],
 )
 def test_what_has_a_meaning_maps_without_a_warning(source, settings):
-    assert read(source) == (ZeroConfig(**{"stage": 3} | settings), "")
+    assert read({"gradient_clipping": 0} | source) == (ZeroConfig(**{"stage": 3} | settings), "")
+
+
+@pytest.mark.parametrize("clipping", [{}, {"gradient_clipping": None}, {"gradient_clipping": "auto"}])
+def test_lost_clipping_is_always_said(clipping):
+    config, warning = read(staged(2) | clipping)
+    assert config.max_grad_norm is None and "nothing is clipped" in warning
+
+
+@pytest.mark.parametrize("key", ["stage3_max_live_parameters", "max_live_parameters"])
+def test_live_parameters_are_a_soft_cap(key):
+    cap = read_settings(staged(**{key: 1e9}) | {"gradient_clipping": 0})["max_live_parameters"]
+    for each in (cap, pickle.loads(pickle.dumps(cap)), copy.deepcopy(cap)):
+        assert isinstance(each, SoftCap) and each == 10**9
 
 
 def nvme(folder):
