@@ -159,7 +159,7 @@ def test_nccl_gets_priority_a_longer_timeout_and_no_split(run):
 
 
 class Device:
-    """Makes gloo behave as NCCL: ``wait`` returns at once, and once ``stuck`` is set, work ends only on an abort."""
+    """Makes gloo behave as NCCL: ``wait`` returns at once, and once ``stuck`` is set, no work or event ends."""
 
     def __init__(self, reports):
         self.reports, self.stuck, self.result = reports, False, None
@@ -192,6 +192,7 @@ class Device:
         with (
             mock.patch.object(_torch, "all_gather", self.launch(_torch.all_gather)),
             mock.patch.object(dist, "all_to_all_single", self.launch(dist.all_to_all_single)),
+            mock.patch.object(simulated.Event, "query", lambda _: not self.stuck),
             mock.patch.object(dist.ProcessGroup, "abort", lambda _: self.abort(group)),
             mock.patch.object(logging.getLogger("ignite_zero"), "handle", lambda x: self.log.append(x.getMessage())),
         ):
