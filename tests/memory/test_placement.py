@@ -46,7 +46,7 @@ LAYERED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": LAYER}
 def on_device(request, ranks):
     def run(size, function, *args):
         if request.param == "cuda":  # NCCL refuses two ranks on one GPU
-            return ranks(size, "nccl" if size == 1 else "gloo").run(function, "cuda", *args)
+            return ranks(size, "nccl" if size <= torch.cuda.device_count() else "gloo").run(function, "cuda", *args)
         return ranks(size, simulated.BACKEND, simulated.install).run(without_races, function, *args)
 
     return run

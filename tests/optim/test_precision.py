@@ -6,19 +6,20 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.truth import Net, Pair, assert_same_weights, batch, net_loss, on_ranks, rank, sgd, world
+from tests.support.truth import (
+    Net,
+    Pair,
+    assert_same_weights,
+    backward_by_hand,
+    batch,
+    net_loss,
+    on_ranks,
+    rank,
+    sgd,
+    world,
+)
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def backward_by_hand(masters, dtype, step, scale=1):
-    for each in range(world()):
-        rounded = copy.deepcopy(masters).to(dtype)
-        rounded.zero_grad()
-        ((rounded(batch(step, each).to(dtype)).float() - 1).square().mean() * scale).backward()
-        for master, weight in zip(masters.parameters(), rounded.parameters()):
-            share = weight.grad.float() / scale / world()
-            master.grad = share if master.grad is None else master.grad + share
 
 
 @on_ranks(1, 2)

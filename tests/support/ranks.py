@@ -1,4 +1,4 @@
-"""Real processes over gloo that stay alive between tests, because starting one costs seconds."""
+"""Real processes that stay alive between tests, because starting one costs seconds."""
 
 import faulthandler
 import multiprocessing
@@ -29,6 +29,8 @@ def _serve(rank, size, port, pipe, backend, prepare):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     faulthandler.enable()
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     if prepare:
         prepare()
     dist.init_process_group(backend, timeout=timedelta(seconds=120))
@@ -97,10 +99,11 @@ class Ranks:
         self.close()
 
     def _start(self):
-        port = free_port()
+        # A forked process cannot use CUDA if one of the server's imports has asked whether it is available.
+        port, context = free_port(), multiprocessing.get_context("spawn") if torch.cuda.is_available() else CONTEXT
         for rank in range(self.size):
-            ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, theirs, self.backend, self.prepare))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, port, theirs, self.backend, self.prepare))
             process.start()
             theirs.close()
             self.processes.append(process)

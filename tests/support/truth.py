@@ -1,6 +1,7 @@
 """The independent truth: plain PyTorch in one process, on the mean of the ranks' losses."""
 
 import contextlib
+import copy
 import gc
 from pathlib import Path
 from unittest import mock
@@ -85,6 +86,17 @@ def batch(step, of_rank, *shape):
 def net_loss(model, step, of_rank):
     device = next(model.parameters()).device
     return (model(batch(step, of_rank).to(device)).float() - 1).square().mean()
+
+
+def backward_by_hand(masters, dtype, step, scale=1, device="cpu"):
+    """Add the ranks' mean gradient of ``net_loss`` to ``masters``, in fp32, from a copy that computes in ``dtype``."""
+    for each in range(world()):
+        rounded = copy.deepcopy(masters).to(device, dtype)
+        rounded.zero_grad()
+        ((rounded(batch(step, each).to(device, dtype)).float() - 1).square().mean() * scale).backward()
+        for master, weight in zip(masters.parameters(), rounded.parameters()):
+            share = weight.grad.cpu().float() / scale / world()
+            master.grad = share if master.grad is None else master.grad + share
 
 
 def seeded(build, seed=0):
