@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 FOLDER = Path(__file__).parents[1] / "examples" / "benchmarks"
 
@@ -14,11 +15,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 
 @pytest.fixture
 def run(tmp_path):
-    def run(command):
+    def run(command, as_text=False):
         script, *arguments = command.split()
-        command = [sys.executable, FOLDER / script, *arguments, "--json"]
+        command = [sys.executable, FOLDER / script, *arguments, *["--json"] * (not as_text)]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr
+        if as_text:
+            return done.stdout
         return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(("{", "["))]
 
     return run
@@ -39,6 +42,25 @@ def test_gpu(run, device):
     assert all(row["tokens_per_second"] > 0 for row in rows), rows
     assert [row["loss"] for row in rows[:3]] == pytest.approx([rows[0]["loss"]] * 3, abs=0.05)
     assert rows[3]["parameters"] > rows[0]["parameters"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_llama(run, device):
+    systems = ["ddp", "fsdp2", "stage-3"] + ["fsdp2-kept", "stage-2"] * (device == "cuda")
+    sizes = "--size tiny --sequence 32 --recompute --warm-up 1 --steps 15"
+    conditions, *rows = run(f"llama.py --device {device} {sizes} --systems {' '.join(systems)}")
+    assert torch.__version__ in conditions["Versions"] and [row["system"] for row in rows] == systems
+    assert all(row.get("peak_bytes") for row in rows), rows
+    tokens = 32 * (torch.cuda.device_count() if device == "cuda" else 2)
+    for row in rows:
+        assert row["tokens_per_second"] * row["step_ms"] == pytest.approx(1000 * tokens)
+        assert row["loss"] == pytest.approx(rows[0]["loss"], abs=0.005)
+        assert row["loss"] < row["first_loss"] - 0.03
+
+
+def test_llama_reports_a_system_that_runs_out_of_memory(run):
+    report = run("llama.py --device cpu --size tiny --ranks 1 --systems stage-2 --set host_memory=1KiB", as_text=True)
+    assert "| System | Step, ms | Tokens/s |" in report and "| stage-2 | out of memory |" in report
 
 
 def test_disk(run, tmp_path):

@@ -131,8 +131,10 @@ def _rank_main(place: dict[str, str], backend: str, pipe: Connection, function: 
 class Launch:
     """Starts ``function(*args)`` in ``ranks`` fresh processes that form a process group on loopback."""
 
-    def __init__(self, function: Callable[..., Any], ranks: int, *args: Any, backend: str = "gloo") -> None:
-        context = multiprocessing.get_context("spawn")
+    def __init__(
+        self, function: Callable[..., Any], ranks: int, *args: Any, backend: str = "gloo", start: str = "spawn"
+    ) -> None:
+        context: Any = multiprocessing.get_context(start)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         self._pipes: list[Connection] = []
