@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ignite_zero._deepspeed import read_settings
-from ignite_zero._sizes import parse_bytes
+from ignite_zero._sizes import SoftCap, parse_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
@@ -110,7 +110,7 @@ def _is_number(value: object) -> TypeGuard[float]:
 def _count(name: str, value: object, least: int) -> int:
     if not (_is_number(value) and least <= value < math.inf and value == int(value)):
         raise ValueError(f"{name}={value!r} is not allowed. Give a whole number of at least {least}.")
-    return int(value)
+    return value if isinstance(value, SoftCap) else int(value)
 
 
 def _positive(name: str, value: object, otherwise: str) -> float:

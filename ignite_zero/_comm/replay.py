@@ -110,9 +110,9 @@ class Replay:
         self._seen: int | None = None  # the activity at the first request after a meeting, or at that meeting
 
     def services(self) -> dict[int, Replayable]:
-        """Those that the log names."""
+        """Those that the log names, and that can still serve."""
         found = {number: self._services.get(number) for number in sorted({each.service for each, _ in self.log})}
-        return {number: service for number, service in found.items() if isinstance(service, Replayable)}
+        return {number: each for number, each in found.items() if isinstance(each, Replayable) and each.alive}
 
     def next_decision(self, request: Request) -> Request | None:
         """What this rank must carry out next, whatever it asks for, or ``None`` if a meeting comes next."""

@@ -14,6 +14,7 @@ from ignite_zero._memory.policy import choose_victim
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._sharding.chunk import ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sizes import SoftCap
 
 _UNBOUNDED = 1 << 62
 _LARGE_CAP = 4  # times the most that a block needs
@@ -34,7 +35,7 @@ class Gatherer:
     """
 
     def __init__(self, setting: int | str | None) -> None:
-        self._setting, self.strict = setting, type(setting) is int
+        self._setting, self.strict = setting, isinstance(setting, int) and not isinstance(setting, SoftCap)
         self.cap, self.keeps = _UNBOUNDED if isinstance(setting, str) else int(setting or 0), False
         self.held: weakref.WeakValueDictionary[int, ShardedChunk] = weakref.WeakValueDictionary()
         self.peak = 0

@@ -1,0 +1,202 @@
+"""Passes that repeat are replayed without meetings, and ranks that depart from them still get the plain result."""
+
+import contextlib
+import functools
+import gc
+import random
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._comm.communicator import Communicator
+from tests.support import simulated
+from tests.support.truth import STAGES, TIGHT, TRANSPORTS, Net, Pair, batch, net_loss, on_ranks, rank, using, world
+
+DEPTH = 6
+
+
+def meetings_in(pair, action):
+    before = zero.memory_stats(pair.model)["meetings"]
+    action()
+    return zero.memory_stats(pair.model)["meetings"] - before
+
+
+def evict(model):
+    next(model.parameters())._zero.sharded.schedule.gatherer.release_cached()
+
+
+def small_steps(parameters):
+    """These move a layer that no rank has run, if it is given a gradient of zeros."""
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.5, weight_decay=0.1)
+
+
+def count_meetings(transport):
+    for stage, expected in ((1, 3), (2, 3), (3, 5)):
+        for depth in (3, 24):
+            with using(transport) as choice:
+                pair = Pair(functools.partial(Net, depth), max_grad_norm=1e9, **STAGES[stage], **choice).train(2)
+            assert meetings_in(pair, functools.partial(pair.train, 1, start=2)) == expected
+            pair.check(atol=1e-4)
+
+
+@pytest.mark.parametrize("transport", ["shared", "sockets", "collectives"])
+def test_a_repeated_step_has_as_many_meetings_at_any_depth(ranks, transport):
+    ranks(2).run(count_meetings, transport)
+
+
+class Failed(Exception):
+    pass
+
+
+class Wayward(Net):
+    """Follows a program of layers to run, with evictions and an error among them."""
+
+    def forward(self, x, program):
+        x = self.first(x)
+        for action in program:
+            if action == "raise":
+                raise Failed
+            elif action != "evict":
+                x = x + torch.tanh(self.layers[action](x))
+            elif hasattr(self.last.weight, "_zero"):
+                evict(self)
+        return self.last(self.norm(x))
+
+
+def programs(draw):
+    """What each rank runs in a step. Most steps are the usual one, so that there is a plan to depart from."""
+    usual = list(range(DEPTH))
+    if draw.random() < 0.55:
+        return [usual] * world()
+
+    def depart():
+        place = draw.randrange(DEPTH)
+        inserted = draw.choice([[], [place] * 2, [place, draw.randrange(DEPTH)], ["evict", place], ["raise"]])
+        return usual[:place] + inserted + usual[place + 1 :]
+
+    return [depart()] * world() if draw.random() < 0.3 else [draw.choice([usual, depart()]) for _ in range(world())]
+
+
+def diverge_at_random(device, seeds):
+    launch, log = Communicator._launch, []
+
+    def logged(self, collective, target, source, group, label):
+        log.append((collective.__name__, label, source.dtype, source.numel()))
+        return launch(self, collective, target, source, group, label)
+
+    for seed in seeds:
+        draw, replayed = random.Random(seed), 0
+        settings = draw.choice([STAGES[2], TIGHT, TIGHT, TIGHT | {"max_live_parameters": draw.choice([None, "auto"])}])
+        with using("collectives" if device == "sim" else draw.choice(TRANSPORTS)) as choice:
+            pair = Pair(functools.partial(Wayward, DEPTH), small_steps, device=device, **settings, **choice)
+
+        def take_step(step, chosen, pair=pair):
+            for model, of_rank in (*((pair.plain, each) for each in range(world())), (pair.model, rank())):
+                inputs = batch(step, of_rank).to(device if model is pair.model else "cpu")
+                with contextlib.suppress(Failed):
+                    loss = (model(inputs, chosen[of_rank]) - 1).square().mean()
+                    (loss if model is pair.model else loss / world()).backward()
+            pair.both(lambda _, optimizer: optimizer.step())
+            expected, found = pair.both(lambda model, _: [each.grad is None for each in model.parameters()])
+            assert found == expected
+            pair.both(lambda _, optimizer: optimizer.zero_grad())
+
+        with mock.patch.object(Communicator, "_launch", logged):
+            for step in range(24):
+                chosen = programs(draw) if step > 2 else [range(DEPTH)] * world()
+                replayed += meetings_in(pair, functools.partial(take_step, step, chosen)) <= 5
+        logs = [None] * world()
+        dist.all_gather_object(logs, log)
+        assert all(each == log for each in logs), f"seed {seed}"
+        assert replayed >= 2, f"seed {seed}"
+        pair.check(atol=1e-4).optimizer.destroy()
+    assert device != "sim" or (log and simulated.races() == [])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_skip_repeat_evict_and_raise_at_random(ranks, size):
+    ranks(size).run(diverge_at_random, "cpu", range(10 * size, 10 * size + 8))
+
+
+def test_all_ranks_launch_the_same_collectives_on_a_device(ranks):
+    pool = ranks(2, simulated.BACKEND, simulated.install)
+    pool.run(simulated.reset)
+    pool.run(diverge_at_random, "sim", range(5))
+
+
+@on_ranks(2, stages=[3])
+def test_a_rank_that_leaves_the_plan_is_served_before_a_collective_of_the_users(settings):
+    pair, steps = Pair(timeout=20, **settings), []
+
+    def synchronize(*_):
+        dist.all_reduce(torch.ones(1))
+
+    def sometimes_evict(*_):
+        if len(steps) == 4 and rank() == 1:
+            evict(pair.model)
+
+    def loss(model, step, of_rank):
+        return model(batch(step, of_rank), order=[0, 1, 0, 2, 3]).square().mean()
+
+    pair.model.layers[1].register_forward_hook(sometimes_evict)
+    pair.model.layers[2].register_forward_hook(synchronize)
+    for step in range(8):
+        steps.append(meetings_in(pair, functools.partial(pair.train, 1, loss, start=step)))
+    assert steps[3] == steps[7] == 6 < steps[4]
+    pair.check()
+
+
+@on_ranks(2, stages=[3])
+def test_an_edit_on_one_rank_is_noticed_in_a_replay(settings):
+    pair = Pair(**settings).train(3)
+    model, weights = pair.model, pair.model.state_dict()
+
+    def edit(*_):
+        if rank() == 1:
+            model.layers[3].weight.data.mul_(2)
+
+    edit()
+    with pytest.raises(RuntimeError, match="'layers.3.weight'.* edited on some ranks only"):
+        net_loss(model, 0, rank())
+    model.load_state_dict(weights)
+    assert meetings_in(pair.train(3), functools.partial(pair.train, 1)) == 5
+    weights = model.state_dict()
+    hook = model.layers[0].register_forward_hook(edit)  # after the pass's first meeting
+    with pytest.raises(RuntimeError, match="'layers.3.weight'.* edited on some ranks only"):
+        net_loss(model, 0, rank())
+    hook.remove()
+    model.load_state_dict(weights)
+    pair.train(2).check()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_a_backward_that_fails_in_a_replay_leaves_nothing_behind(settings):
+    def fail(gradient):
+        raise Failed
+
+    def fail_in_backward(model):
+        hook = model.layers[1].register_forward_hook(lambda module, args, output: output.register_hook(fail) and None)
+        with pytest.raises(Failed):
+            net_loss(model, 0, rank()).backward()
+        hook.remove()
+
+    def shallow(model, step, of_rank):
+        return model(batch(step, of_rank), order=[3]).square().mean()
+
+    pair = Pair(**settings).train(3)
+    fail_in_backward(pair.model)
+    pair.train(1, shallow).check().train(4)
+    fail_in_backward(pair.model)
+    pair.optimizer.__exit__(Failed)
+    pair = Pair(**settings).train(3).check()
+    fail_in_backward(pair.model)
+    pool = weakref.ref(pair.optimizer._core.sharded_models[0].pool)
+    del pair
+    Pair(lambda: nn.Linear(8, 3), **settings).train().check()
+    gc.collect()
+    assert pool() is None

@@ -1,0 +1,323 @@
+"""What sharding does differently on an accelerator, tried on the simulated one."""
+
+import copy
+import functools
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._sharding.layout import choose_chunk_size
+from tests.memory.test_placement import AUTO, LAYERED, WEIGHTS, WIDTH, stack, stack_loss, take_step, wrapped
+from tests.support import simulated
+from tests.support.truth import STAGES, Net, Pair, adamw, batch, net_loss, rank, seeded, sgd, world
+
+
+@pytest.fixture
+def on_sim(ranks):
+    return lambda size, *call: ranks(size, simulated.BACKEND, simulated.install).run(without_races, *call)
+
+
+def without_races(function, *args):
+    gc.collect()
+    simulated.reset()
+    try:
+        function(*args)
+        assert simulated.races() == []
+    finally:
+        simulated.set_limit(None)
+
+
+def moved_by(model, route, action):
+    before = zero.memory_stats(model)["moved"][route]
+    action()
+    return zero.memory_stats(model)["moved"][route] - before
+
+
+# Streams and threads
+
+
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(23, 23) for _ in range(3))
+
+    def forward(self, x):
+        x = self.a(x)
+        if x.is_cpu:
+            return self.b(x) + self.c(x)
+        main, side = torch.sim.current_stream(), torch.sim.Stream()
+        side.wait_stream(main)
+        x.record_stream(side)
+        with torch.sim.stream(side):
+            y = self.b(x)
+        z = self.c(x)
+        main.wait_stream(side)
+        y.record_stream(main)
+        return y + z
+
+
+def second_stream():
+    def loss(model, *key):
+        return model(batch(*key, 4, 23).to(model.a.weight.device)).square().mean()
+
+    sharded = {"stage": 3, "param_persistence_threshold": 0}
+    for settings in ({"stage": 2}, sharded, sharded | {"offload_optimizer": "cpu", "offload_params": "cpu"}):
+        Pair(TwoStreams, device="sim", chunk_size=600, **settings).train(4, loss).check()
+    pair, main, side = Pair(device="sim", **STAGES[3]), torch.sim.current_stream(), torch.sim.Stream()
+    side.wait_stream(main)
+    with torch.sim.stream(side):
+        pair.train(4)
+    main.wait_stream(side)
+    pair.check()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_block_or_a_whole_step_may_run_on_another_stream(on_sim, size):
+    on_sim(size, second_stream)
+
+
+def two_devices():
+    for settings in (STAGES[2], STAGES[3]):
+        pairs = [Pair(functools.partial(Net, 12), device=device, **settings) for device in ("cpu", "sim")]
+        for step in range(6):
+            sum(net_loss(pair.model, step, rank()).cpu() for pair in pairs).backward()
+            for pair in pairs:
+                (sum(net_loss(pair.plain, step, each) for each in range(world())) / world()).backward()
+                pair.both(lambda _, optimizer: (optimizer.step(), optimizer.zero_grad()))
+        for pair in pairs:
+            pair.check(atol=1e-4)
+
+
+def test_one_backward_may_reach_models_on_two_devices(on_sim):
+    on_sim(2, two_devices)
+
+
+# Reduces
+
+
+class Scaled(nn.Module):
+    """The gradient of its weight is its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(96 * world()))
+
+    def forward(self, x):
+        return (self.weight * x).sum()
+
+
+def sum_in_fp32(shard_size):
+    """Values so far apart that a sum in bf16 would lose the smaller."""
+
+    def values(of_rank, use):
+        return (batch(use, of_rank, 96 * world()) * 300.0 ** -(of_rank + use)).bfloat16()
+
+    model = Scaled()
+    settings = STAGES[3] | {"chunk_size": 1000, "max_live_parameters": None, "shard_size": shard_size}
+    optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), device="sim", precision="bf16", **settings)
+    shards = shard_size or world()
+    for twice, itemsize in [(None, 2)] * 3 + [(1, 4), (None, 2)]:  # one rank's second use makes a sum, in fp32
+        uses = [range(1 + (each == twice)) for each in range(world())]
+        optimizer.zero_grad()
+        loss = sum(model(values(rank(), use).to("sim")) for use in uses[rank()])
+        sent = moved_by(model, "reduced", loss.backward)
+        expected = sum(values(each, use).double() for each in range(world()) for use in uses[each]) / world()
+        torch.testing.assert_close(model.weight.grad.cpu().double(), expected, rtol=1e-6, atol=1e-7)
+        assert twice or sent == 96 * world() // shards * (shards - 1) * itemsize
+
+
+@pytest.mark.parametrize(("size", "shard_size"), [(2, None), (4, None), (4, 2)])
+def test_gradients_travel_in_16_bits_and_are_summed_in_fp32(on_sim, size, shard_size):
+    on_sim(size, sum_in_fp32, shard_size)
+
+
+def between_steps():
+    model, optimizer = wrapped(lambda: nn.Sequential(*(nn.Linear(1024, 1024, False) for _ in range(4))), **LARGE)
+    base = torch.sim.memory_allocated() - zero.memory_stats(model)["device"]["total"]["current"]
+    for step in range(3):
+        take_step(model, optimizer, step, lambda model, *key: model(batch(*key, 2, 1024).to("sim")).mean())
+    optimizer.zero_grad()
+    assert torch.sim.memory_allocated() - base == pytest.approx(12 * 4 * 1024**2 / world(), rel=0.001)
+
+
+LARGE = {"stage": 3, "precision": "bf16", "device": "sim", "chunk_size": 1024**2}
+
+
+def test_only_masters_and_optimizer_state_stay_on_the_device_between_steps(on_sim):
+    on_sim(2, between_steps)
+
+
+def pinned_and_not():
+    before = simulated.pinned_bytes()
+    model, optimizer = wrapped(stack, device="sim", precision="bf16", offload_optimizer="cpu", **LAYERED)
+    take_step(model, optimizer, 0)
+    assert zero.memory_stats(model)["host"]["total"]["current"] > 4 * WEIGHTS
+    assert WEIGHTS <= simulated.pinned_bytes() - before < 1.2 * WEIGHTS  # the gradients
+
+
+def test_state_that_stays_on_the_host_is_not_pinned(on_sim):
+    on_sim(1, pinned_and_not)
+
+
+def large_norm(settings):
+    model = seeded(lambda: nn.Linear(8192, 4099, bias=False))
+    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), **settings)
+    inputs, slopes = batch(0, 0, 1, 8192), batch(1, 0, 1, 4099)
+    (model(inputs) * slopes).sum().backward()  # the gradient is their outer product
+    expected = inputs.double().norm() * slopes.double().norm()
+    assert optimizer.clip_grad_norm_(1.0).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_norm_of_a_large_gradient_in_host_memory_is_exact(ranks):
+    ranks(1).run(large_norm, {"stage": 2})
+
+
+# Frozen weights
+
+
+def with_frozen_layers(dtype):
+    model = Net(width=32)
+    model.layers.to(dtype).requires_grad_(False)
+    return model
+
+
+def frozen_bytes(model, tier):
+    chunks = {each._zero.chunk for each in model.layers.parameters()}
+    buffers = {buffer for chunk in chunks for buffer in (chunk.weights, chunk.master) if buffer.home == tier}
+    return sum(buffer.nbytes for buffer in buffers) * world() / sum(chunk.full_length for chunk in chunks)
+
+
+def frozen_masters(device):
+    settings = {"stage": 3, "param_persistence_threshold": 0, "precision": "bf16", "device": device}
+    for dtype in (torch.bfloat16, torch.float32):
+        plain = seeded(functools.partial(with_frozen_layers, dtype)).float()
+        model, optimizer = wrapped(functools.partial(with_frozen_layers, dtype), **settings)
+        model.load_state_dict(model.state_dict())
+        take_step(model, optimizer, 0, net_loss)
+        masters = 4 * (dtype == torch.float32)
+        expected = (2, masters) if device == "sim" else (2 + masters, 0)
+        assert (frozen_bytes(model, "device"), frozen_bytes(model, "host")) == expected
+        for each in (model, copy.deepcopy(model)):
+            torch.testing.assert_close(each.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+
+        for each in (model, plain):  # an edit that 16 bits cannot hold
+            each.layers[1].weight.mul_(1.0001)
+        torch.testing.assert_close(model.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+
+        # Thawed, they train as if they had never been frozen.
+        weights = model.state_dict()
+        other, other_optimizer = wrapped(functools.partial(Net, width=32), **settings)
+        other.load_state_dict(weights)
+        other_optimizer.load_state_dict(optimizer.state_dict())
+        model.requires_grad_(True)
+        for step in range(1, 3):
+            take_step(model, optimizer, step, net_loss)
+            take_step(other, other_optimizer, step, net_loss)
+        torch.testing.assert_close(model.state_dict(), other.state_dict())
+        assert frozen_bytes(model, "host") == 0
+
+    model = zero.shard(seeded(lambda: Net(width=32).bfloat16()), **settings)
+    model.layers.requires_grad_(False)  # after sharding, as an adapter library does
+    optimizer = zero.ZeroOptimizer(model, adamw(model.last.parameters()))
+    assert frozen_bytes(model, "device") == 2
+
+
+def test_frozen_weights_have_a_master_only_where_16_bits_are_not_exact(ranks, on_sim):
+    on_sim(2, frozen_masters, "sim")
+    ranks(2).run(frozen_masters, "cpu")
+
+
+# Keeping gathered weights
+
+
+def keep_weights(device, cap):
+    def build():
+        model = stack()
+        model[:24].requires_grad_(False)
+        model[0].requires_grad_(True)
+        return model
+
+    pair = Pair(build, device=device, max_live_parameters=cap, **LAYERED)
+
+    def window(step):
+        for micro in range(3):
+            pair.backward(10 * step + micro, stack_loss)
+        pair.both(lambda _, optimizer: (optimizer.step(), optimizer.zero_grad()))
+
+    gathered = [moved_by(pair.model, "gathered", functools.partial(window, step)) for step in range(4)]
+    assert gathered[-1] == pytest.approx(9 / 32 * WEIGHTS / 2, rel=0.01)  # the trainable layers, once
+    for model in (pair.plain, pair.model):
+        model[5][0].weight.mul_(-1)
+    window(4)
+    pair.check(atol=1e-4)
+
+
+@pytest.mark.parametrize("cap", ["auto", 10**9])
+def test_a_large_cap_keeps_weights_over_a_window_and_frozen_ones_over_steps(ranks, on_sim, cap):
+    on_sim(2, keep_weights, "sim", cap)
+    ranks(2).run(keep_weights, "cpu", cap)
+
+
+def give_memory_back():
+    """All weights fit beside a short batch, and few beside the long one."""
+    pair = Pair(lambda: stack().requires_grad_(False).append(nn.Linear(WIDTH, 1)), **AUTO_CAP)
+    simulated.set_limit(torch.sim.memory_allocated() + 1.6 * WEIGHTS)
+
+    def loss(model, step, of_rank):
+        rows = 150 if step in (4, 6) else 4
+        return model(batch(step, of_rank, rows, WIDTH).to(model[0][0].weight.device).requires_grad_()).square().mean()
+
+    gathered = [moved_by(pair.model, "gathered", functools.partial(pair.train, 1, loss, step)) for step in range(8)]
+    assert gathered[3] < WEIGHTS / 100 and gathered[4] > WEIGHTS / 8
+    pair.check(atol=1e-4)
+
+
+AUTO_CAP = LAYERED | {"device": "sim", "max_live_parameters": "auto"}
+
+
+def test_auto_gives_weights_back_when_a_batch_is_longer(on_sim):
+    on_sim(2, give_memory_back)
+
+
+def spikes(earlier):
+    def spike(mib):
+        torch.empty(mib << 20, dtype=torch.uint8, device="sim")
+
+    def build():
+        return nn.Sequential(*(nn.Linear(128, 128) for _ in range(64)))
+
+    simulated.set_limit(torch.sim.memory_allocated() + (11 << 20))
+    if earlier == "before set-up":
+        spike(9)
+    pair = Pair(build, device="sim", stage=3, chunk_size=20_000, param_persistence_threshold=0, **AUTO)
+    if earlier == "in the step":
+        pair.model[0].register_forward_hook(lambda *_: spike(9))
+    pair.model[-1].register_forward_hook(lambda *_: spike(8))
+    pair.train(3, stack_loss)
+    spike(1)
+    peak = torch.sim.max_memory_allocated()
+    pair.train(1, stack_loss, start=3).check(atol=1e-4)
+    assert torch.sim.max_memory_allocated() >= max(peak, 8 << 20), "the peak counter is the user's again"
+
+
+@pytest.mark.parametrize("earlier", ["before set-up", "in the step"])
+def test_auto_sees_a_spike_below_the_peak_so_far(on_sim, earlier):
+    on_sim(1, spikes, earlier)
+
+
+def test_auto_is_refused_under_lockstep():
+    with pytest.raises(ValueError, match="Give a number, or leave lockstep off"):
+        zero.ZeroConfig(stage=3, max_live_parameters="auto", lockstep=True)
+    with pytest.raises(ValueError, match="'all' is not allowed.* or 'auto'"):
+        zero.ZeroConfig(stage=3, max_live_parameters="all")
+
+
+@pytest.mark.parametrize(("width", "depth", "layers"), [(4096, 32, 1), (512, 200, 5), (16384, 4, 1 / 12)])
+def test_a_chunk_is_a_layer_or_several_narrow_ones_or_part_of_a_wide_one(width, depth, layers):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(width, 8, 4 * width) for _ in range(depth)))
+    size = choose_chunk_size(zero.ZeroConfig(stage=3), model, torch.device("cuda"))
+    assert size / sum(each.numel() for each in model[0].parameters()) == pytest.approx(layers, rel=0.1)
