@@ -151,30 +151,35 @@ class Coordinator:
         return False
 
     def _decide(self, request: Request, label: str, timeout: float) -> Request:
-        """Meet, and check the decisions that have been replayed since the last meeting."""
+        """Meet, and check what has been replayed since the last meeting."""
         if self.connection.size == 1:
             return request
-        replay = self._replay
-        decision = self.meet(replay.before_meeting(request), label, timeout)
+        decision = self.meet(self._replay.before_meeting(request), label, timeout)
         self._activity.note_decision()
-        log, services = replay.log, replay.services()
-        replay.after_meeting(decision)
-        if decision.notes & Note.SERVED:
+        conflict = self._check_replay(decision.notes, label, timeout) if self._replay.log else None
+        self._replay.after_meeting(decision)
+        if conflict:
+            self.refusals += 1
+            raise RuntimeError(conflict)
+        return decision._replace(replay=0)
+
+    def _check_replay(self, notes: int, label: str, timeout: float) -> str | None:
+        """Agree on which gradients exist. Return the error, if a decision was replayed on shards that did not agree."""
+        log, services, reports = self._replay.log, self._replay.services(), []
+        if notes & Note.SERVED:
             self.agreed = []
-        reports = None
-        if log and (decision.notes & Note.REPLAY_DIFFERS or not decision.notes & Note.EXACT):
+        if notes & Note.REPLAY_DIFFERS or not notes & Note.EXACT:
             mine = [state for _, state in log], {number: each.contributed() for number, each in services.items()}
             with self.connection.waiting_for(label, timeout) as seconds:
                 reports = self.connection.link.gather_objects(mine, seconds)
         for number, service in services.items():
-            service.confirm([masks.get(number, {}) for _, masks in reports] if reports else None)
-        for (replayed, _), *states in zip(log, *(states for states, _ in reports)) if reports else ():
+            service.confirm([masks.get(number, {}) for _, masks in reports] or None)
+        for (decision, _), *states in zip(log, *(states for states, _ in reports)) if reports else ():
             if len(set(states)) > 1:
                 for service in services.values():
                     service.discard()
-                self.refusals += 1
-                raise RuntimeError(_NO_MODEL if 0 in states else self.services[replayed.service].conflict(replayed))
-        return decision._replace(replay=0)
+                return _NO_MODEL if 0 in states else self.services[decision.service].conflict(decision)
+        return None
 
     def _carry_out(self, decision: Request, mine: bool, label: str, timeout: float) -> object:
         if not (decision.service and decision.unanimous):
