@@ -1,9 +1,9 @@
 """ZeRO for PyTorch-Ignite: sharded optimizer state, gradients and weights."""
 
 from ignite_zero._config import ZeroConfig
-from ignite_zero._handlers.checkpoint import Checkpoint
+from ignite_zero._handlers.checkpoint.handler import Checkpoint
+from ignite_zero._handlers.checkpoint.savers import ShardedSaver
 from ignite_zero._handlers.join import ZeroJoin
-from ignite_zero._handlers.sharded_saver import ShardedSaver
 from ignite_zero._handlers.stats import ZeroStatsHandler
 from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate
 from ignite_zero._model.contexts import gathered, join

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Keys = tuple[Any, ...]
+StateDict = Mapping[str, Any]
 
 
 @functools.lru_cache(maxsize=128)
@@ -21,6 +24,18 @@ def leaves(tree: Any, keys: Keys = ()) -> list[tuple[Keys, Any]]:
         return [(keys, tree)]
     items = enumerate(tree) if isinstance(tree, (list, tuple)) else tree.items()
     return [found for key, value in items for found in leaves(value, (*keys, key))]
+
+
+def find(tree: object, kind: type[T]) -> dict[str, T]:
+    """The leaves of one type, by dotted name."""
+    return {dotted(keys): leaf for keys, leaf in leaves(tree) if isinstance(leaf, kind)}
+
+
+def without(tree: Any, unwanted: Callable[[object], bool]) -> Any:
+    """Nested dicts without their unwanted values. What has none is returned as it is."""
+    if type(tree) not in (dict, OrderedDict) or not any(unwanted(leaf) for _, leaf in leaves(tree)):
+        return tree
+    return type(tree)((key, without(value, unwanted)) for key, value in tree.items() if not unwanted(value))
 
 
 def rebuild(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:

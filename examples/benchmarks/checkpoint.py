@@ -100,13 +100,13 @@ def ours(args: argparse.Namespace, folder: Path) -> tuple[Times, dict[str, int]]
     }
     times = race(sharded, args.repeats, lambda: empty(folder))
 
-    def settled() -> None:
-        background._settle()  # Unlike wait(), this keeps the buffer, as the next save in a run does.
+    def finish_write() -> None:
+        background._join_write()  # Unlike wait(), this keeps the buffer, as the next save in a run does.
         empty(folder)
 
-    times |= race({"first pause": saving(background)}, 1, settled)
+    times |= race({"first pause": saving(background)}, 1, finish_write)
     copies = {"copy": lambda: copy.copy_(shard), "clone": shard.clone, "pause": saving(background)}
-    times |= race(copies, args.repeats, settled)
+    times |= race(copies, args.repeats, finish_write)
     background.wait()
 
     state = {name: obj.state_dict() for name, obj in to_save.items()}

@@ -1,1 +1,1 @@
-"""Checkpoint formats."""
+"""State on its way between live objects and files. Nothing here knows of engines."""

@@ -1,10 +1,9 @@
-"""FSDP2 keeps its state in DTensors. As ``LocalShard`` objects they take the same road as this library's own shards."""
+"""FSDP2's DTensors, converted to ``LocalShard`` so that they are saved like this library's own shards, and back."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _tree
 from ignite_zero._sharding.shards import LocalShard, read_whole
+from ignite_zero._tree import StateDict
 
 
 def is_dtensor(value: object) -> bool:
@@ -19,24 +19,20 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def any_dtensor(tensors: Iterable[Tensor]) -> bool:
-    return any(map(is_dtensor, tensors))
-
-
 def manages(module: nn.Module) -> bool:
-    """After a forward without a backward, FSDP2 may leave the parameters whole, so the modules are asked too."""
+    """Whether FSDP2 shards a module. Its parameters may be whole after a forward, so its classes are checked too."""
     package = sys.modules.get("torch.distributed.fsdp")
     marked = package is not None and any(isinstance(each, package.FSDPModule) for each in module.modules())
-    return marked or any_dtensor(module.parameters())
+    return marked or any(map(is_dtensor, module.parameters()))
 
 
-def model_state(module: nn.Module) -> dict[str, Any]:
+def model_state(module: nn.Module) -> StateDict:
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
     return get_model_state_dict(module)
 
 
-def load_model(module: nn.Module, state: dict[str, Any], strict: bool = True) -> None:
+def load_model(module: nn.Module, state: StateDict, strict: bool = True) -> None:
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
     current = model_state(module)
@@ -45,37 +41,37 @@ def load_model(module: nn.Module, state: dict[str, Any], strict: bool = True) ->
             raise RuntimeError(
                 f"{name!r} has shape {tuple(value.shape)}, not the model's {tuple(current[name].shape)}."
             )
-    placed = {name: spread_like(current.get(name), value) for name, value in state.items()}
-    set_model_state_dict(module, placed, options=StateDictOptions(strict=strict))
+    local = {name: distribute_like(current.get(name), value) for name, value in state.items()}
+    set_model_state_dict(module, local, options=StateDictOptions(strict=strict))
 
 
-def spread_like(model: Any, value: Any) -> Any:
-    """``value`` in memory; if ``model`` is a DTensor, only this rank's share of it. No rank communicates."""
+def distribute_like(like: Any, value: Any) -> Any:
+    """``value`` in memory; if ``like`` is a DTensor, only this rank's share of it. No rank communicates."""
     value = read_whole(value)
-    if not is_dtensor(model):
+    if not is_dtensor(like):
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None).clone()
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
-def as_parts(state: Any) -> Any:
-    return _tree.rebuild(state, lambda _, leaf: _part(leaf) if is_dtensor(leaf) else leaf)
+def as_shards(state: StateDict) -> StateDict:
+    return _tree.rebuild(state, lambda _, leaf: _shard(leaf) if is_dtensor(leaf) else leaf)
 
 
-def _part(tensor: Any) -> LocalShard | Tensor:
-    """Cut along one dimension, a share is a flat range once that dimension comes first. Other layouts are gathered."""
+def _shard(tensor: Any) -> LocalShard | Tensor:
+    """This rank's shard: a flat range, once the sharded dimension comes first. Other layouts are gathered."""
     from torch.distributed.tensor import Shard
 
     mesh, cuts = tensor.device_mesh, [axis for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
     if len(cuts) != 1 or type(tensor.placements[cuts[0]]) is not Shard:
         return tensor.full_tensor().detach().cpu()
-    dimension, place = tensor.placements[cuts[0]].dim, mesh.get_coordinate()
+    dimension, coordinate = tensor.placements[cuts[0]].dim, mesh.get_coordinate()
     order = (dimension, *(other for other in range(tensor.dim()) if other != dimension))
     local = tensor.to_local().detach()
     rows = -(-tensor.shape[dimension] // mesh.size(cuts[0]))
-    start = min(place[cuts[0]] * rows * math.prod(tensor.shape[other] for other in order[1:]), tensor.numel())
-    is_replica = any(index for axis, index in enumerate(place) if axis != cuts[0])
+    start = min(coordinate[cuts[0]] * rows * math.prod(tensor.shape[other] for other in order[1:]), tensor.numel())
+    is_replica = any(index for axis, index in enumerate(coordinate) if axis != cuts[0])
     count = 0 if is_replica else local.numel()
 
     def read() -> Tensor:

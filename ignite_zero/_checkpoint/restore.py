@@ -11,19 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ignite_zero import _tree
 from ignite_zero._checkpoint import fsdp
-from ignite_zero._checkpoint.format import Opened
-from ignite_zero._checkpoint.ranks import unwrapped
+from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
+from ignite_zero._checkpoint.objects import unwrapped
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.shards import read_whole
+from ignite_zero._tree import StateDict
 
 CHECKPOINTER = "checkpointer"
+Match = tuple[str, Any, Any]  # the saved name, the live object, and its saved state
 
 
-def match(objects: Mapping[str, Any], opened: Opened, source: object) -> list[tuple[str, Any, Any]]:
+def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Match]:
     """For each object its saved name and state: models first, then optimizers. Nothing is changed yet."""
     saved, lone = opened.state, opened.extras.get("lone")
     wanted = [key for key in objects if key != CHECKPOINTER]
@@ -35,10 +38,10 @@ def match(objects: Mapping[str, Any], opened: Opened, source: object) -> list[tu
     for keys, obj in _tree.leaves(objects):
         name = _tree.dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
         found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
-    return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not _is_optimizer(each[1])))
+    return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not isinstance(each[1], Optimizer)))
 
 
-def _keyed(state: Any, name: str) -> dict[str, Any]:
+def _keyed(state: object, name: str) -> StateDict:
     if not (isinstance(state, Mapping) and CHECKPOINTER in state):
         return {name: state}
     rest = _tree.rebuild(state, lambda _, leaf: leaf)
@@ -58,12 +61,12 @@ def _look_up(saved: Any, keys: _tree.Keys, source: object) -> Any:
     return saved
 
 
-def for_rank(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], rank: int, size: int) -> list[Any]:
-    """The same, with this rank's own state for the objects whose state differed by rank."""
-    everyone = extras.get("ranks") or [{"objects": {}}]
+def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list[Match]:
+    """``matched``, with this rank's own state for the objects whose state differed by rank."""
+    everyone = [each["objects"] for each in extras.get("ranks") or ()] or [{}]
     if len(everyone) == size:
-        return [(name, obj, everyone[rank]["objects"].get(name, state)) for name, obj, state in matched]
-    differed = {name for each in everyone for name in each["objects"]}
+        return [(name, obj, everyone[rank].get(name, state)) for name, obj, state in matched]
+    differed = {name for each in everyone for name in each}
     result = []
     for name, obj, state in matched:
         is_loader = isinstance(obj, DataLoader)
@@ -80,13 +83,13 @@ def for_rank(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], ran
     return result
 
 
-def load(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    """``options`` go to each module's ``load_state_dict``."""
+def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
+    """Load each state into its object. ``options`` go to each module's ``load_state_dict``."""
     modules = [obj for _, obj, _ in matched if isinstance(obj, nn.Module)]
     for name, obj, state in matched:
         if isinstance(obj, nn.Module):
             _load_module(obj, state, options)
-        elif _is_optimizer(obj) and isinstance(state, Mapping) and "param_groups" in state:
+        elif isinstance(obj, Optimizer) and isinstance(state, Mapping) and "param_groups" in state:
             _load_optimizer(obj, _by_index(obj, state, modules))
             saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
             if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
@@ -95,29 +98,25 @@ def load(matched: list[tuple[str, Any, Any]], extras: Mapping[str, Any], options
             obj.load_state_dict(read_whole(state))
 
 
-def _is_optimizer(obj: Any) -> bool:
-    return isinstance(obj, torch.optim.Optimizer)
-
-
-def bare_name(name: str) -> str:
+def _bare_name(name: str) -> str:
     """A key without what ``torch.compile`` adds."""
     return re.sub(r"(^|(?<=\.))(_orig_mod(\.|$))+", "", name)
 
 
-def _load_module(module: nn.Module, saved: Any, options: Mapping[str, Any]) -> None:
+def _load_module(module: nn.Module, saved: object, options: StateDict) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"A module loads a state dict, and the checkpoint has a {type(saved).__name__} there.")
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    known = {bare_name(name): name for name in (*parameters, *dict(module.named_buffers(remove_duplicate=False)))}
-    from_ddp = all(bare_name(name).startswith("module.") and bare_name(name) not in known for name in saved)
-    from_ddp &= any(bare_name(name).removeprefix("module.") in known for name in saved)
+    known = {_bare_name(name): name for name in (*parameters, *dict(module.named_buffers(remove_duplicate=False)))}
+    from_ddp = all(_bare_name(name).startswith("module.") and _bare_name(name) not in known for name in saved)
+    from_ddp &= any(_bare_name(name).removeprefix("module.") in known for name in saved)
 
     def renamed(name: str) -> str:
-        name = re.sub(r"^module(\.|$)", "", bare_name(name)) if from_ddp else bare_name(name)
+        name = re.sub(r"^module(\.|$)", "", _bare_name(name)) if from_ddp else _bare_name(name)
         return known.get(name, name)
 
     if fsdp.manages(module):
-        fsdp.load_model(module, {bare_name(renamed(name)): value for name, value in saved.items()}, **options)
+        fsdp.load_model(module, {_bare_name(renamed(name)): value for name, value in saved.items()}, **options)
         return
     # Parameters are copied into, one at a time. Anything else may be kept as it is given, so it has to be real.
     copied = () if options.get("assign") else parameters
@@ -128,19 +127,19 @@ def _load_module(module: nn.Module, saved: Any, options: Mapping[str, Any]) -> N
     module.load_state_dict(state, **options)
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _by_index(optimizer: Any, saved: Mapping[str, Any], modules: list[nn.Module]) -> dict[str, Any]:
-    """Torch's distributed tools key the state by an index turned into text, or by the parameter's name."""
+def _by_index(optimizer: Optimizer, saved: StateDict, modules: list[nn.Module]) -> StateDict:
+    """Key an optimizer's state by index. torch's distributed tools key it by the index as text, or by name."""
     ids = [each for group in saved["param_groups"] for each in group["params"]]
     states = {str(key): value for key, value in saved.get("state", {}).items()}
     if not any(isinstance(each, str) for each in ids):
         numbered = {str(each): each for each in ids}
         return {**saved, "state": {numbered.get(str(key), key): states[str(key)] for key in saved.get("state", ())}}
     modules = [*modules, *([optimizer._core.model] if isinstance(optimizer, ZeroOptimizer) else [])]
-    names = {id(each): bare_name(name) for module in modules for name, each in module.named_parameters()}
+    names = {id(each): _bare_name(name) for module in modules for name, each in module.named_parameters()}
     groups = [dict(group) for group in saved["param_groups"]]
     for group, live in zip(groups, optimizer.param_groups):
         ordered = [names.get(id(each)) for each in live["params"]]
@@ -150,7 +149,7 @@ def _by_index(optimizer: Any, saved: Mapping[str, Any], modules: list[nn.Module]
     return {**saved, "param_groups": groups, "state": {index.get(key, key): value for key, value in states.items()}}
 
 
-def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
+def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     if isinstance(optimizer, ZeroOptimizer):
         optimizer.load_state_dict({**saved, "param_groups": read_whole(saved["param_groups"])})
         return
@@ -159,21 +158,21 @@ def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
     mine = set(map(id, _parameters(local)))
     state = {
-        key: _placed(values, parameters.get(key))
+        key: _like_parameter(values, parameters.get(key))
         for key, values in saved["state"].items()
         if key not in parameters or id(parameters[key]) in mine
     }
     optimizer.load_state_dict({**read_whole({**saved, "state": None}), "state": state})
 
 
-def _placed(values: Any, parameter: Any) -> Any:
-    """Fused optimizers go wrong unless state is laid out in memory like its parameter."""
+def _like_parameter(values: StateDict, parameter: Tensor | None) -> StateDict:
+    """Lay out a parameter's state in memory like the parameter, as fused optimizers go wrong otherwise."""
 
-    def place(_: _tree.Keys, leaf: Any) -> Any:
+    def lay_out(_: _tree.Keys, leaf: Any) -> Any:
         if not (isinstance(leaf, Tensor) and parameter is not None and leaf.dim() and leaf.shape == parameter.shape):
             return read_whole(leaf)
         if fsdp.is_dtensor(parameter) or parameter.is_contiguous():
-            return fsdp.spread_like(parameter, leaf)
+            return fsdp.distribute_like(parameter, leaf)
         return torch.empty_like(parameter, dtype=leaf.dtype).copy_(leaf)
 
-    return _tree.rebuild(values, place)
+    return _tree.rebuild(values, lay_out)

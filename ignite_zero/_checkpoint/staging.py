@@ -2,61 +2,60 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-import mmap
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint.boxes import alone
-from ignite_zero._checkpoint.format import split_extras, with_extras
-from ignite_zero._checkpoint.writer import SMALL, identity, is_dense
+from ignite_zero._checkpoint.formats.boxes import own_storage
+from ignite_zero._checkpoint.formats.common import split_extras, with_extras
+from ignite_zero._checkpoint.formats.writer import SMALL, identity, is_dense
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._memory.tiers import DEVICE, DISK, HOST
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST, host_tensor
 from ignite_zero._sharding.shards import LocalShard
-from ignite_zero._sizes import format_bytes
+from ignite_zero._sizes import format_bytes, round_up
+from ignite_zero._tree import StateDict
 
-Bulk = dict[Any, LocalShard | Tensor]
+Tensors = dict[Hashable, LocalShard | Tensor]
 _ALIGNMENT = 64
-_COMING_AND_GOING = ("gradients", "gathered", "activations")
+_TRANSIENT = ("gradients", "gathered", "activations")
 
 
-def bulk_of(checkpoint: Mapping[str, Any], leading: bool) -> Bulk:
+def large_tensors(checkpoint: StateDict, is_saving_rank: bool) -> Tensors:
     """What goes into the buffer, by an identity that tied tensors share."""
-    found: Bulk = {}
+    found: Tensors = {}
     for _, leaf in _tree.leaves(checkpoint):
         if isinstance(leaf, LocalShard) and leaf.start < leaf.stop:
             found[leaf] = leaf
-        elif leading and is_dense(leaf) and leaf.numel() > SMALL:
+        elif is_saving_rank and is_dense(leaf) and leaf.numel() > SMALL:
             found[identity(leaf)] = leaf
     return found
 
 
-def _room(value: LocalShard | Tensor) -> int:
+def _nbytes(value: LocalShard | Tensor) -> int:
     count = value.stop - value.start if isinstance(value, LocalShard) else value.numel()
-    return -(-count * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return round_up(count * value.dtype.itemsize, _ALIGNMENT)
 
 
-def size_of(bulk: Bulk) -> int:
-    return sum(map(_room, bulk.values()))
+def size_of(tensors: Tensors) -> int:
+    return sum(map(_nbytes, tensors.values()))
 
 
-def obstacle(size: int, pools: Sequence[MemoryPool]) -> str | None:
+def why_no_room(size: int, pools: Sequence[MemoryPool]) -> str | None:
     """Why this rank has no room for a copy of ``size`` bytes beside what a step needs, if it has none."""
     if not pools:
         return None
     first = pools[0]
     if not any(each.given[HOST] for each in pools) and any(each.held[DISK, "total"] for each in pools):
         return "the state is offloaded to disk, and no host_memory says that a copy of it may be held"
-    kinds = [(tier, kind) for tier in (HOST, DEVICE)[: 1 + first.in_host_memory] for kind in _COMING_AND_GOING]
-    returning = sum(each.peak[kind] - each.held[kind] for each in pools for kind in kinds)
-    needed = first.used(HOST) + returning + size
+    kinds = [(tier, kind) for tier in (HOST, DEVICE)[: 1 + first.in_host_memory] for kind in _TRANSIENT]
+    transient = sum(each.peak[kind] - each.held[kind] for each in pools for kind in kinds)
+    needed = first.used(HOST) + transient + size
     if needed > first.limit(HOST):
         limit = format_bytes(first.limit(HOST))
         return f"with a copy of its shard a rank needs {format_bytes(needed)}, and host_memory is {limit}"
@@ -64,35 +63,32 @@ def obstacle(size: int, pools: Sequence[MemoryPool]) -> str | None:
 
 
 def allocate(size: int, pools: Sequence[MemoryPool]) -> Tensor:
-    """Memory straight from the system, so that it returns there. Huge pages make its first filling faster."""
-    flags = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    memory = mmap.mmap(-1, max(size, 1), **flags)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    for pool in pools[:1]:
-        pool.count(HOST, "buffers", size)
-        weakref.finalize(memory, pool.count, HOST, "buffers", -size)
+    """The buffer for the copy, which counts as the first pool's host memory while it lives."""
     with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        buffer = host_tensor(size, torch.uint8)
+    if pools:
+        pools[0].count(HOST, "buffers", size)
+        weakref.finalize(buffer.untyped_storage(), pools[0].count, HOST, "buffers", -size)
+    return buffer
 
 
-def stage(checkpoint: Mapping[str, Any], leading: bool, bulk: Bulk, buffer: Tensor) -> Mapping[str, Any]:
+def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer: Tensor) -> StateDict:
     """A copy of what this rank will write. Training waits for this, so all serializing is left to the thread."""
-    copies: Bulk = {}
-    position = 0
-    for key, value in bulk.items():
+    copies: Tensors = {}
+    offset = 0
+    for key, value in tensors.items():
         source = (value.read() if isinstance(value, LocalShard) else value).detach()
-        target = buffer[position : position + _room(value)].view(value.dtype)[: source.numel()]
+        target = buffer[offset : offset + _nbytes(value)].view(value.dtype)[: source.numel()]
         if isinstance(value, LocalShard):
             copies[key] = dataclasses.replace(value, read=target.copy_(source).detach)
         else:
-            copies[key] = alone(target).view(source.shape).copy_(source)
-        position += _room(value)
+            copies[key] = own_storage(target).view(source.shape).copy_(source)
+        offset += _nbytes(value)
 
     def copied(_: _tree.Keys, leaf: Any) -> Any:
         if isinstance(leaf, LocalShard):
             return copies.get(leaf, leaf)
-        if not leading or leaf is None:
+        if not is_saving_rank or leaf is None:
             return None
         if not is_dense(leaf):
             return copy.deepcopy(leaf)

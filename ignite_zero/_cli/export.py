@@ -8,24 +8,26 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import export, files
-from ignite_zero._checkpoint.format import Opened
-from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import export
+from ignite_zero._checkpoint.formats.common import OpenCheckpoint
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._cli.inspect import verify
+from ignite_zero._tree import StateDict
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WRITERS = {".safetensors": export.write_safetensors} | dict.fromkeys((".pt", ".pth", ".bin"), export.write_pt)
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "write a checkpoint's model as a plain .pt or safetensors file"
     parser = subparsers.add_parser("export", help=summary, description=f"{summary.capitalize()}.")
     parser.add_argument("checkpoint", type=Path, help="a .pt file or a sharded checkpoint")
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     opened = open_checkpoint(args.checkpoint)
     key, state = _choose(opened, args.key, args.checkpoint)
     verify(opened)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    storage.make_folder(target.parent, exist_ok=True)
     total = sum(leaf.numel() for _, leaf in _tree.leaves(state) if isinstance(leaf, Tensor))
     with tqdm(total=total, desc="Exporting", unit=" elements", unit_scale=True, file=sys.stderr) as bar:
         _WRITERS[target.suffix](state, target, _DTYPES.get(args.dtype), bar.update)
@@ -69,11 +71,11 @@ def _target(output: str, checkpoint: Path, force: bool) -> tuple[Path, bool]:
     return target, is_folder
 
 
-def _is_weights(state: Any) -> bool:
+def _is_weights(state: object) -> TypeGuard[StateDict]:
     return isinstance(state, Mapping) and any(isinstance(value, Tensor) for value in state.values())
 
 
-def _choose(opened: Opened, key: str | None, source: Path) -> tuple[str, Mapping[str, Any]]:
+def _choose(opened: OpenCheckpoint, key: str | None, source: Path) -> tuple[str, StateDict]:
     state, lone = opened.state, opened.extras.get("lone")
     found = _weights_in(state, ())
     if lone or (_is_weights(state) and not found):
@@ -90,7 +92,7 @@ def _choose(opened: Opened, key: str | None, source: Path) -> tuple[str, Mapping
     return key, found[key]
 
 
-def _weights_in(state: Any, keys: _tree.Keys) -> dict[str, Any]:
+def _weights_in(state: object, keys: _tree.Keys) -> dict[str, StateDict]:
     if keys and _is_weights(state):
         return {_tree.dotted(keys): state}
     if not isinstance(state, Mapping | list | tuple) or (isinstance(state, Mapping) and "param_groups" in state):
@@ -111,6 +113,6 @@ def _write_config(text: str | None, path: Path, args: argparse.Namespace) -> Non
     config = json.loads(text)
     if args.dtype:
         config["dtype"] = str(_DTYPES[args.dtype]).removeprefix("torch.")
-    with files.replacing(path) as partial, files.Sink(partial) as sink:
+    with storage.replacing(path) as partial, storage.Sink(partial) as sink:
         sink.write(json.dumps(config, indent=2).encode())
     print(f"Wrote its configuration to {path}")

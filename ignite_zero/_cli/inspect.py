@@ -6,19 +6,18 @@ import argparse
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import files
-from ignite_zero._checkpoint.format import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, Opened
-from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, OpenCheckpoint
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sizes import format_bytes
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "list what a checkpoint holds, and verify its checksums"
     parser = subparsers.add_parser("inspect", help=summary, description=f"{summary.capitalize()}.")
     parser.add_argument("checkpoint", type=Path, help="a .pt file, a sharded checkpoint, or a folder of either")
@@ -28,8 +27,8 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = args.checkpoint.expanduser()
-    is_one = not path.is_dir() or any((path / name).exists() for name in (MANIFEST, METADATA, STRUCTURE))
-    inside = [] if is_one else [name for name in files.names_in(path) if name.endswith(".pt")]
+    is_one = any(storage.exists(path / name) for name in (MANIFEST, METADATA, STRUCTURE))
+    inside = [] if is_one else [name for name in storage.names_in(path) if name.endswith(".pt")]
     if not inside:
         _describe(path, args.brief)
         return 0
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     return int(refused > 0)
 
 
-def verify(opened: Opened) -> None:
+def verify(opened: OpenCheckpoint) -> None:
     total = sum(checksum.length for checksum in opened.checksums)
     with tqdm(total=total, desc="Verifying", unit="B", unit_scale=True, delay=1, leave=False, file=sys.stderr) as bar:
         for checksum in opened.checksums:
@@ -57,14 +56,14 @@ def _describe(path: Path, brief: bool) -> None:
     opened = open_checkpoint(path)
     verify(opened)
     extras, state = opened.extras, opened.state
-    facts = ["sharded folder" if files.locate(path).is_dir() else "single file"]
+    facts = ["sharded folder" if storage.is_folder(storage.locate(path)) else "single file"]
     facts.append(f"format version {extras['version']}" if extras else "not written by ignite_zero")
     facts += [f"saved at world size {len(extras['ranks'])}"] if "ranks" in extras else []
     print(f"{_printable(path)}: {', '.join(facts)}")
     if extras.get("lone") or not isinstance(state, Mapping) or any(isinstance(each, Tensor) for each in state.values()):
         state = {extras.get("lone") or "state": state}
     for key, value in state.items():
-        tensors = {_tree.dotted(keys): leaf for keys, leaf in _tree.leaves(value) if isinstance(leaf, Tensor)}
+        tensors = _tree.find(value, Tensor)
         print(f"  {_printable(key)}: {_summary(value, list(tensors.values()))}")
         width = max(map(len, tensors), default=0)
         for name, tensor in () if brief else tensors.items():
@@ -74,7 +73,7 @@ def _describe(path: Path, brief: bool) -> None:
     print("OK: all checksums are right." if opened.has_checksums else "Not verified: it was saved without checksums.")
 
 
-def _summary(value: Any, tensors: list[Tensor]) -> str:
+def _summary(value: object, tensors: list[Tensor]) -> str:
     if not tensors:
         items = value.items() if isinstance(value, Mapping) else [("value", value)]
         text = _printable(", ".join(f"{key}={item!r}" for key, item in items))
@@ -85,5 +84,5 @@ def _summary(value: Any, tensors: list[Tensor]) -> str:
 
 
 def _printable(value: object) -> str:
-    """Names come from the file, and must not steer the terminal."""
+    """Names come from the file, and may hold the terminal's control characters."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))

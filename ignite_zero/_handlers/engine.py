@@ -1,95 +1,118 @@
-"""The places in an Engine that ordinary handlers cannot reach.
+"""What this package adds to an engine where ordinary handlers cannot reach. No other file changes an engine's methods.
 
 Handlers run in the order in which they were added, and ``run([])`` raises before any event. ``ZeroJoin`` has to act
 after the last handler of an event and ``ZeroUpdate`` before the first, whatever is added later. So an engine that
-takes either becomes an instance of a subclass of its own class. No other engine is touched.
+takes either becomes an instance of a subclass of its own class, whose methods run inside those of the user's class.
+
+``Checkpoint`` has to see each iterator that the engine ends up with, so its patches run outside the user's methods.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ignite.engine import Engine, State
+from ignite.engine import DeterministicEngine, Engine, State
 
-from ignite_zero._handlers.pace import Pace, length_of
+from ignite_zero import _ignite
+from ignite_zero._handlers.sync import EngineSync
+from ignite_zero._ignite import Data, Event, Handler
+from ignite_zero._tree import StateDict
 
 STATE_KEY = "ignite_zero"
 
 
-class Updates(Protocol):
-    """What ``ZeroUpdate`` keeps on a trainer."""
+class Windows(Protocol):
+    """What ``ZeroUpdate`` keeps on a trainer. ``done`` counts the backwards of the open accumulation window."""
 
-    def before(self, engine: Engine, event: Any, pace: Pace) -> None: ...
+    done: int
+
+    def before(self, engine: Engine, event: Event, sync: EngineSync) -> None: ...
     def abandon(self) -> None: ...
-    def state_dict(self, state: State) -> dict[str, Any]: ...
-    def load_state_dict(self, state: State, saved: Mapping[str, Any]) -> None: ...
+    def state_dict(self, state: State) -> dict[str, int]: ...
+    def load_state_dict(self, state: State, saved: StateDict) -> None: ...
 
 
-class JoinedEngine(Engine):
-    zero_pace: Pace
-    zero_updates: Updates | None = None
+class Tracker(Protocol):
+    """What ``Checkpoint`` keeps on an engine."""
 
+    def new_pass(self, engine: Engine, data: Data | None) -> AbstractContextManager[None]: ...
+
+
+@dataclasses.dataclass
+class Extension:
+    """All that is kept on an engine: by ``ZeroJoin``, by ``ZeroUpdate`` and by ``Checkpoint``."""
+
+    sync: EngineSync | None = None
+    windows: Windows | None = None
+    tracker: Tracker | None = None
+
+
+def extension_of(engine: Engine) -> Extension:
+    return vars(engine).get("_zero") or vars(engine).setdefault("_zero", Extension())
+
+
+class JoinedEngine(_ignite.HookedEngine):
     def run(  # type: ignore[override]
         self,
-        data: Iterable[Any] | None = None,
+        data: Data | None = None,
         max_epochs: int | None = None,
         max_iters: int | None = None,
         epoch_length: int | None = None,
     ) -> State:
-        epoch_length = self.zero_pace.note_arguments(self.state, data, epoch_length)
+        epoch_length = sync_of(self).note_arguments(data, epoch_length)
         try:
-            with self.zero_pace.running():
+            with sync_of(self).running():
                 return super().run(data, max_epochs, max_iters, epoch_length)
         except BaseException:
-            loop: Any = self._internal_run_generator
-            if loop is None or loop.gi_frame is None:
-                self._internal_run_generator = None  # Ignite would go back into the dead loop, and run nothing.
-                if self.zero_updates:
-                    self.zero_updates.abandon()
+            if getattr(_ignite.run_loop.get(self), "gi_frame", None) is None:
+                _ignite.run_loop.set(self, None)  # Ignite would go back into the finished loop, and run nothing.
+                if windows := extension_of(self).windows:
+                    windows.abandon()
             raise
 
-    def _get_data_length(self, data: Iterable[Any]) -> int | None:
-        # Ignite refuses a length of 0, and finds an unknown one by running out, which takes this rank to the others.
-        return length_of(data) or None
-
-    def _fire_event(self, event_name: Any, *event_args: Any, **event_kwargs: Any) -> None:
-        if not self.zero_pace.before(self, event_name):
+    def zero_fire(self, event: Event, run_handlers: Callable[[], None]) -> None:
+        sync = sync_of(self)
+        if not sync.before(self, event):
             return
-        if self.zero_updates:
-            self.zero_updates.before(self, event_name, self.zero_pace)
-        with self.zero_pace.around(self, event_name):
-            super()._fire_event(event_name, *event_args, **event_kwargs)
-        self.zero_pace.after(self, event_name)
+        if windows := extension_of(self).windows:
+            windows.before(self, event, sync)
+        with sync.around(self, event):
+            run_handlers()
+        sync.after(self, event)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        state = super().state_dict()
-        extra = self.zero_updates.state_dict(self.state) if self.zero_updates else {}
-        if self.zero_pace.uneven:
+        state, windows = super().state_dict(), extension_of(self).windows
+        extra = windows.state_dict(self.state) if windows else {}
+        if sync_of(self).uneven:
             extra["uneven"] = True
         if extra:
             state[STATE_KEY] = extra
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         super().load_state_dict(state_dict)
         extra = state_dict.get(STATE_KEY, {})
-        self.zero_pace.uneven = extra.get("uneven", False)
-        if self.zero_updates:
-            self.zero_updates.load_state_dict(self.state, extra)
+        sync_of(self).uneven = extra.get("uneven", False)
+        if windows := extension_of(self).windows:
+            windows.load_state_dict(self.state, extra)
 
 
-def joined(engine: Engine) -> JoinedEngine:
-    """The same object, from now on in step with the other ranks."""
+def sync_of(engine: Engine) -> EngineSync:
+    """The engine's ``EngineSync``. The first call makes it a ``JoinedEngine``, in step with the other ranks."""
     if not isinstance(engine, Engine):
         raise TypeError(f"attach needs an ignite.engine.Engine, not {type(engine).__name__}.")
-    if not isinstance(engine, JoinedEngine):
-        engine.__class__ = _subclass(type(engine))  # type: ignore[arg-type]
-        assert isinstance(engine, JoinedEngine)
-        engine.zero_pace = Pace(trains=is_stock_trainer(engine))
-    return engine
+    extension = extension_of(engine)
+    if extension.sync is None:
+        extension.sync = EngineSync(trains=is_stock_trainer(engine))
+        if not isinstance(engine, JoinedEngine):
+            engine.__class__ = _subclass(type(engine))  # type: ignore[arg-type]
+    return extension.sync
 
 
 @functools.cache
@@ -99,4 +122,39 @@ def _subclass(cls: type) -> type:
 
 
 def is_stock_trainer(engine: Engine) -> bool:
-    return getattr(engine._process_function, "__qualname__", "").startswith("supervised_training_step")
+    return getattr(_ignite.process_function.get(engine), "__qualname__", "").startswith("supervised_training_step")
+
+
+def add_first(engine: Engine, event: Event, handler: Callable[[Engine], None]) -> None:
+    """Add a handler before all others. The list is replaced, not changed, since the engine may be going through it."""
+    table = _ignite.handlers.get(engine)
+    table[event] = [(handler, (weakref.ref(engine),), {}), *table[event]]
+
+
+def track(engine: Engine, tracker: Tracker) -> None:
+    """Wrap the methods that make an iterator over the data, since no event comes right before they do."""
+    extension_of(engine).tracker, reference = tracker, weakref.ref(engine)
+
+    def patch(name: str, method: Handler) -> None:
+        vars(engine)[name] = lambda *args, **kwargs: method(reference(), *args, **kwargs)
+
+    def set_data(engine: Engine, data: Data) -> None:
+        with tracker.new_pass(engine, data):
+            type(engine).set_data(engine, data)
+
+    def make_iterator(engine: Engine) -> None:
+        with tracker.new_pass(engine, engine.state.dataloader):
+            getattr(type(engine), _ignite.MAKE_ITERATOR)(engine)
+
+    def iterator_from(engine: Engine, iteration: int) -> Iterator | None:
+        if iteration:
+            return getattr(type(engine), _ignite.ITERATOR_FROM)(engine, iteration)
+        # DeterministicEngine makes its first iterator in a way of its own, which comes to the same as this.
+        _ignite.set_seed(engine, iteration=0)
+        make_iterator(engine)
+        return _ignite.data_iterator.get(engine)
+
+    patch("set_data", set_data)
+    patch(_ignite.MAKE_ITERATOR, make_iterator)
+    if isinstance(engine, DeterministicEngine):
+        patch(_ignite.ITERATOR_FROM, iterator_from)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ignite.engine import Engine
 from torch import nn
 
-from ignite_zero._handlers.engine import joined
+from ignite_zero._handlers.engine import sync_of
 
 
 class ZeroJoin:
@@ -38,6 +38,6 @@ class ZeroJoin:
 
     def attach(self, engine: Engine) -> None:
         """Join the ranks in every run of ``engine``. The order in which handlers are attached does not matter."""
-        models = joined(engine).zero_pace.models
+        models = sync_of(engine).models
         if not any(model is self.model for model in models):
             models.append(self.model)

@@ -13,14 +13,16 @@ from ignite.engine import Engine, Events
 from ignite.metrics import EpochMetric, Metric
 from torch import Tensor
 
+from ignite_zero import _ignite
+from ignite_zero._tree import StateDict
+
 Share = Callable[[Any], list[Any]]
-_NUMBERS = (int, numpy.int64, float, numpy.float32, numpy.float64)  # each gives way to those after it
-_LEARNED_FROM_DATA = ("_updated", "_type", "_num_classes")
+_NUMBERS = (int, numpy.int64, float, numpy.float32, numpy.float64)  # from the narrowest to the widest
 
 
 @contextlib.contextmanager
-def evened_out(engine: Engine, share: Share) -> Iterator[None]:
-    """Surrounds ``EPOCH_COMPLETED`` on every rank. ``share`` returns what each rank gives it."""
+def aligned_metrics(engine: Engine, share: Share) -> Iterator[None]:
+    """Give the metrics' state one shape on all ranks during ``EPOCH_COMPLETED``. ``share`` is an all-gather."""
     metrics = _attached(engine)
     everyone = share([(type(metric).__name__, _outline(metric)) for metric in metrics])
     with contextlib.ExitStack() as stack:
@@ -36,7 +38,7 @@ def evened_out(engine: Engine, share: Share) -> Iterator[None]:
 
 def _attached(engine: Engine) -> list[Metric]:
     """The metrics that the engine updates, and those inside them."""
-    listed = engine._event_handlers[Events.ITERATION_COMPLETED]
+    listed = _ignite.handlers.get(engine)[Events.ITERATION_COMPLETED]
     handlers = (inspect.unwrap(each, stop=inspect.ismethod) for each, _, _ in listed)
     waiting, found = [getattr(handler, "__self__", None) for handler in handlers], {}
     while waiting:
@@ -50,31 +52,30 @@ def _attached(engine: Engine) -> list[Metric]:
 
 def _keeps_rows(metric: Metric) -> bool:
     stock = type(metric).__module__.startswith("ignite.")
-    return isinstance(metric, EpochMetric) or (stock and isinstance(vars(metric).get("_predictions"), list))
+    return isinstance(metric, EpochMetric) or (stock and isinstance(vars(metric).get(_ignite.predictions.name), list))
 
 
-def _outline(metric: Metric) -> dict[str, Any]:
+def _outline(metric: Metric) -> StateDict:
     state = vars(metric)
     if _keeps_rows(metric):
-        return {"rows": sum(map(len, state["_predictions"]))}
+        return {"rows": sum(map(len, _ignite.predictions.get(metric)))}
     outline: dict[str, Any] = {name: type(value) for name, value in state.items() if type(value) in _NUMBERS}
     outline |= {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
-    return outline | {name: state[name] for name in _LEARNED_FROM_DATA if state.get(name)}
+    return outline | {name: state[name] for name in _ignite.LEARNED_FROM_DATA if state.get(name)}
 
 
-def _widen(metric: Metric, outlines: list[dict[str, Any]]) -> None:
-    """A sum that starts as a plain 0 gets its shape and type from the first batch, which this rank may not have had."""
+def _widen(metric: Metric, outlines: list[StateDict]) -> None:
+    """Give each sum the shape and type that it got on other ranks from a first batch, which this one may lack."""
     for name, like in (item for outline in outlines for item in outline.items()):
-        mine: Any = vars(metric).get(name)
-        if name in _LEARNED_FROM_DATA:
+        mine = vars(metric).get(name)
+        if name in _ignite.LEARNED_FROM_DATA:
             setattr(metric, name, mine or like)
         elif like in _NUMBERS:
             if type(mine) in _NUMBERS[: _NUMBERS.index(like)]:
                 setattr(metric, name, like(mine))
         elif type(mine) in _NUMBERS or (isinstance(mine, Tensor) and _is_narrower(mine, *like)):
-            setattr(
-                metric, name, torch.full(like[0], torch.as_tensor(mine).item(), dtype=like[1], device=metric._device)
-            )
+            device = _ignite.metric_device.get(metric)
+            setattr(metric, name, torch.full(like[0], torch.as_tensor(mine).item(), dtype=like[1], device=device))
 
 
 def _is_narrower(mine: Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
@@ -88,12 +89,12 @@ def _on_all_rows(metric: Metric, share: Share) -> Iterator[None]:
         raise ValueError(
             f"{type(metric).__name__} needs the same number of samples on every rank. Split the data evenly."
         )
-    function, mine = metric.compute_fn, (metric._predictions, metric._targets)
-    everyone = share([torch.cat(rows).cpu() for rows in mine if rows])
-    predictions, targets = (torch.cat(rows).to(metric._device) for rows in zip(*filter(None, everyone)))
-    metric._predictions, metric._targets = [predictions[:1]], [targets[:1]]
-    metric.compute_fn = lambda *_: function(predictions, targets)
+    mine = {name: getattr(metric, name) for name in (_ignite.predictions.name, _ignite.targets.name)}
+    everyone = share([torch.cat(rows).cpu() for rows in mine.values() if rows])
+    wholes = [torch.cat(rows).to(_ignite.metric_device.get(metric)) for rows in zip(*filter(None, everyone))]
+    function = metric.compute_fn
+    vars(metric).update({name: [rows[:1]] for name, rows in zip(mine, wholes)}, compute_fn=lambda *_: function(*wholes))
     try:
         yield
     finally:
-        metric.compute_fn, (metric._predictions, metric._targets) = function, mine
+        vars(metric).update(mine, compute_fn=function)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from ignite.handlers.base_logger import BaseHandler
 from ignite.handlers.tensorboard_logger import TensorboardLogger
 from torch import Tensor
 
-from ignite_zero._handlers.engine import JoinedEngine
+from ignite_zero._handlers.engine import extension_of
+from ignite_zero._memory.pool import Moment
 from ignite_zero._memory.tiers import TIERS
 from ignite_zero._model.stats import memory_stats
 from ignite_zero._optim.optimizer import ZeroOptimizer
@@ -54,7 +54,7 @@ class ZeroStatsHandler(BaseHandler):
         histograms: bool = False,
         whitelist: Sequence[str] | None = None,
         timeline: bool = True,
-        global_step_transform: Callable[[Engine, Any], int] | None = None,
+        global_step_transform: Callable[[Engine, str | Events], int] | None = None,
     ) -> None:
         if not isinstance(optimizer, ZeroOptimizer):
             raise TypeError(
@@ -70,23 +70,23 @@ class ZeroStatsHandler(BaseHandler):
         self._calls = 0
         optimizer._core.reports_norm = True  # step() passes this on to the other ranks.
 
-    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any) -> None:
+    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: str | Events) -> None:
         if not isinstance(logger, TensorboardLogger):
             raise TypeError(f"ZeroStatsHandler works only with TensorboardLogger, not {type(logger).__name__}.")
         transform = self.global_step_transform
         step = transform(engine, event_name) if transform else engine.state.get_event_attrib_value(event_name)
         for name, value in self._scalars():
             logger.writer.add_scalar(f"{self.tag}/{name}", value, step)
-        self._draw(logger.writer, step)
+        self._draw(logger, step)
         if self.parameter_norms or self.histograms:
-            self._when_served(engine, functools.partial(self._log_parameters, logger.writer, step))
+            self._when_served(engine, functools.partial(self._log_parameters, logger, step))
 
     def _when_served(self, engine: Engine, read: Callable[[], None]) -> None:
-        """Not now: a later handler may hold the other ranks in a collective, as RunningAverage does."""
+        """Read before the next vote. Until then a handler such as RunningAverage may keep others in a collective."""
         if self.optimizer._core.group.size == 1:
             read()
-        elif isinstance(engine, JoinedEngine):
-            engine.zero_pace.before_vote.append(read)
+        elif sync := extension_of(engine).sync:
+            sync.before_vote.append(read)
         else:
             raise RuntimeError(
                 "ZeroStatsHandler needs the other ranks' shards for parameter_norms and histograms, and nothing makes "
@@ -109,7 +109,7 @@ class ZeroStatsHandler(BaseHandler):
         if self.optimizer._core.loss_scale is not None:
             yield "loss_scale", self.optimizer._core.loss_scale
 
-    def _draw(self, writer: Any, step: int) -> None:
+    def _draw(self, logger: TensorboardLogger, step: int) -> None:
         if self._recorder is None or not self._recorder.has_stepped:
             return
         self._calls += 1
@@ -117,26 +117,26 @@ class ZeroStatsHandler(BaseHandler):
             from ignite_zero._handlers.timeline import draw_timeline  # Pillow is loaded only by those who draw.
 
             picture = draw_timeline(self._recorder.moments, self.optimizer.config.host_memory)
-            writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
+            logger.writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
         self._recorder.record((self._calls + 1).bit_count() == 1)
 
-    def _log_parameters(self, writer: Any, step: int) -> None:
+    def _log_parameters(self, logger: TensorboardLogger, step: int) -> None:
         for name, parameter in self.optimizer._core.model.named_parameters():
             if name.startswith(self._prefixes) and parameter.numel():
-                self._log_tensor(writer, step, "weights", name, parameter)
+                self._log_tensor(logger, step, "weights", name, parameter)
                 if parameter.grad is not None:
-                    self._log_tensor(writer, step, "grads", name, parameter.grad)
-        writer.flush()  # A later handler of the same event may have closed the logger already.
+                    self._log_tensor(logger, step, "grads", name, parameter.grad)
+        logger.writer.flush()  # A later handler of the same event may have closed the logger already.
 
     @torch.no_grad()
-    def _log_tensor(self, writer: Any, step: int, kind: str, name: str, tensor: Tensor) -> None:
+    def _log_tensor(self, logger: TensorboardLogger, step: int, kind: str, name: str, tensor: Tensor) -> None:
         whole = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
         name = name.replace(".", "/")
         if self.parameter_norms:
-            writer.add_scalar(f"{self.tag}/{kind}_norm/{name}", whole.norm().item(), step)
+            logger.writer.add_scalar(f"{self.tag}/{kind}_norm/{name}", whole.norm().item(), step)
         # TensorBoard refuses a histogram of NaNs, and an overflowed step must not end the run.
         if self.histograms and (finite := whole[whole.isfinite()]).numel():
-            writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
+            logger.writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
 
 
 class _Recorder:
@@ -144,25 +144,24 @@ class _Recorder:
 
     def __init__(self, optimizer: ZeroOptimizer) -> None:
         self.pool = max(optimizer._core.sharded_models, key=lambda sharded: len(sharded.chunks)).pool
-        self.moments: list[Any] = []
+        self.moments: list[Moment] = []
         self.has_stepped = self.recording = False
         self.record(True)
-        optimizer.register_step_post_hook(self._cut)
+        optimizer.register_step_post_hook(self._after_step)
 
     def record(self, on: bool) -> None:
         if on != self.recording:
             self.recording = on
             self._restart()
 
-    def _cut(self, *_: Any) -> None:
+    def _after_step(self, *_: object) -> None:
         self.has_stepped = True
         if self.recording:
             self.moments = list(self.pool.timeline or self.moments)
             self._restart()
 
     def _restart(self) -> None:
-        latest: Any = collections.deque(maxlen=_MOST_MOMENTS)
-        self.pool.timeline = latest if self.recording else None
+        self.pool.timeline = collections.deque(maxlen=_MOST_MOMENTS) if self.recording else None
 
 
 def _prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, used: bool) -> tuple[str, ...]:

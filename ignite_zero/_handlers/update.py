@@ -14,10 +14,12 @@ from ignite.engine import Engine, EventEnum, Events, State
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._handlers.engine import is_stock_trainer, joined
+from ignite_zero._handlers.engine import extension_of, is_stock_trainer, sync_of
 from ignite_zero._handlers.join import ZeroJoin
-from ignite_zero._handlers.pace import Pace
+from ignite_zero._handlers.sync import EngineSync
+from ignite_zero._ignite import Event
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._tree import StateDict
 
 
 class ZeroEvents(EventEnum):
@@ -103,17 +105,16 @@ class ZeroUpdate:
 
     def attach(self, trainer: Engine) -> None:
         """Attach to ``trainer`` on every rank, and register ``ZeroEvents`` on it."""
-        engine = joined(trainer)
-        if is_stock_trainer(engine):
+        sync, extension = sync_of(trainer), extension_of(trainer)
+        if is_stock_trainer(trainer):
             raise TypeError("A trainer from create_supervised_trainer steps by itself, so it needs ZeroJoin instead.")
-        if engine.zero_updates is None:
-            engine.register_events(*ZeroEvents, event_to_attr=_COUNTERS)
-            engine.zero_updates = _Windows(self.accumulation_steps)
-            engine.zero_updates.load_state_dict(engine.state, {})
-        assert isinstance(engine.zero_updates, _Windows)
-        engine.zero_updates.add(self)
-        engine.zero_pace.trains = True
-        ZeroJoin(self.optimizer._core.model).attach(engine)
+        if not isinstance(extension.windows, _Windows):
+            trainer.register_events(*ZeroEvents, event_to_attr=_COUNTERS)
+            extension.windows = _Windows(self.accumulation_steps)
+            extension.windows.load_state_dict(trainer.state, {})
+        extension.windows.add(self)
+        sync.trains = True
+        ZeroJoin(self.optimizer._core.model).attach(trainer)
 
     def _loss(self, output: Any) -> Tensor:
         loss = self.output_transform(output)
@@ -153,9 +154,9 @@ class _Windows:
             )
         self.updates.append(update)
 
-    def before(self, engine: Engine, event: Any, pace: Pace) -> None:
+    def before(self, engine: Engine, event: Event, sync: EngineSync) -> None:
         if event is Events.ITERATION_STARTED and not self.done:
-            self._open(engine.state, pace.position - 1)
+            self._open(engine.state, sync.iterations - 1)
         elif event is Events.ITERATION_COMPLETED:
             self._backward(engine)
             if self.done == self.planned:
@@ -170,23 +171,23 @@ class _Windows:
     def abandon(self) -> None:
         self._set_done(0)
 
-    def state_dict(self, state: Any) -> dict[str, Any]:
-        return {"steps": state.zero_steps, "skipped_steps": state.zero_skipped_steps}
+    def state_dict(self, state: State) -> dict[str, int]:
+        return {"steps": vars(state)["zero_steps"], "skipped_steps": vars(state)["zero_skipped_steps"]}
 
-    def load_state_dict(self, state: Any, saved: Mapping[str, Any]) -> None:
-        """A checkpoint from a trainer without ``ZeroUpdate`` has no counts, so they are worked out."""
+    def load_state_dict(self, state: State, saved: StateDict) -> None:
+        """Set the step counts. A checkpoint from a trainer without ``ZeroUpdate`` has none, so they are worked out."""
         epochs, rest = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
         steps = epochs * math.ceil((state.epoch_length or 0) / self.size) + rest // self.size
-        state.zero_steps, state.zero_skipped_steps = saved.get("steps", steps), saved.get("skipped_steps", 0)
+        vars(state).update(zero_steps=saved.get("steps", steps), zero_skipped_steps=saved.get("skipped_steps", 0))
 
-    def _open(self, state: State, position: int) -> None:
+    def _open(self, state: State, in_epoch: int) -> None:
         # The ranks have voted since the last step, so whoever wanted to read its gradients has been served.
         for update in self.updates:
             update.optimizer.zero_grad()
-        # After a resume inside a window, a shorter one brings the later ones back into line.
-        self.planned = self.size - position % self.size
-        if state.epoch_length is not None and position < state.epoch_length:
-            self.planned = min(self.planned, state.epoch_length - position)
+        # After a resume inside a window, a shorter one realigns the later ones.
+        self.planned = self.size - in_epoch % self.size
+        if state.epoch_length is not None and in_epoch < state.epoch_length:
+            self.planned = min(self.planned, state.epoch_length - in_epoch)
         if state.max_iters is not None and state.iteration <= state.max_iters:
             self.planned = min(self.planned, state.max_iters - state.iteration + 1)
 
@@ -219,11 +220,8 @@ class _Windows:
             optimizer._core.skip_next = overflow
             optimizer.step()
         self._set_done(0)
-        event = (
-            ZeroEvents.STEP_SKIPPED
-            if any(each._core.last_step.skipped for each in optimizers)
-            else ZeroEvents.STEP_COMPLETED
-        )
+        skipped = any(each._core.last_step.skipped for each in optimizers)
+        event = ZeroEvents.STEP_SKIPPED if skipped else ZeroEvents.STEP_COMPLETED
         setattr(engine.state, _COUNTERS[event], getattr(engine.state, _COUNTERS[event]) + 1)
         engine.fire_event(event)
 

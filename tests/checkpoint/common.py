@@ -137,3 +137,15 @@ def flip_weight(path, tensor):
     file = next(each for each in (sorted(path.iterdir()) if path.is_dir() else [path]) if needle in each.read_bytes())
     flip(file, file.read_bytes().index(needle))
     return file
+
+
+def trained(steps=1, **settings):
+    model, optimizer = build(**{"stage": 3, **settings})
+    train(model, optimizer, range(steps))
+    return {"model": model, "optimizer": optimizer}
+
+
+def content(path):
+    objects = dict(zip(("model", "optimizer"), build(seed=1)))
+    zero.Checkpoint.load_objects(objects, path)
+    return snapshot(**objects)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import files
+from ignite_zero._checkpoint import storage
 from tests.checkpoint.common import all_savers, listing, no_warnings, rank_and_size, save, saver
 from tests.support.ranks import CONTEXT
 
@@ -33,9 +33,9 @@ class Saboteur:
         if not self.installed:
             self.installed = True
             sys.addaudithook(self.audit)
-            fsync, write = os.fsync, files.Sink._write
+            fsync, write = os.fsync, storage.Sink._write
             os.fsync = lambda fd: self.before("fsync", os.readlink(f"/proc/self/fd/{fd}")) or fsync(fd)
-            files.Sink._write = lambda sink, piece: self.before_write(sink, piece) or write(sink, piece)
+            storage.Sink._write = lambda sink, piece: self.before_write(sink, piece) or write(sink, piece)
 
     def audit(self, event, arguments):
         if self.action and event in AUDITED and (event != "open" or self.folder in str(arguments[0])):
@@ -125,7 +125,7 @@ def test_an_error_at_each_file_operation(kind, pattern, victim, ranks, tmp_path)
     assert (False, 1.0) not in first  # A save that raised nothing is the one that is found.
 
 
-def doomed_rank(rank, size, kind, folder, pattern, number, victim):
+def rank_to_kill(rank, size, kind, folder, pattern, number, victim):
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=size)
@@ -150,7 +150,7 @@ def kill_everywhere(kind, root, pattern, size, victim):
             children.append(os.fork())
             if not children[-1]:
                 try:
-                    doomed_rank(rank, size, kind, root / str(number), pattern, number, victim)
+                    rank_to_kill(rank, size, kind, root / str(number), pattern, number, victim)
                     os._exit(0)
                 except BaseException:
                     traceback.print_exc()

@@ -20,9 +20,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ignite_zero as zero
 from ignite_zero import _tree
-from ignite_zero._checkpoint import boxes
-from ignite_zero._checkpoint.format import KEY
-from ignite_zero._checkpoint.reader import open_checkpoint
+from ignite_zero._checkpoint.formats import boxes
+from ignite_zero._checkpoint.formats.common import KEY
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sharding.shards import FileTensor, LocalShard
 from tests.checkpoint.common import (
     assert_state,

@@ -9,8 +9,17 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli import main
-from tests.checkpoint.common import assert_state, both_savers, build, engine_at, flip_weight, save, saver, truth
-from tests.checkpoint.test_hazards import trained
+from tests.checkpoint.common import (
+    assert_state,
+    both_savers,
+    build,
+    engine_at,
+    flip_weight,
+    save,
+    saver,
+    trained,
+    truth,
+)
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import json
 import zlib
 from pathlib import Path
 
-from ignite_zero._checkpoint.format import MANIFEST, VERSION, Checksum, check_version, damaged
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats.common import MANIFEST, VERSION, Checksum, check_version, damaged
 
 
 def _crc(content: object) -> int:
@@ -21,7 +22,7 @@ def dumps(files: dict[str, dict[str, int]]) -> bytes:
 def load(folder: Path) -> dict[str, Checksum]:
     """The checksums by file name, once every file has been found to have its size."""
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
+        content = json.loads(storage.read_bytes(folder / MANIFEST))
         crc, version = content.pop("crc32"), content["version"]
     except FileNotFoundError:
         raise damaged(folder, f"{MANIFEST} is missing, so it was never finished") from None
@@ -34,9 +35,9 @@ def load(folder: Path) -> dict[str, Checksum]:
     checksums = {}
     for name, facts in content["files"].items():
         file = folder / Path(name).name
-        if not file.is_file():
+        if not storage.is_file(file):
             raise damaged(folder, f"{name} is missing")
-        if file.stat().st_size != facts["bytes"]:
-            raise damaged(file, f"it has {file.stat().st_size:,} bytes and should have {facts['bytes']:,}")
+        if (size := storage.stat(file).st_size) != facts["bytes"]:
+            raise damaged(file, f"it has {size:,} bytes and should have {facts['bytes']:,}")
         checksums[name] = Checksum(file, 0, facts["bytes"], facts["crc32"], "its content")
     return checksums

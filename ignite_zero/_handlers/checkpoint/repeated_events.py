@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,18 +12,21 @@ from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
 from ignite.handlers import Checkpoint, StateParamScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ignite_zero import _tree
-from ignite_zero._checkpoint.collect import portable
+from ignite_zero import _ignite, _tree
+from ignite_zero._checkpoint.capture import portable
+from ignite_zero._handlers.engine import extension_of
+from ignite_zero._tree import StateDict
 
 _SMALL_BYTES = 64 << 10
 # What handlers raise when they look for results that were not kept.
 _NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, AttributeError)
 
 
-def _is_small(value: Any) -> bool:
-    leaves = [leaf for _, leaf in _tree.leaves(value) if isinstance(leaf, Tensor)]
+def _is_small(value: object) -> bool:
+    leaves = _tree.find(value, Tensor).values()
     dense = all(type(leaf) is Tensor and leaf.layout == torch.strided for leaf in leaves)
     return dense and sum(leaf.nbytes for leaf in leaves) <= _SMALL_BYTES
 
@@ -36,16 +39,16 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
 
 
-def undoer(engine: Engine, objects: list[Any]) -> Callable[[Engine], None]:
-    """``STARTED`` and ``EPOCH_STARTED`` fire again, for the handlers that set things up. The function that this returns
-    takes back what they do to saved state: the engine's own keys, learning rates, schedulers, metrics and the like."""
+def snapshot(engine: Engine, objects: list[Any]) -> Callable[[Engine], None]:
+    """Return a function that restores the engine's own keys, learning rates, schedulers, metrics and the like.
+
+    ``STARTED`` and ``EPOCH_STARTED`` fire again for the handlers that set things up, and must not change loaded state.
+    """
     keys = {key: getattr(engine.state, key) for key in engine.state_dict_user_keys if hasattr(engine.state, key)}
     keys = {key: copy.deepcopy(value) for key, value in keys.items() if _is_plain(value)}
-    groups = [group for each in objects if isinstance(each, torch.optim.Optimizer) for group in each.param_groups]
+    groups = [group for each in objects if isinstance(each, Optimizer) for group in each.param_groups]
     settings = [copy.deepcopy({name: value for name, value in group.items() if name != "params"}) for group in groups]
-    others = (
-        each for each in objects if not isinstance(each, nn.Module | torch.optim.Optimizer | DataLoader | Checkpoint)
-    )
+    others = (each for each in objects if not isinstance(each, nn.Module | Optimizer | DataLoader | Checkpoint))
     states = [(each, portable(state)) for each in others if _is_small(state := each.state_dict())]
 
     def undo(engine: Engine) -> None:
@@ -61,18 +64,18 @@ def undoer(engine: Engine, objects: list[Any]) -> Callable[[Engine], None]:
     return undo
 
 
-def results_of(engine: Engine) -> dict[str, Any]:
+def results_of(engine: Engine) -> StateDict:
     """What the handlers of ``EPOCH_COMPLETED`` are likely to report, as far as it is small and loads without code."""
     metrics = {name: value for name, value in engine.state.metrics.items() if _is_plain((name, value))}
     return portable({"metrics": metrics, "output": engine.state.output if _is_plain(engine.state.output) else None})
 
 
-class _Forgiving:
+class _Guarded:
     """A handler whose failure does not keep those after it from running."""
 
-    def __init__(self, handler: Callable[..., Any], errors: list[str]) -> None:
+    def __init__(self, handler: _ignite.Handler, errors: list[str]) -> None:
         self.handler, self._errors = handler, errors
-        self._parent = getattr(handler, "_parent", lambda: handler)  # by which Ignite finds a wrapped handler
+        setattr(self, _ignite.WRAPPED_HANDLER, getattr(handler, _ignite.WRAPPED_HANDLER, lambda: handler))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -81,19 +84,19 @@ class _Forgiving:
             self._errors.append(repr(error))
 
 
-def complete_epoch(engine: Engine, length: int, results: Mapping[str, Any]) -> None:
-    """The save came after an epoch's last iteration and before its ``EPOCH_COMPLETED``, where schedulers may step."""
-    if pace := getattr(engine, "zero_pace", None):
-        pace.position = length
+def complete_epoch(engine: Engine, length: int, results: StateDict) -> None:
+    """Fire the ``EPOCH_COMPLETED`` that was still to come at the save, since schedulers may step there."""
+    if sync := extension_of(engine).sync:
+        sync.iterations = length
     engine.state.output = results.get("output")
     engine.state.metrics.update(results.get("metrics", {}))
-    table, event = engine._event_handlers, Events.EPOCH_COMPLETED
+    table, event = _ignite.handlers.get(engine), Events.EPOCH_COMPLETED
     errors: list[str] = []
-    table[event] = [(_Forgiving(each, errors), *rest) for each, *rest in table[event]]
+    table[event] = [(_Guarded(each, errors), args, kwargs) for each, args, kwargs in table[event]]
     try:
         engine.fire_event(event)
     finally:
-        table[event] = [(each.handler if isinstance(each, _Forgiving) else each, *rest) for each, *rest in table[event]]
+        table[event] = [(it[0].handler, *it[1:]) if isinstance(it[0], _Guarded) else it for it in table[event]]
     if errors:
         warnings.warn(
             f"The checkpoint was saved just before the end of epoch {engine.state.epoch}, so resuming fired its "

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import archive, files
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import archive
 from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._tree import StateDict
 
 Progress = Callable[[int], object]
 
@@ -40,8 +43,8 @@ def _values(tensor: Tensor, wanted: torch.dtype | None) -> Tensor:
     return whole.to(_dtype(tensor, wanted)).resolve_conj().resolve_neg().contiguous()
 
 
-def write_safetensors(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
-    """The safetensors library wants all tensors at once, so its format is written here. Tied names each get a copy."""
+def write_safetensors(state: StateDict, path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+    """Write the format directly, as the safetensors library wants all tensors at once. Tied names each get a copy."""
     for name, value in state.items():
         if not _is_plain(value) or _dtype(value, dtype) not in _SAFETENSORS_TYPES:
             raise ValueError(f"safetensors cannot hold {name!r}, which is no plain tensor. Export to a .pt file.")
@@ -56,7 +59,7 @@ def write_safetensors(state: Mapping[str, Any], path: Path, dtype: torch.dtype |
         start = stop
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with files.replacing(path) as partial, files.Sink(partial) as sink:
+    with storage.replacing(path) as partial, storage.Sink(partial) as sink:
         sink.write(struct.pack("<Q", len(text)) + text)
         for name in names:
             values = _values(state[name], dtype)
@@ -65,11 +68,11 @@ def write_safetensors(state: Mapping[str, Any], path: Path, dtype: torch.dtype |
             progress(state[name].numel())
 
 
-def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
-    """torch lays the file out around tensors that are never touched; then the values and checksums are filled in."""
+def write_pt(state: StateDict, path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+    """Have torch write the file without the tensors' values, and then fill in the values and their checksums."""
     sources: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def untouched(keys: _tree.Keys, leaf: Any) -> Any:
+    def placeholder(keys: _tree.Keys, leaf: Any) -> Any:
         if not _is_plain(leaf):
             return leaf
         if id(leaf) in sources:
@@ -78,21 +81,21 @@ def write_pt(state: Mapping[str, Any], path: Path, dtype: torch.dtype | None, pr
             sources[id(leaf)] = leaf, torch.empty(leaf.shape, dtype=_dtype(leaf, dtype), device="cpu")
         return sources[id(leaf)][1]
 
-    skeleton = _tree.rebuild(state, untouched)
-    with files.replacing(path) as partial:
-        with open(partial, "wb") as outline, files.with_crcs(), torch.serialization.skip_data():
+    skeleton = _tree.rebuild(state, placeholder)
+    with storage.replacing(path) as partial:
+        with storage.open_file(partial, "wb") as outline, storage.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)
-        with open(partial, "r+b") as file:
+        with storage.open_file(partial, "r+b") as file:
             records = list(_records(file))
             if len(records) != len(sources):
                 raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
-            for (start, checksum_places), (source, _) in zip(records, sources.values()):
-                _fill(file, start, checksum_places, _values(source, dtype))
+            for (start, checksum_offsets), (source, _) in zip(records, sources.values()):
+                _fill(file, start, checksum_offsets, _values(source, dtype))
                 progress(source.numel())
-        files.sync(partial)
+        storage.sync(partial)
 
 
-def _records(file: Any) -> Iterator[tuple[int, list[int]]]:
+def _records(file: io.BufferedRandom) -> Iterator[tuple[int, list[int]]]:
     """For each tensor in turn, where its values start and where its checksum is kept."""
     with zipfile.ZipFile(file) as zipped:
         entry = zipped.start_dir
@@ -105,10 +108,10 @@ def _records(file: Any) -> Iterator[tuple[int, list[int]]]:
             entry += 46 + sum(struct.unpack("<HHH", file.read(6)))
 
 
-def _fill(file: Any, start: int, checksum_places: list[int], values: Tensor) -> None:
+def _fill(file: io.BufferedRandom, start: int, checksum_offsets: list[int], values: Tensor) -> None:
     file.seek(start)
     file.write(archive.bytes_of(values))
     checksum = struct.pack("<I", zlib.crc32(archive.bytes_of(values)))
-    for place in checksum_places:
-        file.seek(place)
+    for offset in checksum_offsets:
+        file.seek(offset)
         file.write(checksum)

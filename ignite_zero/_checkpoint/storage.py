@@ -1,8 +1,8 @@
-"""Writing, replacing and deleting so that a crash at any moment leaves the old content or the new.
+"""All access to checkpoint files. A crash at any moment of a write or a deletion leaves the old content or the new.
 
-NOTE [Commit]: new content grows under a hidden name and is flushed; then it is renamed, and the folder that holds it
-is flushed. Only after that is anything deleted. A folder cannot be renamed over another, so the old one first steps
-aside to a second hidden name, where ``locate`` still finds it.
+Note [Commit]: new content is written under a hidden name and flushed; then it is renamed, and the folder that holds it
+is flushed. Only after that is anything deleted. A folder cannot be renamed over another, so the old one is first given
+a second hidden name, where ``locate`` still finds it.
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 _STRIDE = 8 << 20
 _HIDDEN = re.compile(r"\.(?P<name>.+)\.(?P<kind>previous|partial-[0-9a-f]{8})", re.DOTALL)
+
+exists, is_file, is_folder, read_bytes = Path.exists, Path.is_file, Path.is_dir, Path.read_bytes
+open_file, stat, rename, remove_file, make_folder = open, os.stat, os.replace, os.unlink, os.makedirs
 
 
 class Sink:
@@ -29,11 +31,11 @@ class Sink:
 
     def __init__(self, path: Path, checksum: bool = False) -> None:
         self.size = self.crc = 0
-        self._path, self._checksum, self._handed_over = path, checksum, 0
+        self._path, self._checksum, self._advised = path, checksum, 0
         self._error: OSError | None = None
         self._file = open(path, "wb")  # noqa: SIM115
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B")
         try:
             for start in range(0, len(view), _STRIDE):
@@ -48,9 +50,9 @@ class Sink:
         self.size += len(piece)
         if self._checksum:
             self.crc = zlib.crc32(piece, self.crc)
-        if self.size - self._handed_over >= _STRIDE and hasattr(os, "posix_fadvise"):
+        if self.size - self._advised >= _STRIDE and hasattr(os, "posix_fadvise"):
             # This starts the write of dirty pages without waiting, and frees those that are done.
-            self._handed_over = self.size
+            self._advised = self.size
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -58,13 +60,13 @@ class Sink:
         """``torch.save`` asks for this after every object; leaving the ``with`` block is soon enough."""
 
     def fileno(self) -> int:
-        """The old serialization format writes past us, to the descriptor."""
+        """Refused, since torch's old serialization format would write to the descriptor and bypass ``write``."""
         raise AttributeError("fileno")
 
     def __enter__(self) -> Sink:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         try:
             with self._file:
                 if error is None:
@@ -72,7 +74,7 @@ class Sink:
                     os.fsync(self._file.fileno())
         except OSError as late:
             self._error = self._error or late
-        # torch.save hides a full disk behind a complaint about its own position in the file.
+        # torch.save reports a full disk as a wrong position in the file, so the first error is raised instead.
         failure, self._error = self._error, None
         if failure is not None:
             raise OSError(failure.errno, failure.strerror or str(failure), str(self._path)) from None
@@ -102,14 +104,21 @@ def locate(path: Path) -> Path:
     return _previous_path(path) if not path.exists() and _previous_path(path).exists() else path
 
 
+def list_folder(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.is_dir() else []
+
+
+def folders_at(root: Path, depth: int) -> list[Path]:
+    """The folders that lie ``depth`` levels below ``root``."""
+    return [path for path in root.glob("/".join("*" * depth)) if path.is_dir()] if depth else [root]
+
+
 def names_in(folder: Path) -> list[str]:
     """The names that ``locate`` finds in a folder."""
-    names = set()
-    for name in os.listdir(folder) if folder.is_dir() else ():
-        hidden = _HIDDEN.fullmatch(name)
-        if hidden is None or hidden["kind"] == "previous":
-            names.add(hidden["name"] if hidden else name)
-    return sorted(names)
+    found = ((name, _HIDDEN.fullmatch(name)) for name in list_folder(folder))
+    return sorted(
+        {match["name"] if match else name for name, match in found if not match or match["kind"] == "previous"}
+    )
 
 
 @contextlib.contextmanager
@@ -124,7 +133,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def commit(partial: Path, path: Path) -> None:
-    """See NOTE [Commit]. The files behind ``partial`` have been flushed already."""
+    """Give ``partial``, whose files have been flushed, the name ``path``. See Note [Commit]."""
     previous = _previous_path(path)
     if partial.is_dir():
         sync(partial)
@@ -134,20 +143,20 @@ def commit(partial: Path, path: Path) -> None:
     try:
         os.replace(partial, path)
     except OSError:
-        settle(path)
+        recover(path)
         raise
     sync(path.parent)
     discard(previous)
 
 
-def settle(path: Path) -> None:
+def recover(path: Path) -> None:
     """Undo a replacement that was cut short."""
     if locate(path) != path:
         os.replace(locate(path), path)
 
 
 def delete(path: Path) -> None:
-    """A folder is hidden first, so that half of one is never seen."""
+    """Delete a checkpoint. A folder is hidden first, so that half of one is never seen."""
     _erase(_previous_path(path))
     if path.is_dir() and not path.is_symlink():
         hidden = partial_path(path)
@@ -156,16 +165,16 @@ def delete(path: Path) -> None:
     _erase(path)
 
 
-def sweep(folder: Path, ours: Callable[[str], object]) -> None:
-    """Remove what writers that were killed have left of the names for which ``ours`` holds."""
-    for name in os.listdir(folder) if folder.is_dir() else ():
+def sweep(folder: Path, ours: Callable[[Path], object]) -> None:
+    """Remove what killed writers have left of the paths for which ``ours`` holds."""
+    for name in list_folder(folder):
         hidden = _HIDDEN.fullmatch(name)
-        if hidden and ours(hidden["name"]) and locate(folder / hidden["name"]) != folder / name:
+        if hidden and ours(folder / hidden["name"]) and locate(folder / hidden["name"]) != folder / name:
             discard(folder / name)
 
 
 def discard(path: Path) -> None:
-    """Remove rubbish. If that fails, a later ``sweep`` gets it."""
+    """Remove a hidden file or folder. If that fails, a later ``sweep`` removes it."""
     with contextlib.suppress(OSError):
         _erase(path)
 

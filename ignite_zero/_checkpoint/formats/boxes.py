@@ -40,20 +40,20 @@ def _within_row(shape: Sequence[int], index: int, start: int, stop: int) -> Iter
         yield Box((index, *box.offsets), (1, *box.sizes))
 
 
-def cut(part: LocalShard) -> Iterator[tuple[Box, Tensor]]:
-    """The part as boxes, with their values. Nothing is copied."""
-    if part.start >= part.stop:
+def cut(shard: LocalShard) -> Iterator[tuple[Box, Tensor]]:
+    """The shard as boxes, with their values. Nothing is copied."""
+    if shard.start >= shard.stop:
         return
-    flat, position = part.read().detach().contiguous(), 0
-    back = [part.order.index(dimension) for dimension in range(len(part.shape))]
-    for box in _boxes([part.shape[dimension] for dimension in part.order], part.start, part.stop):
+    flat, position = shard.read().detach().contiguous(), 0
+    back = [shard.order.index(dimension) for dimension in range(len(shard.shape))]
+    for box in _boxes([shard.shape[dimension] for dimension in shard.order], shard.start, shard.stop):
         count = math.prod(box.sizes)
-        values = alone(flat[position : position + count]).view(box.sizes).permute(back)
+        values = own_storage(flat[position : position + count]).view(box.sizes).permute(back)
         yield Box(tuple(box.offsets[dimension] for dimension in back), tuple(values.shape)), values
         position += count
 
 
-def alone(view: Tensor) -> Tensor:
+def own_storage(view: Tensor) -> Tensor:
     """The same memory as a storage of its own, since ``torch.save`` writes all of a view's storage."""
     start = int(view.storage_offset()) * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]

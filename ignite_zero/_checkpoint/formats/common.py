@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import zlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
+
+from ignite_zero._checkpoint import storage
+from ignite_zero._tree import StateDict
 
 VERSION = 1
 KEY = "__ignite_zero__"
@@ -17,16 +19,38 @@ METADATA = ".metadata"
 _BLOCK = 1 << 20
 
 
+class RankState(TypedDict):
+    """What is saved for each rank. ``places`` has each engine's position."""
+
+    objects: StateDict
+    buffers: StateDict
+    places: StateDict
+    random: StateDict
+
+
+class Extras(TypedDict, total=False):
+    """What is saved under the reserved key. docs/checkpoint-format.md explains each field."""
+
+    version: int
+    lone: str | None
+    serial: int
+    kept: list[tuple[float, str]]
+    obsolete: list[str]
+    saved_by: int
+    ranks: list[RankState]
+    scalers: dict[str, dict[str, dict[str, float]]]
+    configs: dict[str, str]
+
+
 class DamagedCheckpoint(ValueError):
-    """The files are not as they were written. ``resume`` passes over these, and over no other error."""
+    """The files are not as they were written. ``resume`` skips such a checkpoint, but raises any other error."""
 
 
 def damaged(path: Path, reason: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{path} is damaged: {reason}. Use an earlier checkpoint, or copy this one again.")
 
 
-@dataclasses.dataclass(frozen=True)
-class Checksum:
+class Checksum(NamedTuple):
     """The CRC-32 that a range of a file must have."""
 
     file: Path
@@ -37,7 +61,7 @@ class Checksum:
 
     def verify(self) -> None:
         crc, left, block = 0, self.length, memoryview(bytearray(min(_BLOCK, self.length)))
-        with open(self.file, "rb", buffering=0) as file:
+        with storage.open_file(self.file, "rb", buffering=0) as file:
             file.seek(self.start)
             while left and (count := file.readinto(block[:left])):
                 crc, left = zlib.crc32(block[:count], crc), left - count
@@ -45,8 +69,7 @@ class Checksum:
             raise damaged(self.file, f"the checksum of {self.content} is wrong")
 
 
-@dataclasses.dataclass(frozen=True)
-class Opened:
+class OpenCheckpoint(NamedTuple):
     """A checkpoint whose structure has been read and checked. Its large tensors are ``FileTensor``.
 
     Args:
@@ -56,7 +79,7 @@ class Opened:
     """
 
     state: Any
-    extras: Mapping[str, Any]
+    extras: Extras
     checksums: list[Checksum]
     has_checksums: bool = True
 
@@ -66,8 +89,8 @@ class Opened:
             checksum.verify()
 
 
-def with_extras(state: Mapping[str, Any], extras: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A lone object's state gets no further key, so that it still loads strictly: the extras ride in ``_metadata``."""
+def with_extras(state: StateDict, extras: Extras) -> dict[str, Any]:
+    """Add the extras to a state. A lone object's go into ``_metadata``, so that its state still loads strictly."""
     if extras.get("lone") is None:
         return {**state, KEY: extras}
     marked: Any = OrderedDict(state)
@@ -75,7 +98,7 @@ def with_extras(state: Mapping[str, Any], extras: Mapping[str, Any]) -> Mapping[
     return marked
 
 
-def split_extras(state: Any, source: object) -> tuple[Any, Mapping[str, Any]]:
+def split_extras(state: Any, source: object) -> tuple[Any, Extras]:
     """The reverse of ``with_extras``. It refuses a newer format."""
     metadata = getattr(state, "_metadata", None) or {}
     if isinstance(state, Mapping) and KEY in state:

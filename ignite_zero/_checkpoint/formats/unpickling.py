@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import torch
@@ -16,38 +16,36 @@ from ignite_zero import _tree
 
 
 class _Dtype:
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"[biufc]\d+", code):
             raise pickle.UnpicklingError(f"GLOBAL numpy.dtype({code!r})")
         self.value = numpy.dtype(code)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[int, Literal["<", ">", "|", "="]]) -> None:
         self.value = self.value.newbyteorder(state[1])
 
 
 class _Array:
-    def __init__(self, *_: Any) -> None:
-        self.value: Any = None
+    def __init__(self, *_: object) -> None:
+        self.value: numpy.ndarray | None = None
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[int, tuple[int, ...], _Dtype, bool, bytes]) -> None:
         _, shape, dtype, fortran, data = state
         self.value = numpy.frombuffer(data, dtype.value).reshape(shape, order="F" if fortran else "C").copy()
 
 
-def _scalar(dtype: _Dtype, data: bytes) -> Any:
+def _scalar(dtype: _Dtype, data: bytes) -> numpy.generic:
     return numpy.frombuffer(data, dtype.value)[0]
 
 
-def _no_bytes() -> bytes:
-    return b""
-
-
-_STAND_INS: list[Any] = [(_Dtype, "numpy.dtype"), (_Array, "numpy.ndarray"), (_no_bytes, "builtins.bytes")]
+_STAND_INS: list[Any] = [(_Dtype, "numpy.dtype"), (_Array, "numpy.ndarray"), (lambda: b"", "builtins.bytes")]
 for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
     _STAND_INS += [(_Array, f"{_module}._reconstruct"), (_scalar, f"{_module}.scalar")]
 
 
 def load(file: Any, device: str) -> Any:
+    """Load from the start of an open file."""
+    file.seek(0)
     if numpy.dtype in torch.serialization.get_safe_globals():  # The user has allowed the real ones.
         return torch.load(file, map_location=device, weights_only=True)
     with torch.serialization.safe_globals(_STAND_INS):

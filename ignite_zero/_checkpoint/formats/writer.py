@@ -1,18 +1,16 @@
 """Writing a sharded checkpoint in the format of ``torch.distributed.checkpoint``.
 
 torch's own writer holds all of a rank's tensors until its file is closed, and agrees on the result in a collective.
-Here a rank holds one part at a time, and leaves a receipt beside its file. Whoever finds all the receipts can finish
-the checkpoint, so a thread can do that without communicating.
+Here a rank holds one shard at a time, and then writes a *receipt*: a list of what is in its file. Whoever finds all the
+receipts can finish the checkpoint, so a thread can do that without communicating.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,61 +18,51 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import boxes, files, manifest, metadata
-from ignite_zero._checkpoint.boxes import Box
-from ignite_zero._checkpoint.format import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
-from ignite_zero._checkpoint.metadata import Entry, Span
-from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import boxes, manifest, metadata
+from ignite_zero._checkpoint.formats.boxes import Box
+from ignite_zero._checkpoint.formats.common import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
+from ignite_zero._checkpoint.formats.metadata import Entry, Span
+from ignite_zero._sharding.shards import LocalShard, shards_in
+from ignite_zero._tree import StateDict
 
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"
 # A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.
 SMALL = 64
+# By dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
+_Items = dict[str, tuple[_tree.Keys, LocalShard | bytes]]
 
 
-@dataclasses.dataclass
-class _Share:
-    """What one rank writes. The leading rank also writes everything that is not sharded.
-
-    Args:
-        items: by dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
-        structure: the nested state without its tensors, serialized; empty except on the leading rank.
-    """
-
-    items: dict[str, tuple[_tree.Keys, LocalShard | bytes]]
-    structure: bytes
-
-
-def _share_of(checkpoint: Mapping[str, Any], leading: bool) -> _Share:
-    state, extras = split_extras(checkpoint, "The checkpoint")
-    items: dict[str, tuple[_tree.Keys, LocalShard | bytes]] = {}
-    parts: dict[Any, LocalShard] = {}
-    outside = set()
+def _items(state: StateDict, is_saving_rank: bool) -> _Items:
+    """What this rank writes: its shards, and on the saving rank everything that is not sharded."""
+    items: _Items = {}
+    tied: dict[Hashable, LocalShard] = {}
     for keys, value in _flatten(state):
         name = _tree.dotted(keys)
         if name in items:
             raise ValueError(f"Two values of the checkpoint would both be stored as {name!r}. Rename one of them.")
         if isinstance(value, LocalShard):
-            outside.add(name)
             items[name] = keys, value
-        elif leading and is_dense(value):
-            outside.update([name] if value.numel() > SMALL else [])
-            items[name] = keys, parts.setdefault(identity(value), _whole(value))
-        elif leading:
-            items[name] = keys, _dumps(value)
-    if not leading:
-        return _Share(items, b"")
+        elif is_saving_rank:
+            items[name] = keys, tied.setdefault(identity(value), _whole(value)) if is_dense(value) else _dumps(value)
+    return items
 
-    def hollow(keys: _tree.Keys, leaf: Any) -> Any:
-        if isinstance(leaf, LocalShard | Tensor) and _tree.dotted(keys) in outside:
+
+def _structure(state: StateDict, items: _Items) -> StateDict:
+    """The nested state with ``None`` for each shard and each large tensor that is an item of its own."""
+
+    def kept(keys: _tree.Keys, leaf: object) -> object:
+        _, item = items.get(_tree.dotted(keys), (keys, None))
+        if isinstance(item, LocalShard) and (item is leaf or math.prod(item.shape) > SMALL):
             return None
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
-    return _Share(items, _dumps({"state": _tree.rebuild(state, hollow), KEY: extras or {"version": VERSION}}))
+    return _tree.rebuild(state, kept)
 
 
 def _flatten(value: Any, keys: _tree.Keys = ()) -> Iterator[tuple[_tree.Keys, Any]]:
-    """Split as torch does, so that its loader asks for the same names."""
+    """Split nested state into items as torch does, so that its loader asks for the same names."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flatten(item, (*keys, str(key)))
@@ -85,10 +73,10 @@ def _flatten(value: Any, keys: _tree.Keys = ()) -> Iterator[tuple[_tree.Keys, An
         yield keys, value
 
 
-def _splits(value: Any) -> bool:
+def _splits(value: object) -> bool:
     if isinstance(value, list) and any(isinstance(item, Mapping | Tensor) or _splits(item) for item in value):
         return True
-    return isinstance(value, list | tuple) and any(isinstance(leaf, LocalShard) for _, leaf in _tree.leaves(value))
+    return isinstance(value, list | tuple) and bool(shards_in(value))
 
 
 def is_dense(value: Any) -> bool:
@@ -96,7 +84,8 @@ def is_dense(value: Any) -> bool:
     return plain and value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
+def identity(tensor: Tensor) -> Hashable:
+    """A key that tied tensors share."""
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -113,38 +102,38 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def write(checkpoint: Mapping[str, Any], folder: Path, rank: int, leading: bool) -> None:
+def write(checkpoint: StateDict, folder: Path, rank: int, is_saving_rank: bool) -> None:
     """Write and flush one rank's files, then its receipt."""
-    share, name, records = _share_of(checkpoint, leading), f"__{rank}_0.distcp", {}
-    written: dict[int, list[Any]] = {}
-    with files.Sink(folder / name, checksum=True) as sink:
-        for dotted, (keys, value) in share.items.items():
+    state, extras = split_extras(checkpoint, "The checkpoint")
+    items, name, records = _items(state, is_saving_rank), f"__{rank}_0.distcp", {}
+    written: dict[int, list[tuple[Box | None, Span]]] = {}
+    with storage.Sink(folder / name, checksum=True) as sink:
+        for dotted, (keys, value) in items.items():
             if id(value) not in written:  # Tied tensors are stored once, under all of their names.
-                written[id(value)] = [(box, (name, *span)) for box, span in _write_value(sink, value)]
-            kind = (
-                (str(value.dtype).removeprefix("torch."), value.shape) if isinstance(value, LocalShard) else (None, ())
-            )
+                written[id(value)] = list(_write_value(sink, name, value))
+            kind = (None, ()) if isinstance(value, bytes) else (str(value.dtype).removeprefix("torch."), value.shape)
             records[dotted] = (keys, *kind, written[id(value)])
     facts = {name: {"bytes": sink.size, "crc32": sink.crc}}
-    if share.structure:
-        facts[STRUCTURE] = _write_file(folder / STRUCTURE, share.structure)
-    unfinished = folder / f"{rank}.unfinished"
-    unfinished.write_text(json.dumps({"files": facts, "records": records}))
-    os.replace(unfinished, folder / f"{rank}{_RECEIPT}")
+    if is_saving_rank:
+        structure = {"state": _structure(state, items), KEY: extras or {"version": VERSION}}
+        facts[STRUCTURE] = _write_file(folder / STRUCTURE, _dumps(structure))
+    with storage.open_file(folder / f"{rank}.unfinished", "w") as receipt:
+        receipt.write(json.dumps({"files": facts, "records": records}))
+    storage.rename(receipt.name, folder / f"{rank}{_RECEIPT}")
 
 
-def _write_value(sink: files.Sink, value: LocalShard | bytes) -> Iterator[tuple[Box | None, tuple[int, int]]]:
+def _write_value(sink: storage.Sink, name: str, value: LocalShard | bytes) -> Iterator[tuple[Box | None, Span]]:
     if isinstance(value, bytes):
-        yield None, (sink.size, sink.write(value))
+        yield None, Span(name, sink.size, sink.write(value))
         return
     for box, values in boxes.cut(value):
         start = sink.size
         torch.save(values, sink)  # type: ignore[arg-type]
-        yield box, (start, sink.size - start)
+        yield box, Span(name, start, sink.size - start)
 
 
 def _write_file(path: Path, content: bytes) -> dict[str, int]:
-    with files.Sink(path, checksum=True) as sink:
+    with storage.Sink(path, checksum=True) as sink:
         sink.write(content)
     return {"bytes": sink.size, "crc32": sink.crc}
 
@@ -152,10 +141,10 @@ def _write_file(path: Path, content: bytes) -> dict[str, int]:
 def claim(folder: Path, size: int) -> bool:
     """True for exactly one caller, once the receipts of all ``size`` ranks are there."""
     try:
-        if sum(name.endswith(_RECEIPT) for name in os.listdir(folder)) < size:
+        if sum(name.endswith(_RECEIPT) for name in storage.list_folder(folder)) < size:
             return False
         # Moving a receipt succeeds only once, and stays impossible after the folder has been committed.
-        os.replace(folder / f"0{_RECEIPT}", folder / _CLAIM)
+        storage.rename(folder / f"0{_RECEIPT}", folder / _CLAIM)
     except FileNotFoundError:
         return False
     return True
@@ -166,12 +155,12 @@ def finish(folder: Path, size: int) -> None:
     entries: dict[str, Entry] = {}
     facts: dict[str, dict[str, int]] = {}
     for path in [folder / _CLAIM, *(folder / f"{rank}{_RECEIPT}" for rank in range(1, size))]:
-        receipt = json.loads(path.read_text())
+        receipt = json.loads(storage.read_bytes(path))
         facts |= receipt["files"]
         for name, (keys, dtype, shape, spans) in receipt["records"].items():
             entry = entries.setdefault(name, Entry(tuple(keys), dtype and getattr(torch, dtype), tuple(shape), []))
-            entry.spans += [(box and Box(*map(tuple, box)), Span(*span)) for box, span in spans]
-        path.unlink()
+            entry.spans.extend((box and Box(*map(tuple, box)), Span(*span)) for box, span in spans)
+        storage.remove_file(path)
     for name, entry in entries.items():
         if not entry.complete:
             raise RuntimeError(

@@ -1,6 +1,6 @@
 """Keeps one engine on the same event on every rank.
 
-Note [Stops are agreed]: a rank never acts alone on ``terminate``, ``terminate_epoch`` or ``interrupt``. The wish goes
+Note [Stops are agreed]: a rank never acts alone on ``terminate``, ``terminate_epoch`` or ``interrupt``. The stop goes
 into the next vote, and all ranks act on the result. There is a vote after each iteration, and after the events before
 an iteration only while some rank has a handler on them, so that a plain loop costs one vote per iteration.
 
@@ -11,10 +11,9 @@ it serves the others, and each of their votes restarts its timeout. So all votes
 from __future__ import annotations
 
 import contextlib
-import enum
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -23,7 +22,10 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ignite_zero._handlers.metrics import evened_out
+from ignite_zero import _ignite
+from ignite_zero._handlers.flags import EPOCH_STOPS, STOPS, Flag, set_stops, take_stops
+from ignite_zero._handlers.metrics import aligned_metrics
+from ignite_zero._ignite import Data, Event, length_of
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._sharding.model import ShardedModel, group_of
 
@@ -34,35 +36,14 @@ _DIFFERENT_GROUPS = (
 _IN_EPOCH = "the end of an iteration"
 
 
-class Flag(enum.IntFlag):
-    NONE = 0
-    TERMINATE = enum.auto()
-    SKIP_COMPLETED = enum.auto()
-    END_EPOCH = enum.auto()
-    SKIP_EPOCH_COMPLETED = enum.auto()
-    INTERRUPT = enum.auto()
-    ACTIVE = enum.auto()
-    DONE = enum.auto()
-    FINISHED = enum.auto()
-    UNFINISHED = enum.auto()
-    TRAINS = enum.auto()
-    # Requests for a further vote in the next iteration.
-    AT_FETCH = enum.auto()
-    AT_BATCH_STARTED = enum.auto()
-    AT_BATCH_COMPLETED = enum.auto()
-    AT_ITERATION_STARTED = enum.auto()
-
-
-_EPOCH_STOPS = Flag.END_EPOCH | Flag.SKIP_EPOCH_COMPLETED
-_STOPS = Flag.TERMINATE | Flag.SKIP_COMPLETED | _EPOCH_STOPS | Flag.INTERRUPT
-_OPTIONAL_VOTES = {
+_OPTIONAL_VOTES: dict[Event, Flag] = {
     Events.GET_BATCH_STARTED: Flag.AT_BATCH_STARTED,
     Events.GET_BATCH_COMPLETED: Flag.AT_BATCH_COMPLETED,
     Events.ITERATION_STARTED: Flag.AT_ITERATION_STARTED,
 }
 
 
-class _Data(NamedTuple):
+class _DataInfo(NamedTuple):
     """What a rank tells the others about its data."""
 
     size: int | None
@@ -71,11 +52,11 @@ class _Data(NamedTuple):
     counts_iterations: bool
 
 
-class Pace:
-    """One engine's side of the agreement.
+class EngineSync:
+    """Votes with the other ranks around each of an engine's events.
 
     Attributes:
-        position: the iterations begun in this epoch.
+        iterations: the iterations begun in this epoch.
         uneven: a trainer's epochs are shorter than some rank's data.
         before_vote: work to do once, when the other ranks are sure to come and serve it.
     """
@@ -83,19 +64,19 @@ class Pace:
     def __init__(self, trains: bool) -> None:
         self.models: list[nn.Module] = []
         self.trains = trains
-        self.position = 0
+        self.iterations = 0
         self.uneven = False
         self.before_vote: list[Callable[[], None]] = []
         self._explicit = self._measured = self._warned = False
-        self._agreed = self._held = self._requests = Flag.NONE
-        self._steps = self._learned_before = 0
+        self._agreed = self._held = self._extra_votes = Flag.NONE
+        self._steps = self._work_before = 0
         self._limits: tuple[int | None, int | None] = (None, None)
-        self._data: list[_Data] = []
+        self._data: list[_DataInfo] = []
         self._sharded_models: list[ShardedModel] = []
         self._as_evaluator = contextlib.ExitStack()
         self._output: Any = None
 
-    def note_arguments(self, state: State, data: Iterable[Any] | None, epoch_length: int | None) -> int | None:
+    def note_arguments(self, data: Data | None, epoch_length: int | None) -> int | None:
         """Returns the ``epoch_length`` to run with."""
         size = length_of(data)
         self._explicit = epoch_length is not None and epoch_length != size and size != 0
@@ -107,48 +88,48 @@ class Pace:
     def running(self) -> Iterator[None]:
         """Surrounds ``run``. Until an engine shows that it trains, it is taken for an evaluator."""
 
-        def count(*_: Any) -> None:
+        def count(*_: object) -> None:
             self._steps += 1
 
         with self._as_evaluator:
             if not self.trains:
                 self._as_evaluator.enter_context(register_optimizer_step_post_hook(count))
-                for sharded in self._find_owners():
+                for sharded in self._find_sharded_models():
                     self._as_evaluator.enter_context(sharded.schedule.uneven_calls())
             yield
 
-    def _find_owners(self) -> list[ShardedModel]:
+    def _find_sharded_models(self) -> list[ShardedModel]:
         return list(dict.fromkeys(sharded for model in self.models for sharded in sharded_models_of(model)))
 
-    def before(self, engine: Engine, event: Any) -> bool:
+    def before(self, engine: Engine, event: Event) -> bool:
         """Runs before an event's handlers, and says whether they run."""
         if event is Events.ITERATION_STARTED:
-            self.position += 1
-            self._learned_before = self._learned()
-        elif event is Events.GET_BATCH_COMPLETED and self._requests & Flag.AT_FETCH:
+            self.iterations += 1
+            self._work_before = self._training_work()
+        elif event is Events.GET_BATCH_COMPLETED and self._extra_votes & Flag.AT_FETCH:
             self._check_fetch(engine)
         elif event is Events.EPOCH_COMPLETED:
             return self._finish_epoch(engine)
         elif event is Events.EPOCH_STARTED:
             self._agreed = Flag.NONE
-            self._held &= ~_EPOCH_STOPS
+            self._held &= ~EPOCH_STOPS
         elif event is Events.INTERRUPT:
             self._agreed &= ~Flag.INTERRUPT
         elif event is Events.STARTED:
             self._start_run(engine)
         return True
 
-    def around(self, engine: Engine, event: Any) -> contextlib.AbstractContextManager[None]:
+    def around(self, engine: Engine, event: Event) -> contextlib.AbstractContextManager[None]:
         """Surrounds an event's handlers."""
         if event is not Events.EPOCH_COMPLETED or self.trains or self._group.size == 1:
             return contextlib.nullcontext()
-        return evened_out(engine, lambda mine: self._group.share("the metrics", mine))
+        return aligned_metrics(engine, lambda mine: self._group.share("the metrics", mine))
 
-    def after(self, engine: Engine, event: Any) -> None:
+    def after(self, engine: Engine, event: Event) -> None:
         """Runs after an event's handlers, just before the engine looks at its stop flags."""
         if event is Events.ITERATION_COMPLETED:
             self._finish_iteration(engine)
-        elif event in _OPTIONAL_VOTES and self._requests & _OPTIONAL_VOTES[event]:
+        elif event in _OPTIONAL_VOTES and self._extra_votes & _OPTIONAL_VOTES[event]:
             self._agree(engine, _IN_EPOCH, Flag.ACTIVE)
         elif event in _OPTIONAL_VOTES or event in (Events.DATALOADER_STOP_ITERATION, Events.TERMINATE_SINGLE_EPOCH):
             self._hold(engine)
@@ -162,9 +143,9 @@ class Pace:
             self._agree(engine, "the end of a run")
 
     def _start_run(self, engine: Engine) -> None:
-        self._sharded_models = self._find_owners()
+        self._sharded_models = self._find_sharded_models()
         self._group = group_of(self._sharded_models, _DIFFERENT_GROUPS)
-        self._agreed = self._held = self._requests = Flag.NONE
+        self._agreed = self._held = self._extra_votes = Flag.NONE
         self._warned = False
         self.before_vote.clear()
         state, size = engine.state, length_of(engine.state.dataloader)
@@ -188,14 +169,14 @@ class Pace:
         state = engine.state
         self._compare_data(state, "the start of an epoch")  # A handler may have changed the data.
         self._limits = (state.epoch_length, state.max_iters)
-        resumes = engine._dataloader_iter is None and state.epoch_length is not None
-        self.position = state.iteration % (state.epoch_length or 1) if resumes else 0
-        if engine._init_iter is not None:
-            self.position = engine._init_iter
+        resumes = _ignite.data_iterator.get(engine) is None and state.epoch_length is not None
+        self.iterations = state.iteration % (state.epoch_length or 1) if resumes else 0
+        if (done := _ignite.first_iteration.get(engine)) is not None:
+            self.iterations = done
         self._agree(engine, "the start of an epoch")
 
     def _compare_data(self, state: State, label: str) -> None:
-        mine = _Data(length_of(state.dataloader), state.epoch_length, self._explicit, state.max_iters is not None)
+        mine = _DataInfo(length_of(state.dataloader), state.epoch_length, self._explicit, state.max_iters is not None)
         self._run_deferred()
         self._data = self._group.share(label, mine)
         if self.trains:
@@ -227,10 +208,10 @@ class Pace:
     def _check_fetch(self, engine: Engine) -> None:
         """This rank has a batch. End the epoch all the same if another has none."""
         result = self._agree(engine, _IN_EPOCH, Flag.ACTIVE)
-        if result & _STOPS:
-            self._requests |= Flag.AT_BATCH_COMPLETED
+        if result & STOPS:
+            self._extra_votes |= Flag.AT_BATCH_COMPLETED
         elif result & Flag.DONE and self.trains:
-            self._note_uneven(self.position)
+            self._note_uneven(self.iterations)
             # The engine takes this for the end of data of unknown length. _finish_epoch puts both limits back.
             engine.state.epoch_length = engine.state.max_iters = None
             engine.state.batch, engine.state.output = None, self._output
@@ -239,12 +220,12 @@ class Pace:
 
     def _finish_iteration(self, engine: Engine) -> None:
         state, flags = engine.state, Flag.ACTIVE
-        if self._learned() != self._learned_before:
+        if self._training_work() != self._work_before:
             flags |= Flag.TRAINS
-        if state.iteration == state.max_iters and self.position != state.epoch_length:
+        if state.iteration == state.max_iters and self.iterations != state.epoch_length:
             flags |= Flag.TERMINATE
         self._note_role(state, self._agree(engine, _IN_EPOCH, flags))
-        self._output = state.output if self._requests & Flag.AT_FETCH else None
+        self._output = state.output if self._extra_votes & Flag.AT_FETCH else None
 
     def _note_role(self, state: State, result: Flag) -> None:
         if result & Flag.TRAINS and not self.trains:
@@ -252,80 +233,75 @@ class Pace:
             self._as_evaluator.close()
             self._cut_to_shortest(state)
             self._limits = (state.epoch_length, state.max_iters)
-            self._requests |= Flag.AT_FETCH
+            self._extra_votes |= Flag.AT_FETCH
 
     def _finish_epoch(self, engine: Engine) -> bool:
-        """See Note [Draining]. Returns False if the others skip ``EPOCH_COMPLETED``, where metrics communicate."""
+        """Wait for the other ranks, and return whether they fire ``EPOCH_COMPLETED``. See Note [Draining]."""
         state, self._output = engine.state, None
         self._hold(engine)
         while (result := self._vote(_IN_EPOCH, Flag.DONE)) & Flag.ACTIVE:
             self._note_role(state, result)
             if result & (Flag.TERMINATE | Flag.SKIP_EPOCH_COMPLETED):
                 self._restore_limits(state)
-                self._act(engine, result & ~Flag.INTERRUPT)
+                self._apply(engine, result & ~Flag.INTERRUPT)
                 return False
-            if self.trains and not result & _STOPS:
-                self._note_uneven(self.position)
+            if self.trains and not result & STOPS:
+                self._note_uneven(self.iterations)
         self._restore_limits(state)
-        used_up = self._explicit or length_of(state.dataloader) == self.position
+        used_up = self._explicit or length_of(state.dataloader) == self.iterations
         if self.uneven and not used_up and not self._agreed & Flag.END_EPOCH:
-            engine._dataloader_iter = iter(())  # The next epoch starts this rank's data afresh, like the others'.
+            # The next epoch starts this rank's data afresh, like the others'.
+            _ignite.data_iterator.set(engine, iter(()))
         return True
 
     def _restore_limits(self, state: State) -> None:
         length, max_iters = self._limits
         if self.trains and state.max_iters is None and max_iters is not None:
             state.max_iters = max_iters
-            if length is None and self.position:
-                state.max_epochs = math.ceil(max_iters / self.position)
-        if self.trains and length is not None and state.epoch_length in (None, self.position):
+            if length is None and self.iterations:
+                state.max_epochs = math.ceil(max_iters / self.iterations)
+        if self.trains and length is not None and state.epoch_length in (None, self.iterations):
             state.epoch_length = length
         if state.epoch_length == 0:
             state.epoch_length = None
 
     def _leave_epoch(self, engine: Engine) -> None:
-        stuck = self.trains and self.position == 0 and engine.state.max_iters is not None
-        done = Engine._is_done(engine.state)
+        stuck = self.trains and self.iterations == 0 and engine.state.max_iters is not None
+        done = _ignite.is_done(engine.state)
         flags = (Flag.FINISHED if done else Flag.UNFINISHED) | (Flag.TERMINATE if stuck else Flag.NONE)
         result = self._agree(engine, "the end of an epoch", flags)
         if result & Flag.FINISHED and result & Flag.UNFINISHED:
-            self._act(engine, result | Flag.TERMINATE)
+            self._apply(engine, result | Flag.TERMINATE)
 
-    def _learned(self) -> int:
-        return (
-            0
-            if self.trains
-            else self._steps + sum(sharded.schedule.reducer.arrivals for sharded in self._sharded_models)
-        )
+    def _training_work(self) -> int:
+        """A count that rises with each gradient and each step, while the engine is still taken for an evaluator."""
+        arrivals = (sharded.schedule.reducer.arrivals for sharded in self._sharded_models)
+        return 0 if self.trains else self._steps + sum(arrivals)
 
     def _agree(self, engine: Engine, label: str, flags: Flag = Flag.NONE) -> Flag:
-        """See Note [Stops are agreed]."""
+        """Vote, and apply the stops that any rank asks for. See Note [Stops are agreed]."""
         self._run_deferred()
-        wishes, self._held = self._held | _take_stops(engine), Flag.NONE
-        result = self._vote(label, flags | wishes | self._wanted_votes(engine))
-        self._held = _take_stops(engine)  # A signal handler may have run during the vote.
-        self._requests = result
-        self._act(engine, result)
+        stops, self._held = self._held | take_stops(engine), Flag.NONE
+        result = self._vote(label, flags | stops | self._wanted_votes(engine))
+        self._held = take_stops(engine)  # A signal handler may have run during the vote.
+        self._extra_votes = result
+        self._apply(engine, result)
         return result
 
     def _hold(self, engine: Engine) -> None:
-        """Keep this rank's own wishes from the engine until the next vote."""
+        """Keep this rank's own stops from the engine until the next vote."""
         if self._group.size > 1:
-            self._held |= _take_stops(engine) & ~self._agreed
-            self._act(engine, self._agreed)
+            self._held |= take_stops(engine) & ~self._agreed
+            self._apply(engine, self._agreed)
 
-    def _act(self, engine: Engine, flags: Flag) -> None:
-        self._agreed = flags & _STOPS
-        engine.should_terminate = "skip_completed" if flags & Flag.SKIP_COMPLETED else bool(flags & Flag.TERMINATE)
-        engine.should_terminate_single_epoch = (
-            "skip_epoch_completed" if flags & Flag.SKIP_EPOCH_COMPLETED else bool(flags & Flag.END_EPOCH)
-        )
-        engine.should_interrupt = bool(flags & Flag.INTERRUPT)
+    def _apply(self, engine: Engine, flags: Flag) -> None:
+        self._agreed = flags & STOPS
+        set_stops(engine, flags)
 
     def _wanted_votes(self, engine: Engine) -> Flag:
         if self._group.size == 1:
             return Flag.NONE
-        handlers, data, wanted = engine._event_handlers, engine.state.dataloader, Flag.NONE
+        handlers, data, wanted = _ignite.handlers.get(engine), engine.state.dataloader, Flag.NONE
         for event, flag in _OPTIONAL_VOTES.items():
             # Schedulers are the usual handlers here, and they neither stop a run nor read a weight.
             if any(not isinstance(handler, BaseParamScheduler) for handler, _, _ in handlers.get(event, ())):
@@ -344,26 +320,3 @@ class Pace:
     def _run_deferred(self) -> None:
         while self.before_vote:
             self.before_vote.pop(0)()
-
-
-def length_of(data: Iterable[Any] | None) -> int | None:
-    try:
-        return len(data)  # type: ignore[arg-type]
-    except TypeError:
-        return None
-
-
-def _take_stops(engine: Engine) -> Flag:
-    """The engine's stop flags, which are cleared."""
-    run, epoch, interrupt = engine.should_terminate, engine.should_terminate_single_epoch, engine.should_interrupt
-    flags = Flag.NONE
-    if run:
-        engine.should_terminate = False
-        flags |= Flag.TERMINATE | (Flag.SKIP_COMPLETED if run == "skip_completed" else Flag.NONE)
-    if epoch:
-        engine.should_terminate_single_epoch = False
-        flags |= Flag.END_EPOCH | (Flag.SKIP_EPOCH_COMPLETED if epoch == "skip_epoch_completed" else Flag.NONE)
-    if interrupt:
-        engine.should_interrupt = False
-        flags |= Flag.INTERRUPT
-    return flags

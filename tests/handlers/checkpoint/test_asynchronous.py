@@ -12,9 +12,19 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import writer
-from tests.checkpoint.common import assert_state, engine_at, listing, no_warnings, save, saver, train, truth
-from tests.checkpoint.test_hazards import content, trained
+from ignite_zero._checkpoint.formats import writer
+from tests.checkpoint.common import (
+    assert_state,
+    content,
+    engine_at,
+    listing,
+    no_warnings,
+    save,
+    saver,
+    train,
+    trained,
+    truth,
+)
 from tests.support.ranks import CONTEXT
 
 

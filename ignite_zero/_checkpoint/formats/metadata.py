@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import pickle
 from pathlib import Path
@@ -11,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ignite_zero import _torch
-from ignite_zero._checkpoint.boxes import Box
-from ignite_zero._checkpoint.format import damaged
-from ignite_zero._tree import Keys
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats.boxes import Box
+from ignite_zero._checkpoint.formats.common import damaged
+from ignite_zero._tree import Keys, StateDict
 
 _PACKAGE = "torch.distributed.checkpoint"
 _KNOWN = {
@@ -37,8 +37,7 @@ class Span(NamedTuple):
     length: int
 
 
-@dataclasses.dataclass
-class Entry:
+class Entry(NamedTuple):
     """A tensor and its boxes, or else (with no dtype and no box) any other value."""
 
     keys: Keys
@@ -56,12 +55,12 @@ class Entry:
 def dumps(entries: dict[str, Entry]) -> bytes:
     from torch.distributed.checkpoint import metadata as dcp  # Slow to import, and only writers need it.
 
-    contents: dict[str, Any] = {}
-    places = {}
+    contents: dict[str, dcp.STORAGE_TYPES] = {}
+    locations = {}
     for name, entry in entries.items():
         chunks = []
         for index, (box, span) in enumerate(entry.spans):
-            places[dcp.MetadataIndex(name, box.offsets if box else None, index)] = _torch.storage_info(*span)
+            locations[dcp.MetadataIndex(name, box.offsets if box else None, index)] = _torch.storage_info(*span)
             if box:
                 chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
         if entry.dtype is None:
@@ -70,34 +69,36 @@ def dumps(entries: dict[str, Entry]) -> bytes:
             properties = dcp.TensorProperties(entry.dtype)
             contents[name] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
     paths = {name: entry.keys for name, entry in entries.items()}
-    return pickle.dumps(dcp.Metadata(contents, paths, places, dcp.StorageMeta(), "1.0.0"))
+    return pickle.dumps(dcp.Metadata(contents, paths, locations, dcp.StorageMeta(), "1.0.0"))
 
 
 class _Refused(Exception):
     pass
 
 
-class _Unpickler(pickle.Unpickler):
-    """Imports nothing and calls nothing of the file's choice: each known name gives a class that only records."""
+class _Record:
+    """Stands in for each of torch's classes, and only records what it is given."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """Imports nothing and calls nothing of the file's choice."""
+
+    def find_class(self, module: str, name: str) -> type[_Record] | torch.dtype:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if name not in _KNOWN.get(module, ()):
             raise _Refused(f"it refers to {module}.{name}, and loading that could run code")
-
-        class Record:
-            def __init__(self, *arguments: Any) -> None:
-                self.arguments = arguments
-
-            def __setstate__(self, state: Any) -> None:
-                self.state = state
-
-        return Record
+        return type(name, (_Record,), {})  # A pickle can set a class's attributes, so it never gets a shared one.
 
 
 def load(path: Path) -> dict[str, Entry]:
-    with open(path, "rb") as file:
+    with storage.open_file(path, "rb") as file:
         try:
             entries = _entries(_Unpickler(file).load().state)
         except _Refused as error:
@@ -110,29 +111,29 @@ def load(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def _entries(metadata: dict[str, Any]) -> dict[str, Entry]:
-    places = {}
+def _entries(metadata: StateDict) -> dict[str, Entry]:
+    locations = {}
     for index, info in metadata["storage_data"].items():
         offset = index.state.get("offset")
-        places[index.state["fqn"], offset and _size(offset)] = _span(info.state)
+        locations[index.state["fqn"], offset and _size(offset)] = _span(info.state)
     entries = {}
     for name, record in metadata["state_dict_metadata"].items():
         keys = tuple((metadata.get("planner_data") or {}).get(name, (name,)))
         content = getattr(record, "state", None)
         if not content:
-            entries[name] = Entry(keys, None, (), [(None, places[name, None])])
+            entries[name] = Entry(keys, None, (), [(None, locations[name, None])])
             continue
         boxes = [Box(_size(chunk.state["offsets"]), _size(chunk.state["sizes"])) for chunk in content["chunks"]]
-        spans: list[Any] = [(box, places[name, box.offsets]) for box in boxes if math.prod(box.sizes)]
-        entries[name] = Entry(keys, content["properties"].state[0], _size(content["size"]), spans)
+        spans = [(box, locations[name, box.offsets]) for box in boxes if math.prod(box.sizes)]
+        entries[name] = Entry(keys, content["properties"].state[0], _size(content["size"]), [*spans])
     return entries
 
 
-def _size(record: Any) -> tuple[int, ...]:
+def _size(record: _Record) -> tuple[int, ...]:
     return tuple(int(length) for length in record.arguments[0])
 
 
-def _span(info: dict[str, Any]) -> Span:
+def _span(info: StateDict) -> Span:
     if info.get("transform_descriptors"):
         raise _Refused(f"its data went through {info['transform_descriptors']}, which cannot be undone here")
     file = Path(info["relative_path"])

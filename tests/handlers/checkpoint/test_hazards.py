@@ -23,6 +23,7 @@ from tests.checkpoint.common import (
     batch,
     both_savers,
     build,
+    content,
     engine_at,
     flip_weight,
     listing,
@@ -32,21 +33,10 @@ from tests.checkpoint.common import (
     saver,
     snapshot,
     train,
+    trained,
     truth,
 )
 from tests.support.ranks import Ranks
-
-
-def trained(steps=1, **settings):
-    model, optimizer = build(**{"stage": 3, **settings})
-    train(model, optimizer, range(steps))
-    return {"model": model, "optimizer": optimizer}
-
-
-def content(path):
-    objects = dict(zip(("model", "optimizer"), build(seed=1)))
-    zero.Checkpoint.load_objects(objects, path)
-    return snapshot(**objects)
 
 
 @contextlib.contextmanager

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import os
+from collections.abc import Hashable
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import archive, boxes, files, manifest, metadata
-from ignite_zero._checkpoint.format import MANIFEST, METADATA, STRUCTURE, Opened, damaged
-from ignite_zero._checkpoint.metadata import Entry, Span
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import archive, boxes, manifest, metadata
+from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, OpenCheckpoint, damaged
+from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import read_whole
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Opened:
+def open_checkpoint(path: Path) -> OpenCheckpoint:
     """Read the structure. Call ``verify`` on the result before using its tensors."""
-    found = files.locate(Path(path).expanduser())
-    if not found.exists():
+    found = storage.locate(path.expanduser())
+    if not storage.exists(found):
         raise FileNotFoundError(f"There is no checkpoint at {found}.")
-    if found.suffix == ".safetensors" and found.is_file():
+    if found.suffix == ".safetensors" and storage.is_file(found):
         raise ValueError(f"{found} is an export, not a checkpoint. Read it with safetensors.torch.load_file.")
-    if not found.is_dir():
+    if not storage.is_folder(found):
         opened = archive.open_file(found)
-    elif (found / MANIFEST).exists() or (found / STRUCTURE).exists():
+    elif storage.exists(found / MANIFEST) or storage.exists(found / STRUCTURE):
         opened = _open_sharded(found)
-    elif (found / METADATA).exists():
+    elif storage.exists(found / METADATA):
         opened = _open_foreign(found)
+    elif inside := [name for name in storage.names_in(found) if name.endswith(".pt")]:
+        raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
     else:
-        inside = [name for name in files.names_in(found) if name.endswith(".pt")]
-        if inside:
-            raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
         raise damaged(found, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
-    return dataclasses.replace(opened, extras=read_whole(opened.extras))
+    return opened._replace(extras=read_whole(opened.extras))
 
 
-def _open_sharded(folder: Path) -> Opened:
+def _open_sharded(folder: Path) -> OpenCheckpoint:
     checksums = manifest.load(folder)
     for name in (METADATA, STRUCTURE):
         checksums.pop(name).verify()
     structure = archive.open_file(folder / STRUCTURE)
     entries = metadata.load(folder / METADATA)
-    tied: dict[Any, Tensor] = {}
+    tied: dict[Hashable, Tensor] = {}
 
     def restored(keys: _tree.Keys, leaf: Any) -> Any:
         entry = entries.get(_tree.dotted(keys)) if leaf is None else None
@@ -52,28 +51,28 @@ def _open_sharded(folder: Path) -> Opened:
             return leaf
         return tied.setdefault((entry.shape, entry.dtype, *entry.spans), _tensor(folder, entry))
 
-    return Opened(_tree.rebuild(structure.state["state"], restored), structure.extras, list(checksums.values()))
+    return OpenCheckpoint(_tree.rebuild(structure.state["state"], restored), structure.extras, list(checksums.values()))
 
 
-def _open_foreign(folder: Path) -> Opened:
-    """What ``torch.distributed.checkpoint`` wrote by itself. Each item is an archive with its own checksums."""
+def _open_foreign(folder: Path) -> OpenCheckpoint:
+    """Open what ``torch.distributed.checkpoint`` wrote by itself. Each item is an archive with its own checksums."""
     state: dict[Any, Any] = {}
     checksums, has_checksums = [], True
     for entry in metadata.load(folder / METADATA).values():
         for _, span in entry.spans:
-            if not (folder / span.file).is_file():
+            if not storage.is_file(folder / span.file):
                 raise damaged(folder, f"{span.file} is missing")
             item = _open_span(folder, span)
             checksums += item.checksums
             has_checksums &= item.has_checksums
         *parents, last = entry.keys
-        parent = functools.reduce(lambda branch, key: branch.setdefault(key, {}), parents, state)
+        parent = reduce(lambda branch, key: branch.setdefault(key, {}), parents, state)
         parent[last] = item.state if entry.dtype is None else _tensor(folder, entry)
-    return Opened(_with_lists(state), {}, checksums, has_checksums)
+    return OpenCheckpoint(_with_lists(state), {}, checksums, has_checksums)
 
 
 def _with_lists(state: Any) -> Any:
-    """torch turns every key of a mapping into text, so a number can only be a place in a list."""
+    """Turn dicts with integer keys back into lists: torch stores every key of a real mapping as text."""
     if type(state) is not dict:
         return state
     if state and all(type(key) is int for key in state):
@@ -81,13 +80,13 @@ def _with_lists(state: Any) -> Any:
     return {key: _with_lists(value) for key, value in state.items()}
 
 
-def _open_span(folder: Path, span: Span) -> Opened:
+def _open_span(folder: Path, span: Span) -> OpenCheckpoint:
     return archive.open_range(folder / span.file, span.offset, span.length)
 
 
 def _tensor(folder: Path, entry: Entry) -> Tensor:
-    def opener(span: Span) -> Any:
-        return lambda: _open_span(folder, span).state
+    def read(span: Span) -> Tensor:
+        return _open_span(folder, span).state
 
     assert entry.dtype is not None
-    return boxes.join(entry.shape, entry.dtype, [(box, opener(span)) for box, span in entry.spans if box])
+    return boxes.join(entry.shape, entry.dtype, [(box, partial(read, span)) for box, span in entry.spans if box])

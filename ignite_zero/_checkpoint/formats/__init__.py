@@ -1,0 +1,1 @@
+"""The single file, the sharded folder, and exported weights."""

@@ -1,0 +1,37 @@
+"""The objects that a checkpoint holds: the modules inside wrappers, the sharded models, and their ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_zero import _torch, _tree
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._model.handles import sharded_models_of
+from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._sharding.model import ShardedModel, group_of
+from ignite_zero._tree import StateDict
+
+
+def unwrapped(obj: Any) -> Any:
+    """A module without its wrappers, whose prefix on every key would tie a checkpoint to the way the model was run."""
+    while isinstance(obj, nn.Module):
+        inner = obj.module if isinstance(obj, nn.DataParallel | DistributedDataParallel) else _torch.uncompiled(obj)
+        if inner is obj:
+            break
+        obj = inner
+    return obj
+
+
+def sharded_models_in(objects: StateDict) -> list[ShardedModel]:
+    found = (obj._core.model if isinstance(obj, ZeroOptimizer) else obj for _, obj in _tree.leaves(objects))
+    modules = {id(each): each for each in found if isinstance(each, nn.Module)}.values()
+    return list(dict.fromkeys(sharded for module in modules for sharded in sharded_models_of(module)))
+
+
+def group_for(objects: StateDict) -> RankGroup:
+    """The ranks of the sharded objects, or else the world."""
+    different = "These objects are sharded over different process groups. Give each its own Checkpoint."
+    return group_of(sharded_models_in(objects), different)

@@ -1,0 +1,110 @@
+"""State that differs by rank: random generators and buffers. It goes into the extras, so that a run resumes exactly."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _tree
+from ignite_zero._checkpoint.formats.archive import bytes_of
+from ignite_zero._checkpoint.formats.common import RankState
+from ignite_zero._tree import StateDict
+
+# A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
+LIMIT = 1 << 20
+
+
+def _accelerator() -> tuple[str, ModuleType] | None:
+    """The accelerator's type and module, if it is in use already. Asking for its state would start it."""
+    device = torch.accelerator.current_accelerator()
+    module = torch.get_device_module(device) if device else None
+    in_use = hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()
+    return (device.type, module) if device and module and in_use else None
+
+
+def _packed(words: Sequence[int]) -> Tensor:
+    return torch.from_numpy(numpy.array(words, dtype=numpy.int64))
+
+
+def capture_random() -> StateDict:
+    """The state of every generator that training draws from, as tensors and plain values."""
+    version, words, gauss = random.getstate()
+    state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss)}
+    legacy: Any = numpy.random.get_state(legacy=False)
+    if "key" in legacy["state"]:
+        legacy["state"]["key"] = _packed(legacy["state"]["key"])
+    state["numpy"] = legacy
+    if accelerator := _accelerator():
+        state[accelerator[0]] = accelerator[1].get_rng_state()
+    return state
+
+
+def restore_random(state: StateDict) -> None:
+    torch.set_rng_state(state["torch"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    inner = {key: value.tolist() if key == "key" else value for key, value in state["numpy"]["state"].items()}
+    numpy.random.set_state({**state["numpy"], "state": inner})
+    if (accelerator := _accelerator()) and accelerator[0] in state:
+        accelerator[1].set_rng_state(state[accelerator[0]])
+
+
+def pack_buffers(module: nn.Module, state: StateDict) -> StateDict | None:
+    """The saved buffers as one run of bytes, which is far quicker to send than many tensors. Too large: ``None``."""
+    found = {name: each for name, each in module.named_buffers() if name in state and _can_pack(each)}
+    if not found or sum(each.nbytes for each in found.values()) > LIMIT:
+        return None
+    pieces = [each.detach().contiguous().view(-1).view(torch.uint8).cpu() for each in found.values()]
+    return {"layout": [(name, *_layout(each)) for name, each in found.items()], "bytes": torch.cat(pieces)}
+
+
+def unpack_buffers(module: nn.Module, packed: StateDict) -> None:
+    """Restore buffers. One whose name, shape or dtype has changed since keeps the value that was loaded into it."""
+    live, offset = dict(module.named_buffers()), 0
+    for name, dtype, shape, nbytes in packed["layout"]:
+        if name in live and _can_pack(live[name]) and _layout(live[name]) == (dtype, shape, nbytes):
+            values = packed["bytes"][offset : offset + nbytes].clone().view(live[name].dtype)
+            live[name].detach().copy_(values.view(shape))
+        offset += nbytes
+
+
+def _layout(buffer: Tensor) -> tuple[str, tuple[int, ...], int]:
+    return str(buffer.dtype), tuple(buffer.shape), buffer.nbytes
+
+
+def _can_pack(tensor: Tensor) -> bool:
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    return dense and not (tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
+
+
+def without_repeats(everyone: list[RankState], saving: int) -> list[RankState]:
+    """Each rank's state, less the objects and buffers that are the same as on the saving rank."""
+
+    def differing(own: StateDict, common: StateDict) -> StateDict:
+        return {name: state for name, state in own.items() if not _same(state, common.get(name))}
+
+    objects, buffers = everyone[saving]["objects"], everyone[saving]["buffers"]
+    return [
+        {**own, "objects": differing(own["objects"], objects), "buffers": differing(own["buffers"], buffers)}
+        for own in everyone
+    ]
+
+
+def _same(first: object, second: object) -> bool:
+    def comparable(leaf: object) -> object:
+        if not (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
+            return pickle.dumps(leaf)
+        dense = leaf.contiguous()
+        return leaf.dtype, leaf.shape, bytes(bytes_of(dense))
+
+    def content(state: object) -> list[tuple[_tree.Keys, object]]:
+        return [(keys, comparable(leaf)) for keys, leaf in _tree.leaves(state)]
+
+    return first is second or content(first) == content(second)

@@ -1,0 +1,312 @@
+"""The handler that decides, on all ranks at once, whether to save, what to call it and what to delete."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import numbers
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ignite.handlers
+from ignite.engine import Engine, Events
+from ignite.handlers import DiskSaver
+from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
+
+from ignite_zero import _ignite, _tree
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.capture import SAVING, Capture, why_not_loadable
+from ignite_zero._checkpoint.formats import common
+from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint, RankState
+from ignite_zero._checkpoint.objects import group_for, sharded_models_in
+from ignite_zero._checkpoint.restore import CHECKPOINTER
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.missing import by_value
+from ignite_zero._handlers.checkpoint.delay import SaveDelay
+from ignite_zero._handlers.checkpoint.load import LOADING, load, open_verified, restore_run
+from ignite_zero._handlers.checkpoint.position import tracker_of
+from ignite_zero._handlers.checkpoint.retention import Plan, Retention
+from ignite_zero._handlers.checkpoint.savers import ShardedSaver, WholeSaver, delete_old
+from ignite_zero._handlers.engine import add_first
+from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._tree import StateDict
+
+_RUN_ENDS = (Events.TERMINATE, Events.COMPLETED)
+
+
+class Checkpoint(ignite.handlers.Checkpoint):
+    """Ignite's ``Checkpoint`` for sharded state. Attach it on every rank.
+
+    It saves this library's models and optimizers, FSDP2's, torch's ``ZeroRedundancyOptimizer`` and anything else with
+    a ``state_dict``. An old checkpoint is deleted only once the new one is on the disk, and weights that hold NaN are
+    not saved. Under ``ZeroUpdate`` a save waits for the end of the accumulation window.
+
+    Args:
+        to_save: the objects, by name. With the trainer among them, ``resume`` also restores its position in the data.
+        save_handler: a ``ShardedSaver``; or a ``DiskSaver``, a folder or any other of Ignite's save handlers, which
+            gets the whole state on the saving rank and is not called on the others.
+        save_on_rank: the rank whose score counts, and which writes what is not sharded. By default the save
+            handler's, or else the first.
+
+    The other arguments are Ignite's.
+
+    Examples:
+        .. code-block:: python
+
+            to_save = {"model": model, "optimizer": optimizer, "trainer": trainer}
+            checkpoint = Checkpoint(to_save, DiskSaver("runs/a", require_empty=False))
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, checkpoint)
+            checkpoint.resume()
+            trainer.run(loader, max_epochs=3)
+    """
+
+    def __init__(
+        self,
+        to_save: StateDict,
+        save_handler: str | Path | _ignite.Handler | BaseSaveHandler,
+        filename_prefix: str = "",
+        score_function: Callable[[Engine], int | float] | None = None,
+        score_name: str | None = None,
+        n_saved: int | None = 1,
+        global_step_transform: _ignite.Handler | None = None,
+        filename_pattern: str | None = None,
+        include_self: bool = False,
+        greater_or_equal: bool = False,
+        save_on_rank: int | None = None,
+    ) -> None:
+        rank = _saving_rank(to_save, save_handler, save_on_rank)
+        if isinstance(save_handler, str | Path):  # Ignite would insist on an empty folder, where nothing can resume.
+            save_handler = DiskSaver(save_handler, require_empty=False, save_on_rank=rank)
+        scoring = (score_function, score_name, n_saved, global_step_transform)
+        super().__init__(
+            to_save, save_handler, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal, rank
+        )
+        Retention(self).matcher()  # A bad pattern should fail now, not at the first save.
+        self._serial, self._swept, self._delay = 0, False, SaveDelay(to_save)
+        self._failed: list[str] = []
+        self._watched: weakref.WeakSet[Engine] = weakref.WeakSet()
+        for engine in _tree.find(to_save, Engine).values():
+            tracker_of(engine)
+
+    @property
+    def _saver(self) -> ShardedSaver | WholeSaver:
+        return self.save_handler if isinstance(self.save_handler, ShardedSaver) else WholeSaver(self.save_handler)
+
+    @property
+    def last_checkpoint(self) -> str | Path | None:
+        saved, folder = _ignite.saved.get(self), self._saver.dirname
+        return folder / saved[-1].filename if saved and folder else super().last_checkpoint
+
+    def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
+        if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
+            engine.register_events(*CheckpointEvents)
+        if not self._delay.postpones(engine, self._save, scored=self.score_function is not None):
+            self._save(engine, engine.last_event_name)
+
+    def _save(self, engine: Engine, event: _ignite.Event) -> None:
+        self._delay.cancel()
+        group = group_for(self.to_save)
+        saving = self._agree_on_saving_rank(group)
+        self._saver._join_write()
+        plan = group.run_collective(SAVING, lambda: self._plan(engine, event, group.rank == saving))
+        plan = group.share(SAVING, plan)[saving]
+        if isinstance(plan, str):
+            warnings.warn(plan, stacklevel=2)
+        if not isinstance(plan, Plan):
+            return
+        if not Retention(self).matcher().fullmatch(plan.filename):
+            warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
+        capture = group.run_collective(SAVING, lambda: Capture(self.to_save, group, saving))
+        reports = group.share(SAVING, group.run_collective(SAVING, lambda: self._report(capture)))
+        if nonfinite := next((name for name, _, _ in reports if name), None):
+            message = f"{plan.filename} was not saved, because {nonfinite} holds NaN or infinity."
+            warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
+            return
+        if self._delay.in_window or any(unstepped for _, unstepped, _ in reports):
+            warnings.warn(
+                f"{plan.filename} is saved between a backward and its step, and those gradients are not in it. "
+                "Save right after a step. On a running trainer's own events, ZeroUpdate makes a save wait for one.",
+                stacklevel=2,
+            )
+        self._serial = max(self._serial + 1, time.time_ns())
+        extras = Extras(version=common.VERSION, serial=self._serial, kept=plan.kept, obsolete=plan.obsolete)
+        self._write(plan, capture, extras | capture.extras([state for _, _, state in reports]))
+        self._wait_at_run_end(engine)
+        engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
+
+    def _agree_on_saving_rank(self, group: RankGroup) -> int:
+        """The saving rank's index in the group."""
+        chosen = group.share(SAVING, self.save_on_rank)
+        if len(set(chosen)) > 1:
+            values = by_value(dict(zip(group.ranks, map(str, chosen))), "with")
+            raise ValueError(f"save_on_rank differs between the ranks: {values}. Give them all the same.")
+        if chosen[0] not in group.ranks:
+            raise ValueError(f"save_on_rank={chosen[0]} is not among the ranks {group.ranks}. Choose one of them.")
+        return group.ranks.index(chosen[0])
+
+    def _plan(self, engine: Engine, event: _ignite.Event, is_saving_rank: bool) -> Plan | str | None:
+        if is_saving_rank:
+            return Retention(self).plan(*self._step_and_score(engine, event), self._failed)
+        with contextlib.suppress(Exception):  # The score may need every rank, or may exist on one only.
+            self._step_and_score(engine, event)
+        return None
+
+    def _step_and_score(self, engine: Engine, event: _ignite.Event) -> tuple[int | None, float]:
+        step = self.global_step_transform(engine, event) if self.global_step_transform else None
+        if self.score_function is None:
+            step = engine.state.iteration if step is None else step
+            return step, step
+        score = self.score_function(engine)
+        if not isinstance(score, numbers.Real):
+            raise ValueError(f"Output of score_function should be a number, not {type(score).__name__}.")
+        return step, score
+
+    def _report(self, capture: Capture) -> tuple[str | None, bool, RankState]:
+        """What this rank tells the others: a non-finite weight, whether gradients are pending, and its own state."""
+        engines, optimizers = _tree.find(self.to_save, Engine), _tree.find(self.to_save, ZeroOptimizer).values()
+        state = capture.rank_state({name: tracker_of(each).position(each).to_dict() for name, each in engines.items()})
+        return capture.nonfinite_weight(), any(each._core.has_unused_gradients() for each in optimizers), state
+
+    def _write(self, plan: Plan, capture: Capture, extras: Extras) -> None:
+        saver, retention, before = self._saver, Retention(self), _ignite.saved.get(self)
+
+        def undo() -> None:
+            _ignite.saved.set(self, before)
+            if saver.dirname:  # A save may fail after its commit, so the next one deletes this name too.
+                self._failed = [*plan.obsolete, plan.filename]
+
+        if not self._swept and capture.is_saving_rank and saver.dirname:
+            with contextlib.suppress(OSError):
+                retention.sweep(saver.dirname)
+        self._swept, self._failed = True, []
+        retention.keep(plan.kept)
+        basename = "_".join(filter(None, (self.filename_prefix, str(retention.name))))
+        metadata = {"basename": basename, "score_name": self.score_name, "priority": plan.priority}
+        try:
+            saver._save(capture, lambda state: self._pack(state, extras, capture.is_saving_rank), plan, metadata, undo)
+        except BaseException:
+            undo()
+            raise
+
+    def _pack(self, state: StateDict, extras: Extras, check: bool) -> StateDict:
+        """The checkpoint as it is written. As in Ignite, a lone object is stored without its key."""
+        lone = next(iter(state)) if len(state) == 1 and isinstance(next(iter(state.values())), Mapping) else None
+        checkpoint = common.with_extras(state if lone is None else state[lone], extras | {"lone": lone})
+        if self.include_self:
+            checkpoint[CHECKPOINTER] = self.state_dict()
+        if check and (reason := why_not_loadable(checkpoint)):
+            warnings.warn(f"This checkpoint will not load as it is, since loading runs no code. {reason}", stacklevel=2)
+        return checkpoint
+
+    def _wait_at_run_end(self, engine: Engine) -> None:
+        """Wait for an asynchronous save before the handlers of the run's end start, and again when they are done."""
+        saver = self._saver
+        if saver.asynchronous and engine not in self._watched:
+            self._watched.add(engine)
+            for event in _RUN_ENDS:
+                engine.add_event_handler(event, saver.wait)
+                add_first(engine, event, lambda _: saver.wait())
+        if saver.asynchronous and engine.last_event_name in _RUN_ENDS:
+            saver.wait()
+
+    def resume(self) -> Path | None:
+        """Called on every rank before ``run``. Load the newest whole checkpoint and return its path, or ``None``.
+
+        Beyond the objects it restores each rank's random state, the position in the epoch, and which files this handler
+        keeps. A damaged checkpoint is passed over with a warning.
+        """
+        folder, retention, group = self._folder("resume"), Retention(self), group_for(self.to_save)
+        saving = self._agree_on_saving_rank(group)
+        names = group.run_local(LOADING, lambda: retention.newest_first(folder) if group.rank == saving else [])[saving]
+        for name in names:
+            path = folder / name
+            try:
+                opened = open_verified(path, group)
+            except common.DamagedCheckpoint as error:
+                warnings.warn(f"resume passes over {name}. {str(error).rsplit('. Use an', 1)[0]}.", stacklevel=2)
+                continue
+            load(self.to_save, opened, str(path), group, {})
+            group.run_local(LOADING, functools.partial(self._resume_files, opened, name, names, group.rank == saving))
+            for other in _tree.find(self.to_save, Checkpoint).values():
+                if other.score_function:
+                    other._resume_scores(group)
+            restore_run(self.to_save, opened.extras, str(path), group)
+            return path
+        return None
+
+    def _resume_scores(self, group: RankGroup) -> None:
+        """Read the kept scores from the files: a better model may have been saved since this handler's state was."""
+        folder, retention, saving = self._saver.dirname, Retention(self), self._agree_on_saving_rank(group)
+        found = group.run_local(LOADING, lambda: retention.last_kept(folder) if folder and group.rank == saving else [])
+        if found[saving]:
+            retention.keep(found[saving])
+
+    def _resume_files(self, opened: OpenCheckpoint, name: str, present: list[str], is_saving_rank: bool) -> None:
+        """Take over the files of the run that was cut off, and finish its last commit and deletions."""
+        own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
+        kept = opened.extras.get("kept", own_state.get(_ignite.saved.name, ()))
+        Retention(self).keep([each for each in kept if each[1] in present])
+        self._serial = opened.extras.get("serial", 0)
+        self._delay.cancel()
+        if is_saving_rank:
+            folder, older = self._folder("resume"), present[present.index(name) + 1 :]
+            with contextlib.suppress(OSError):
+                storage.recover(folder / name)
+            delete_old(folder / each for each in opened.extras.get("obsolete", ()) if each in older)
+
+    def _folder(self, method: str) -> Path:
+        """The saver's folder, once no write to it is pending."""
+        if (folder := self._saver.dirname) is None:
+            raise TypeError(
+                f"{method} looks in the folder of a DiskSaver or ShardedSaver, and the save handler is a "
+                f"{type(self.save_handler).__name__}. Fetch the checkpoint yourself and call load_objects."
+            )
+        self._saver.wait()
+        return folder
+
+    @staticmethod
+    def load_objects(to_load: StateDict, checkpoint: str | StateDict | os.PathLike[str], **kwargs: Any) -> None:
+        """Load from a file, a sharded folder or a dict. If any object is sharded, call it on every rank.
+
+        The checksums are verified before anything is changed. ``kwargs``, such as ``strict=False``, go to each
+        module's ``load_state_dict``. An engine brings the random state and its position in the data, as in ``resume``.
+        """
+        if not isinstance(checkpoint, Mapping | str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path or a dictionary, not {type(checkpoint).__name__}.")
+        if not isinstance(to_load, Mapping):
+            raise TypeError(f"to_load must be a dictionary, such as {{'model': model}}, not {type(to_load).__name__}.")
+        _ignite.check_objects(to_load, "load_state_dict")
+        group = group_for(to_load) if sharded_models_in(to_load) else None
+        if isinstance(checkpoint, Mapping):
+            opened, source = OpenCheckpoint(*common.split_extras(checkpoint, "The checkpoint"), []), "The checkpoint"
+        else:
+            opened, source = open_verified(Path(checkpoint), group), os.fspath(checkpoint)
+        load(to_load, opened, source, group, kwargs)
+        if _tree.find(to_load, Engine) and "ranks" in opened.extras:
+            restore_run(to_load, opened.extras, source, group)
+
+    def reload_objects(
+        self, to_load: StateDict, load_kwargs: StateDict | None = None, **filename_components: Any
+    ) -> None:
+        """``load_objects`` from the checkpoint with the given ``global_step``, ``score`` and ``name``."""
+        path = self._folder("reload_objects") / Retention(self).filename(filename_components)
+        self.load_objects(to_load, path, **(load_kwargs or {}))
+
+
+def _saving_rank(to_save: StateDict, saver: object, given: int | None) -> int:
+    if given is not None and (not isinstance(given, int) or isinstance(given, bool) or given < 0):
+        raise ValueError(f"save_on_rank={given!r} is not allowed. Give the number of a rank.")
+    savers = getattr(saver, "save_on_rank", given)
+    if given is not None and savers != given:
+        raise ValueError(
+            f"save_on_rank={given} conflicts with the save_on_rank={savers} of the {type(saver).__name__}. "
+            "Give it to the save handler alone, or the same to both."
+        )
+    if savers is not None:
+        return savers
+    return next((sharded.group.ranks[0] for sharded in sharded_models_in(to_save)), 0)

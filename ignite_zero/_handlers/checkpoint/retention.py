@@ -1,0 +1,128 @@
+"""Which checkpoints a handler keeps, what they are called, and how they are found again after a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import numbers
+import re
+import string
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ignite.handlers import Checkpoint
+
+from ignite_zero import _ignite
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._tree import StateDict
+
+_INTEGER = r" *[-+]?\d+"
+_NUMBER = r" *[-+]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|inf)"
+Kept = list[tuple[float, str]]  # the priority and name of each checkpoint, the lowest first
+
+
+class Plan(NamedTuple):
+    """What one save writes, keeps and deletes. The saving rank makes it."""
+
+    filename: str
+    priority: float
+    kept: Kept
+    obsolete: list[str]
+
+
+class Retention:
+    """Names, ranks and finds the checkpoints of a handler, by that handler's settings and Ignite's rules."""
+
+    def __init__(self, handler: Checkpoint) -> None:
+        self._handler = handler
+        self.name = next(iter(handler.to_save)) if len(handler.to_save) == 1 else "checkpoint"
+        self._fields = {"global_step": None, "score": None, "filename_prefix": handler.filename_prefix}
+        self._fields |= {"ext": handler.ext, "name": self.name, "score_name": handler.score_name}
+
+    def plan(self, step: int | None, priority: float, failed: list[str]) -> Plan | str | None:
+        """A plan, or a warning, or ``None`` if the kept checkpoints rank higher. ``failed`` are deleted too."""
+        handler = self._handler
+        priority = int(priority) if isinstance(priority, numbers.Integral) else float(priority)
+        if math.isnan(priority):
+            return "No checkpoint was saved, because the score is NaN. The earlier checkpoints are kept."
+        if not (_ignite.has_room(handler) or _ignite.outranks_lowest(handler, priority)):
+            return None
+        score = f"{priority}" if isinstance(priority, int) else f"{priority:.4f}"
+        filename = self.filename({"global_step": step, "score": score if handler.score_function else None})
+        kept = [(item.priority, item.filename) for item in _ignite.saved.get(handler) if item.filename != filename]
+        surplus = max(0, len(kept) + 1 - handler.n_saved) if handler.n_saved else 0
+        names = [name for _, name in kept]
+        obsolete = names[:surplus] + [name for name in failed if name not in (*names, filename)]
+        return Plan(filename, priority, sorted([*kept[surplus:], (priority, filename)], key=lambda it: it[0]), obsolete)
+
+    def keep(self, kept: Kept) -> None:
+        _ignite.saved.set(self._handler, [self._handler.Item(*each) for each in kept])
+
+    def filename(self, fields: StateDict) -> str:
+        fields = {**self._fields, **fields}
+        return _ignite.filename_pattern(self._handler, fields["global_step"]).format(**fields)
+
+    def matcher(self) -> re.Pattern[str]:
+        """Matches the names that the handler gives."""
+        scored = self._handler.score_function
+        varying = {"score": _NUMBER} if scored else {}
+        if self._handler.global_step_transform or not scored:
+            varying["global_step"] = _NUMBER if scored else _INTEGER
+        pattern, fixed = _ignite.filename_pattern(self._handler, 0 if "global_step" in varying else None), self._fields
+        try:
+            return _name_matcher(pattern, fixed, varying)
+        except (KeyError, ValueError, TypeError):
+            raise ValueError(f"filename_pattern={pattern!r} is not allowed. Use the fields {list(fixed)}.") from None
+
+    def sweep(self, root: Path) -> None:
+        """Remove what killed runs have left of their unfinished checkpoints."""
+        matcher = self.matcher()
+        for folder in storage.folders_at(root, matcher.pattern.count("/")):  # A pattern may name subfolders.
+            storage.sweep(folder, lambda path: matcher.fullmatch(path.relative_to(root).as_posix()))
+
+    def newest_first(self, root: Path) -> list[str]:
+        """The names by step and file time. If those disagree, as after a copy or a roll-back, by the saved serial."""
+        matcher, steps, times = self.matcher(), {}, {}
+        for folder in storage.folders_at(root, matcher.pattern.count("/")):
+            for name in storage.names_in(folder):
+                relative = (folder / name).relative_to(root).as_posix()
+                if match := matcher.fullmatch(relative):
+                    with contextlib.suppress(FileNotFoundError):
+                        times[relative] = storage.stat(storage.locate(folder / name)).st_mtime_ns
+                        steps[relative] = float(match.groupdict().get("global_step", 0))
+        names = sorted(steps, key=lambda name: (steps[name], times[name]), reverse=True)
+        if all(steps[new] > steps[old] and times[new] > times[old] for new, old in itertools.pairwise(names)):
+            return names
+        serials = {name: serial for name in names if (serial := _serial(root / name)) is not None}
+        return sorted(names, key=serials.__getitem__, reverse=True) if len(serials) == len(names) else names
+
+    def last_kept(self, root: Path) -> Kept:
+        """The checkpoints that are there, as the newest readable one lists them."""
+        names = self.newest_first(root)
+        for name in names:
+            with contextlib.suppress(ValueError, OSError):
+                return [each for each in open_checkpoint(root / name).extras.get("kept", ()) if each[1] in names]
+        return []
+
+
+def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) -> re.Pattern[str]:
+    """Matches the names that ``pattern.format`` can give, where ``varying`` has an expression for each free field."""
+    pieces, seen = [], set()
+    for literal, field, specification, _ in string.Formatter().parse(pattern):
+        pieces.append(re.escape(literal))
+        if field is not None and field in varying:
+            pieces.append(f"(?:{varying[field]})" if field in seen else f"(?P<{field}>{varying[field]})")
+            seen.add(field)
+        elif field is not None:
+            pieces.append(re.escape(format(fixed[field], specification or "")))
+    return re.compile("".join(pieces))
+
+
+def _serial(path: Path) -> float | None:
+    try:
+        return open_checkpoint(path).extras.get("serial")
+    except (ValueError, OSError):
+        return math.inf  # It may be the newest, so it is tried first, and the user hears what is wrong with it.

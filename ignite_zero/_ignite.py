@@ -1,0 +1,103 @@
+"""Every private name of Ignite that this package uses. Each is checked on import, so a change fails at once."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import ignite
+from ignite.engine import CallableEventWithFilter, DeterministicEngine, Engine, EventEnum, State
+from ignite.handlers import Checkpoint, DiskSaver
+from ignite.metrics import EpochMetric, Metric, Precision
+from torch import Tensor, device
+
+T = TypeVar("T")
+Data = Iterable[Any]
+Event = EventEnum | CallableEventWithFilter | str | None
+Handler = Callable[..., Any]
+
+
+def _require(owner: type, name: str, attribute: bool = False) -> str:
+    """Return ``name`` if the class has it. An instance's ``attribute`` is looked for in the code of the methods."""
+    methods = [each for cls in owner.__mro__ if attribute for _, each in inspect.getmembers(cls, inspect.isfunction)]
+    if not (hasattr(owner, name) or any(name in inspect.unwrap(each).__code__.co_names for each in methods)):
+        raise ImportError(
+            f"ignite_zero does not support pytorch-ignite {ignite.__version__}: {owner.__name__} has no {name}. "
+            "Install a 0.5 release from 0.5.5 on."
+        )
+    return name
+
+
+class _Attribute(Generic[T]):
+    """A private attribute of the instances of a class."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.name = _require(owner, name, attribute=True)
+
+    def get(self, obj: object) -> T:
+        return getattr(obj, self.name)
+
+    def set(self, obj: object, value: T) -> None:
+        setattr(obj, self.name, value)
+
+
+def _method(owner: type, name: str) -> Handler:
+    """A function that calls a private method of its first argument, so that a subclass's version counts."""
+    _require(owner, name)
+    return lambda obj, *args, **kwargs: getattr(obj, name)(*args, **kwargs)
+
+
+# Engine. ``first_iteration`` is the number of iterations that the next epoch starts with as done.
+handlers = _Attribute[dict[Event, list[tuple[Handler, tuple, dict]]]](Engine, "_event_handlers")
+process_function = _Attribute[Handler](Engine, "_process_function")
+data_iterator = _Attribute[Iterator[Any] | None](Engine, "_dataloader_iter")
+first_iteration = _Attribute[int | None](Engine, "_init_iter")
+run_loop = _Attribute[Generator[State | None, None, State] | None](Engine, "_internal_run_generator")
+new_run_loop: Callable[[Engine], Generator[State | None, None, State]] = _method(Engine, "_internal_run_as_gen")
+data_length: Callable[[Engine, Data], int | None] = _method(Engine, "_get_data_length")
+is_done: Callable[[State], bool] = getattr(Engine, _require(Engine, "_is_done"))
+MAKE_ITERATOR = _require(Engine, "_setup_dataloader_iter")
+WRAPPED_HANDLER = _require(Engine, "_parent", attribute=True)  # on a wrapper, a function that gives the user's handler
+_require(Engine, "_fire_event")
+
+# DeterministicEngine
+known_data_length = _Attribute[int | None](DeterministicEngine, "_dataloader_len")
+set_seed = _method(DeterministicEngine, "_setup_seed")
+ITERATOR_FROM = _require(DeterministicEngine, "_from_iteration")
+
+# Checkpoint and DiskSaver. ``saved`` is sorted by priority, the lowest first.
+saved = _Attribute[list[Checkpoint.Item]](Checkpoint, "_saved")
+has_room: Callable[[Checkpoint], bool] = _method(Checkpoint, "_check_lt_n_saved")
+outranks_lowest: Callable[[Checkpoint, float], bool] = _method(Checkpoint, "_compare_fn")
+filename_pattern: Callable[[Checkpoint, float | None], str] = _method(Checkpoint, "_get_filename_pattern")
+check_objects: Handler = getattr(Checkpoint, _require(Checkpoint, "_check_objects"))
+WRITE_FILE = _require(DiskSaver, "_save_func")
+
+# Metrics
+metric_device = _Attribute[device](Metric, "_device")
+predictions = _Attribute[list[Tensor]](EpochMetric, "_predictions")
+targets = _Attribute[list[Tensor]](EpochMetric, "_targets")
+LEARNED_FROM_DATA = [_require(Precision, name, attribute=True) for name in ("_updated", "_type", "_num_classes")]
+
+
+class HookedEngine(Engine):
+    """An engine whose events pass through ``zero_fire``, and which takes empty data for data of unknown length."""
+
+    def zero_fire(self, event: Event, run_handlers: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def _fire_event(self, event_name: Any, *event_args: Any, **event_kwargs: Any) -> None:
+        self.zero_fire(event_name, functools.partial(super()._fire_event, event_name, *event_args, **event_kwargs))
+
+    def _get_data_length(self, data: Data) -> int | None:
+        # Ignite refuses a length of 0, and finds an unknown one by running out, which takes this rank to the others.
+        return length_of(data) or None
+
+
+def length_of(data: Data | None) -> int | None:
+    try:
+        return len(data)  # type: ignore[arg-type]
+    except TypeError:
+        return None
