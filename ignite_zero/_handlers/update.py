@@ -209,10 +209,9 @@ class _Windows:
         optimizers = [update.optimizer for update in self.updates]
         if self.done != self.planned:
             # The window ended without notice, so its losses were divided by too much.
-            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-            for parameter in (parameter for group in groups for parameter in group["params"]):
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self.planned / self.done)
+            factor = self.planned / self.done
+            for optimizer in optimizers:
+                optimizer._core.edit_gradients(lambda piece: piece.mul_(factor), hash(factor))
         overflow = len(optimizers) > 1 and any(
             each._core.loss_scale and not math.isfinite(each._core.gradient_norm().item()) for each in optimizers
         )

@@ -13,6 +13,7 @@ from ignite_zero import ZeroEvents
 from tests.handlers.common import (
     Stream,
     assert_trained_on,
+    batch,
     batches,
     criterion,
     every_stage,
@@ -73,6 +74,33 @@ def _stop_inside_a_window(stage, method):
 def test_a_stop_closes_the_window(ranks, stage, method, windows):
     for found in ranks(2).run(_stop_inside_a_window, stage, method):
         assert_trained_on(found, windows, 2)
+
+
+def _uneven_loss(model, batch, of_rank):
+    """Only rank 0 uses the first parameter."""
+    hidden = model[0](batch[0]) if of_rank == 0 else batch[0].repeat(1, 3)[:, :16]
+    return criterion(model[1:](hidden), batch[1])
+
+
+def _end_a_window_with_a_layer_unused(stage):
+    model, optimizer = sharded(stage)
+    trainer = Engine(lambda engine, batch: _uneven_loss(model, batch, rank()))
+    zero.ZeroUpdate(optimizer, 3).attach(trainer)
+    trainer.run(Stream(batches(2)), max_epochs=2)
+    return weights(model)
+
+
+@every_stage
+def test_a_window_ends_without_notice_when_one_rank_alone_used_the_first_parameter(ranks, stage):
+    model = make_model()
+    optimizer = make_optimizer(model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        losses = [_uneven_loss(model, batch(each, index), each) for each in (0, 1) for index in (0, 1)]
+        torch.stack(losses).mean().backward()
+        optimizer.step()
+    for found in ranks(2).run(_end_a_window_with_a_layer_unused, stage):
+        torch.testing.assert_close(found, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
 
 
 def test_events_come_before_handlers_that_were_added_earlier():
