@@ -100,17 +100,22 @@ class Capture:
     def whole(self) -> Iterator[StateDict]:
         """The whole state on the saving rank. What the others get is of no use."""
         cores = [obj._core for obj in self._flat.values() if isinstance(obj, ZeroOptimizer)]
+        # An optimizer consolidates its model too, which is wasted unless that model is saved.
+        trained = {id(unwrapped(core.model)) for core in cores}
+        models = {keys: obj for keys, obj in self._flat.items() if id(obj) in trained}
+        wanted = {sharded for model in models.values() for sharded in sharded_models_of(model)}
         try:
+            for core in cores:
+                core.consolidates_weights = not wanted.isdisjoint(core.sharded_models)
             states = {keys: self._consolidated(obj) for keys, obj in self._flat.items() if keys not in self._states}
-            for keys, obj in self._flat.items():
-                if any(obj is unwrapped(core.model) for core in cores):  # Its optimizer has consolidated it.
-                    states[keys] = obj.state_dict() if self.is_saving_rank else {}
+            states |= {keys: model.state_dict() if self.is_saving_rank else {} for keys, model in models.items()}
             states = self._states | states
             state = _tree.rebuild(self._objects, lambda keys, _: states[keys])
             limit = min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
             yield (assemble(self.group, state, self.saving, limit) or {}) if shards_in(state) else state
         finally:
             for core in cores:
+                core.consolidates_weights = True
                 core.forget_consolidated()
 
     def _consolidated(self, obj: Any) -> StateDict:

@@ -12,7 +12,7 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli import main
-from tests.checkpoint.common import save, saver
+from tests.checkpoint.common import barrier, rank_and_size, save, saver
 
 LAYERS, WIDTH = 40, 512
 WEIGHTS = LAYERS * WIDTH * WIDTH * 4
@@ -60,3 +60,29 @@ def test_no_step_holds_more_than_a_sliver_of_the_state(ranks, tmp_path):
     for kind, name in [("disk", "a.safetensors"), ("sharded", "b.pt")]:
         assert ranks(1).run(export, tmp_path / kind / "checkpoint_1.pt", tmp_path / name)[0] < WEIGHTS / 4
         assert (tmp_path / name).stat().st_size > WEIGHTS
+
+
+def save_only_the_optimizer(folder):
+    torch.manual_seed(0)
+    model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]).requires_grad_(False)
+    weight, bias = model[0].weight.detach().clone(), model[-1].bias.requires_grad_()
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW([bias]), stage=3, chunk_size=2**18, timeout=30)
+    model(torch.ones(WIDTH)).sum().backward()
+    optimizer.step()
+    checkpoint = zero.Checkpoint({"optimizer": optimizer}, folder)
+    grown = growth(lambda: save(checkpoint, 1))
+    optimizer.consolidate_state_dict()  # A call by the user still collects the weights.
+    if rank_and_size()[0] == 0:
+        assert torch.equal(model.state_dict()["0.weight"], weight)
+    barrier()
+    return grown
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's counters")
+def test_saving_only_the_optimizer_collects_no_weights(ranks, tmp_path):
+    assert max(ranks(2).run(save_only_the_optimizer, tmp_path)) < WEIGHTS / 4
+    bias = nn.Parameter(torch.zeros(WIDTH))
+    plain = torch.optim.AdamW([bias])
+    bias.sum().backward()
+    plain.step()
+    torch.testing.assert_close(torch.load(tmp_path / "optimizer_1.pt")["state"], plain.state_dict()["state"])
