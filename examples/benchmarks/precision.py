@@ -4,7 +4,7 @@
 
 The text is the documentation that ships with Python, and the runs make several passes over a few batches of it. Dropout
 is off, so precision is the only difference between them. A step that fp16 skips for overflow is tried again on the
-same batch, at the lower loss scale. Needs transformers and matplotlib.
+same batch, at the lower loss scale. Needs transformers.
 
 Most CPUs multiply 16-bit matrices ten times slower than fp32 ones. So on a CPU each such product is summed in fp32 and
 rounded to 16 bits once, as a GPU does it. Weights, activations and gradients are 16-bit all the same.

@@ -114,9 +114,9 @@ class ZeroStatsHandler(BaseHandler):
             return
         self._calls += 1
         if self._recorder.moments and self._calls.bit_count() == 1:
-            from ignite_zero._handlers.timeline import draw_timeline  # Pillow is loaded only by those who draw.
+            from ignite_zero._handlers.timeline import draw_timeline  # matplotlib is slow to import.
 
-            picture = draw_timeline(self._recorder.moments, self.optimizer.config.host_memory)
+            picture = draw_timeline(self._recorder.moments, int(self.optimizer.config.host_memory or 0))
             logger.writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
         self._recorder.record((self._calls + 1).bit_count() == 1)
 
