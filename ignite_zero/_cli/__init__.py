@@ -1,4 +1,4 @@
-"""The ``ignite-zero`` command. Each subcommand's module adds a parser whose ``run`` does the work."""
+"""The ``ignite-zero`` command. Each subcommand's module has ``add_arguments`` and ``run``."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from collections.abc import Sequence
 
 from ignite_zero._cli import estimate, export, inspect
 
+_COMMANDS = {"estimate": estimate, "inspect": inspect, "export": export}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status. A user's mistake is one line on stderr, not a traceback."""
     parser = argparse.ArgumentParser(prog="ignite-zero", description="Plan ZeRO runs and work with their checkpoints.")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in (estimate, inspect, export):
-        command.add_parser(subparsers)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(subparsers.add_parser(name, help=module.HELP, description=f"{module.HELP.capitalize()}."))
     arguments = parser.parse_args(argv)
     try:
-        status = arguments.run(arguments)
+        status = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python flushes once more on exit, which must not fail too.
@@ -29,4 +31,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return status or 0
+    return status

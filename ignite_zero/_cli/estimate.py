@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,7 @@ from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
 from ignite_zero._sizes import format_bytes, parse_bytes
 
+HELP = "say whether a model will fit, and with which settings"
 MOST_RANKS = 2**20
 _STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
 _COLUMNS = ("stage", "offload_optimizer", "offload_params")
@@ -29,10 +31,9 @@ _CHOICES = [
 ]
 
 
-def add_parser(subparsers: Any) -> None:
-    summary = "say whether a model will fit, and with which settings"
-    epilog = "Example: ignite-zero estimate 7B --ranks 4 --precision bf16 --device-memory 24GiB --host-memory 64GiB"
-    parser = subparsers.add_parser("estimate", help=summary, description=f"{summary.capitalize()}.", epilog=epilog)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    example = "ignite-zero estimate 7B --ranks 4 --precision bf16 --device-memory 24GiB --host-memory 64GiB"
+    parser.epilog = f"Example: {example}"
     add = parser.add_argument
     add("model", help="a parameter count such as 7B, a Hugging Face model's name or folder, or module:factory")
     add("--ranks", type=int, default=1, help="the world size (default: 1)")
@@ -45,7 +46,6 @@ def add_parser(subparsers: Any) -> None:
     add("--disk-space", metavar="SIZE", help="for each rank")
     add("--activations", metavar="SIZE", help="room to keep free for them on the compute device")
     add("--json", action="store_true", help="print sizes in bytes, as JSON")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,14 +53,12 @@ def run(args: argparse.Namespace) -> int:
     room = _room(args)
     with contextlib.redirect_stdout(sys.stderr):  # what a factory prints is not part of the report
         model = build_subject(args.model)
-    rows = [_row(model, args, room, *choice) for choice in _CHOICES if _applies(choice, args, room)]
+    possible = {"auto": DEVICE in room, "cpu": args.device != "cpu"}
+    rows = [_row(model, args, room, *choice) for choice in _CHOICES if possible.get(choice[1] or "", True)]
     best = next((row["settings"] for row in rows if row["fits"]), None)
-    report = {
-        "parameters": sum(each.numel() for each in model.parameters()),
-        "trainable": sum(each.numel() for each in model.parameters() if each.requires_grad),
-        "rows": rows,
-        "recommended": best,
-    }
+    parameters = sum(each.numel() for each in model.parameters())
+    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    report = {"parameters": parameters, "trainable": trainable, "rows": rows, "recommended": best}
     print(json.dumps(report, indent=2) if args.json else "\n".join(_describe(report, args, room)))
     return 0
 
@@ -98,10 +96,6 @@ def _compute_tier(args: argparse.Namespace) -> str:
     return HOST if args.device == "cpu" else DEVICE
 
 
-def _applies(choice: tuple[Any, ...], args: argparse.Namespace, room: dict[str, int]) -> bool:
-    return not (("auto" in choice and DEVICE not in room) or ("cpu" in choice and args.device == "cpu"))
-
-
 def _row(model: nn.Module, args: argparse.Namespace, room: dict[str, int], *choice: Any) -> dict[str, Any]:
     """``settings`` are what the user would pass. Budgets are among them, since they bear on the size of chunks."""
     settings: dict[str, Any] = dict(zip(_COLUMNS, choice)) | {
@@ -114,31 +108,22 @@ def _row(model: nn.Module, args: argparse.Namespace, room: dict[str, int], *choi
     settings = {name: value for name, value in settings.items() if value is not None}
     state, buffers = predict(model, ZeroConfig(device=args.device, **settings), args.ranks, _STATES[args.optimizer])
     excess = {tier: over for tier in room if (over := state[tier] + buffers[tier] - room[tier]) > 0}
-    return {
-        "settings": settings,
-        "state": {tier: state[tier] for tier in TIERS},
-        "buffers": {tier: buffers[tier] for tier in (DEVICE, HOST)},
-        "excess": excess,
-        "fits": False if excess else True if _compute_tier(args) in room else None,
-    }
+    sizes = {"state": {tier: state[tier] for tier in TIERS}, "buffers": {it: buffers[it] for it in (DEVICE, HOST)}}
+    fits = False if excess else True if _compute_tier(args) in room else None
+    return {"settings": settings, **sizes, "excess": excess, "fits": fits}
 
 
-def _describe(report: dict[str, Any], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
+def _describe(report: dict[str, Any], args: argparse.Namespace, room: dict[str, int]) -> Iterator[str]:
     trainable = f" ({report['trainable']:,} trainable)" if report["trainable"] != report["parameters"] else ""
     ranks = f"{args.ranks:,} rank{'s' * (args.ranks > 1)}"
-    lines = [
-        f"{args.model}: {report['parameters']:,} parameters{trainable}, {args.precision}, {args.optimizer}, {ranks}"
-    ]
-    lines += [
-        "Each rank holds this much model state (+ buffers), fastest first:",
-        "",
-        *_table(report["rows"], args),
-        "",
-    ]
-    lines += _advice(report, args, room)
+    yield f"{args.model}: {report['parameters']:,} parameters{trainable}, {args.precision}, {args.optimizer}, {ranks}"
+    yield "Each rank holds this much model state (+ buffers), fastest first:"
+    yield from ("", *_table(report["rows"], args), "")
+    yield from _advice(report["rows"], args, room)
     if args.activations:
-        return [*lines, f"Activations come on top of these figures; {args.activations} is kept free for them."]
-    return [*lines, "Activations come on top of these figures. Keep room for them with --activations."]
+        yield f"Activations come on top of these figures; {args.activations} is kept free for them."
+    else:
+        yield "Activations come on top of these figures. Keep room for them with --activations."
 
 
 def _table(rows: list[dict[str, Any]], args: argparse.Namespace) -> list[str]:
@@ -146,8 +131,8 @@ def _table(rows: list[dict[str, Any]], args: argparse.Namespace) -> list[str]:
     cells = [[*_COLUMNS, *tiers, "fits"]]
     for row in rows:
         sizes = [_cell(row["state"][tier], row["buffers"].get(tier, 0)) for tier in tiers]
-        decision = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
-        cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, decision])
+        answer = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
+        cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, answer])
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in cells]
 
@@ -156,18 +141,15 @@ def _cell(state: int, buffers: int) -> str:
     return f"{format_bytes(state)} (+{format_bytes(buffers)})" if buffers else format_bytes(state) if state else "-"
 
 
-def _advice(report: dict[str, Any], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
+def _advice(rows: list[dict[str, Any]], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
     if _compute_tier(args) not in room:
         return [f"Give --{_compute_tier(args)}-memory to get a recommendation."]
-    best = next((row for row in report["rows"] if row["fits"]), None)
+    best = next((row for row in rows if row["fits"]), None)
     if best is None:
-        nearest = min(report["rows"], key=lambda row: sum(row["excess"].values()))
+        nearest = min(rows, key=lambda row: sum(row["excess"].values()))
         lacking = " and ".join(f"{format_bytes(size)} more on the {tier}" for tier, size in nearest["excess"].items())
         return [f"Nothing fits. The nearest needs {lacking}. Use more ranks, more memory or a smaller model."]
-    shown = {
-        name: _as_setting(value) if name.endswith("_memory") else value for name, value in best["settings"].items()
-    }
-    settings = ", ".join(f"{name}={json.dumps(value)}" for name, value in shown.items())
+    settings = ", ".join(f"{name}={json.dumps(_as_setting(name, value))}" for name, value in best["settings"].items())
     lines = ["The fastest that fits:", f"    ZeroConfig({settings})"]
     for tier, option in ((HOST, "--host-memory"), (DISK, "--disk-space")):
         if tier not in room and (size := best["state"][tier] + best["buffers"].get(tier, 0)):
@@ -175,7 +157,7 @@ def _advice(report: dict[str, Any], args: argparse.Namespace, room: dict[str, in
     return lines
 
 
-def _as_setting(size: int) -> str | int:
-    """The shortest spelling of exactly that many bytes."""
-    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6}
-    return next((f"{size // scale}{unit}" for unit, scale in units.items() if size % scale == 0), size)
+def _as_setting(name: str, value: Any) -> str | int:
+    """The value, with a size in bytes in its shortest exact spelling."""
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6} if name.endswith("_memory") else {}
+    return next((f"{value // scale}{unit}" for unit, scale in units.items() if value % scale == 0), value)

@@ -14,28 +14,25 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import export
 from ignite_zero._checkpoint.formats.common import OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._cli.inspect import verify
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
+HELP = "write a checkpoint's model as a plain .pt or safetensors file"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WRITERS = {".safetensors": export.write_safetensors} | dict.fromkeys((".pt", ".pth", ".bin"), export.write_pt)
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    summary = "write a checkpoint's model as a plain .pt or safetensors file"
-    parser = subparsers.add_parser("export", help=summary, description=f"{summary.capitalize()}.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a .pt file or a sharded checkpoint")
     parser.add_argument("output", help="a .pt or .safetensors file, or a folder for from_pretrained")
     parser.add_argument("--key", help="the object to export, by its name in to_save (default: the model)")
     parser.add_argument("--dtype", choices=_DTYPES, help="convert floating-point tensors (default: as saved)")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     key, state = _choose(opened, args.key, args.checkpoint)
     verify(opened)
     storage.make_folder(target.parent, exist_ok=True)
-    total = sum(leaf.numel() for _, leaf in _tree.leaves(state) if isinstance(leaf, Tensor))
+    total = sum(leaf.numel() for _, leaf in leaves(state) if isinstance(leaf, Tensor))
     with tqdm(total=total, desc="Exporting", unit=" elements", unit_scale=True, file=sys.stderr) as bar:
         _WRITERS[target.suffix](state, target, _DTYPES.get(args.dtype), bar.update)
     print(f"Wrote {key!r} to {target}")
@@ -56,11 +53,10 @@ def run(args: argparse.Namespace) -> int:
 def _target(output: str, checkpoint: Path, force: bool) -> tuple[Path, bool]:
     """The file to write, and whether the user named a folder."""
     path = Path(output).expanduser()
-    is_folder = path.suffix not in _WRITERS or output.endswith(("/", os.sep))
-    if is_folder and path.suffix[1:].isalpha() and not (path.is_dir() or output.endswith(("/", os.sep))):
-        raise ValueError(
-            f"Cannot write a {path.suffix} file. Name a .pt or .safetensors file, or a folder ending in /."
-        )
+    suffix, has_slash = path.suffix, output.endswith(("/", os.sep))
+    is_folder = suffix not in _WRITERS or has_slash
+    if is_folder and suffix[1:].isalpha() and not (path.is_dir() or has_slash):
+        raise ValueError(f"Cannot write a {suffix} file. Name a .pt or .safetensors file, or a folder ending in /.")
     target = path / "model.safetensors" if is_folder else path
     if checkpoint.resolve() in (target.resolve(), *target.resolve().parents):
         raise ValueError(f"{output} would change the checkpoint itself. Name another place.")
@@ -79,7 +75,7 @@ def _choose(opened: OpenCheckpoint, key: str | None, source: Path) -> tuple[str,
     state, lone = opened.state, opened.extras.get("lone")
     found = _weights_in(state, ())
     if lone or (_is_weights(state) and not found):
-        rest = _tree.rebuild(state, lambda _, leaf: leaf)
+        rest = rebuild(state, lambda _, leaf: leaf)
         rest.pop(CHECKPOINTER, None)
         found = {lone or "model": rest} if _is_weights(rest) else {}
     if not found:
@@ -92,9 +88,9 @@ def _choose(opened: OpenCheckpoint, key: str | None, source: Path) -> tuple[str,
     return key, found[key]
 
 
-def _weights_in(state: object, keys: _tree.Keys) -> dict[str, StateDict]:
+def _weights_in(state: object, keys: Keys) -> dict[str, StateDict]:
     if keys and _is_weights(state):
-        return {_tree.dotted(keys): state}
+        return {dotted(keys): state}
     if not isinstance(state, Mapping | list | tuple) or (isinstance(state, Mapping) and "param_groups" in state):
         return {}
     items = state.items() if isinstance(state, Mapping) else enumerate(state)

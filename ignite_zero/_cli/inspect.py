@@ -16,13 +16,12 @@ from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sizes import format_bytes
 
+HELP = "list what a checkpoint holds, and verify its checksums"
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    summary = "list what a checkpoint holds, and verify its checksums"
-    parser = subparsers.add_parser("inspect", help=summary, description=f"{summary.capitalize()}.")
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a .pt file, a sharded checkpoint, or a folder of either")
     parser.add_argument("--brief", action="store_true", help="leave out the list of tensors")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,9 +66,8 @@ def _describe(path: Path, brief: bool) -> None:
         print(f"  {_printable(key)}: {_summary(value, list(tensors.values()))}")
         width = max(map(len, tensors), default=0)
         for name, tensor in () if brief else tensors.items():
-            print(
-                f"    {_printable(name):<{width}}  {str(tensor.dtype).removeprefix('torch.'):<9} {tuple(tensor.shape)}"
-            )
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            print(f"    {_printable(name):<{width}}  {dtype:<9} {tuple(tensor.shape)}")
     print("OK: all checksums are right." if opened.has_checksums else "Not verified: it was saved without checksums.")
 
 

@@ -9,7 +9,6 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -33,15 +32,11 @@ def build_subject(text: str) -> nn.Module:
             model = _from_hub(text)
         else:
             raise ValueError(f"{text!r} names no model. {_FORMS}")
-    if not any(parameter.numel() for parameter in _checked(text, model)):
-        raise ValueError(f"{text!r} has no parameters.")
-    return model
-
-
-def _checked(text: str, model: nn.Module) -> Iterator[nn.Parameter]:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError(f"{text!r} has lazy layers, whose size is unknown. Call it once in the factory.")
-    return model.parameters()
+    if not any(parameter.numel() for parameter in model.parameters()):
+        raise ValueError(f"{text!r} has no parameters.")
+    return model
 
 
 def _typical_transformer(text: str, size: float) -> nn.Module:
@@ -52,36 +47,17 @@ def _typical_transformer(text: str, size: float) -> nn.Module:
     table = int(min(32_000 * width, size / 8))
     depth = max(1, min(round(width / 128), 256))
     twelfth = (round(size) - 2 * table) // (12 * depth)
-
-    def weights(*sizes: int) -> nn.Module:
-        return nn.Sequential(*(_Weight(each) for each in sizes))
-
-    layers = nn.ModuleList(weights(*[twelfth] * 4, 4 * twelfth, 4 * twelfth) for _ in range(depth))
     head = round(size) - table - 12 * twelfth * depth
-    return nn.ModuleDict({"embedding": _Weight(table), "layers": layers, "head": _Weight(head)})
-
-
-class _Weight(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(size))
-
-    def forward(self) -> torch.Tensor:
-        return self.weight
-
-
-@contextlib.contextmanager
-def _importing_from(folder: str) -> Iterator[None]:
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
+    weight = nn.RMSNorm  # The simplest module with one weight of a given size.
+    layers = nn.ModuleList(nn.Sequential(*(weight(n * twelfth) for n in (1, 1, 1, 1, 4, 4))) for _ in range(depth))
+    return nn.ModuleDict({"embedding": weight(table), "layers": layers, "head": weight(head)})
 
 
 def _from_factory(place: str, name: str) -> nn.Module:
     is_file = place.endswith(".py")
-    with _importing_from(os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd()):
+    with contextlib.ExitStack() as stack:
+        sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+        stack.callback(sys.path.remove, sys.path[0])
         try:
             names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
             first, *others = name.split(".")
@@ -107,9 +83,8 @@ def _from_hub(name: str) -> nn.Module:
     try:
         import transformers
     except ImportError:
-        raise ValueError(
-            f"Reading {name!r} as a Hugging Face model needs `pip install transformers`. {_FORMS}"
-        ) from None
+        problem = f"Reading {name!r} as a Hugging Face model needs `pip install transformers`."
+        raise ValueError(f"{problem} {_FORMS}") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         classes = [getattr(transformers, each, None) for each in config.architectures or ()]
