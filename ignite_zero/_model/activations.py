@@ -17,6 +17,7 @@ from ignite_zero._sharding.member import memory_order
 
 _SMALLEST = 1024  # bytes; below this a copy costs more than it frees
 _IN_FLIGHT = 2
+_Ref = Callable[[], "_Offloaded | None"]  # a weak reference
 
 
 class ActivationOffload:
@@ -25,14 +26,13 @@ class ActivationOffload:
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
         self._leaving: collections.deque[tuple[Tensor, Transfer]] = collections.deque()
-        self._newest: Callable[[], _Offloaded | None] = lambda: None
-        self._known: dict[int, tuple[Callable[[], Tensor | None], int, Callable[[], _Offloaded | None]]] = {}
+        self._newest: _Ref = lambda: None
+        self._known: dict[int, tuple[Callable[[], Tensor | None], int, _Ref]] = {}
 
     def offload(self, tensor: Tensor) -> Callable[[], Tensor] | None:
-        """``None`` for a tensor that is better left where it is."""
-        if type(tensor) is not Tensor or tensor.device != self._pool.device or tensor.layout != torch.strided:
-            return None
-        if tensor.nbytes < _SMALLEST or tensor.is_conj():
+        """Start a copy to the host, and return what fetches it. ``None`` if the tensor is better left in place."""
+        plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
+        if not plain or tensor.device != self._pool.device or tensor.nbytes < _SMALLEST:
             return None
         known, version, offloaded = self._known.get(id(tensor), (lambda: None, 0, lambda: None))
         if known() is tensor and version == _torch.version(tensor) and (earlier := offloaded()):
@@ -45,8 +45,7 @@ class ActivationOffload:
             if not dense.is_contiguous() and dense.shape[-1] % 8:
                 return None  # its rows may be padded for a kernel that insists on that, as attention's masks are
             dense = dense.contiguous()
-            new = _Offloaded(self._pool, dense, order, self._newest)
-            new.watch(tensor)
+            new = _Offloaded(self._pool, tensor, dense, order, self._newest)
             self._leaving.append((dense, new.download))
             self.finish(leave=_IN_FLIGHT)
         self._newest = weakref.ref(new)
@@ -54,16 +53,16 @@ class ActivationOffload:
         return new
 
     def finish(self, leave: int = 0) -> None:
-        """A source is held until its copy is done, or its memory would be given to the next operator."""
+        """Wait for all but ``leave`` copies. A source is held until then, or the next operator would get its memory."""
         while len(self._leaving) > leave:
             self._leaving[0][1].wait()
             self._leaving.popleft()
 
 
 class _Offloaded:
-    def __init__(
-        self, pool: MemoryPool, dense: Tensor, order: tuple[int, ...], before: Callable[[], _Offloaded | None]
-    ) -> None:
+    """An activation on the host, copied from ``dense``, ``tensor`` permuted by ``order``. A call returns it."""
+
+    def __init__(self, pool: MemoryPool, tensor: Tensor, dense: Tensor, order: tuple[int, ...], before: _Ref) -> None:
         self._pool, self._before, self._shape, self._dtype = pool, before, dense.shape, dense.dtype
         self._back = [order.index(dim) for dim in range(len(order))]
         self._buffer = pool.lease(HOST, "activations", dense.nbytes)
@@ -71,8 +70,6 @@ class _Offloaded:
         self.download = pool.copier.copy(self._on_host(), dense)
         self._buffer.allocation.writers.append(self.download)
         pool.moved["device_to_host"] += dense.nbytes
-
-    def watch(self, tensor: Tensor) -> None:
         self._watch, self._version = _torch.version_watch(tensor), _torch.version(tensor)
 
     def _on_host(self) -> Tensor:

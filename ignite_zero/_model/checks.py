@@ -23,7 +23,7 @@ _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_me
 
 
 def compute_device(config: ZeroConfig, group: RankGroup, parameters: Iterable[Tensor] = ()) -> torch.device:
-    """Called on all ranks at once."""
+    """The device to compute on. Called on all ranks at once."""
     device = config.device
     if device is None and group.connection.backend == "fake":
         device = "meta" if any(parameter.is_meta for parameter in parameters) else None
@@ -89,11 +89,9 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
 
 
 def describe(model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig) -> dict[str, str]:
-    facts = {
-        f"the setting {field.name}": repr(getattr(config, field.name))
-        for field in dataclasses.fields(config)
-        if field.name not in _PER_RANK
-    }
+    """The facts that must be equal on all ranks, by their names in an error."""
+    shared = [field.name for field in dataclasses.fields(config) if field.name not in _PER_RANK]
+    facts = {f"the setting {name}": repr(getattr(config, name)) for name in shared}
     for kind, tensors in (("parameter", parameters), ("buffer", dict(model.named_buffers()))):
         for name, tensor in tensors.items():
             layout = "" if tensor.layout != torch.strided or tensor.is_contiguous() else f", strides {tensor.stride()}"

@@ -67,9 +67,8 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
                 bind(parameter, handle, whole=True)
                 stack.callback(_shard_again, parameter, handle)
         yield
-        _keep_edits(
-            sharded_models, {handle: each for handle, each in members.items() if handle_of(each) == handle}, write
-        )
+        if sharded_models:
+            _keep_edits(sharded_models[0], {key: it for key, it in members.items() if handle_of(it) == key}, write)
 
 
 def _shard_again(parameter: Tensor, handle: ParamHandle) -> None:
@@ -77,11 +76,9 @@ def _shard_again(parameter: Tensor, handle: ParamHandle) -> None:
         bind(parameter, handle, whole=False)
 
 
-def _keep_edits(sharded_models: list[ShardedModel], members: Mapping[ParamHandle, Tensor], write: bool) -> None:
-    if not sharded_models:
-        return
+def _keep_edits(sharded: ShardedModel, members: Mapping[ParamHandle, Tensor], write: bool) -> None:
     edited = [handle.member.name for handle, parameter in members.items() if handle.member.edits.edited(parameter)]
-    anywhere = [name for each in sharded_models[0].group.share("the end of gathered()", edited) for name in each]
+    anywhere = [name for each in sharded.group.share("the end of gathered()", edited) for name in each]
     with _torch.internal_ops():
         for handle in members:
             chunk, member = handle.chunk, handle.member

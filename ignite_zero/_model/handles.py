@@ -168,7 +168,7 @@ class GradHandle(_Handle):
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """An overflow in any rank's piece is reported on all, so that their scalers stay equal."""
+    """Unscale this rank's pieces. An overflow in any is reported on all ranks, so that their scalers stay equal."""
     found: dict[torch.device, tuple[Tensor, Tensor]] = {}
     for gradient in gradients:
         source = gradient._zero if isinstance(gradient, ProxyTensor) and gradient._zero.has_piece() else None

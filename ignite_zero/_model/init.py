@@ -14,7 +14,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,19 +44,19 @@ _open: list[Init] = []
 class InitShard:
     """A parameter's shard while the model is being built. It is the ``ProxySource`` of the parameter."""
 
-    def __init__(self, parameter: Tensor, values: Tensor, storage: _Storage, placement: str | None) -> None:
+    def __init__(self, parameter: Tensor, values: Tensor, build: _Build, placement: str | None) -> None:
         """Shard ``values``, and make ``parameter`` stand for them."""
-        self._storage, self._placement, self._device, self._moved = storage, placement, values.device, False
-        self.pool = storage.pool
-        length = -(-values.numel() // storage.shards)
-        starts = [rank % storage.shards * length for rank in range(storage.group.size)]
+        self._build, self._placement, self._device, self._moved = build, placement, values.device, False
+        self.pool = build.pool
+        length = -(-values.numel() // build.shards)
+        starts = [rank % build.shards * length for rank in range(build.group.size)]
         self._shards = [range(start, start + length) for start in starts]
         name = f"a parameter of shape {tuple(values.shape)}"
-        self.member = Member(name, values, 0, self._shards[storage.group.rank])
+        self.member = Member(name, values, 0, self._shards[build.group.rank])
         with _torch.internal_ops():
-            storage.group.require_equal("Init", {"the model": name}, "Build the same one on every rank.")
+            build.group.require_equal("Init", {"the model": name}, "Build the same one on every rank.")
             make = functools.partial(TieredBuffer, self.pool, "weights", len(self.member.span), values.dtype, placement)
-            self.buffer = storage.group.run_collective("Init", make)
+            self.buffer = build.group.run_collective("Init", make)
             self._keep(self.member.flatten(values.detach()))
             drop_file_pages(values)
             swap_into(parameter, class_for(ShardedParameter, type(parameter)).over(self, values.dtype, values.device))
@@ -67,20 +67,20 @@ class InitShard:
     def _keep(self, flat: Tensor) -> None:
         spans = [self.member.span_in(shard) for shard in self._shards]
         with self.buffer.edit(0, self.buffer.numel, read=False) as piece:
-            piece.copy_(distribute(self._storage.group, flat, spans, flat.dtype))
+            piece.copy_(distribute(self._build.group, flat, spans, flat.dtype))
 
     def local_shard(self) -> LocalShard:
-        primary = self._storage.group.rank < self._storage.shards
+        primary = self._build.group.rank < self._build.shards
         return self.member.local_shard(self.buffer.dtype, lambda: self.buffer.read(0, self.buffer.numel), primary)
 
     def replace(self, parameter: Tensor, values: Tensor) -> None:
         """``parameter.data = values`` of another dtype, device or shape, as in ``model.half()``."""
         values = values.clone() if isinstance(values, ProxyTensor) else values
         self.free()
-        InitShard(parameter, values, self._storage, self._placement)
+        InitShard(parameter, values, self._build, self._placement)
 
     def shard_copy(self, twin: Tensor) -> None:
-        InitShard(twin, twin, self._storage, self._placement)
+        InitShard(twin, twin, self._build, self._placement)
 
     def free(self) -> None:
         self.buffer.free()
@@ -93,7 +93,7 @@ class InitShard:
                 f"This view of {self.member.name} was made while the model was being built, and the parameter has "
                 "moved since. Take the view in forward, or clone() it."
             )
-        group, shard = self._storage.group, self.local_shard()
+        group, shard = self._build.group, self.local_shard()
         with _torch.internal_ops():
             group.vote("a use of a parameter inside Init")
             flat = self.member.flatten(collect(group, [shard], True, "Init")[shard]).to(self._device)
@@ -109,22 +109,14 @@ class InitShard:
         return NotImplemented
 
 
-class _Storage(NamedTuple):
-    """Where the shards of parameters are kept during the build."""
-
-    group: RankGroup
-    shards: int
-    pool: MemoryPool
-
-
 class _Build:
     """What one ``with Init():`` has seen."""
 
     def __init__(self, config: ZeroConfig) -> None:
         self.config, self.group = config, RankGroup.of(config.process_group, config.timeout)
         self.group.vote("the start of Init")
-        pool = MemoryPool(config, checks.compute_device(config, self.group), self.group.neighbours)
-        self._storage = _Storage(self.group, checks.check_shard_size(config, self.group), pool)
+        self.pool = MemoryPool(config, checks.compute_device(config, self.group), self.group.neighbours)
+        self.shards = checks.check_shard_size(config, self.group)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._recent: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
         self._persistent = 0
@@ -135,7 +127,7 @@ class _Build:
         self._reseeded = not torch.equal(self._random_state, torch.get_rng_state())
 
     def return_random_state(self) -> None:
-        """Ranks that were seeded differently must not go on to share their dropout."""
+        """Give each rank its own random state back, or ranks that were seeded differently would share their dropout."""
         first = broadcast(self.group, torch.get_rng_state())
         if self._reseeded and torch.equal(first, torch.get_rng_state()):
             torch.set_rng_state(self._random_state)
@@ -170,7 +162,7 @@ class _Build:
         return self._add_recent(type(parameter).__deepcopy__(parameter, memo), module=0)
 
     def _shard_oldest(self, spare: int) -> None:
-        """Those of the module that is being built stay, since its ``reset_parameters`` is still to come."""
+        """Shard the oldest whole parameters. The module ``spare`` keeps its own, as it has yet to initialise them."""
         size = min(self.config.chunk_size or _MOST_WHOLE, _MOST_WHOLE)
         total = sum(numel for _, numel, _ in self._recent.values())
         for key, (reference, numel, module) in list(self._recent.items()):
@@ -192,9 +184,9 @@ class _Build:
             return
         persistent = is_persistent(parameter.numel(), self._persistent, self.config)
         self._persistent += parameter.numel() * persistent
-        reserve = self._storage.pool.reserve  # room for the chunks that the parameters will move into
+        reserve = self.pool.reserve  # room for the chunks that the parameters will move into
         reserve[HOST] = max(reserve[HOST], 4 * parameter.nbytes)
-        InitShard(parameter, parameter, self._storage, None if persistent else self.config.offload_params)
+        InitShard(parameter, parameter, self, None if persistent else self.config.offload_params)
 
     def close(self) -> None:
         for reference, _, _ in self._recent.values():

@@ -56,9 +56,8 @@ class ManagedParameter(nn.Parameter):
                 reducer.clear(handle.chunk, 1 << handle.index)
                 return
             if value.shape != self.shape:
-                raise RuntimeError(
-                    f"The gradient of {handle.member.name!r} has shape {tuple(self.shape)}, not {tuple(value.shape)}."
-                )
+                expected, found = tuple(self.shape), tuple(value.shape)
+                raise RuntimeError(f"The gradient of {handle.member.name!r} has shape {expected}, not {found}.")
             value = value.clone() if isinstance(value, ProxyTensor) else value
             reducer.clear(handle.chunk, 1 << handle.index)
             reducer.before_change()
@@ -142,7 +141,7 @@ class ParamAlias(WholeParameter):
 
 
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
-    """A parameter that is resized before it has an optimizer is an ordinary one until the model is next sharded."""
+    """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
     handle = None if isinstance(parameter, ParamAlias) else handle_of(parameter)
     if handle and value.shape != parameter.shape and not handle.member.optimizer():
         handle.member.parameter = lambda: None

@@ -1,7 +1,7 @@
 """Tensors whose values are spread over the ranks: sharded weights outside their module's call, and every ``.grad``.
 
 Note [No placeholder]: such a tensor has the true shape and no memory. Every operator that touches it is caught below
-autograd, so there is no way round: a view gives another such tensor, an elementwise edit runs on each rank's piece, and
+autograd, so none can bypass this: a view gives another such tensor, an elementwise edit runs on each rank's piece, and
 anything else fetches the whole first.
 """
 
@@ -11,7 +11,6 @@ import contextlib
 import copy
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
@@ -37,7 +36,7 @@ class ProxySource(Protocol):
     @property
     def member(self) -> Member: ...
 
-    def whole(self, write: bool) -> AbstractContextManager[Tensor]:
+    def whole(self, write: bool) -> contextlib.AbstractContextManager[Tensor]:
         """All of it, flat. This takes the other ranks."""
 
     def has_piece(self) -> bool:
@@ -48,7 +47,7 @@ class ProxySource(Protocol):
     def piece_for(self, operand: Tensor) -> Tensor:
         """The elements of an ordinary tensor that line up with this rank's piece."""
 
-    def edit(self, edit_digest: int, overwrite: bool) -> AbstractContextManager[Tensor]:
+    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         """This rank's piece, to change in place."""
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
@@ -151,7 +150,7 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 
 
 def _detach_old_data(source: ProxySource, value: Tensor) -> None:
-    """In plain PyTorch, ``old = p.data`` keeps its values when ``p.data`` is assigned. Code swaps weights that way."""
+    """Give each earlier ``p.data`` values of its own, as in plain PyTorch. Some code swaps weights that way."""
     for reference in source.member.edits.handed_out:
         old = reference()
         if old is not None and old is not value and vars(old).get("_zero", source) == source:
@@ -178,9 +177,7 @@ def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> obje
     kind = _kind(func)
     first = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
     if kind == "foreach" and len(args[0]) > 1 and not any(isinstance(each, Tensor) and each.dim() for each in args):
-        rows = (
-            [[each[row]] if isinstance(each, list | tuple) else each for each in args] for row in range(len(args[0]))
-        )
+        rows = ([[each[i]] if isinstance(each, list | tuple) else each for each in args] for i in range(len(args[0])))
         results = [func(*row, **kwargs) for row in rows]
         return None if results[0] is None else [result[0] for result in results]
     if not isinstance(first, ProxyTensor):
@@ -207,20 +204,21 @@ def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs
     def proxy(like: Tensor) -> ProxyTensor:
         if like.is_conj() or like.is_neg():
             raise RuntimeError(f"{tensor!r} cannot be conjugated lazily. Use torch.conj_physical, or clone() it first.")
-        return ProxyTensor.over(
-            tensor._zero, like.dtype, tensor.device, (like.shape, like.stride(), like.storage_offset())
-        )
+        return ProxyTensor.over(tensor._zero, like.dtype, tensor.device, _geometry(like))
 
     if func is aten.detach.default:
         return proxy(tensor)
     room = torch.empty(1 << 56, dtype=torch.uint8, device="meta").view(tensor.dtype)
-    shadow = room.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    shadow = room.as_strided(*_geometry(tensor))
     return _torch.tree_map_only(Tensor, proxy, func(shadow, *args[1:], **kwargs))
 
 
+def _geometry(tensor: Tensor) -> Geometry:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def is_whole(tensor: ProxyTensor) -> bool:
-    member = tensor._zero.member
-    return (tensor.shape, tensor.stride(), tensor.storage_offset()) == (member.shape, member.strides, 0)
+    return _geometry(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
 
 
 def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> object:
@@ -264,15 +262,14 @@ def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype) -> Tensor:
 
 def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
     sources = dict.fromkeys(each._zero for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, ProxyTensor))
-    written = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, ProxyTensor)}
     collective = func.namespace == "c10d"  # these do not declare what they write, and finish later
-    if collective:
-        written = set(sources)
+    declared = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, ProxyTensor)}
+    written = set(sources) if collective else declared
     flats: dict[ProxySource, Tensor] = {}
     originals: dict[int, ProxyTensor] = {}
 
     def real(tensor: ProxyTensor) -> Tensor:
-        view = view_in(flats[tensor._zero], (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.dtype)
+        view = view_in(flats[tensor._zero], _geometry(tensor), tensor.dtype)
         originals[id(view)] = tensor
         return view
 

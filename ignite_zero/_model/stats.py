@@ -27,20 +27,14 @@ def memory_stats(model: nn.Module) -> dict[str, Any]:
     """
     sharded_models = sharded_models_of(model)
     pools = [sharded.pool for sharded in sharded_models]
-    stats: dict[str, Any] = {
-        tier: {
-            kind: {
-                "current": sum(pool.held[tier, kind] for pool in pools),
-                "peak": sum(pool.peak[tier, kind] for pool in pools),
-            }
-            for kind in (*KINDS, "total")
-        }
-        for tier in TIERS
-    }
-    stats["gathered_parameters"] = {
-        "current": sum(sharded.schedule.gatherer.live for sharded in sharded_models),
-        "peak": sum(sharded.schedule.gatherer.peak for sharded in sharded_models),
-    }
+
+    def usage(key: tuple[str, str]) -> dict[str, int]:
+        return {"current": sum(pool.held[key] for pool in pools), "peak": sum(pool.peak[key] for pool in pools)}
+
+    stats: dict[str, Any] = {tier: {kind: usage((tier, kind)) for kind in (*KINDS, "total")} for tier in TIERS}
+    gatherers = [sharded.schedule.gatherer for sharded in sharded_models]
+    live, peak = sum(each.live for each in gatherers), sum(each.peak for each in gatherers)
+    stats["gathered_parameters"] = {"current": live, "peak": peak}
     stats["moved"] = {route: sum(pool.moved[route] for pool in pools) for route in ROUTES}
     stats["wait_seconds"] = sum(pool.wait_seconds for pool in pools)
     stats["meetings"] = sum(each.meetings for each in {sharded.group.coordinator for sharded in sharded_models})
