@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import fsdp, rank_state
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.common import Extras, RankState
@@ -28,7 +27,7 @@ from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.state import assemble, check_equal, local_state_dict
 from ignite_zero._optim.optimizer import ZeroOptimizer, pack_state
 from ignite_zero._sharding.shards import LocalShard, shards_in
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, dotted, find, leaves, rebuild, without
 
 SAVING = "the saving of a checkpoint"
 
@@ -44,8 +43,8 @@ class Capture:
         self.group, self.saving, self.is_saving_rank = group, saving, group.rank == saving
         models = sharded_models_in(objects)
         self.pools = list(dict.fromkeys(sharded.pool for sharded in models))
-        self._objects = _tree.rebuild(dict(objects), lambda _, obj: unwrapped(obj))
-        self._flat = dict(_tree.leaves(self._objects))
+        self._objects = rebuild(dict(objects), lambda _, obj: unwrapped(obj))
+        self._flat = dict(leaves(self._objects))
         check_equal(models, SAVING)
         # The class is asked, because an Ignite metric claims to have every attribute.
         local = {keys: obj for keys, obj in self._flat.items() if not hasattr(type(obj), "consolidate_state_dict")}
@@ -58,43 +57,40 @@ class Capture:
             trains = {name: each.requires_grad for name, each in module.named_parameters(remove_duplicate=False)}
             for name, value in self._states[keys].items():
                 if trains.get(name, isinstance(value, LocalShard)) and not _is_finite(value):
-                    return _tree.dotted((*keys, name))
+                    return dotted((*keys, name))
         return None
 
     def rank_state(self, positions: StateDict) -> RankState:
         """The small states that may differ by rank, with the engines' ``positions``."""
         objects, buffers = {}, {}
         for keys, state in self._states.items():
-            obj, name = self._flat[keys], _tree.dotted(keys)
+            obj, name = self._flat[keys], dotted(keys)
             if isinstance(obj, nn.Module) and (packed := rank_state.pack_buffers(obj, state)):
                 buffers[name] = packed
             elif not (isinstance(obj, nn.Module | torch.optim.Optimizer) or shards_in(state)):
-                size = sum(each.numel() * each.itemsize for each in _tree.find(state, Tensor).values())
+                size = sum(each.numel() * each.itemsize for each in find(state, Tensor).values())
                 if isinstance(obj, DataLoader) or size <= rank_state.LIMIT:
                     objects[name] = portable(state)
         return {"objects": objects, "buffers": buffers, "places": positions, "random": rank_state.capture_random()}
 
     def extras(self, everyone: list[RankState]) -> Extras:
         """What the objects' own state leaves out: each rank's state, loss scalers, and configurations for export."""
-        scalers = {name: each._core.scaler for name, each in _tree.find(self._objects, ZeroOptimizer).items()}
-        configs = {name: _configuration(each) for name, each in _tree.find(self._objects, nn.Module).items()}
-        return {
-            "saved_by": self.saving,
-            "ranks": rank_state.without_repeats(everyone, self.saving),
-            "scalers": {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()},
-            "configs": {name: text for name, text in configs.items() if text},
-        }
+        scalers = {name: each._core.scaler for name, each in find(self._objects, ZeroOptimizer).items()}
+        configs = {name: it for name, each in find(self._objects, nn.Module).items() if (it := _config_of(each))}
+        states = {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()}
+        ranks = rank_state.without_repeats(everyone, self.saving)
+        return Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs)
 
     def sharded(self) -> StateDict:
         """The state with this rank's ``LocalShard`` of each sharded tensor."""
 
-        def state_of(keys: _tree.Keys, obj: object) -> StateDict:
+        def state_of(keys: Keys, obj: object) -> StateDict:
             if isinstance(obj, ZeroOptimizer):
                 self.group.vote("saving the optimizer")
                 return _without_numpy(pack_state(obj, obj._core.state.local_shards))
             return self._states[keys] if keys in self._states else self._consolidated(obj)
 
-        return _tree.rebuild(self._objects, state_of)
+        return rebuild(self._objects, state_of)
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[StateDict]:
@@ -110,7 +106,7 @@ class Capture:
             states = {keys: self._consolidated(obj) for keys, obj in self._flat.items() if keys not in self._states}
             states |= {keys: model.state_dict() if self.is_saving_rank else {} for keys, model in models.items()}
             states = self._states | states
-            state = _tree.rebuild(self._objects, lambda keys, _: states[keys])
+            state = rebuild(self._objects, lambda keys, _: states[keys])
             limit = min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
             yield (assemble(self.group, state, self.saving, limit) or {}) if shards_in(state) else state
         finally:
@@ -134,18 +130,18 @@ def _local_state(obj: Any) -> StateDict:
     # An FSDP2 optimizer gives its own state too. torch's get_state_dict would take a step with one that has none yet,
     # and would key it in a way that no plain optimizer loads.
     # Ignite's ReduceLROnPlateauScheduler lists a method of its own as state, and with it the whole optimizer.
-    return fsdp.as_shards(_without_numpy(_tree.without(obj.state_dict(), inspect.ismethod)))
+    return fsdp.as_shards(_without_numpy(without(obj.state_dict(), inspect.ismethod)))
 
 
 def _without_numpy(state: StateDict) -> StateDict:
     """Convert numpy's scalars, which are common as learning rates and scores. ``weights_only=True`` refuses them."""
-    return _tree.rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
+    return rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
 
 
 def portable(state: StateDict) -> StateDict:
     """A copy that can be sent to another rank."""
     state = _without_numpy(state)
-    return _tree.rebuild(state, lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
+    return rebuild(state, lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
 
 
 def _is_finite(value: Any) -> bool:
@@ -159,7 +155,7 @@ def _is_finite(value: Any) -> bool:
     return math.isfinite(value.detach().sum()) or all(map(math.isfinite, torch.aminmax(value.detach())))
 
 
-def _configuration(module: nn.Module) -> str | None:
+def _config_of(module: nn.Module) -> str | None:
     """The JSON of a model that loads with ``from_pretrained``. A wrapper gets none, as its keys would not fit."""
     try:
         return str(vars(module)["config"].to_json_string())
@@ -180,7 +176,7 @@ def why_not_loadable(checkpoint: StateDict) -> str | None:
     if _is_surely_plain(checkpoint):
         return None
     buffer = io.BytesIO()
-    rest = _tree.rebuild(checkpoint, lambda _, leaf: None if isinstance(leaf, Tensor | LocalShard) else leaf)
+    rest = rebuild(checkpoint, lambda _, leaf: None if isinstance(leaf, Tensor | LocalShard) else leaf)
     torch.save(rest, buffer)
     try:
         unpickling.load(buffer, "cpu")

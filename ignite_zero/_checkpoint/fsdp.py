@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ignite_zero import _tree
 from ignite_zero._sharding.shards import LocalShard, read_whole
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import StateDict, rebuild
 
 
 def is_dtensor(value: object) -> bool:
@@ -38,9 +37,8 @@ def load_model(module: nn.Module, state: StateDict, strict: bool = True) -> None
     current = model_state(module)
     for name, value in state.items():
         if is_dtensor(current.get(name)) and value.shape != current[name].shape:
-            raise RuntimeError(
-                f"{name!r} has shape {tuple(value.shape)}, not the model's {tuple(current[name].shape)}."
-            )
+            found, expected = tuple(value.shape), tuple(current[name].shape)
+            raise RuntimeError(f"{name!r} has shape {found}, not the model's {expected}.")
     local = {name: distribute_like(current.get(name), value) for name, value in state.items()}
     set_model_state_dict(module, local, options=StateDictOptions(strict=strict))
 
@@ -56,7 +54,7 @@ def distribute_like(like: Any, value: Any) -> Any:
 
 
 def as_shards(state: StateDict) -> StateDict:
-    return _tree.rebuild(state, lambda _, leaf: _shard(leaf) if is_dtensor(leaf) else leaf)
+    return rebuild(state, lambda _, leaf: _shard(leaf) if is_dtensor(leaf) else leaf)
 
 
 def _shard(tensor: Any) -> LocalShard | Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ignite_zero import _torch, _tree
 from ignite_zero._comm.group import RankGroup
@@ -17,12 +16,10 @@ from ignite_zero._tree import StateDict
 
 def unwrapped(obj: Any) -> Any:
     """A module without its wrappers, whose prefix on every key would tie a checkpoint to the way the model was run."""
-    while isinstance(obj, nn.Module):
-        inner = obj.module if isinstance(obj, nn.DataParallel | DistributedDataParallel) else _torch.uncompiled(obj)
-        if inner is obj:
-            break
-        obj = inner
-    return obj
+    if isinstance(obj, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(obj.module)
+    inner = _torch.uncompiled(obj) if isinstance(obj, nn.Module) else obj
+    return obj if inner is obj else unwrapped(inner)
 
 
 def sharded_models_in(objects: StateDict) -> list[ShardedModel]:

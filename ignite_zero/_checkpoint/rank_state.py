@@ -6,16 +6,15 @@ import pickle
 import random
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import RankState
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, leaves
 
 # A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
 LIMIT = 1 << 20
@@ -87,14 +86,10 @@ def _can_pack(tensor: Tensor) -> bool:
 def without_repeats(everyone: list[RankState], saving: int) -> list[RankState]:
     """Each rank's state, less the objects and buffers that are the same as on the saving rank."""
 
-    def differing(own: StateDict, common: StateDict) -> StateDict:
-        return {name: state for name, state in own.items() if not _same(state, common.get(name))}
+    def differing(own: RankState, kind: Literal["objects", "buffers"]) -> StateDict:
+        return {name: state for name, state in own[kind].items() if not _same(state, everyone[saving][kind].get(name))}
 
-    objects, buffers = everyone[saving]["objects"], everyone[saving]["buffers"]
-    return [
-        {**own, "objects": differing(own["objects"], objects), "buffers": differing(own["buffers"], buffers)}
-        for own in everyone
-    ]
+    return [{**own, "objects": differing(own, "objects"), "buffers": differing(own, "buffers")} for own in everyone]
 
 
 def _same(first: object, second: object) -> bool:
@@ -104,7 +99,7 @@ def _same(first: object, second: object) -> bool:
         dense = leaf.contiguous()
         return leaf.dtype, leaf.shape, bytes(bytes_of(dense))
 
-    def content(state: object) -> list[tuple[_tree.Keys, object]]:
-        return [(keys, comparable(leaf)) for keys, leaf in _tree.leaves(state)]
+    def content(state: object) -> list[tuple[Keys, object]]:
+        return [(keys, comparable(leaf)) for keys, leaf in leaves(state)]
 
     return first is second or content(first) == content(second)

@@ -14,13 +14,12 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import fsdp
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import unwrapped
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.shards import read_whole
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 CHECKPOINTER = "checkpointer"
 Match = tuple[str, Any, Any]  # the saved name, the live object, and its saved state
@@ -35,8 +34,8 @@ def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Ma
         # A lone object is stored without its key, so it loads under any name.
         saved = _keyed(saved, wanted[0] if len(wanted) == 1 else str(lone))
     found = []
-    for keys, obj in _tree.leaves(objects):
-        name = _tree.dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
+    for keys, obj in leaves(objects):
+        name = dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
         found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
     return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not isinstance(each[1], Optimizer)))
 
@@ -44,18 +43,18 @@ def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Ma
 def _keyed(state: object, name: str) -> StateDict:
     if not (isinstance(state, Mapping) and CHECKPOINTER in state):
         return {name: state}
-    rest = _tree.rebuild(state, lambda _, leaf: leaf)
+    rest = rebuild(state, lambda _, leaf: leaf)
     return {CHECKPOINTER: rest.pop(CHECKPOINTER), name: rest}
 
 
-def _look_up(saved: Any, keys: _tree.Keys, source: object) -> Any:
+def _look_up(saved: Any, keys: Keys, source: object) -> Any:
     for key in keys:
         try:
             saved = saved[key]
         except (LookupError, TypeError):
             present = ", ".join(map(repr, list(saved)[:10])) if isinstance(saved, Mapping) else "no keys there"
             raise ValueError(
-                f"{source} has nothing under {_tree.dotted(keys)!r}: it has {present}. Nothing was loaded. "
+                f"{source} has nothing under {dotted(keys)!r}: it has {present}. Nothing was loaded. "
                 "Use the keys with which it was saved, or leave this object out."
             ) from None
     return saved
@@ -67,20 +66,16 @@ def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list
     if len(everyone) == size:
         return [(name, obj, everyone[rank].get(name, state)) for name, obj, state in matched]
     differed = {name for each in everyone for name in each}
-    result = []
-    for name, obj, state in matched:
-        is_loader = isinstance(obj, DataLoader)
-        if name in differed or (is_loader and "ranks" in extras):
-            outcome = "it is left as it is" if is_loader else "every rank gets the state of the rank that saved"
+    loaders = {name for name, obj, _ in matched if isinstance(obj, DataLoader) and "ranks" in extras}
+    for name, _, _ in matched:
+        if name in differed or name in loaders:
+            outcome = "it is left as it is" if name in loaders else "every rank gets the state of the rank that saved"
             warnings.warn(
                 f"{name!r} was saved for each rank at world size {len(everyone)}, which cannot carry over to "
                 f"world size {size}: {outcome}.",
                 stacklevel=2,
             )
-            if is_loader:
-                continue
-        result.append((name, obj, state))
-    return result
+    return [each for each in matched if each[0] not in loaders]
 
 
 def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
@@ -157,22 +152,19 @@ def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     parameters = dict(zip(ids, _parameters(optimizer)))
     local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
     mine = set(map(id, _parameters(local)))
-    state = {
-        key: _like_parameter(values, parameters.get(key))
-        for key, values in saved["state"].items()
-        if key not in parameters or id(parameters[key]) in mine
-    }
+    others = {key for key, parameter in parameters.items() if id(parameter) not in mine}
+    state = {key: _like_parameter(it, parameters.get(key)) for key, it in saved["state"].items() if key not in others}
     optimizer.load_state_dict({**read_whole({**saved, "state": None}), "state": state})
 
 
 def _like_parameter(values: StateDict, parameter: Tensor | None) -> StateDict:
     """Lay out a parameter's state in memory like the parameter, as fused optimizers go wrong otherwise."""
 
-    def lay_out(_: _tree.Keys, leaf: Any) -> Any:
+    def lay_out(_: Keys, leaf: Any) -> Any:
         if not (isinstance(leaf, Tensor) and parameter is not None and leaf.dim() and leaf.shape == parameter.shape):
             return read_whole(leaf)
         if fsdp.is_dtensor(parameter) or parameter.is_contiguous():
             return fsdp.distribute_like(parameter, leaf)
         return torch.empty_like(parameter, dtype=leaf.dtype).copy_(leaf)
 
-    return _tree.rebuild(values, lay_out)
+    return rebuild(values, lay_out)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint.formats.boxes import own_storage
 from ignite_zero._checkpoint.formats.common import split_extras, with_extras
 from ignite_zero._checkpoint.formats.writer import SMALL, identity, is_dense
@@ -19,7 +18,7 @@ from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, host_tensor
 from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._sizes import format_bytes, round_up
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, leaves, rebuild
 
 Tensors = dict[Hashable, LocalShard | Tensor]
 _ALIGNMENT = 64
@@ -29,7 +28,7 @@ _TRANSIENT = ("gradients", "gathered", "activations")
 def large_tensors(checkpoint: StateDict, is_saving_rank: bool) -> Tensors:
     """What goes into the buffer, by an identity that tied tensors share."""
     found: Tensors = {}
-    for _, leaf in _tree.leaves(checkpoint):
+    for _, leaf in leaves(checkpoint):
         if isinstance(leaf, LocalShard) and leaf.start < leaf.stop:
             found[leaf] = leaf
         elif is_saving_rank and is_dense(leaf) and leaf.numel() > SMALL:
@@ -37,13 +36,10 @@ def large_tensors(checkpoint: StateDict, is_saving_rank: bool) -> Tensors:
     return found
 
 
-def _nbytes(value: LocalShard | Tensor) -> int:
+def size_of(value: LocalShard | Tensor) -> int:
+    """The bytes that it takes in the buffer."""
     count = value.stop - value.start if isinstance(value, LocalShard) else value.numel()
     return round_up(count * value.dtype.itemsize, _ALIGNMENT)
-
-
-def size_of(tensors: Tensors) -> int:
-    return sum(map(_nbytes, tensors.values()))
 
 
 def why_no_room(size: int, pools: Sequence[MemoryPool]) -> str | None:
@@ -78,14 +74,14 @@ def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer:
     offset = 0
     for key, value in tensors.items():
         source = (value.read() if isinstance(value, LocalShard) else value).detach()
-        target = buffer[offset : offset + _nbytes(value)].view(value.dtype)[: source.numel()]
+        target = buffer[offset : offset + size_of(value)].view(value.dtype)[: source.numel()]
         if isinstance(value, LocalShard):
             copies[key] = dataclasses.replace(value, read=target.copy_(source).detach)
         else:
             copies[key] = own_storage(target).view(source.shape).copy_(source)
-        offset += _nbytes(value)
+        offset += size_of(value)
 
-    def copied(_: _tree.Keys, leaf: Any) -> Any:
+    def copied(_: Keys, leaf: Any) -> Any:
         if isinstance(leaf, LocalShard):
             return copies.get(leaf, leaf)
         if not is_saving_rank or leaf is None:
@@ -95,5 +91,5 @@ def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer:
         return copies[identity(leaf)] if leaf.numel() > SMALL else leaf.detach().to("cpu", copy=True)
 
     state, extras = split_extras(checkpoint, "The checkpoint")  # The extras belong to this save alone.
-    state = _tree.rebuild(state, copied)
+    state = rebuild(state, copied)
     return with_extras(state, extras) if extras else state

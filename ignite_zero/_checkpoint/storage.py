@@ -115,10 +115,9 @@ def folders_at(root: Path, depth: int) -> list[Path]:
 
 def names_in(folder: Path) -> list[str]:
     """The names that ``locate`` finds in a folder."""
-    found = ((name, _HIDDEN.fullmatch(name)) for name in list_folder(folder))
-    return sorted(
-        {match["name"] if match else name for name, match in found if not match or match["kind"] == "previous"}
-    )
+    found = {name: _HIDDEN.fullmatch(name) for name in list_folder(folder)}
+    replaced = {match["name"] for match in found.values() if match and match["kind"] == "previous"}
+    return sorted(replaced.union(name for name, match in found.items() if not match))
 
 
 @contextlib.contextmanager

@@ -21,7 +21,6 @@ from ignite.engine import DeterministicEngine, Engine, State
 
 from ignite_zero import _ignite
 from ignite_zero._handlers.sync import EngineSync
-from ignite_zero._ignite import Data, Event, Handler
 from ignite_zero._tree import StateDict
 
 STATE_KEY = "ignite_zero"
@@ -32,7 +31,7 @@ class Windows(Protocol):
 
     done: int
 
-    def before(self, engine: Engine, event: Event, sync: EngineSync) -> None: ...
+    def before(self, engine: Engine, event: _ignite.Event, sync: EngineSync) -> None: ...
     def abandon(self) -> None: ...
     def state_dict(self, state: State) -> dict[str, int]: ...
     def load_state_dict(self, state: State, saved: StateDict) -> None: ...
@@ -41,7 +40,7 @@ class Windows(Protocol):
 class Tracker(Protocol):
     """What ``Checkpoint`` keeps on an engine."""
 
-    def new_pass(self, engine: Engine, data: Data | None) -> AbstractContextManager[None]: ...
+    def new_pass(self, engine: Engine, data: _ignite.Data | None) -> AbstractContextManager[None]: ...
 
 
 @dataclasses.dataclass
@@ -60,7 +59,7 @@ def extension_of(engine: Engine) -> Extension:
 class JoinedEngine(_ignite.HookedEngine):
     def run(  # type: ignore[override]
         self,
-        data: Data | None = None,
+        data: _ignite.Data | None = None,
         max_epochs: int | None = None,
         max_iters: int | None = None,
         epoch_length: int | None = None,
@@ -76,7 +75,7 @@ class JoinedEngine(_ignite.HookedEngine):
                     windows.abandon()
             raise
 
-    def zero_fire(self, event: Event, run_handlers: Callable[[], None]) -> None:
+    def zero_fire(self, event: _ignite.Event, run_handlers: Callable[[], None]) -> None:
         sync = sync_of(self)
         if not sync.before(self, event):
             return
@@ -125,7 +124,7 @@ def is_stock_trainer(engine: Engine) -> bool:
     return getattr(_ignite.process_function.get(engine), "__qualname__", "").startswith("supervised_training_step")
 
 
-def add_first(engine: Engine, event: Event, handler: Callable[[Engine], None]) -> None:
+def add_first(engine: Engine, event: _ignite.Event, handler: Callable[[Engine], None]) -> None:
     """Add a handler before all others. The list is replaced, not changed, since the engine may be going through it."""
     table = _ignite.handlers.get(engine)
     table[event] = [(handler, (weakref.ref(engine),), {}), *table[event]]
@@ -135,10 +134,10 @@ def track(engine: Engine, tracker: Tracker) -> None:
     """Wrap the methods that make an iterator over the data, since no event comes right before they do."""
     extension_of(engine).tracker, reference = tracker, weakref.ref(engine)
 
-    def patch(name: str, method: Handler) -> None:
+    def patch(name: str, method: _ignite.Handler) -> None:
         vars(engine)[name] = lambda *args, **kwargs: method(reference(), *args, **kwargs)
 
-    def set_data(engine: Engine, data: Data) -> None:
+    def set_data(engine: Engine, data: _ignite.Data) -> None:
         with tracker.new_pass(engine, data):
             type(engine).set_data(engine, data)
 

@@ -26,26 +26,24 @@ class Flag(enum.IntFlag):
 
 EPOCH_STOPS = Flag.END_EPOCH | Flag.SKIP_EPOCH_COMPLETED
 STOPS = Flag.TERMINATE | Flag.SKIP_COMPLETED | EPOCH_STOPS | Flag.INTERRUPT
+# For each of an engine's stop attributes: its flag, and the value and flag with which it also skips an event.
+_ATTRIBUTES = {
+    "should_terminate": (Flag.TERMINATE, "skip_completed", Flag.SKIP_COMPLETED),
+    "should_terminate_single_epoch": (Flag.END_EPOCH, "skip_epoch_completed", Flag.SKIP_EPOCH_COMPLETED),
+    "should_interrupt": (Flag.INTERRUPT, None, Flag.NONE),
+}
 
 
 def take_stops(engine: Engine) -> Flag:
     """The engine's stop flags, which are cleared."""
-    run, epoch, interrupt = engine.should_terminate, engine.should_terminate_single_epoch, engine.should_interrupt
     flags = Flag.NONE
-    if run:
-        engine.should_terminate = False
-        flags |= Flag.TERMINATE | (Flag.SKIP_COMPLETED if run == "skip_completed" else Flag.NONE)
-    if epoch:
-        engine.should_terminate_single_epoch = False
-        flags |= Flag.END_EPOCH | (Flag.SKIP_EPOCH_COMPLETED if epoch == "skip_epoch_completed" else Flag.NONE)
-    if interrupt:
-        engine.should_interrupt = False
-        flags |= Flag.INTERRUPT
+    for name, (stop, skipping, skip) in _ATTRIBUTES.items():
+        if value := getattr(engine, name):
+            setattr(engine, name, False)
+            flags |= stop | (skip if value == skipping else Flag.NONE)
     return flags
 
 
 def set_stops(engine: Engine, flags: Flag) -> None:
-    engine.should_terminate = "skip_completed" if flags & Flag.SKIP_COMPLETED else bool(flags & Flag.TERMINATE)
-    skips = flags & Flag.SKIP_EPOCH_COMPLETED
-    engine.should_terminate_single_epoch = "skip_epoch_completed" if skips else bool(flags & Flag.END_EPOCH)
-    engine.should_interrupt = bool(flags & Flag.INTERRUPT)
+    for name, (stop, skipping, skip) in _ATTRIBUTES.items():
+        setattr(engine, name, skipping if flags & skip else bool(flags & stop))

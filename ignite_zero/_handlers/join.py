@@ -38,6 +38,4 @@ class ZeroJoin:
 
     def attach(self, engine: Engine) -> None:
         """Join the ranks in every run of ``engine``. The order in which handlers are attached does not matter."""
-        models = sync_of(engine).models
-        if not any(model is self.model for model in models):
-            models.append(self.model)
+        sync_of(engine).models[id(self.model)] = self.model

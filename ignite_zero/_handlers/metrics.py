@@ -86,9 +86,8 @@ def _is_narrower(mine: Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
 def _on_all_rows(metric: Metric, share: Share) -> Iterator[None]:
     """The metric's own gather gets one row from each rank, and its function is handed all of the rows instead."""
     if not isinstance(metric, EpochMetric):
-        raise ValueError(
-            f"{type(metric).__name__} needs the same number of samples on every rank. Split the data evenly."
-        )
+        kind = type(metric).__name__
+        raise ValueError(f"{kind} needs the same number of samples on every rank. Split the data evenly.")
     mine = {name: getattr(metric, name) for name in (_ignite.predictions.name, _ignite.targets.name)}
     everyone = share([torch.cat(rows).cpu() for rows in mine.values() if rows])
     wholes = [torch.cat(rows).to(_ignite.metric_device.get(metric)) for rows in zip(*filter(None, everyone))]

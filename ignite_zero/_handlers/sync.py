@@ -25,7 +25,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ignite_zero import _ignite
 from ignite_zero._handlers.flags import EPOCH_STOPS, STOPS, Flag, set_stops, take_stops
 from ignite_zero._handlers.metrics import aligned_metrics
-from ignite_zero._ignite import Data, Event, length_of
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._sharding.model import ShardedModel, group_of
 
@@ -36,7 +35,7 @@ _DIFFERENT_GROUPS = (
 _IN_EPOCH = "the end of an iteration"
 
 
-_OPTIONAL_VOTES: dict[Event, Flag] = {
+_OPTIONAL_VOTES: dict[_ignite.Event, Flag] = {
     Events.GET_BATCH_STARTED: Flag.AT_BATCH_STARTED,
     Events.GET_BATCH_COMPLETED: Flag.AT_BATCH_COMPLETED,
     Events.ITERATION_STARTED: Flag.AT_ITERATION_STARTED,
@@ -62,7 +61,7 @@ class EngineSync:
     """
 
     def __init__(self, trains: bool) -> None:
-        self.models: list[nn.Module] = []
+        self.models: dict[int, nn.Module] = {}
         self.trains = trains
         self.iterations = 0
         self.uneven = False
@@ -76,9 +75,9 @@ class EngineSync:
         self._as_evaluator = contextlib.ExitStack()
         self._output: Any = None
 
-    def note_arguments(self, data: Data | None, epoch_length: int | None) -> int | None:
+    def note_arguments(self, data: _ignite.Data | None, epoch_length: int | None) -> int | None:
         """Returns the ``epoch_length`` to run with."""
-        size = length_of(data)
+        size = _ignite.length_of(data)
         self._explicit = epoch_length is not None and epoch_length != size and size != 0
         if self._explicit or not (size == 0 or self.uneven):
             return epoch_length
@@ -99,9 +98,9 @@ class EngineSync:
             yield
 
     def _find_sharded_models(self) -> list[ShardedModel]:
-        return list(dict.fromkeys(sharded for model in self.models for sharded in sharded_models_of(model)))
+        return sharded_models_of(parameter for model in self.models.values() for parameter in model.parameters())
 
-    def before(self, engine: Engine, event: Event) -> bool:
+    def before(self, engine: Engine, event: _ignite.Event) -> bool:
         """Runs before an event's handlers, and says whether they run."""
         if event is Events.ITERATION_STARTED:
             self.iterations += 1
@@ -119,13 +118,13 @@ class EngineSync:
             self._start_run(engine)
         return True
 
-    def around(self, engine: Engine, event: Event) -> contextlib.AbstractContextManager[None]:
+    def around(self, engine: Engine, event: _ignite.Event) -> contextlib.AbstractContextManager[None]:
         """Surrounds an event's handlers."""
         if event is not Events.EPOCH_COMPLETED or self.trains or self._group.size == 1:
             return contextlib.nullcontext()
         return aligned_metrics(engine, lambda mine: self._group.share("the metrics", mine))
 
-    def after(self, engine: Engine, event: Event) -> None:
+    def after(self, engine: Engine, event: _ignite.Event) -> None:
         """Runs after an event's handlers, just before the engine looks at its stop flags."""
         if event is Events.ITERATION_COMPLETED:
             self._finish_iteration(engine)
@@ -148,7 +147,7 @@ class EngineSync:
         self._agreed = self._held = self._extra_votes = Flag.NONE
         self._warned = False
         self.before_vote.clear()
-        state, size = engine.state, length_of(engine.state.dataloader)
+        state, size = engine.state, _ignite.length_of(engine.state.dataloader)
         if state.iteration == 0:
             self.uneven = False
             # Ignite would carry the last run's length over to data that has none.
@@ -176,7 +175,8 @@ class EngineSync:
         self._agree(engine, "the start of an epoch")
 
     def _compare_data(self, state: State, label: str) -> None:
-        mine = _DataInfo(length_of(state.dataloader), state.epoch_length, self._explicit, state.max_iters is not None)
+        size = _ignite.length_of(state.dataloader)
+        mine = _DataInfo(size, state.epoch_length, self._explicit, state.max_iters is not None)
         self._run_deferred()
         self._data = self._group.share(label, mine)
         if self.trains:
@@ -248,7 +248,7 @@ class EngineSync:
             if self.trains and not result & STOPS:
                 self._note_uneven(self.iterations)
         self._restore_limits(state)
-        used_up = self._explicit or length_of(state.dataloader) == self.iterations
+        used_up = self._explicit or _ignite.length_of(state.dataloader) == self.iterations
         if self.uneven and not used_up and not self._agreed & Flag.END_EPOCH:
             # The next epoch starts this rank's data afresh, like the others'.
             _ignite.data_iterator.set(engine, iter(()))

@@ -212,9 +212,8 @@ class _Windows:
             factor = self.planned / self.done
             for optimizer in optimizers:
                 optimizer._core.edit_gradients(lambda piece: piece.mul_(factor), hash(factor))
-        overflow = len(optimizers) > 1 and any(
-            each._core.loss_scale and not math.isfinite(each._core.gradient_norm().item()) for each in optimizers
-        )
+        norms = (each._core.gradient_norm().item() for each in optimizers if each._core.loss_scale)
+        overflow = len(optimizers) > 1 and not all(map(math.isfinite, norms))
         for optimizer in optimizers:
             optimizer._core.skip_next = overflow
             optimizer.step()

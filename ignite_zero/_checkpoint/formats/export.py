@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive
 from ignite_zero._sharding.shards import FileTensor
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, rebuild
 
 Progress = Callable[[int], object]
 
@@ -72,7 +71,7 @@ def write_pt(state: StateDict, path: Path, dtype: torch.dtype | None, progress: 
     """Have torch write the file without the tensors' values, and then fill in the values and their checksums."""
     sources: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def placeholder(keys: _tree.Keys, leaf: Any) -> Any:
+    def placeholder(keys: Keys, leaf: Any) -> Any:
         if not _is_plain(leaf):
             return leaf
         if id(leaf) in sources:
@@ -81,7 +80,7 @@ def write_pt(state: StateDict, path: Path, dtype: torch.dtype | None, progress: 
             sources[id(leaf)] = leaf, torch.empty(leaf.shape, dtype=_dtype(leaf, dtype), device="cpu")
         return sources[id(leaf)][1]
 
-    skeleton = _tree.rebuild(state, placeholder)
+    skeleton = rebuild(state, placeholder)
     with storage.replacing(path) as partial:
         with storage.open_file(partial, "wb") as outline, storage.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)

@@ -73,7 +73,7 @@ def dumps(entries: dict[str, Entry]) -> bytes:
 
 
 class _Refused(Exception):
-    pass
+    """The file asks for something that is unsafe or unsupported."""
 
 
 class _Record:

@@ -13,7 +13,6 @@ from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive, boxes, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, OpenCheckpoint, damaged
-from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import read_whole
 
 
@@ -62,7 +61,7 @@ def _open_foreign(folder: Path) -> OpenCheckpoint:
         for _, span in entry.spans:
             if not storage.is_file(folder / span.file):
                 raise damaged(folder, f"{span.file} is missing")
-            item = _open_span(folder, span)
+            item = archive.open_range(folder / span.file, span.offset, span.length)
             checksums += item.checksums
             has_checksums &= item.has_checksums
         *parents, last = entry.keys
@@ -80,13 +79,9 @@ def _with_lists(state: Any) -> Any:
     return {key: _with_lists(value) for key, value in state.items()}
 
 
-def _open_span(folder: Path, span: Span) -> OpenCheckpoint:
-    return archive.open_range(folder / span.file, span.offset, span.length)
-
-
-def _tensor(folder: Path, entry: Entry) -> Tensor:
-    def read(span: Span) -> Tensor:
-        return _open_span(folder, span).state
+def _tensor(folder: Path, entry: metadata.Entry) -> Tensor:
+    def read(span: metadata.Span) -> Tensor:
+        return archive.open_range(folder / span.file, span.offset, span.length).state
 
     assert entry.dtype is not None
     return boxes.join(entry.shape, entry.dtype, [(box, partial(read, span)) for box, span in entry.spans if box])

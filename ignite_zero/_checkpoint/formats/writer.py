@@ -17,21 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import boxes, manifest, metadata
-from ignite_zero._checkpoint.formats.boxes import Box
 from ignite_zero._checkpoint.formats.common import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import LocalShard, shards_in
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import Keys, StateDict, dotted, rebuild
 
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"
 # A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.
 SMALL = 64
 # By dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
-_Items = dict[str, tuple[_tree.Keys, LocalShard | bytes]]
+_Items = dict[str, tuple[Keys, LocalShard | bytes]]
 
 
 def _items(state: StateDict, is_saving_rank: bool) -> _Items:
@@ -39,7 +37,7 @@ def _items(state: StateDict, is_saving_rank: bool) -> _Items:
     items: _Items = {}
     tied: dict[Hashable, LocalShard] = {}
     for keys, value in _flatten(state):
-        name = _tree.dotted(keys)
+        name = dotted(keys)
         if name in items:
             raise ValueError(f"Two values of the checkpoint would both be stored as {name!r}. Rename one of them.")
         if isinstance(value, LocalShard):
@@ -52,16 +50,16 @@ def _items(state: StateDict, is_saving_rank: bool) -> _Items:
 def _structure(state: StateDict, items: _Items) -> StateDict:
     """The nested state with ``None`` for each shard and each large tensor that is an item of its own."""
 
-    def kept(keys: _tree.Keys, leaf: object) -> object:
-        _, item = items.get(_tree.dotted(keys), (keys, None))
+    def kept(keys: Keys, leaf: object) -> object:
+        _, item = items.get(dotted(keys), (keys, None))
         if isinstance(item, LocalShard) and (item is leaf or math.prod(item.shape) > SMALL):
             return None
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
-    return _tree.rebuild(state, kept)
+    return rebuild(state, kept)
 
 
-def _flatten(value: Any, keys: _tree.Keys = ()) -> Iterator[tuple[_tree.Keys, Any]]:
+def _flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """Split nested state into items as torch does, so that its loader asks for the same names."""
     if isinstance(value, Mapping):
         for key, item in value.items():
@@ -106,13 +104,13 @@ def write(checkpoint: StateDict, folder: Path, rank: int, is_saving_rank: bool) 
     """Write and flush one rank's files, then its receipt."""
     state, extras = split_extras(checkpoint, "The checkpoint")
     items, name, records = _items(state, is_saving_rank), f"__{rank}_0.distcp", {}
-    written: dict[int, list[tuple[Box | None, Span]]] = {}
+    written: dict[int, list[tuple[boxes.Box | None, Span]]] = {}
     with storage.Sink(folder / name, checksum=True) as sink:
-        for dotted, (keys, value) in items.items():
+        for key, (keys, value) in items.items():
             if id(value) not in written:  # Tied tensors are stored once, under all of their names.
                 written[id(value)] = list(_write_value(sink, name, value))
             kind = (None, ()) if isinstance(value, bytes) else (str(value.dtype).removeprefix("torch."), value.shape)
-            records[dotted] = (keys, *kind, written[id(value)])
+            records[key] = (keys, *kind, written[id(value)])
     facts = {name: {"bytes": sink.size, "crc32": sink.crc}}
     if is_saving_rank:
         structure = {"state": _structure(state, items), KEY: extras or {"version": VERSION}}
@@ -122,7 +120,7 @@ def write(checkpoint: StateDict, folder: Path, rank: int, is_saving_rank: bool) 
     storage.rename(receipt.name, folder / f"{rank}{_RECEIPT}")
 
 
-def _write_value(sink: storage.Sink, name: str, value: LocalShard | bytes) -> Iterator[tuple[Box | None, Span]]:
+def _write_value(sink: storage.Sink, name: str, value: LocalShard | bytes) -> Iterator[tuple[boxes.Box | None, Span]]:
     if isinstance(value, bytes):
         yield None, Span(name, sink.size, sink.write(value))
         return
@@ -159,7 +157,7 @@ def finish(folder: Path, size: int) -> None:
         facts |= receipt["files"]
         for name, (keys, dtype, shape, spans) in receipt["records"].items():
             entry = entries.setdefault(name, Entry(tuple(keys), dtype and getattr(torch, dtype), tuple(shape), []))
-            entry.spans.extend((box and Box(*map(tuple, box)), Span(*span)) for box, span in spans)
+            entry.spans.extend((box and boxes.Box(*map(tuple, box)), Span(*span)) for box, span in spans)
         storage.remove_file(path)
     for name, entry in entries.items():
         if not entry.complete:

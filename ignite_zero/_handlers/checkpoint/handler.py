@@ -15,14 +15,12 @@ from typing import Any
 
 import ignite.handlers
 from ignite.engine import Engine, Events
-from ignite.handlers import DiskSaver
-from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents
+from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents, DiskSaver
 
 from ignite_zero import _ignite, _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture, why_not_loadable
 from ignite_zero._checkpoint.formats import common
-from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint, RankState
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._comm.group import RankGroup
@@ -134,7 +132,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
                 stacklevel=2,
             )
         self._serial = max(self._serial + 1, time.time_ns())
-        extras = Extras(version=common.VERSION, serial=self._serial, kept=plan.kept, obsolete=plan.obsolete)
+        extras = common.Extras(version=common.VERSION, serial=self._serial, kept=plan.kept, obsolete=plan.obsolete)
         self._write(plan, capture, extras | capture.extras([state for _, _, state in reports]))
         self._wait_at_run_end(engine)
         engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
@@ -166,13 +164,13 @@ class Checkpoint(ignite.handlers.Checkpoint):
             raise ValueError(f"Output of score_function should be a number, not {type(score).__name__}.")
         return step, score
 
-    def _report(self, capture: Capture) -> tuple[str | None, bool, RankState]:
+    def _report(self, capture: Capture) -> tuple[str | None, bool, common.RankState]:
         """What this rank tells the others: a non-finite weight, whether gradients are pending, and its own state."""
         engines, optimizers = _tree.find(self.to_save, Engine), _tree.find(self.to_save, ZeroOptimizer).values()
         state = capture.rank_state({name: tracker_of(each).position(each).to_dict() for name, each in engines.items()})
         return capture.nonfinite_weight(), any(each._core.has_unused_gradients() for each in optimizers), state
 
-    def _write(self, plan: Plan, capture: Capture, extras: Extras) -> None:
+    def _write(self, plan: Plan, capture: Capture, extras: common.Extras) -> None:
         saver, retention, before = self._saver, Retention(self), _ignite.saved.get(self)
 
         def undo() -> None:
@@ -193,7 +191,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
             undo()
             raise
 
-    def _pack(self, state: StateDict, extras: Extras, check: bool) -> StateDict:
+    def _pack(self, state: StateDict, extras: common.Extras, check: bool) -> StateDict:
         """The checkpoint as it is written. As in Ignite, a lone object is stored without its key."""
         lone = next(iter(state)) if len(state) == 1 and isinstance(next(iter(state.values())), Mapping) else None
         checkpoint = common.with_extras(state if lone is None else state[lone], extras | {"lone": lone})
@@ -246,7 +244,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         if found[saving]:
             retention.keep(found[saving])
 
-    def _resume_files(self, opened: OpenCheckpoint, name: str, present: list[str], is_saving_rank: bool) -> None:
+    def _resume_files(self, opened: common.OpenCheckpoint, name: str, present: list[str], is_saving_rank: bool) -> None:
         """Take over the files of the run that was cut off, and finish its last commit and deletions."""
         own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
         kept = opened.extras.get("kept", own_state.get(_ignite.saved.name, ()))
@@ -282,10 +280,11 @@ class Checkpoint(ignite.handlers.Checkpoint):
             raise TypeError(f"to_load must be a dictionary, such as {{'model': model}}, not {type(to_load).__name__}.")
         _ignite.check_objects(to_load, "load_state_dict")
         group = group_for(to_load) if sharded_models_in(to_load) else None
+        source = "The checkpoint" if isinstance(checkpoint, Mapping) else os.fspath(checkpoint)
         if isinstance(checkpoint, Mapping):
-            opened, source = OpenCheckpoint(*common.split_extras(checkpoint, "The checkpoint"), []), "The checkpoint"
+            opened = common.OpenCheckpoint(*common.split_extras(checkpoint, source), [])
         else:
-            opened, source = open_verified(Path(checkpoint), group), os.fspath(checkpoint)
+            opened = open_verified(Path(checkpoint), group)
         load(to_load, opened, source, group, kwargs)
         if _tree.find(to_load, Engine) and "ranks" in opened.extras:
             restore_run(to_load, opened.extras, source, group)

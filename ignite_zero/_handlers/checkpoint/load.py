@@ -12,7 +12,6 @@ import torch.distributed as dist
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
-from ignite_zero import _tree
 from ignite_zero._checkpoint import rank_state, restore, storage
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
@@ -21,7 +20,7 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
 from ignite_zero._sharding.shards import read_whole
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import StateDict, dotted, find, leaves
 
 LOADING = "the loading of a checkpoint"
 
@@ -88,13 +87,13 @@ def _load_engine(engine: Engine, state: StateDict) -> None:
 def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup | None) -> None:
     """Restore what a run needs beyond its objects: each rank's random state and buffers, and each engine's position."""
     rank, size = _rank_and_size(group)
-    everyone, engines = extras.get("ranks"), _tree.find(objects, Engine)
+    everyone, engines = extras.get("ranks"), find(objects, Engine)
     positions = {name: Position.from_counters(engine) for name, engine in engines.items()}
     if everyone and len(everyone) == size:
         positions |= {name: Position.from_dict(each) for name, each in everyone[rank]["places"].items()}
         rank_state.restore_random(everyone[rank]["random"])
-        for keys, obj in _tree.leaves(objects):
-            if packed := everyone[rank].get("buffers", {}).get(_tree.dotted(keys)):
+        for keys, obj in leaves(objects):
+            if packed := everyone[rank].get("buffers", {}).get(dotted(keys)):
                 rank_state.unpack_buffers(unwrapped(obj), packed)
     elif everyone:
         saved = everyone[extras["saved_by"]]["places"]
@@ -113,4 +112,4 @@ def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup 
             stacklevel=3,
         )
     for name, engine in engines.items():
-        tracker_of(engine).go_to(engine, positions[name], [obj for _, obj in _tree.leaves(objects)])
+        tracker_of(engine).go_to(engine, positions[name], [obj for _, obj in leaves(objects)])

@@ -16,14 +16,7 @@ from torch.optim import Optimizer
 
 from ignite_zero import _ignite
 from ignite_zero._checkpoint.capture import portable
-from ignite_zero._handlers.checkpoint.data import (
-    DataPass,
-    RecordingIterator,
-    capture_order,
-    is_stateful,
-    replay,
-    restore_order,
-)
+from ignite_zero._handlers.checkpoint import passes
 from ignite_zero._handlers.checkpoint.repeated_events import complete_epoch, results_of, snapshot
 from ignite_zero._handlers.engine import add_first, extension_of, track
 from ignite_zero._tree import StateDict
@@ -37,7 +30,7 @@ class Position:
     epoch: int
     done: int  # the iterations of this epoch
     closed: bool  # its EPOCH_COMPLETED has fired
-    data_pass: DataPass | None = None
+    data_pass: passes.DataPass | None = None
     order: StateDict | None = None  # see capture_order
     seed: int | None = None  # a DeterministicEngine's
     results: StateDict | None = None  # for an EPOCH_COMPLETED that is still to fire
@@ -47,9 +40,7 @@ class Position:
         """What the engine's counters alone say, for a checkpoint that says no more."""
         state = engine.state
         epochs, done = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
-        record = DataPass(
-            at_iter=None, at_first=None, count=done, later=False, ended=False, dropped=False, used_up=False
-        )
+        record = passes.new_record(None, later=False) | {"count": done, "dropped": False, "used_up": False}
         return cls(state.iteration, epochs + bool(done), done, not done, record if done else None)
 
     @classmethod
@@ -86,7 +77,7 @@ class PositionTracker:
     def __init__(self, engine: Engine) -> None:
         self._epoch_began_at: int | None = None
         self._epoch_closed = False
-        self._record: DataPass | None = None
+        self._record: passes.DataPass | None = None
         self._pending: Position | None = None
         self._loaded: list[Any] = []  # the objects that were resumed with the engine
         self._undo: Callable[[Engine], None] | None = None
@@ -100,14 +91,14 @@ class PositionTracker:
         """Surrounds the making of the engine's iterator, and has that record the pass."""
         record = self._record
         if not (record and isinstance(data, Iterator) and data is engine.state.dataloader):
-            record = DataPass(at_iter=capture_order(data), at_first=None, count=0, ended=False, later=bool(record))
+            record = passes.new_record(passes.capture_order(data), later=bool(record))
         yield
         if data is not None and (batches := _ignite.data_iterator.get(engine)) is not None:
             self._record_pass(engine, data, batches, record)
 
-    def _record_pass(self, engine: Engine, data: _ignite.Data, batches: Iterator[Any], record: DataPass) -> None:
+    def _record_pass(self, engine: Engine, data: _ignite.Data, batches: Iterator[Any], record: passes.DataPass) -> None:
         self._record = record
-        _ignite.data_iterator.set(engine, RecordingIterator(data, batches, record))
+        _ignite.data_iterator.set(engine, passes.RecordingIterator(data, batches, record))
 
     def _on_epoch_start(self, engine: Engine) -> None:
         state, done = engine.state, _ignite.first_iteration.get(engine)
@@ -133,8 +124,8 @@ class PositionTracker:
             now.data_pass = record = self._record.copy()
             record["dropped"] = current is not None and getattr(current, "record", None) is not self._record
             record["used_up"] = length is not None and record["count"] >= length and not isinstance(data, Iterator)
-            record["loader"] = portable(data.state_dict()) if is_stateful(data) else None  # type: ignore[attr-defined]
-        now.order, now.seed = capture_order(data), getattr(state, "seed", None)
+            record["loader"] = portable(data.state_dict()) if passes.is_stateful(data) else None  # type: ignore[attr-defined]
+        now.order, now.seed = passes.capture_order(data), getattr(state, "seed", None)
         return now
 
     def go_to(self, engine: Engine, position: Position, loaded: list[Any]) -> None:
@@ -184,18 +175,18 @@ class PositionTracker:
         if position is None:
             return
         self._undo_handlers(engine)
-        data, record, untouched = engine.state.dataloader, position.data_pass, capture_order(engine.state.dataloader)
-        seeded = isinstance(engine, DeterministicEngine)
+        data, record = engine.state.dataloader, position.data_pass
+        untouched, seeded = passes.capture_order(data), isinstance(engine, DeterministicEngine)
         # With a checkpoint from elsewhere, a DeterministicEngine skips batches by itself.
         if record and data is not None and not (seeded and position.seed is None):
             if seeded:
                 engine.state.seed = position.seed
                 _ignite.known_data_length.set(engine, _ignite.data_length(engine, data))
             finished = position.at_epoch_end(engine) and _ignite.is_done(engine.state)
-            batches = replay(data, record | {"dropped": record["dropped"] or finished})
+            batches = passes.replay(data, record | {"dropped": record["dropped"] or finished})
             self._record_pass(engine, data, batches, record | {"loader": None})
-        restore_order(untouched, data)
-        restore_order(position.order, data)
+        passes.restore_order(untouched, data)
+        passes.restore_order(position.order, data)
 
 
 def _add_once(engine: Engine, event: Events, handler: Callable[[Engine], None]) -> None:

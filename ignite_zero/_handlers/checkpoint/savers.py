@@ -25,6 +25,7 @@ from ignite_zero._tree import StateDict
 
 _WRITE = "the writing of a checkpoint"
 Pack = Callable[[StateDict], StateDict]  # turns the objects' state into the checkpoint
+Undo = Callable[[], None]  # called if an asynchronous write turns out to have failed
 
 
 class WholeSaver:
@@ -41,7 +42,7 @@ class WholeSaver:
 
     _join_write = wait
 
-    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Callable[[], None]) -> None:
+    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Undo) -> None:
         with capture.whole() as state:
             writes = capture.is_saving_rank
             capture.group.run_local(SAVING, lambda: self._write(pack(state), plan, metadata) if writes else None)
@@ -129,13 +130,13 @@ class ShardedSaver(BaseSaveHandler):
         storage.make_folder(self.dirname, exist_ok=True)  # A folder that cannot be made should fail before training.
         self.asynchronous = asynchronous
         self._removed: list[str] = []
-        self._pending: _Write | None = None
+        self._pending: tuple[_Write, Undo] | None = None
         self._buffer: Tensor | None = None
         self._warned = False
 
     def __call__(self, checkpoint: StateDict, filename: str, metadata: StateDict | None = None) -> None:
         """Called on every rank, as Ignite's own ``Checkpoint`` does. Plain values are taken from rank 0."""
-        self._write(Capture({}, RankGroup.of(), 0), fsdp.as_shards(checkpoint), filename, ())
+        self._write(Capture({}, RankGroup.of(), 0), fsdp.as_shards(checkpoint), filename, [], lambda: None)
 
     def remove(self, filename: str) -> None:
         """Delete a checkpoint once the next one is safe. Ignite's own ``Checkpoint`` asks for this before it saves."""
@@ -152,22 +153,19 @@ class ShardedSaver(BaseSaveHandler):
         """Like ``wait``, but it keeps the copy's memory, since filling fresh memory takes several times as long."""
         if self._pending is None:
             return
-        write, self._pending = self._pending, None
+        (write, undo), self._pending = self._pending, None
         try:
             write.conclude(write.join)
         except Exception:
-            write.undo()
+            undo()
             raise
 
-    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Callable[[], None]) -> None:
-        """``undo`` is called if an asynchronous write turns out to have failed."""
+    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Undo) -> None:
         state = capture.sharded()
         checkpoint = capture.group.run_collective(SAVING, lambda: pack(state))
-        self._write(capture, checkpoint, plan.filename, plan.obsolete)
-        if self._pending:
-            self._pending.undo = undo
+        self._write(capture, checkpoint, plan.filename, plan.obsolete, undo)
 
-    def _write(self, capture: Capture, checkpoint: StateDict, filename: str, obsolete: Iterable[str]) -> None:
+    def _write(self, capture: Capture, checkpoint: StateDict, filename: str, obsolete: list[str], undo: Undo) -> None:
         self._join_write()
         root = self.dirname.absolute()
         write = _Write(capture, root / filename, [root / name for name in {*obsolete, *self._removed} - {filename}])
@@ -177,14 +175,14 @@ class ShardedSaver(BaseSaveHandler):
             write.conclude(lambda: writer.write(checkpoint, write.folder, capture.group.rank, capture.is_saving_rank))
         else:
             write.start(staged)
-            self._pending = write
+            self._pending = write, undo
         # If an asynchronous write fails, what it was to delete is left to the next.
         self._removed = [name for name in self._removed if name != filename and storage.exists(self.dirname / name)]
 
     def _stage(self, capture: Capture, checkpoint: StateDict, folder: Path) -> StateDict | None:
         """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
         tensors = staging.large_tensors(checkpoint, capture.is_saving_rank) if self.asynchronous else {}
-        size, no_room = staging.size_of(tensors), None
+        size, no_room = sum(map(staging.size_of, tensors.values())), None
         if self._buffer is not None and self._buffer.numel() < size:
             self._buffer = None
         if self.asynchronous and self._buffer is None:
@@ -228,7 +226,6 @@ class _Write:
     def __init__(self, capture: Capture, path: Path, obsolete: list[Path]) -> None:
         self.group, self.is_saving_rank = capture.group, capture.is_saving_rank
         self.path, self.obsolete, self._committed = path, obsolete, False
-        self.undo: Callable[[], None] = lambda: None
         self._errors: list[Exception] = []
         self.folder = path.with_name(self.group.run_local(_WRITE, self._make_folder)[capture.saving])
 

@@ -31,6 +31,10 @@ class DataPass(TypedDict, total=False):
     loader: StateDict | None  # the state of a loader that has one
 
 
+def new_record(order: StateDict | None, later: bool) -> DataPass:
+    return DataPass(at_iter=order, at_first=None, count=0, ended=False, later=later)
+
+
 def _samplers(data: Data | None) -> dict[str, Any]:
     batches = getattr(data, "batch_sampler", None)
     found = {"loader": data, "sampler": getattr(data, "sampler", None), "batch_sampler": batches}
