@@ -127,8 +127,8 @@ class Sevens(torch.Tensor):
 
 
 def wrapper_subclasses_work(sim):
-    hollow = _torch.hollow(Sevens, (3,), None, 0, torch.float32, torch.device("sim", 0))
-    assert hollow.device.type == "sim" and holds(hollow + torch.ones(3, device="sim"), 8)
+    sevens = _torch.without_storage(Sevens, (3,), None, 0, torch.float32, torch.device("sim", 0))
+    assert sevens.device.type == "sim" and holds(sevens + torch.ones(3, device="sim"), 8)
 
 
 def autocast_and_the_scaler_work(sim):
