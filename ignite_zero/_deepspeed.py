@@ -1,7 +1,5 @@
 """Turns a DeepSpeed configuration into settings. Every key is mapped, listed in the one warning, or refused."""
 
-from __future__ import annotations
-
 import collections
 import difflib
 import json

@@ -1,7 +1,5 @@
 """Every private name of Ignite that this package uses. Each is checked on import, so a change fails at once."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator

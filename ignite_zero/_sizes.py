@@ -1,7 +1,5 @@
 """Sizes in bytes: parsing, printing and rounding."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -1,7 +1,5 @@
 """Every private torch API that the package uses. All are looked up on import, so a missing one fails at once."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from types import GetSetDescriptorType

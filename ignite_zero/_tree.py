@@ -1,7 +1,5 @@
 """Nested state. Unlike torch's pytree, a copy keeps the ``_metadata`` that a module's state dict carries."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """Taking the state out of live objects."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import io

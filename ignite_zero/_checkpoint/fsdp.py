@@ -1,7 +1,5 @@
 """FSDP2's DTensors, converted to ``LocalShard`` so that they are saved like this library's own shards, and back."""
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The objects that a checkpoint holds: the modules inside wrappers, the sharded models, and their ranks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

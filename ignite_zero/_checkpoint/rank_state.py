@@ -1,7 +1,5 @@
 """State that differs by rank: random generators and buffers. It goes into the extras, so that a run resumes exactly."""
 
-from __future__ import annotations
-
 import pickle
 import random
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Putting saved state into live objects, so that each rank reads no more of it than it keeps."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections import OrderedDict

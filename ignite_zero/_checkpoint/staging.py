@@ -1,7 +1,5 @@
 """The copy of a rank's state that an asynchronous save writes while training changes the original."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import weakref

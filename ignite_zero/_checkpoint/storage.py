@@ -5,8 +5,6 @@ is flushed. Only after that is anything deleted. A folder cannot be renamed over
 a second hidden name, where ``locate`` still finds it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -63,7 +61,7 @@ class Sink:
         """Refused, since torch's old serialization format would write to the descriptor and bypass ``write``."""
         raise AttributeError("fileno")
 
-    def __enter__(self) -> Sink:
+    def __enter__(self) -> "Sink":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:

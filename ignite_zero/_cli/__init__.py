@@ -1,7 +1,5 @@
 """The ``ignite-zero`` command. Each subcommand's module has ``add_arguments`` and ``run``."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """``ignite-zero estimate``: will a model fit, and with which settings?"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

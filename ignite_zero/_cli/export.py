@@ -1,7 +1,5 @@
 """``ignite-zero export``: a model's weights from any checkpoint, as a plain file."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """What one rank would hold under a configuration, from the same chunks that training would make."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import torch

@@ -1,7 +1,5 @@
 """``ignite-zero inspect``: what a checkpoint holds, and whether it is whole."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The model that an estimate is about, built on the meta device so that none of it is allocated."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

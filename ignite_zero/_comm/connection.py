@@ -1,7 +1,5 @@
 """The library's own connection between the ranks of a process group, and what happens when a rank is lost."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

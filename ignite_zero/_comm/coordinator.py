@@ -9,8 +9,6 @@ fall back into step, and every rank launches the same transfers in the same orde
 - A *rendezvous*, such as ``step()``, which every rank must reach. Ranks at different ones get an error.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import weakref

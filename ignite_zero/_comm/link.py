@@ -1,7 +1,5 @@
 """Point-to-point messages between the ranks' hosts, on a gloo connection that is the library's own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -1,7 +1,5 @@
 """Finding out which ranks are missing, through the process group's store, once a wait has failed."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

@@ -1,7 +1,5 @@
 """Transfers in flight, and copies between host and device on side streams."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from types import ModuleType
 

@@ -1,7 +1,5 @@
 """The ways to carry out a gather and a reduce. All ranks call them in the same order, which the meeting ensures."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

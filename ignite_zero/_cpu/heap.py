@@ -1,7 +1,5 @@
 """The C library's heap, where CPU tensors live. It keeps the pages of freed ones, whether or not it can reuse them."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 

@@ -1,7 +1,5 @@
 """The transport for CPU ranks on one host."""
 
-from __future__ import annotations
-
 import contextlib
 import struct
 

@@ -1,7 +1,5 @@
 """The transport for CPU ranks that share no memory: messages to each peer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor

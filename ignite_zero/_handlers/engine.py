@@ -7,8 +7,6 @@ takes either becomes an instance of a subclass of its own class, whose methods r
 ``Checkpoint`` has to see each iterator that the engine ends up with, so its patches run outside the user's methods.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import weakref

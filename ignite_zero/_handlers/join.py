@@ -1,7 +1,5 @@
 """The handler for ranks whose data, or whose reasons to stop, differ."""
 
-from __future__ import annotations
-
 from ignite.engine import Engine
 from torch import nn
 

@@ -1,7 +1,5 @@
 """Ignite's metrics on uneven data. Their reductions take the ranks' state to have one shape, and gloo aborts if not."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator

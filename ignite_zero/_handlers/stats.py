@@ -1,7 +1,5 @@
 """The TensorBoard handler. It never asks the other ranks to have a handler of their own."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence

@@ -8,8 +8,6 @@ Note [Draining]: a rank at the end of its epoch votes ``DONE`` again and again, 
 it serves the others, and each of their votes restarts its timeout. So all votes inside an epoch share one label.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings

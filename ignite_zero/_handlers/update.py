@@ -1,7 +1,5 @@
 """The handler that turns a trainer's losses into steps."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

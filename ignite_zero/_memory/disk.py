@@ -1,7 +1,5 @@
 """Swap space. The files have no name, so no other run can find them and nothing is left however the process ends."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import weakref

@@ -1,7 +1,5 @@
 """What to expect next, and so what to evict. All of it is a hint: a wrong guess costs time, never correctness."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A flat tensor that is stored in one tier, its home, and is copied to another while it is used there."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Iterator, MutableMapping

@@ -1,7 +1,5 @@
 """The three tiers, raw memory in the first two, and how much of each there is."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math

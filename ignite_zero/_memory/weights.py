@@ -1,7 +1,5 @@
 """A rank's shard of one chunk's weights, and how a gather reads it."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ignite_zero._comm.streams import Transfer

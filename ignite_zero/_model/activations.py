@@ -1,7 +1,5 @@
 """Keeping saved activations on the host between forward and backward."""
 
-from __future__ import annotations
-
 import collections
 import weakref
 from collections.abc import Callable

@@ -5,8 +5,6 @@ backward hands the gradients to the reducer. A leaf would wait for every forward
 The hooks hold nothing and look at the module anew each time, so they survive copying, pickling and editing a model.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import threading
 import types

@@ -1,7 +1,5 @@
 """What must hold of a model, and be the same on all ranks, before it is sharded."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """``gathered`` and ``join``."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Handles: how a parameter and its gradient reach their values, which are spread over the ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses
@@ -27,7 +25,7 @@ resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValu
 """By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
 
 
-def handle_of(tensor: Tensor) -> ParamHandle | None:
+def handle_of(tensor: Tensor) -> "ParamHandle | None":
     handle = vars(tensor).get("_zero")
     return handle if isinstance(handle, ParamHandle) else None
 
@@ -106,7 +104,7 @@ class ParamHandle(_Handle):
         self.chunk.notice_edits()
         return self.chunk.local_shard(self.member)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ParamHandle:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParamHandle":
         twin = copy.deepcopy(self.sharded, memo)
         if id(self.chunk) not in memo:
             memo[id(self.chunk)] = twin.copy_chunk(self.chunk)

@@ -1,7 +1,5 @@
 """Which of a model's modules get which hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

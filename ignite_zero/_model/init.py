@@ -5,8 +5,6 @@ few parameters are whole. Of older ones, rank 0's values are spread over the ran
 one, such as a parent's initialisation, fetches it for the moment. On leaving, they are all cut into chunks.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
@@ -38,13 +36,13 @@ from ignite_zero._sharding.shards import LocalShard
 _MOST_WHOLE = 1 << 22  # elements that stay whole while the constructor may still be filling them
 _WORTH_TRIMMING = 1 << 16
 _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' loader threads read the whole model ahead
-_open: list[Init] = []
+_open: list["Init"] = []
 
 
 class InitShard:
     """A parameter's shard while the model is being built. It is the ``ProxySource`` of the parameter."""
 
-    def __init__(self, parameter: Tensor, values: Tensor, build: _Build, placement: str | None) -> None:
+    def __init__(self, parameter: Tensor, values: Tensor, build: "_Build", placement: str | None) -> None:
         """Shard ``values``, and make ``parameter`` stand for them."""
         self._build, self._placement, self._device, self._moved = build, placement, values.device, False
         self.pool = build.pool
@@ -230,7 +228,7 @@ class Init:
         self.config = stage_3(config, settings, None, "Init")
         self._entries: list[tuple[_Build | None, contextlib.ExitStack]] = []
 
-    def __enter__(self) -> Init:
+    def __enter__(self) -> "Init":
         cleanup = contextlib.ExitStack()
         # Inside another with the same settings there is nothing to add, and parents may still initialise the children.
         build = None if _open and _open[-1].config == self.config else _Build(self.config)

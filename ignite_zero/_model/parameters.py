@@ -1,7 +1,5 @@
 """What a user's Parameter objects become. They keep their identity, attributes and hooks; their class changes."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import weakref

@@ -5,8 +5,6 @@ autograd, so none can bypass this: a view gives another such tensor, an elementw
 anything else fetches the whole first.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

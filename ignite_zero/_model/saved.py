@@ -5,8 +5,6 @@ Backward gathers the chunk when a node unpacks it. So a graph holds no weights, 
 and every path into a block is covered, whether or not it leads through the block's outputs.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """``state_dict()`` of a sharded model: whole and in full precision, or as this rank's shards."""
 
-from __future__ import annotations
-
 import contextvars
 import weakref
 from typing import Any, TypeVar

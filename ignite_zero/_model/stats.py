@@ -1,7 +1,5 @@
 """``memory_stats``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Making a sharded model an ordinary one again."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Sharding a model in place."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 from collections.abc import Collection, Mapping, Sequence

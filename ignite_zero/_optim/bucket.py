@@ -1,7 +1,5 @@
 """One optimizer's state for the parameters of one chunk, packed so that it moves between tiers in one piece."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping

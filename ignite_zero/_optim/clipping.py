@@ -1,7 +1,5 @@
 """The global norm of one optimizer's gradients, and edits to all of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

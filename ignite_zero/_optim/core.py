@@ -1,7 +1,5 @@
 """``OptimizerCore``: what is behind a ``ZeroOptimizer``, for the step, the handlers and checkpoints to use."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import weakref

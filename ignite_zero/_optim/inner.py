@@ -1,7 +1,5 @@
 """The user's own optimizer: what kind it is, and how it is run on tensors that are not its parameters."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import enum

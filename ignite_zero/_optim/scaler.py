@@ -1,7 +1,5 @@
 """The loss scale for fp16."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 _FIRST_SCALE = 2.0**16

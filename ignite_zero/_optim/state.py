@@ -1,7 +1,5 @@
 """Where each parameter's optimizer state lives, and that state in the wrapped optimizer's own format."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import numbers

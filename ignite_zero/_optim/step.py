@@ -1,7 +1,5 @@
 """The optimizer's step, from the ranks' meeting to the updated weights."""
 
-from __future__ import annotations
-
 import math
 
 from ignite_zero import _torch

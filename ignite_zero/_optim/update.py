@@ -1,7 +1,5 @@
 """The update itself, a chunk at a time, so that offloaded state streams through a few buffers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 

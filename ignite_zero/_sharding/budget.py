@@ -1,7 +1,5 @@
 """Refusing a model that will not fit, before any of it is touched."""
 
-from __future__ import annotations
-
 import errno
 import gc
 import os

@@ -1,7 +1,5 @@
 """Whole tensors from the ranks' shards and back, over the hosts' link. This is for state, not for the training step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

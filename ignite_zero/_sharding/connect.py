@@ -1,7 +1,5 @@
 """The choice of a backend. This is the one place where the code for CPU ranks is plugged in."""
 
-from __future__ import annotations
-
 import functools
 from datetime import timedelta
 

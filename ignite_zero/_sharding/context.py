@@ -1,7 +1,5 @@
 """What the chunks of one model have in common."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

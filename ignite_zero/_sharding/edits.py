@@ -1,7 +1,5 @@
 """Noticing the user's edits of a parameter, so that they reach its master and can be compared between ranks."""
 
-from __future__ import annotations
-
 import weakref
 import zlib
 

@@ -1,7 +1,5 @@
 """What one rank holds for a model, worked out from shapes alone. The budgets and ``ignite-zero estimate`` share it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple

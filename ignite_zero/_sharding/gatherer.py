@@ -1,7 +1,5 @@
 """The sharded chunks that have a full buffer, and the cap on their total size."""
 
-from __future__ import annotations
-
 import gc
 import time
 import weakref

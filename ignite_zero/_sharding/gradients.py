@@ -4,8 +4,6 @@ Note [A reduce always adds]: there is no count of micro-steps. A reduce may run 
 with zeros from ranks that have nothing, and the shard keeps adding up until the user clears it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Cutting a model into chunks. Only shapes are looked at, so this works on a model without weights."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol

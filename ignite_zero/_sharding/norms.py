@@ -1,7 +1,5 @@
 """The norms of whole gradients, from the ranks' pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """What to fetch before it is needed, going by the order in which the last step used its chunks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ignite_zero._comm.request import Phase

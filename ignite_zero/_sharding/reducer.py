@@ -1,7 +1,5 @@
 """The gradients that wait for their reduce, and the reduces that are in flight."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Iterator

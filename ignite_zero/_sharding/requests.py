@@ -1,7 +1,5 @@
 """What one rank may ask the others to do for a model, and what every rank then does."""
 
-from __future__ import annotations
-
 import enum
 import struct
 

@@ -3,8 +3,6 @@
 A mapped file would count as resident memory as it is read, so tensors are fetched with positioned reads.
 """
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

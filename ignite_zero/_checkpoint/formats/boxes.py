@@ -1,7 +1,5 @@
 """A rank holds a flat range of a tensor, and ``torch.distributed.checkpoint`` stores boxes. This converts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

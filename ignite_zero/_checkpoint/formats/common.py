@@ -1,7 +1,5 @@
 """What both formats have in common: the version, the reserved key, and how a checkpoint looks once it is open."""
 
-from __future__ import annotations
-
 import zlib
 from collections import OrderedDict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Plain weight files, written a piece at a time."""
 
-from __future__ import annotations
-
 import io
 import json
 import struct

@@ -1,7 +1,5 @@
 """The manifest of a sharded checkpoint: its version, and the size and checksum of every other file."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The ``.metadata`` file of ``torch.distributed.checkpoint``: a pickle, which is read here without running its code."""
 
-from __future__ import annotations
-
 import math
 import pickle
 from pathlib import Path

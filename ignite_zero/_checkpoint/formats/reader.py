@@ -1,7 +1,5 @@
 """Opening a checkpoint of either format, or one that plain PyTorch wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import partial, reduce
 from pathlib import Path

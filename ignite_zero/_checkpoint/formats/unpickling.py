@@ -3,8 +3,6 @@
 numpy's own constructors can be made to build arrays of objects, so the file only gets to call stand-ins for them.
 """
 
-from __future__ import annotations
-
 import pickle
 import re
 from typing import Any, Literal

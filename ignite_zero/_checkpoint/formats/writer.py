@@ -5,8 +5,6 @@ Here a rank holds one shard at a time, and then writes a *receipt*: a list of wh
 receipts can finish the checkpoint, so a thread can do that without communicating.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import math

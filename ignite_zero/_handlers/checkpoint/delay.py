@@ -1,7 +1,5 @@
 """Postponing a save until the accumulation window ends, since a checkpoint holds no gradients."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The handler that decides, on all ranks at once, whether to save, what to call it and what to delete."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import numbers

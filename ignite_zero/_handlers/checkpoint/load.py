@@ -3,8 +3,6 @@
 ``group`` is ``None`` where no object is sharded, and a rank may then load alone.
 """
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 

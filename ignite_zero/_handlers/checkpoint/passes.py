@@ -1,7 +1,5 @@
 """A pass over an engine's data: remembering how it began, and getting back to the same batch in a new process."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterator

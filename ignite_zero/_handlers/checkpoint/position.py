@@ -4,8 +4,6 @@ Ignite resumes an epoch with the first batches of the data instead of the remain
 over. A ``PositionTracker`` watches the engine from the time that a ``Checkpoint`` is built, and puts it back as it was.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -36,7 +34,7 @@ class Position:
     results: StateDict | None = None  # for an EPOCH_COMPLETED that is still to fire
 
     @classmethod
-    def from_counters(cls, engine: Engine) -> Position:
+    def from_counters(cls, engine: Engine) -> "Position":
         """What the engine's counters alone say, for a checkpoint that says no more."""
         state = engine.state
         epochs, done = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
@@ -44,14 +42,14 @@ class Position:
         return cls(state.iteration, epochs + bool(done), done, not done, record if done else None)
 
     @classmethod
-    def from_dict(cls, saved: StateDict) -> Position:
+    def from_dict(cls, saved: StateDict) -> "Position":
         return cls(**{"data_pass" if key == "pass" else key: value for key, value in saved.items()})
 
     def to_dict(self) -> StateDict:
         fields = {"pass" if key == "data_pass" else key: value for key, value in vars(self).items()}
         return {key: value for key, value in fields.items() if key != "results" or value is not None}
 
-    def for_another_size(self) -> Position:
+    def for_another_size(self) -> "Position":
         """Only the counts and the samplers' epochs, since nothing else applies on another number of ranks."""
 
         def epochs(order: StateDict | None) -> StateDict | None:
@@ -64,11 +62,6 @@ class Position:
 
     def at_epoch_end(self, engine: Engine) -> bool:
         return self.closed or self.done == engine.state.epoch_length
-
-
-def tracker_of(engine: Engine) -> PositionTracker:
-    tracker = extension_of(engine).tracker
-    return tracker if isinstance(tracker, PositionTracker) else PositionTracker(engine)
 
 
 class PositionTracker:
@@ -187,6 +180,11 @@ class PositionTracker:
             self._record_pass(engine, data, batches, record | {"loader": None})
         passes.restore_order(untouched, data)
         passes.restore_order(position.order, data)
+
+
+def tracker_of(engine: Engine) -> PositionTracker:
+    tracker = extension_of(engine).tracker
+    return tracker if isinstance(tracker, PositionTracker) else PositionTracker(engine)
 
 
 def _add_once(engine: Engine, event: Events, handler: Callable[[Engine], None]) -> None:

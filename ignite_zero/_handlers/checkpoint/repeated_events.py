@@ -1,7 +1,5 @@
 """The events that a resumed run fires for iterations that ran in another process."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which checkpoints a handler keeps, what they are called, and how they are found again after a restart."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

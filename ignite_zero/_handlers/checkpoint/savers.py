@@ -1,7 +1,5 @@
 """The two ways to write a checkpoint: whole from one rank, or each rank's own shards. Both have one interface."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import logging
