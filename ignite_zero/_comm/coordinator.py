@@ -11,8 +11,6 @@ fall back into step, and every rank launches the same transfers in the same orde
 A pass that repeats an earlier one leaves out most of its meetings: see ``replay.py``.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import threading

@@ -1,7 +1,5 @@
 """Which ranks are on one host, and how they divide its memory."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

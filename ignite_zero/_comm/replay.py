@@ -11,8 +11,6 @@ a collective of the user's, a meeting of another process group, an edit. Otherwi
 wait at a meeting while another waits in that collective.
 """
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

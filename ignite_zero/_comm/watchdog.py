@@ -1,7 +1,5 @@
 """A thread that gives up on a transfer which does not end, while the rank itself may be blocked on the device."""
 
-from __future__ import annotations
-
 import atexit
 import logging
 import threading

@@ -1,7 +1,5 @@
 """A rank's shard of one chunk's weights, and how a gather reads it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

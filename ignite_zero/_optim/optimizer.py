@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -64,6 +65,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 "of them and keeps all of its state. The result is right, but the step saves no memory.",
                 stacklevel=2,
             )
+        _warn_of_one_thread(core)
         groups = optimizer.param_groups
         self.__setstate__({"defaults": optimizer.defaults, "state": core.state_view, "param_groups": groups})
         for name in _HOOKS:
@@ -197,6 +199,18 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         remove_sharding(self._core.model, self._core.sharded_models, keep_weights=True, communicate=kind is None)
+
+
+def _warn_of_one_thread(core: OptimizerCore) -> None:
+    """torchrun leaves each rank one thread, which is far too slow for an update on the host."""
+    on_host = core.config.offload_optimizer and not all(each.pool.in_host_memory for each in core.sharded_models)
+    cores = (os.cpu_count() or 1) // max(core.group.neighbours.values(), default=1)
+    if on_host and torch.get_num_threads() == 1 and cores >= 4:
+        warnings.warn(
+            f"With offload_optimizer the update runs on the CPU, and this rank has one thread for its {cores} cores. "
+            f"Call torch.set_num_threads({cores}), or set OMP_NUM_THREADS.",
+            stacklevel=3,
+        )
 
 
 def pack_state(optimizer: ZeroOptimizer, state: Callable[[], dict[int, State]]) -> dict[str, Any]:

@@ -61,6 +61,14 @@ class ShardedModel:
     def of(chunk: Chunk) -> ShardedModel:
         return _by_context[id(chunk.context)]
 
+    @staticmethod
+    def devices() -> list[torch.device]:
+        """Those of this process's sharded models, the trained ones first."""
+        models = sorted(
+            (each for each in _by_context.values() if each.context.alive), key=lambda each: not each.trained
+        )
+        return list(dict.fromkeys(each.device for each in models))
+
     def add_chunk(self, index: int, members: list[Member], kind: ChunkKind) -> Chunk:
         chunk = self.chunks[index] = (ResidentChunk if kind.resident else ShardedChunk)(
             self.context, index, members, kind

@@ -1,7 +1,5 @@
 """What to fetch before it is needed, going by the order in which the last step used its chunks."""
 
-from __future__ import annotations
-
 from ignite_zero._comm.request import Phase
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._sharding.chunk import Chunks, ShardedChunk

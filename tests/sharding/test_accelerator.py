@@ -3,9 +3,11 @@
 import copy
 import functools
 import gc
+from unittest import mock
 
 import pytest
 import torch
+from ignite.engine import Engine
 from torch import nn
 
 import ignite_zero as zero
@@ -160,6 +162,34 @@ def pinned_and_not():
 
 def test_state_that_stays_on_the_host_is_not_pinned(on_sim):
     on_sim(1, pinned_and_not)
+
+
+def one_thread():
+    with mock.patch("os.cpu_count", lambda: 64), pytest.warns(UserWarning, match=r"torch.set_num_threads\(32\)"):
+        wrapped(Net, device="sim", offload_optimizer="cpu")
+
+
+def test_an_update_on_the_host_with_one_thread_is_warned_of(on_sim):
+    on_sim(2, one_thread)
+
+
+def random_state_of_another_device(folder):
+    """The model is on a second device, which is not the current one."""
+    model, optimizer = wrapped(Net, device="sim")
+    optimizer._core.sharded_models[0].device = second = torch.device("sim", 1)
+    states = {second: torch.tensor([1], dtype=torch.uint8)}
+    generators = {"get_rng_state": states.get, "set_rng_state": lambda state, device: states.update({device: state})}
+    to_save = {"model": model, "trainer": Engine(lambda *_: None)}
+    to_save["trainer"].run([0])
+    with mock.patch.multiple(torch.sim, **generators):
+        zero.Checkpoint(to_save, zero.ShardedSaver(folder))(to_save["trainer"])
+        states[second] = None
+        zero.Checkpoint(to_save, zero.ShardedSaver(folder)).resume()
+    assert states == {second: 1}
+
+
+def test_a_checkpoint_has_the_random_state_of_the_models_device(on_sim, tmp_path):
+    on_sim(1, random_state_of_another_device, tmp_path)
 
 
 def large_norm(settings):

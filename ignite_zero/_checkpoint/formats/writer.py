@@ -1,0 +1,167 @@
+"""Writing a sharded checkpoint in the format of ``torch.distributed.checkpoint``.
+
+torch's own writer holds all of a rank's tensors until its file is closed, and agrees on the result in a collective.
+Here a rank holds one shard at a time, and then writes a *receipt*: a list of what is in its file. Whoever finds all the
+receipts can finish the checkpoint, so a thread can do that without communicating.
+"""
+
+import io
+import json
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import boxes, manifest, metadata
+from ignite_zero._checkpoint.formats.common import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
+from ignite_zero._checkpoint.formats.metadata import Entry, Span
+from ignite_zero._sharding.shards import LocalShard, shards_in
+from ignite_zero._tree import Keys, StateDict, dotted, rebuild
+
+_RECEIPT = ".receipt"
+_CLAIM = "finishing"
+# A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.
+SMALL = 64
+# By dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
+_Items = dict[str, tuple[Keys, LocalShard | bytes]]
+
+
+def _items(state: StateDict, is_saving_rank: bool) -> _Items:
+    """What this rank writes: its shards, and on the saving rank everything that is not sharded."""
+    items: _Items = {}
+    tied: dict[Hashable, LocalShard] = {}
+    for keys, value in _flatten(state):
+        name = dotted(keys)
+        if name in items:
+            raise ValueError(f"Two values of the checkpoint would both be stored as {name!r}. Rename one of them.")
+        if isinstance(value, LocalShard):
+            items[name] = keys, value
+        elif is_saving_rank:
+            items[name] = keys, tied.setdefault(identity(value), _whole(value)) if is_dense(value) else _dumps(value)
+    return items
+
+
+def _structure(state: StateDict, items: _Items) -> StateDict:
+    """The nested state with ``None`` for each shard and each large tensor that is an item of its own."""
+
+    def kept(keys: Keys, leaf: object) -> object:
+        _, item = items.get(dotted(keys), (keys, None))
+        if isinstance(item, LocalShard) and (item is leaf or math.prod(item.shape) > SMALL):
+            return None
+        return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+    return rebuild(state, kept)
+
+
+def _flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Split nested state into items as torch does, so that its loader asks for the same names."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(item, (*keys, str(key)))
+    elif _splits(value):
+        for index, item in enumerate(value):
+            yield from _flatten(item, (*keys, index))
+    else:
+        yield keys, value
+
+
+def _splits(value: object) -> bool:
+    if isinstance(value, list) and any(isinstance(item, Mapping | Tensor) or _splits(item) for item in value):
+        return True
+    return isinstance(value, list | tuple) and bool(shards_in(value))
+
+
+def is_dense(value: Any) -> bool:
+    plain = type(value) in (Tensor, torch.nn.Parameter)
+    return plain and value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """A key that tied tensors share."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _whole(tensor: Tensor) -> LocalShard:
+    def read() -> Tensor:
+        return tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+
+    return LocalShard(tensor.shape, tensor.dtype, tuple(range(tensor.dim())), 0, tensor.numel(), read)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def write(checkpoint: StateDict, folder: Path, rank: int, is_saving_rank: bool) -> None:
+    """Write and flush one rank's files, then its receipt."""
+    state, extras = split_extras(checkpoint, "The checkpoint")
+    items, name, records = _items(state, is_saving_rank), f"__{rank}_0.distcp", {}
+    written: dict[int, list[tuple[boxes.Box | None, Span]]] = {}
+    with storage.Sink(folder / name, checksum=True) as sink:
+        for key, (keys, value) in items.items():
+            if id(value) not in written:  # Tied tensors are stored once, under all of their names.
+                written[id(value)] = list(_write_value(sink, name, value))
+            kind = (None, ()) if isinstance(value, bytes) else (str(value.dtype).removeprefix("torch."), value.shape)
+            records[key] = (keys, *kind, written[id(value)])
+    facts = {name: {"bytes": sink.size, "crc32": sink.crc}}
+    if is_saving_rank:
+        structure = {"state": _structure(state, items), KEY: extras or {"version": VERSION}}
+        facts[STRUCTURE] = _write_file(folder / STRUCTURE, _dumps(structure))
+    with storage.open_file(folder / f"{rank}.unfinished", "w") as receipt:
+        receipt.write(json.dumps({"files": facts, "records": records}))
+    storage.rename(receipt.name, folder / f"{rank}{_RECEIPT}")
+
+
+def _write_value(sink: storage.Sink, name: str, value: LocalShard | bytes) -> Iterator[tuple[boxes.Box | None, Span]]:
+    if isinstance(value, bytes):
+        yield None, Span(name, sink.size, sink.write(value))
+        return
+    for box, values in boxes.cut(value):
+        start = sink.size
+        torch.save(values, sink)  # type: ignore[arg-type]
+        yield box, Span(name, start, sink.size - start)
+
+
+def _write_file(path: Path, content: bytes) -> dict[str, int]:
+    with storage.Sink(path, checksum=True) as sink:
+        sink.write(content)
+    return {"bytes": sink.size, "crc32": sink.crc}
+
+
+def claim(folder: Path, size: int) -> bool:
+    """True for exactly one caller, once the receipts of all ``size`` ranks are there."""
+    try:
+        if sum(name.endswith(_RECEIPT) for name in storage.list_folder(folder)) < size:
+            return False
+        # Moving a receipt succeeds only once, and stays impossible after the folder has been committed.
+        storage.rename(folder / f"0{_RECEIPT}", folder / _CLAIM)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def finish(folder: Path, size: int) -> None:
+    """Turn the receipts into ``.metadata`` and the manifest. The caller has the claim."""
+    entries: dict[str, Entry] = {}
+    facts: dict[str, dict[str, int]] = {}
+    for path in [folder / _CLAIM, *(folder / f"{rank}{_RECEIPT}" for rank in range(1, size))]:
+        receipt = json.loads(storage.read_bytes(path))
+        facts |= receipt["files"]
+        for name, (keys, dtype, shape, spans) in receipt["records"].items():
+            entry = entries.setdefault(name, Entry(tuple(keys), dtype and getattr(torch, dtype), tuple(shape), []))
+            entry.spans.extend((box and boxes.Box(*map(tuple, box)), Span(*span)) for box, span in spans)
+        storage.remove_file(path)
+    for name, entry in entries.items():
+        if not entry.complete:
+            raise RuntimeError(
+                f"The ranks' parts of {name!r} do not add up to its {math.prod(entry.shape):,} elements. "
+                "Save the same objects, under the same keys, on every rank."
+            )
+    facts[METADATA] = _write_file(folder / METADATA, metadata.dumps(entries))
+    _write_file(folder / MANIFEST, manifest.dumps(facts))

@@ -1,0 +1,113 @@
+"""Loading a checkpoint on all ranks: its verification, the objects' state, and what a run needs beyond that.
+
+``group`` is ``None`` where no object is sharded, and a rank may then load alone.
+"""
+
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+from ignite.engine import Engine
+from ignite.metrics import Metric
+
+from ignite_zero._checkpoint import rank_state, restore, storage
+from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.objects import unwrapped
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.missing import name_ranks
+from ignite_zero._handlers.checkpoint.position import Position, tracker_of
+from ignite_zero._sharding.shards import read_whole
+from ignite_zero._tree import StateDict, dotted, find, leaves
+
+LOADING = "the loading of a checkpoint"
+
+
+def open_verified(path: Path, group: RankGroup | None) -> OpenCheckpoint:
+    """Open a checkpoint. Each rank verifies a share of it, and all raise if one finds damage."""
+    if group is None:
+        opened = open_checkpoint(path)
+        opened.verify()
+        return opened
+    sees = group.share(LOADING, storage.exists(storage.locate(path.expanduser())))
+    if any(sees) and not all(sees):
+        missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
+        raise FileNotFoundError(
+            f"The ranks do not share a folder: {missing} cannot see {path}. Every rank reads its own part, so put the "
+            "checkpoint on a shared file system, or copy it to every host."
+        )
+    results = []
+
+    def check() -> object:
+        results.append(open_checkpoint(path))
+        results[0].verify(group.rank, group.size)
+        return results[0].extras.get("serial"), [each.crc for each in results[0].checksums[:16]]
+
+    identities = group.run_local(LOADING, check)
+    if any(each != identities[0] for each in identities):
+        raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
+    return results[0]
+
+
+def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
+    if group is not None:
+        return group.rank, group.size
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGroup | None, options: StateDict) -> None:
+    """Load each object's state. ``options`` go to the modules."""
+    rank, size = _rank_and_size(group)
+    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
+    if len(opened.extras.get("ranks") or ()) not in (0, size):
+        matched = [each for each in matched if not isinstance(each[1], Metric)]  # Theirs is a state for each rank.
+    engines = [each for each in matched if isinstance(each[1], Engine)]
+
+    def work() -> None:
+        restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
+        for _, engine, state in engines:
+            _load_engine(engine, read_whole(state))
+
+    if group is None:
+        work()
+    else:
+        group.run_collective(LOADING, work)
+
+
+def _load_engine(engine: Engine, state: StateDict) -> None:
+    """Load an engine's state, even from the first epoch over data of unknown length, which Ignite refuses."""
+    unknown = state.get("epoch_length") is None and state.get("iteration")
+    engine.load_state_dict({**state, "epoch_length": state["iteration"] + 1} if unknown else state)
+    if unknown:
+        engine.state.epoch_length = None
+
+
+def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup | None) -> None:
+    """Restore what a run needs beyond its objects: each rank's random state and buffers, and each engine's position."""
+    rank, size = _rank_and_size(group)
+    everyone, engines = extras.get("ranks"), find(objects, Engine)
+    positions = {name: Position.from_counters(engine) for name, engine in engines.items()}
+    if everyone and len(everyone) == size:
+        positions |= {name: Position.from_dict(each) for name, each in everyone[rank]["places"].items()}
+        rank_state.restore_random(everyone[rank]["random"])
+        for keys, obj in leaves(objects):
+            if packed := everyone[rank].get("buffers", {}).get(dotted(keys)):
+                rank_state.unpack_buffers(unwrapped(obj), packed)
+    elif everyone:
+        saved = everyone[extras["saved_by"]]["places"]
+        positions |= {name: Position.from_dict(each).for_another_size() for name, each in saved.items()}
+        warnings.warn(
+            f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's buffers, "
+            "its metrics, its random state and its exact place in the data cannot carry over: the ranks get the saving "
+            "rank's buffers, keep their present metrics and random state, and skip as many batches as had been used. "
+            "The engine keeps its epoch_length, so keep the global batch size.",
+            stacklevel=3,
+        )
+    elif any(position.done for position in positions.values()):
+        warnings.warn(
+            f"{path} was saved in mid-epoch by something that keeps no random state. As many batches are skipped as "
+            "had been used, but shuffling and dropout will differ from the uninterrupted run.",
+            stacklevel=3,
+        )
+    for name, engine in engines.items():
+        tracker_of(engine).go_to(engine, positions[name], [obj for _, obj in leaves(objects)])
