@@ -55,7 +55,6 @@ def refuse_unsupported(optimizer: object) -> None:
         raise ValueError("An optimizer with differentiable=True cannot be sharded. Build it without.")
 
 
-@functools.cache
 def _step_of(cls: type[optim.Optimizer]) -> Callable[..., object]:
     return inspect.unwrap(cls.step)
 
