@@ -127,7 +127,7 @@ class Sevens(torch.Tensor):
 
 
 def wrapper_subclasses_work(sim):
-    hollow = _torch.hollow(Sevens, (3,), None, 0, torch.float32, torch.device("sim", 0))
+    hollow = _torch.without_storage(Sevens, (3,), None, 0, torch.float32, torch.device("sim", 0))
     assert hollow.device.type == "sim" and holds(hollow + torch.ones(3, device="sim"), 8)
 
 
