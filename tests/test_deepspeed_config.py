@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import pickle
 import warnings
@@ -6,7 +7,6 @@ import warnings
 import pytest
 
 from ignite_zero import ZeroConfig
-from ignite_zero._deepspeed import read_settings
 from ignite_zero._sizes import SoftCap
 
 # The shape of the files that Hugging Face's Trainer is given.
@@ -117,9 +117,10 @@ def test_lost_clipping_is_always_said(clipping):
 
 @pytest.mark.parametrize("key", ["stage3_max_live_parameters", "max_live_parameters"])
 def test_live_parameters_are_a_soft_cap(key):
-    cap = read_settings(staged(**{key: 1e9}) | {"gradient_clipping": 0})["max_live_parameters"]
-    for each in (cap, pickle.loads(pickle.dumps(cap)), copy.deepcopy(cap)):
-        assert isinstance(each, SoftCap) and each == 10**9
+    config, _ = read(staged(**{key: 1e9}))
+    for each in (config, pickle.loads(pickle.dumps(config)), dataclasses.replace(config, precision="bf16")):
+        assert isinstance(each.max_live_parameters, SoftCap) and each.max_live_parameters == 10**9
+    assert type(dataclasses.replace(config, max_live_parameters=1e9).max_live_parameters) is int
 
 
 def nvme(folder):
