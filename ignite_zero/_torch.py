@@ -93,6 +93,7 @@ _GUARD_KEYS, _libraries = _guard_data_assignment()
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers"}  # attributes that hold no tensor
 raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
 raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
 

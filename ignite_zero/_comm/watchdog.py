@@ -29,13 +29,17 @@ class Watched:
 
 
 class Watchdog:
-    """Watches the oldest unfinished transfer with ``peers``. It launches nothing, and ends with the connection."""
+    """Watches the oldest unfinished transfer with ``peers``. It launches nothing, and ends with the connection.
+
+    A rank that still starts transfers is not blocked, and drops those that have ended itself. So the thread makes no
+    call to the device while training goes on.
+    """
 
     def __init__(self, connection: Connection, peers: list[int], timeout: float) -> None:
         self._connection, self._peers = weakref.ref(connection), peers
         self._transfers: deque[Watched] = deque()
         self._question: futures.Future[bool] | None = None
-        self._period = 0.5
+        self._period, self._lock = 0.5, threading.Lock()
         self.keep_up_with(timeout)
         thread = threading.Thread(target=self._run, name="ignite_zero watchdog", daemon=True)
         thread.start()
@@ -46,7 +50,14 @@ class Watchdog:
         self._period = min(self._period, timeout / 40)
 
     def watch(self, ended: Callable[[], bool], label: str, timeout: float) -> Watched:
-        self._transfers.append(transfer := Watched(ended, label, timeout, time.monotonic()))
+        now, transfers = time.monotonic(), self._transfers
+        with self._lock:
+            transfers.append(transfer := Watched(ended, label, timeout, now))
+            try:
+                while now - transfers[0].start > self._period and transfers[0].ended():
+                    transfers.popleft()
+            except RuntimeError:  # the thread will report it
+                pass
         return transfer
 
     def lost(self, label: str, cause: object) -> PeerLost:
@@ -61,21 +72,27 @@ class Watchdog:
     def _run(self) -> None:
         while not _exiting.wait(self._period) and self._look():
             pass
-        self._transfers.clear()
+        with self._lock:
+            self._transfers.clear()
 
     def _look(self) -> bool:
         """Return whether to go on."""
         connection = self._connection()
         if connection is None or connection.failure:
             return False
-        while self._transfers:
-            oldest = self._transfers[0]
-            age = time.monotonic() - oldest.start
-            if age < self._period:
+        while True:
+            with self._lock:
+                if not self._transfers:
+                    break
+                oldest, newest, now = self._transfers[0], self._transfers[-1], time.monotonic()
+            age = now - oldest.start
+            if now - newest.start < self._period and age < seconds_to_wait(oldest.timeout):
                 break
             try:
                 if oldest.ended():
-                    self._transfers.popleft()
+                    with self._lock:
+                        if self._transfers and self._transfers[0] is oldest:
+                            self._transfers.popleft()
                     continue
             except RuntimeError as error:
                 cause = str(error)

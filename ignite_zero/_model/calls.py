@@ -29,6 +29,7 @@ from ignite_zero._sharding.schedule import Schedule, this_thread
 OPEN_CALLS = "_zero_open_calls"
 COVERED = "_zero_covered"  # whether a block around the module has given it its weights
 _SEARCH_DEPTH = 4
+_WITHOUT_TENSORS = (int, float, str, types.NoneType, nn.Module, type)  # a module's own are searched separately
 
 
 def _is_sharded(parameter: Tensor | None) -> TypeGuard[ShardedParameter]:
@@ -85,7 +86,7 @@ def _make_proxy(tensor: Tensor) -> None:
 def _tensors_in(value: object, depth: int = _SEARCH_DEPTH) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif depth and not isinstance(value, nn.Module | type):
+    elif depth and not isinstance(value, _WITHOUT_TENSORS) and not (type(value) is dict and not value):
         inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
         if inside is None and dataclasses.is_dataclass(value):
             inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
@@ -190,7 +191,9 @@ class _Call:
             kept_aliases.append(weakref.ref(alias))
             del alias
         if any(isinstance(chunk, ShardedChunk) and chunk.has_views for chunk in self.chunks):
-            for tensor in _tensors_in([output, *map(vars, self.module.modules())], _SEARCH_DEPTH + 1):
+            modules = map(vars, _torch.all_modules(self.module))
+            stored = [each[name] for each in modules for name in each.keys() - _torch.MODULE_INTERNALS]
+            for tensor in _tensors_in([output, stored], _SEARCH_DEPTH + 1):
                 if not isinstance(tensor, WholeParameter) and (found := locate(tensor)) and found[0].chunk.pins == 1:
                     _make_proxy(tensor)
             for reference in kept_aliases:
