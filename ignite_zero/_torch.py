@@ -1,6 +1,7 @@
 """Every private torch API that the package uses. All are looked up on import, so a missing one fails at once."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from types import GetSetDescriptorType
@@ -93,6 +94,7 @@ _GUARD_KEYS, _libraries = _guard_data_assignment()
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+SOLE_USER = 2  # the ``storage_users`` of a new tensor: itself, and the storage's Python object
 MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers"}  # attributes that hold no tensor
 raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
 raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
@@ -146,8 +148,8 @@ def storage_users(tensor: Tensor) -> int:
 
 
 def is_sole_user(tensor: Tensor) -> bool:
-    """Whether no other tensor is over its storage. The storage's Python object counts as one user."""
-    return storage_users(tensor) <= 2
+    """Whether no other tensor is over its storage."""
+    return storage_users(tensor) <= SOLE_USER
 
 
 def holds_its_values(tensor: Tensor) -> bool:
@@ -305,15 +307,25 @@ def new_group(ranks: list[int], backend: str, store: dist.Store, name: str, seco
     return group
 
 
+_counting: weakref.WeakKeyDictionary[dist.ProcessGroup, list[torch.device]] = weakref.WeakKeyDictionary()
+
+
 def count_user_collectives() -> int:
     """Rises with each collective on a process group that is not the library's. Some backends keep no count."""
     count = 0
     for group in list(_world.pg_map):
-        if group.group_desc != "ignite_zero":
-            for device in group._device_types:
-                with contextlib.suppress(AttributeError, RuntimeError):
-                    count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        if group not in _counting:
+            devices = group._device_types if group.group_desc != "ignite_zero" else []
+            _counting[group] = [device for device in devices if _sequence_number(group, device) is not None]
+        count += sum(_sequence_number(group, device) or 0 for device in _counting[group])
     return count
+
+
+def _sequence_number(group: dist.ProcessGroup, device: torch.device) -> int | None:
+    try:
+        return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> torch._C._distributed_c10d.Backend:

@@ -108,13 +108,12 @@ class Communicator:
             except RuntimeError as error:
                 raise self._watchdog.lost(label, error) from error
             finally:
-                if watched:
+                # gloo has waited on the host. Another backend may only have held up the stream.
+                if watched and self._runtime and self._backend != "gloo":
+                    watched.asks_device = True
+                    watched.ended = torch.accelerator.current_stream(self._device.index).record_event().query
+                elif watched:
                     watched.ended = lambda: True
-            # gloo has waited on the host. Another backend may only have held up the stream.
-            if watched and self._runtime and self._backend != "gloo":
-                event = self._runtime.Event()
-                event.record(self._runtime.current_stream(self._device))
-                self._watchdog.watch(event.query, label, group.timeout)
         group.connection.raise_if_failed()  # an abort may have ended the wait
 
     def _connect(self, group: RankGroup, ranks: list[int], name: str) -> None:

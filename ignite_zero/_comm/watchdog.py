@@ -26,13 +26,14 @@ class Watched:
     label: str
     timeout: float
     start: float
+    asks_device: bool = False  # whether ``ended`` calls the device's runtime
 
 
 class Watchdog:
     """Watches the oldest unfinished transfer with ``peers``. It launches nothing, and ends with the connection.
 
-    A rank that still starts transfers is not blocked, and drops those that have ended itself. So the thread makes no
-    call to the device while training goes on.
+    A rank that still starts transfers is not blocked, and drops those that have ended itself. The thread calls the
+    device only once something is wrong, because such a call would break the capture of a graph.
     """
 
     def __init__(self, connection: Connection, peers: list[int], timeout: float) -> None:
@@ -86,7 +87,10 @@ class Watchdog:
                     break
                 oldest, newest, now = self._transfers[0], self._transfers[-1], time.monotonic()
             age = now - oldest.start
-            if now - newest.start < self._period and age < seconds_to_wait(oldest.timeout):
+            in_time = age < seconds_to_wait(oldest.timeout)
+            if in_time and now - newest.start < self._period:
+                break
+            if in_time and oldest.asks_device and not self._others_gave_up(connection):
                 break
             try:
                 if oldest.ended():
@@ -97,7 +101,7 @@ class Watchdog:
             except RuntimeError as error:
                 cause = str(error)
             else:
-                if age < seconds_to_wait(oldest.timeout) and not self._others_gave_up(connection):
+                if in_time and not self._others_gave_up(connection):
                     break
                 cause = f"it had not ended after {age:.1f} s, with timeout={oldest.timeout:g} s"
             # The log comes before the abort, which lets the rank go on with whatever the transfer left behind.

@@ -87,17 +87,18 @@ class Allocation:
         self.tier, self.nbytes = tier, nbytes
         self.writers: list[Transfer] = []
         self.readers: list[Transfer] = []
+        kind = device.type
         if raw is not None:
             self.raw = raw
-        elif device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
+        elif kind == "meta" or (tier == DEVICE and kind != "cpu"):
             self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        elif device.type == "cpu":
+        elif kind == "cpu":
             self.raw = host_tensor(nbytes, torch.uint8)
         elif pin:
             self.raw = self._pinned(device)
         else:  # a forked DataLoader worker must not share the pages, or each would be copied at its next write
             self.raw = host_tensor(nbytes, torch.uint8, inherited=False)
-        self._users = _torch.storage_users(self.raw)
+        self._users = _torch.SOLE_USER if raw is None else _torch.storage_users(raw)
 
     def _pinned(self, device: torch.device) -> Tensor:
         if device.type == "cuda" and sys.platform == "linux":
@@ -132,8 +133,9 @@ class Allocation:
                 transfers.pop(0).wait(on_host=self.tier != DEVICE)
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self.wait(to_write=True)
+        if self.writers or self.readers:
+            with contextlib.suppress(Exception):
+                self.wait(to_write=True)
         if self._registered_on is not None:
             with contextlib.suppress(Exception), torch.cuda.device(self._registered_on):
                 torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())

@@ -184,6 +184,12 @@ def _scaled(optimizer: optim.Optimizer, factor: Tensor) -> Iterator[None]:
         del vars(optimizer)["grad_scale"]
 
 
+def is_fused(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]]) -> bool:
+    """Whether a step on ``tensors``, by group, would run in fused kernels, which make no temporaries."""
+    groups = optimizer.param_groups
+    return all(_kernel(optimizer, groups[index], mine).get("fused") for index, mine in tensors.items())
+
+
 def _is_adam(optimizer: optim.Optimizer) -> bool:
     return _step_of(type(optimizer)) is _step_of(optim.Adam)
 

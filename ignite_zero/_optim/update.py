@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,15 @@ from ignite_zero._sharding.model import ShardedModel
 _Arguments = tuple[dict[int, list[Tensor]], dict[Tensor, inner.State]]  # of ``inner.run``
 
 
+class _Prepared(NamedTuple):
+    """The tensors of a bucket's last update, which serve the next for as long as ``key`` stays the same."""
+
+    key: tuple[object, ...]
+    pieces: dict[Tensor, slice]
+    groups: dict[int, list[Tensor]]
+    states: dict[Tensor, inner.State]
+
+
 def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucket], factor: Factor | None) -> None:
     """Called on all ranks at once, after the last reduce has finished. ``factor`` clips the gradients on the way."""
     due = [bucket for bucket in buckets if bucket.chunk.gradients.reduced & bucket.members]
@@ -35,19 +45,34 @@ def update(optimizer: torch.optim.Optimizer, kind: Kind, buckets: Sequence[Bucke
     # As the gradients arrive, so that the host updates offloaded chunks while the device is still in backward.
     due.reverse()
     due.sort(key=lambda bucket: bucket.chunk.persistent)
-    for position, bucket in enumerate(due):
-        for coming in due[position : position + 2]:
+    together = [bucket for bucket in due if kind is Kind.ELEMENTWISE and _needs_no_buffers(optimizer, bucket)]
+    batches = [[bucket] for bucket in due if bucket not in together] + [together] * bool(together)
+    for position, batch in enumerate(batches):
+        for coming, *_ in batches[position : position + 2]:
             for buffer in filter(None, (coming.chunk.master, coming.chunk.gradients.shard, coming.buffer)):
                 buffer.prefetch(coming.tier)
         if kind is Kind.ELEMENTWISE:
-            _update_pieces(optimizer, bucket, factor)
+            _update_pieces(optimizer, batch, factor)
         elif kind is Kind.PER_TENSOR:
-            _update_whole(optimizer, [bucket])
-        bucket.chunk.refresh()
-        bucket.sharded.pool.moment(f"update {bucket.chunk.members[0].name}")
+            _update_whole(optimizer, batch)
+        for bucket in batch:
+            bucket.chunk.refresh()
+        batch[0].sharded.pool.moment(f"update {batch[0].chunk.members[0].name}")
     for bucket in due:
         bucket.chunk.wait()
         _count_change(bucket)
+
+
+def _needs_no_buffers(optimizer: torch.optim.Optimizer, bucket: Bucket) -> bool:
+    """Whether a bucket may share one call with others: its update allocates nothing, and no transfer follows it."""
+    chunk, prepared = bucket.chunk, bucket.chunk.master.derived.get(bucket)
+    if prepared is None or chunk.lease is not None or prepared.key != _key(optimizer, bucket):
+        return False
+    return inner.is_fused(optimizer, prepared.groups)
+
+
+def _key(optimizer: torch.optim.Optimizer, bucket: Bucket) -> tuple[object, ...]:
+    return bucket.chunk.gradients.reduced, bucket.buffer, inner.switches(optimizer)
 
 
 def _with_gradient(bucket: Bucket) -> list[Entry]:
@@ -80,26 +105,35 @@ def _run(
     return groups, states
 
 
-def _update_pieces(optimizer: torch.optim.Optimizer, bucket: Bucket, clipping: Factor | None) -> None:
-    chunk, tier, shard = bucket.chunk, bucket.tier, bucket.chunk.gradients.shard
-    assert shard is not None
-    with chunk.master.opened(tier, write=True) as master, shard.opened(tier, write=bool(clipping)) as gradient:
-        factor = clipping.on(gradient.device) if clipping else None
-        key = (chunk.gradients.reduced, bucket.buffer, inner.switches(optimizer))
-        prepared = chunk.master.derived.pop(bucket, None)  # the last update's tensors, which may serve this one
-        if prepared and prepared[0] == key:
-            with _with_gradients(prepared[1], gradient):
-                inner.run(optimizer, prepared[2], prepared[3], factor)
-        else:
+def _update_pieces(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket], clipping: Factor | None) -> None:
+    """Several buckets come together only if all are prepared."""
+    groups: dict[int, list[Tensor]] = {}
+    states: dict[Tensor, inner.State] = {}
+    with contextlib.ExitStack() as stack:
+        for bucket in buckets:
+            chunk, tier, shard, key = bucket.chunk, bucket.tier, bucket.chunk.gradients.shard, _key(optimizer, bucket)
+            assert shard is not None
+            master = stack.enter_context(chunk.master.opened(tier, write=True))
+            gradient = stack.enter_context(shard.opened(tier, write=bool(clipping)))
+            factor = clipping.on(gradient.device) if clipping else None
+            stack.callback(chunk.round_weights, master, tier)
+            prepared = chunk.master.derived.get(bucket)
+            if prepared and prepared.key == key:
+                stack.enter_context(_with_gradients(prepared.pieces, gradient))
+                states |= prepared.states
+                for group, pieces in prepared.groups.items():
+                    groups.setdefault(group, []).extend(pieces)
+                continue
+            chunk.master.derived.pop(bucket, None)
             entries = [entry for entry in _with_gradient(bucket) if entry.mine]
             members = (chunk.members[entry.index] for entry in entries)
-            pieces = {master[member.low : member.high]: slice(member.low, member.high) for member in members}
-            with bucket.states(entries, tier) as states, _with_gradients(pieces, gradient):
-                arguments = _run(optimizer, list(zip(entries, pieces, states)), factor)
-            prepared = (key, pieces, *arguments) if pieces and bucket.buffer is key[1] and _never_moves(chunk) else None
-        if prepared:
-            chunk.master.derived[bucket] = prepared
-        chunk.round_weights(master, tier)
+            places = {master[member.low : member.high]: slice(member.low, member.high) for member in members}
+            with bucket.states(entries, tier) as theirs, _with_gradients(places, gradient):
+                arguments = _run(optimizer, list(zip(entries, places, theirs)), factor)
+            if places and key == _key(optimizer, bucket) and _never_moves(chunk):
+                chunk.master.derived[bucket] = _Prepared(key, places, *arguments)
+        if groups:
+            inner.run(optimizer, groups, states, factor)
 
 
 @contextlib.contextmanager

@@ -288,7 +288,7 @@ class ShardedChunk(Chunk):
     """
 
     resident = viewed = in_graph = False
-    _on_release: Callable[[int], object]
+    _on_release: Callable[[], object]
 
     def _allocate_weights(self) -> WeightShard:
         pool, placement = self.context.pool, self.context.config.offload_params
@@ -310,7 +310,7 @@ class ShardedChunk(Chunk):
         self.viewed = True
         return super().view_of(member)
 
-    def reserve(self, horizon: float | None, on_release: Callable[[int], object]) -> bool:
+    def reserve(self, horizon: float | None, on_release: Callable[[], object]) -> bool:
         """Get a full buffer. With a ``horizon``, say no rather than evict something that is needed before then."""
         nbytes = self.full_length * self.dtype.itemsize
         if self.context.transport.size == 1:  # the shard is the whole, so no second copy is made
@@ -330,13 +330,13 @@ class ShardedChunk(Chunk):
     def release(self) -> None:
         if self.lease is None or self.flat is None:
             return
-        if self.context.transport.size > 1:
+        if self.context.transport.size > 1 and self.lease.allocation.writers:
             with contextlib.suppress(RuntimeError):  # a failed transfer has ended the connection, which will say so
                 self.wait()
         gathered_chunks.pop(_torch.storage_id(self.flat), None)
         self.lease = self.flat = None
         self.present = self.viewed = self.in_graph = False
-        self._on_release(self.index)
+        self._on_release()
         if self.context.transport.size == 1:
             self.weights.close(DEVICE)
 

@@ -1,5 +1,6 @@
 """The sharded chunks that have a full buffer, and the cap on their total size."""
 
+import functools
 import gc
 import statistics
 import time
@@ -35,9 +36,9 @@ class Gatherer:
     def __init__(self, setting: int | str | None) -> None:
         self._setting, self.strict = setting, isinstance(setting, int) and not isinstance(setting, SoftCap)
         self.cap, self.keeps = _UNBOUNDED if isinstance(setting, str) else int(setting or 0), False
-        self.held: weakref.WeakValueDictionary[int, ShardedChunk] = weakref.WeakValueDictionary()
         self.peak = 0
-        self._sizes: dict[int, int] = {}  # of the chunks in ``held``, and of any that were dropped while there
+        self._chunks: dict[int, weakref.ref[ShardedChunk]] = {}
+        self.live = 0  # their elements
 
     def set_cap(self, context: ChunkContext, needs: Sequence[int], largest: int, total: int) -> None:
         """Called after each layout, with what the blocks need at once, the largest sharded chunk, and all of them."""
@@ -56,10 +57,6 @@ class Gatherer:
         # A cap of a few chunks is there to save memory. Within that, the next pass would evict them all anyway.
         large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
         self.keeps = self._setting is not None and (large or (self.cap >= total and not config.chunk_size))
-
-    @property
-    def live(self) -> int:
-        return sum(chunk.numel for chunk in self.held.values())
 
     def reserve(self, chunk: ShardedChunk) -> None:
         """Give a full buffer to a chunk that is needed now, or raise if the cap forbids that."""
@@ -80,7 +77,7 @@ class Gatherer:
 
     def make_room(self, numel: int, horizon: float = -1) -> bool:
         """Release cached chunks until ``numel`` more fit, but none that is needed within ``horizon`` moments."""
-        if sum(self._sizes.values()) + numel <= self.cap:
+        if self.live + numel <= self.cap:
             return True
         counted = self._counted()
         excess = sum(chunk.numel for chunk in counted) + numel - self.cap
@@ -94,21 +91,25 @@ class Gatherer:
         return excess <= 0
 
     def release_cached(self, keep: Callable[[ShardedChunk], bool] = lambda chunk: False) -> None:
-        for chunk in list(self.held.values()):
+        for chunk in self._held():
             if not (chunk.in_use or keep(chunk)):
                 chunk.release()
 
     def _hold(self, chunk: ShardedChunk, horizon: float | None) -> bool:
-        if not chunk.reserve(horizon, self._forget):
+        forget = functools.partial(self._forget, chunk.index, chunk.numel)
+        if not chunk.reserve(horizon, forget):
             return False
-        self.held[chunk.index], self._sizes[chunk.index] = chunk, chunk.numel
-        if len(self._sizes) != len(self.held):
-            self._sizes = {index: each.numel for index, each in self.held.items()}
-        self.peak = max(self.peak, sum(self._sizes.values()))
+        self._chunks[chunk.index], self.live = weakref.ref(chunk, forget), self.live + chunk.numel
+        self.peak = max(self.peak, self.live)
         return True
 
-    def _forget(self, index: int) -> None:
-        del self.held[index], self._sizes[index]
+    def _forget(self, index: int, numel: int, _: object = None) -> None:
+        """A chunk has been released, or dropped while it was gathered."""
+        del self._chunks[index]
+        self.live -= numel
 
     def _counted(self) -> list[ShardedChunk]:
-        return [chunk for chunk in self.held.values() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]
+        return [chunk for chunk in self._held() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]
+
+    def _held(self) -> list[ShardedChunk]:
+        return [chunk for reference in list(self._chunks.values()) if (chunk := reference())]

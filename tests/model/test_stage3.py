@@ -78,7 +78,7 @@ def test_several_forwards_stay_under_the_cap(settings):
 def test_the_next_chunk_is_gathered_ahead(settings):
     pair = Pair(shared_memory=False, **settings).train(1)
     held = []
-    pair.model.layers[1].register_forward_pre_hook(lambda *_: held.append(set(owner.schedule.gatherer.held)))
+    pair.model.layers[1].register_forward_pre_hook(lambda *_: held.append(set(owner.schedule.gatherer._chunks)))
     owner, next_chunk = pair.optimizer._core.sharded_models[0], pair.model.layers[2].weight._zero.chunk
     pair.train(1, start=1).check()
     assert next_chunk.index in held[0]
