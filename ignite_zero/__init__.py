@@ -2,7 +2,7 @@
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._handlers.checkpoint.handler import Checkpoint
-from ignite_zero._handlers.checkpoint.savers import ShardedSaver
+from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
 from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.stats import ZeroStatsHandler
 from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate

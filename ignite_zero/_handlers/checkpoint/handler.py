@@ -27,7 +27,8 @@ from ignite_zero._handlers.checkpoint.delay import SaveDelay
 from ignite_zero._handlers.checkpoint.load import LOADING, load, open_verified, restore_run
 from ignite_zero._handlers.checkpoint.position import tracker_of
 from ignite_zero._handlers.checkpoint.retention import Plan, Retention
-from ignite_zero._handlers.checkpoint.savers import ShardedSaver, WholeSaver, delete_old
+from ignite_zero._handlers.checkpoint.savers import WholeSaver, delete_old
+from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
 from ignite_zero._handlers.engine import add_first
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tree import StateDict

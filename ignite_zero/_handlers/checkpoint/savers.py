@@ -1,27 +1,19 @@
-"""The two ways to write a checkpoint: whole from one rank, or each rank's own shards. Both have one interface."""
+"""Writing a whole checkpoint from one rank. ``ShardedSaver`` has the same interface."""
 
 import contextlib
 import inspect
-import logging
-import os
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ignite.handlers.checkpoint import BaseSaveHandler, DiskSaver
-from torch import Tensor
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint import fsdp, staging, storage
+from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
-from ignite_zero._checkpoint.formats import writer
-from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._tree import StateDict
 
-_WRITE = "the writing of a checkpoint"
 Pack = Callable[[StateDict], StateDict]  # turns the objects' state into the checkpoint
 Undo = Callable[[], None]  # called if an asynchronous write turns out to have failed
 
@@ -101,114 +93,6 @@ def _flushing(handler: _ignite.Handler) -> Iterator[None]:
         )
 
 
-class ShardedSaver(BaseSaveHandler):
-    """Saves a checkpoint as a folder in the format of ``torch.distributed.checkpoint``. Nothing is gathered.
-
-    Args:
-        dirname: where the checkpoints go. All ranks must see the same folder there. It may hold earlier checkpoints.
-        asynchronous: copy this rank's shards in host memory and write it while training goes on. A failure is raised on
-            all ranks at the next save or at the end of the run, and the process does not exit before the write ends.
-            If the copy does not fit ``host_memory``, saves are synchronous, with a warning.
-
-    Examples:
-        .. code-block:: python
-
-            checkpoint = Checkpoint(to_save, ShardedSaver("runs/a", asynchronous=True), n_saved=2)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=1000), checkpoint)
-    """
-
-    def __init__(self, dirname: str | os.PathLike[str], asynchronous: bool = False) -> None:
-        if not isinstance(dirname, str | os.PathLike) or not os.fspath(dirname) or "://" in os.fspath(dirname):
-            raise ValueError(f"dirname={dirname!r} is not allowed. Give the path of a local or mounted folder.")
-        if not isinstance(asynchronous, bool):
-            raise ValueError(f"asynchronous={asynchronous!r} is not allowed. Give True or False.")
-        self.dirname = Path(dirname).expanduser()
-        if storage.exists(self.dirname) and not storage.is_folder(self.dirname):
-            raise ValueError(f"dirname='{self.dirname}' is a file. Give the path of a folder.")
-        storage.make_folder(self.dirname, exist_ok=True)  # A folder that cannot be made should fail before training.
-        self.asynchronous = asynchronous
-        self._removed: list[str] = []
-        self._pending: tuple[_Write, Undo] | None = None
-        self._buffer: Tensor | None = None
-        self._warned = False
-
-    def __call__(self, checkpoint: StateDict, filename: str, metadata: StateDict | None = None) -> None:
-        """Called on every rank, as Ignite's own ``Checkpoint`` does. Plain values are taken from rank 0."""
-        self._write(Capture({}, RankGroup.of(), 0), fsdp.as_shards(checkpoint), filename, [], lambda: None)
-
-    def remove(self, filename: str) -> None:
-        """Delete a checkpoint once the next one is safe. Ignite's own ``Checkpoint`` asks for this before it saves."""
-        self._removed.append(filename)
-
-    def wait(self) -> None:
-        """Called on every rank. Returns when the last asynchronous save is safe, or raises its error."""
-        try:
-            self._join_write()
-        finally:
-            self._buffer = None
-
-    def _join_write(self) -> None:
-        """Like ``wait``, but it keeps the copy's memory, since filling fresh memory takes several times as long."""
-        if self._pending is None:
-            return
-        (write, undo), self._pending = self._pending, None
-        try:
-            write.conclude(write.join)
-        except Exception:
-            undo()
-            raise
-
-    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Undo) -> None:
-        state = capture.sharded()
-        checkpoint = capture.group.run_collective(SAVING, lambda: pack(state))
-        self._write(capture, checkpoint, plan.filename, plan.obsolete, undo)
-
-    def _write(self, capture: Capture, checkpoint: StateDict, filename: str, obsolete: list[str], undo: Undo) -> None:
-        self._join_write()
-        root = self.dirname.absolute()
-        write = _Write(capture, root / filename, [root / name for name in {*obsolete, *self._removed} - {filename}])
-        with write.discarded_on_error():
-            staged = self._stage(capture, checkpoint, write.folder)
-        if staged is None:
-            write.conclude(lambda: writer.write(checkpoint, write.folder, capture.group.rank, capture.is_saving_rank))
-        else:
-            write.start(staged)
-            self._pending = write, undo
-        # If an asynchronous write fails, what it was to delete is left to the next.
-        self._removed = [name for name in self._removed if name != filename and storage.exists(self.dirname / name)]
-
-    def _stage(self, capture: Capture, checkpoint: StateDict, folder: Path) -> StateDict | None:
-        """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
-        tensors = staging.large_tensors(checkpoint, capture.is_saving_rank) if self.asynchronous else {}
-        size, no_room = sum(map(staging.size_of, tensors.values())), None
-        if self._buffer is not None and self._buffer.numel() < size:
-            self._buffer = None
-        if self.asynchronous and self._buffer is None:
-            no_room = staging.why_no_room(size, capture.pools)
-        reports = capture.group.share(_WRITE, (storage.is_folder(folder), self.asynchronous, no_room))
-        missing = [rank for rank, (sees, _, _) in zip(capture.group.ranks, reports) if not sees]
-        if missing:
-            raise RuntimeError(
-                f"The ranks do not share the folder {self.dirname}: {name_ranks(missing)} cannot see what was made in "
-                "it. Give ShardedSaver the same folder on a shared file system, or save with DiskSaver."
-            )
-        if len({asynchronous for _, asynchronous, _ in reports}) > 1:
-            raise ValueError("ShardedSaver's asynchronous differs between the ranks. Give them all the same.")
-        no_room = next((each for _, _, each in reports if each), None)
-        if no_room and not self._warned:
-            self._warned = True
-            warnings.warn(f"ShardedSaver saves synchronously, because {no_room}. Raise host_memory.", stacklevel=2)
-        if no_room or not self.asynchronous:
-            return None
-
-        def copy() -> StateDict:
-            if self._buffer is None:
-                self._buffer = staging.allocate(size, capture.pools)
-            return staging.stage(checkpoint, capture.is_saving_rank, tensors, self._buffer)
-
-        return capture.group.run_collective(_WRITE, copy)
-
-
 def delete_old(paths: Iterable[Path]) -> None:
     """Delete checkpoints. A failure is only a warning, as the new checkpoint is safe by now."""
     for path in paths:
@@ -216,70 +100,3 @@ def delete_old(paths: Iterable[Path]) -> None:
             storage.delete(path)
         except OSError as error:
             warnings.warn(f"The old checkpoint {path} could not be deleted: {error}", stacklevel=2)
-
-
-class _Write:
-    """One rank's side of one save, from the hidden folder to the commit."""
-
-    def __init__(self, capture: Capture, path: Path, obsolete: list[Path]) -> None:
-        self.group, self.is_saving_rank = capture.group, capture.is_saving_rank
-        self.path, self.obsolete, self._committed = path, obsolete, False
-        self._errors: list[Exception] = []
-        self.folder = path.with_name(self.group.run_local(_WRITE, self._make_folder)[capture.saving])
-
-    def _make_folder(self) -> str:
-        """Make the hidden folder. Its name is new each time, so a rank that sees it really shares the file system."""
-        folder = storage.partial_path(self.path)
-        if self.is_saving_rank:
-            storage.sweep(folder.parent, lambda path: path == self.path)
-            storage.make_folder(folder)
-        return folder.name
-
-    def start(self, checkpoint: StateDict) -> None:
-        """Write in a thread, for which Python waits before it exits. The last rank to finish commits."""
-        self._thread = threading.Thread(target=self._run, args=(checkpoint,), name="ShardedSaver", daemon=False)
-        self._thread.start()
-
-    def _run(self, checkpoint: StateDict) -> None:
-        try:
-            with storage.with_crcs():
-                writer.write(checkpoint, self.folder, self.group.rank, self.is_saving_rank)
-            self._commit()
-        except Exception as error:
-            # The process may be exiting, with no later save at which to raise.
-            logging.getLogger("ignite_zero").error("%s was not saved: %s", self.path, str(error))
-            self._errors.append(error.with_traceback(None))
-
-    def join(self) -> bool:
-        self._thread.join()
-        if self._errors:
-            raise self._errors.pop()
-        return self._committed
-
-    def conclude(self, write: Callable[[], bool | None]) -> None:
-        """On every rank: run ``write``, then commit unless a thread has. Over a network none may see all receipts."""
-        with self.discarded_on_error(), storage.with_crcs():
-            if not any(self.group.run_local(_WRITE, write)):
-                self.group.run_local(_WRITE, self._commit_on_saving_rank)
-
-    def _commit_on_saving_rank(self) -> None:
-        if self.is_saving_rank and not self._commit():
-            raise RuntimeError(f"{self.path} was not saved: some ranks' files did not appear in {self.folder}.")
-
-    def _commit(self) -> bool:
-        if writer.claim(self.folder, self.group.size):
-            writer.finish(self.folder, self.group.size)
-            storage.commit(self.folder, self.path)
-            self._committed = True
-            delete_old(self.obsolete)
-        return self._committed
-
-    @contextlib.contextmanager
-    def discarded_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            # Once a rank is lost nobody knows whether another is still committing, so the next run clears up.
-            if self.is_saving_rank and not self.group.connection.failure:
-                storage.discard(self.folder)
-            raise
