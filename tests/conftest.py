@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from tests.support import seaweed
 from tests.support.ranks import Ranks
 
 
@@ -19,7 +20,17 @@ def ranks():
         each.close()
 
 
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    """The port of an S3 server with the bucket ``runs``."""
+    if not seaweed.program():
+        pytest.skip(seaweed.ABSENT)
+    with seaweed.server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
 def pytest_configure(config):
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no test looks for credentials beyond this host
     if config.option.markexpr != "gpu":  # the other tests name no device, and mean the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import json
 import math
 import pickle
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from ignite_zero._checkpoint import fsdp, rank_state
+from ignite_zero._checkpoint.adapters import adapters_in
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.common import Extras, RankState
 from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
@@ -77,7 +79,8 @@ class Capture:
         configs = {name: it for name, each in find(self._objects, nn.Module).items() if (it := _config_of(each))}
         states = {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()}
         ranks = rank_state.without_repeats(everyone, self.saving)
-        return Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs)
+        adapters = adapters_in(self._objects)
+        return Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs, adapters=adapters)
 
     def sharded(self) -> StateDict:
         """The state with this rank's ``LocalShard`` of each sharded tensor."""
@@ -156,7 +159,8 @@ def _is_finite(value: Any) -> bool:
 def _config_of(module: nn.Module) -> str | None:
     """The JSON of a model that loads with ``from_pretrained``. A wrapper gets none, as its keys would not fit."""
     try:
-        return str(vars(module)["config"].to_json_string())
+        config = json.loads(vars(module)["config"].to_json_string())
+        return json.dumps(config | {"architectures": [type(module).__name__]})  # as save_pretrained names it
     except Exception:  # A checkpoint must not fail for the sake of a convenience.
         return None
 

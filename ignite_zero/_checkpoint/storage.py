@@ -2,14 +2,16 @@
 
 Note [Commit]: new content is written under a hidden name and flushed; then it is renamed, and the folder that holds it
 is flushed. Only after that is anything deleted. A folder cannot be renamed over another, so the old one is first given
-a second hidden name, where ``locate`` still finds it.
+a second hidden name, where ``locate`` still finds it. An object store cannot rename: see Note [Upload].
 """
 
 import contextlib
 import errno
+import io
 import os
 import re
 import shutil
+import stat as modes
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,11 +19,49 @@ from pathlib import Path
 
 import torch
 
+from ignite_zero._checkpoint import uploads
+from ignite_zero._checkpoint.urls import Download, Location, Status, Url
+
 _STRIDE = 8 << 20
 _HIDDEN = re.compile(r"\.(?P<name>.+)\.(?P<kind>previous|partial-[0-9a-f]{8})", re.DOTALL)
 
-exists, is_file, is_folder, read_bytes = Path.exists, Path.is_file, Path.is_dir, Path.read_bytes
-open_file, stat, rename, remove_file, make_folder = open, os.stat, os.replace, os.unlink, os.makedirs
+
+def exists(path: Location) -> bool:
+    return path.exists()
+
+
+def is_file(path: Location) -> bool:
+    return path.is_file()
+
+
+def is_folder(path: Location) -> bool:
+    return path.is_dir()
+
+
+def read_bytes(path: Location) -> bytes:
+    return path.read_bytes()
+
+
+def stat(path: Location) -> os.stat_result | Status:
+    """A checkpoint on a store has the time of its manifest."""
+    if isinstance(path, Url) and (folder := uploads.content(path)):
+        return (folder / uploads.MANIFEST).stat() if (folder / uploads.MANIFEST).exists() else Status(0, 0)
+    return path.stat()
+
+
+def reading(path: Location) -> io.BufferedReader | Download:
+    if isinstance(path, Url):
+        return Download(path)
+    if not modes.S_ISREG(path.stat().st_mode):  # A pipe or a device could be read forever.
+        raise ValueError(f"{path} is no ordinary file. Copy the checkpoint to a disk first.")
+    return open(path, "rb")
+
+
+def make_folder(path: Location, exist_ok: bool = True) -> None:
+    if isinstance(path, Url):
+        uploads.make_folder(path)
+    else:
+        os.makedirs(path, exist_ok=exist_ok)
 
 
 class Sink:
@@ -53,6 +93,9 @@ class Sink:
             self._advised = self.size
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def tell(self) -> int:
+        return self.size
 
     def flush(self) -> None:
         """``torch.save`` asks for this after every object; leaving the ``with`` block is soon enough."""
@@ -97,22 +140,50 @@ def _previous_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
 
-def locate(path: Path) -> Path:
+def locate(path: Location) -> Location:
     """Where the content of ``path`` is, even after a crash in the middle of replacing it."""
-    return _previous_path(path) if not path.exists() and _previous_path(path).exists() else path
+    if isinstance(path, Url) or path.exists():
+        return path
+    return _previous_path(path) if _previous_path(path).exists() else path
 
 
-def list_folder(folder: Path) -> list[str]:
+def newest_revision(path: Location) -> Location:
+    """The folder with a checkpoint's files. It may have been replaced on a store, and copied from there since."""
+    folders = [path / name for name in uploads.revisions(list_folder(path))]
+    return next((each for each in folders if uploads.is_whole(each, list_folder(each))), path)
+
+
+def list_folder(folder: Location) -> list[str]:
+    if isinstance(folder, Url):
+        return [] if folder.is_file() else list(folder.listing())
     return os.listdir(folder) if folder.is_dir() else []
 
 
-def folders_at(root: Path, depth: int) -> list[Path]:
+def sizes_in(folder: Location) -> dict[str, int]:
+    """The sizes of a folder's files, as far as one listing tells them."""
+    if isinstance(folder, Url):
+        return {name: size for name, size in folder.listing().items() if size} if folder.is_dir() else {}
+    return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
+
+
+def size_of(path: Location) -> int:
+    """The bytes of a file, or of the files in a checkpoint's folder; 0 if there is neither."""
+    path = newest_revision(locate(path))
+    return sum(sizes_in(path).values()) if path.is_dir() else path.stat().st_size if path.exists() else 0
+
+
+def folders_at(root: Location, depth: int) -> list[Location]:
     """The folders that lie ``depth`` levels below ``root``."""
-    return [path for path in root.glob("/".join("*" * depth)) if path.is_dir()] if depth else [root]
+    if not depth:
+        return [root]
+    inside = [root / name for name in list_folder(root) if (root / name).is_dir()]
+    return [folder for each in inside for folder in folders_at(each, depth - 1)]
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     """The names that ``locate`` finds in a folder."""
+    if isinstance(folder, Url):
+        return [] if folder.is_file() else uploads.names_in(folder)
     found = {name: _HIDDEN.fullmatch(name) for name in list_folder(folder)}
     replaced = {match["name"] for match in found.values() if match and match["kind"] == "previous"}
     return sorted(replaced.union(name for name, match in found.items() if not match))
@@ -127,6 +198,17 @@ def replacing(path: Path) -> Iterator[Path]:
         commit(partial, path)
     finally:
         discard(partial)
+
+
+@contextlib.contextmanager
+def creating(path: Location) -> Iterator[Sink | uploads.Stream]:
+    """Yield a file to write from start to end, which takes the place of ``path`` if the block succeeds."""
+    if isinstance(path, Url):
+        with uploads.Stream(path) as stream:
+            yield stream
+    else:
+        with replacing(path) as partial, Sink(partial) as sink:
+            yield sink
 
 
 def commit(partial: Path, path: Path) -> None:
@@ -146,14 +228,17 @@ def commit(partial: Path, path: Path) -> None:
     discard(previous)
 
 
-def recover(path: Path) -> None:
+def recover(path: Location) -> None:
     """Undo a replacement that was cut short."""
     if locate(path) != path:
         os.replace(locate(path), path)
 
 
-def delete(path: Path) -> None:
+def delete(path: Location) -> None:
     """Delete a checkpoint. A folder is hidden first, so that half of one is never seen."""
+    if isinstance(path, Url):
+        uploads.delete(path)
+        return
     _erase(_previous_path(path))
     if path.is_dir() and not path.is_symlink():
         hidden = partial_path(path)
@@ -162,8 +247,12 @@ def delete(path: Path) -> None:
     _erase(path)
 
 
-def sweep(folder: Path, ours: Callable[[Path], object]) -> None:
+def sweep(folder: Location, ours: Callable[[Location], object]) -> None:
     """Remove what killed writers have left of the paths for which ``ours`` holds."""
+    if isinstance(folder, Url):
+        for name in filter(lambda name: ours(folder / name), folder.listing()):
+            uploads.tidy(folder / name)
+        return
     for name in list_folder(folder):
         hidden = _HIDDEN.fullmatch(name)
         if hidden and ours(folder / hidden["name"]) and locate(folder / hidden["name"]) != folder / name:
@@ -183,9 +272,9 @@ def _erase(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def sync(path: Path) -> None:
+def sync(path: Location) -> None:
     """Flush a file or a folder."""
-    if os.name == "nt":
+    if os.name == "nt" or isinstance(path, Url):
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ignite_zero._cli import estimate, export, inspect
+from ignite_zero._cli.text import one_line
 
 _COMMANDS = {"estimate": estimate, "inspect": inspect, "export": export}
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError) as error:
-        print(f"ignite-zero {arguments.command}: {error}", file=sys.stderr)
+        print(f"ignite-zero {arguments.command}: {one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

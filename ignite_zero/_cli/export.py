@@ -1,11 +1,13 @@
 """``ignite-zero export``: a model's weights from any checkpoint, as a plain file."""
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import PurePath
 from typing import TypeGuard
 
 import torch
@@ -14,62 +16,94 @@ from tqdm import tqdm
 
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import export
-from ignite_zero._checkpoint.formats.common import OpenCheckpoint
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.restore import CHECKPOINTER
+from ignite_zero._checkpoint.urls import Location, location
 from ignite_zero._cli.inspect import verify
+from ignite_zero._cli.like import is_partial, like
+from ignite_zero._cli.pretrained import Pretrained, is_loaded
+from ignite_zero._cli.trial import add_no_limits, open_within_limits
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
-HELP = "write a checkpoint's model as a plain .pt or safetensors file"
+HELP = "write a checkpoint's model as a plain file, or as a folder for from_pretrained"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WRITERS = {".safetensors": export.write_safetensors} | dict.fromkeys((".pt", ".pth", ".bin"), export.write_pt)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a .pt file or a sharded checkpoint")
-    parser.add_argument("output", help="a .pt or .safetensors file, or a folder for from_pretrained")
-    parser.add_argument("--key", help="the object to export, by its name in to_save (default: the model)")
-    parser.add_argument("--dtype", choices=_DTYPES, help="convert floating-point tensors (default: as saved)")
-    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    add = parser.add_argument
+    add("checkpoint", help="a .pt file or a sharded checkpoint; a path or a URL")
+    add("output", help="a .pt or .safetensors file, or a folder for from_pretrained; a path or a URL")
+    add("--like", metavar="MODEL", help="a model's or an adapter's folder or hub name, for its config and tokenizer")
+    add("--key", help="the object to export, by its name in to_save (default: the model)")
+    add("--dtype", choices=_DTYPES, help="convert floating-point tensors (default: as saved)")
+    add("--force", action="store_true", help="replace the output if it exists")
+    add_no_limits(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    target, for_pretrained = _target(args.output, args.checkpoint.expanduser(), args.force)
-    opened = open_checkpoint(args.checkpoint)
-    key, state = _choose(opened, args.key, args.checkpoint)
+    source, dtype = location(args.checkpoint), _DTYPES.get(args.dtype)
+    target, for_pretrained = _target(args, source)
+    opened, (key, state) = open_within_limits(source, lambda each: _weights(each, args.key, source), args.no_limits)
+    if args.like is None:
+        verify(opened)
+        _write_weights(key, state, target, dtype)
+        _write_config(opened.extras, key, target, for_pretrained, args)
+        return 0
+    model = Pretrained(args.like)
+    stale = _in_the_way(target.parent, model, args.force)
     verify(opened)
-    storage.make_folder(target.parent, exist_ok=True)
-    total = sum(leaf.numel() for _, leaf in leaves(state) if isinstance(leaf, Tensor))
-    with tqdm(total=total, desc="Exporting", unit=" elements", unit_scale=True, file=sys.stderr) as bar:
-        _WRITERS[target.suffix](state, target, _DTYPES.get(args.dtype), bar.update)
-    print(f"Wrote {key!r} to {target}")
-    if for_pretrained or target.name in ("model.safetensors", "pytorch_model.bin"):
-        _write_config(opened.extras.get("configs", {}).get(key), target.with_name("config.json"), args)
+    made = like(model, state, opened.extras, key, dtype)
+    _write_weights(key, made.weights, target.with_name(made.weights_name), dtype)
+    for name, content in made.files.items():
+        _write(target.parent / name, content)
+    for name in stale - {made.weights_name, *made.files}:
+        (target.parent / name).unlink()
+    print(f"Wrote {', '.join(made.files)} beside it", *made.notes, sep="\n")
     return 0
 
 
-def _target(output: str, checkpoint: Path, force: bool) -> tuple[Path, bool]:
+def _target(args: argparse.Namespace, checkpoint: Location) -> tuple[Location, bool]:
     """The file to write, and whether the user named a folder."""
-    path = Path(output).expanduser()
-    suffix, has_slash = path.suffix, output.endswith(("/", os.sep))
+    path = location(args.output)
+    suffix, has_slash = path.suffix, args.output.endswith(("/", os.sep))
     is_folder = suffix not in _WRITERS or has_slash
-    if is_folder and suffix[1:].isalpha() and not (path.is_dir() or has_slash):
+    if args.like is not None and not is_folder:
+        raise ValueError(f"--like writes a folder, and {path} names a file. Name a folder.")
+    if is_folder and suffix[1:].isalpha() and not (path.is_dir() or has_slash or args.like):
         raise ValueError(f"Cannot write a {suffix} file. Name a .pt or .safetensors file, or a folder ending in /.")
     target = path / "model.safetensors" if is_folder else path
-    if checkpoint.resolve() in (target.resolve(), *target.resolve().parents):
-        raise ValueError(f"{output} would change the checkpoint itself. Name another place.")
+    if PurePath(target.resolve()).is_relative_to(checkpoint.resolve()):
+        raise ValueError(f"{path} would change the checkpoint itself. Name another place.")
     if target.is_dir():
         raise ValueError(f"{target} is a folder. Name another file.")
-    if target.exists() and not force:
+    if target.exists() and not args.force:
         raise ValueError(f"{target} exists already. Name another place, or pass --force to replace it.")
     return target, is_folder
+
+
+def _in_the_way(folder: Location, model: Pretrained, force: bool) -> set[str]:
+    """The files of an earlier model in the output, which ``from_pretrained`` would mix with the new ones."""
+    if folder.resolve() == model.folder.resolve():
+        raise ValueError(f"{folder} is the model given to --like. Name another place.")
+    names = set(storage.list_folder(folder))
+    stale = set(filter(is_loaded, names))
+    if not force and (found := stale | (names & model.files.keys())):
+        raise ValueError(f"{folder / min(found)} exists already. Name another place, or pass --force to replace it.")
+    return stale
+
+
+def _weights(opened: OpenCheckpoint, key: str | None, source: Location) -> tuple[str, StateDict]:
+    key, state = _choose(opened, key, source)
+    export.check_values(state, source, storage.size_of(source))
+    return key, state
 
 
 def _is_weights(state: object) -> TypeGuard[StateDict]:
     return isinstance(state, Mapping) and any(isinstance(value, Tensor) for value in state.values())
 
 
-def _choose(opened: OpenCheckpoint, key: str | None, source: Path) -> tuple[str, StateDict]:
+def _choose(opened: OpenCheckpoint, key: str | None, source: Location) -> tuple[str, StateDict]:
     state, lone = opened.state, opened.extras.get("lone")
     found = _weights_in(state, ())
     if lone or (_is_weights(state) and not found):
@@ -95,18 +129,39 @@ def _weights_in(state: object, keys: Keys) -> dict[str, StateDict]:
     return {name: found for key, item in items for name, found in _weights_in(item, (*keys, key)).items()}
 
 
-def _write_config(text: str | None, path: Path, args: argparse.Namespace) -> None:
-    if path.exists() and not (args.force and text):
+def _write_weights(key: str, state: StateDict, target: Location, dtype: torch.dtype | None) -> None:
+    storage.make_folder(target.parent)
+    total = sum(leaf.numel() for _, leaf in leaves(state) if isinstance(leaf, Tensor))
+    with contextlib.ExitStack() as stack:
+        # The bar appears with the first tensor, so that a refusal before it stays one line.
+        options = {"total": total, "desc": "Exporting", "unit": " elements", "unit_scale": True, "file": sys.stderr}
+        bar = functools.cache(lambda: stack.enter_context(tqdm(**options)))
+        _WRITERS[target.suffix](state, target, dtype, lambda count: bar().update(count))
+    print(f"Wrote {key!r} to {target}")
+
+
+def _write(path: Location, content: bytes) -> None:
+    storage.make_folder(path.parent)
+    with storage.creating(path) as sink:
+        sink.write(content)
+
+
+def _write_config(extras: Extras, key: str, weights: Location, for_pretrained: bool, args: argparse.Namespace) -> None:
+    if is_partial(extras, key):
+        print("The checkpoint has the trainable weights only. For a folder that from_pretrained opens, pass --like.")
+        return
+    text, path = extras.get("configs", {}).get(key), weights.with_name("config.json")
+    wanted = for_pretrained or weights.name in ("model.safetensors", "pytorch_model.bin")
+    if not wanted or (path.exists() and not (args.force and text)):
         return
     if text is None:
         print(
-            f"The checkpoint has no configuration. For from_pretrained, put the model's config.json in {path.parent}. "
-            "A wrapped model, such as a LoRA one, has other keys: load the weights into it and call save_pretrained."
+            "The checkpoint has no configuration. For from_pretrained, pass --like with the model's name, or with a "
+            "folder that its save_pretrained wrote."
         )
         return
     config = json.loads(text)
     if args.dtype:
         config["dtype"] = str(_DTYPES[args.dtype]).removeprefix("torch.")
-    with storage.replacing(path) as partial, storage.Sink(partial) as sink:
-        sink.write(json.dumps(config, indent=2).encode())
+    _write(path, json.dumps(config, indent=2).encode())
     print(f"Wrote its configuration to {path}")

@@ -2,8 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 from tqdm import tqdm
@@ -11,31 +10,34 @@ from tqdm import tqdm
 from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, OpenCheckpoint
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.urls import Location, location
+from ignite_zero._cli.text import one_line, printable
+from ignite_zero._cli.trial import add_no_limits, open_within_limits
 from ignite_zero._sizes import format_bytes
 
 HELP = "list what a checkpoint holds, and verify its checksums"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a .pt file, a sharded checkpoint, or a folder of either")
+    parser.add_argument("checkpoint", help="a .pt file, a sharded checkpoint, or a folder of either; a path or a URL")
     parser.add_argument("--brief", action="store_true", help="leave out the list of tensors")
+    add_no_limits(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    path = args.checkpoint.expanduser()
+    path = location(args.checkpoint)
     is_one = any(storage.exists(path / name) for name in (MANIFEST, METADATA, STRUCTURE))
     inside = [] if is_one else [name for name in storage.names_in(path) if name.endswith(".pt")]
     if not inside:
-        _describe(path, args.brief)
+        _show(path, args.brief, args.no_limits)
         return 0
     refused = 0
     for name in inside:
         try:
-            _describe(path / name, brief=True)
+            _show(path / name, True, args.no_limits)
         except (ValueError, OSError) as error:
             refused += 1
-            print(f"{'DAMAGED' if isinstance(error, DamagedCheckpoint) else 'REFUSED'}: {_printable(error)}")
+            print(f"{'DAMAGED' if isinstance(error, DamagedCheckpoint) else 'REFUSED'}: {one_line(error)}")
         print()
     print(f"{len(inside) - refused} of {len(inside)} checkpoints can be loaded.")
     return int(refused > 0)
@@ -49,36 +51,35 @@ def verify(opened: OpenCheckpoint) -> None:
             bar.update(checksum.length)
 
 
-def _describe(path: Path, brief: bool) -> None:
-    opened = open_checkpoint(path)
+def _show(path: Location, brief: bool, no_limits: bool) -> None:
+    opened, lines = open_within_limits(path, lambda opened: list(_describe(path, opened, brief)), no_limits)
     verify(opened)
+    print(*lines, sep="\n")
+    print("OK: all checksums are right." if opened.has_checksums else "Not verified: it was saved without checksums.")
+
+
+def _describe(path: Location, opened: OpenCheckpoint, brief: bool) -> Iterator[str]:
     extras, state = opened.extras, opened.state
     facts = ["sharded folder" if storage.is_folder(storage.locate(path)) else "single file"]
     facts.append(f"format version {extras['version']}" if extras else "not written by ignite_zero")
     facts += [f"saved at world size {len(extras['ranks'])}"] if "ranks" in extras else []
-    print(f"{_printable(path)}: {', '.join(facts)}")
+    yield f"{printable(path)}: {', '.join(facts)}"
     if extras.get("lone") or not isinstance(state, Mapping) or any(isinstance(each, Tensor) for each in state.values()):
         state = {extras.get("lone") or "state": state}
     for key, value in state.items():
         tensors = _tree.find(value, Tensor)
-        print(f"  {_printable(key)}: {_summary(value, list(tensors.values()))}")
+        yield f"  {printable(key)}: {_summary(value, list(tensors.values()))}"
         width = max(map(len, tensors), default=0)
         for name, tensor in () if brief else tensors.items():
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            print(f"    {_printable(name):<{width}}  {dtype:<9} {tuple(tensor.shape)}")
-    print("OK: all checksums are right." if opened.has_checksums else "Not verified: it was saved without checksums.")
+            dtype, note = str(tensor.dtype).removeprefix("torch."), " without values" * tensor.is_meta
+            yield f"    {printable(name):<{width}}  {dtype:<9} {tuple(tensor.shape)}{note}"
 
 
 def _summary(value: object, tensors: list[Tensor]) -> str:
     if not tensors:
         items = value.items() if isinstance(value, Mapping) else [("value", value)]
-        text = _printable(", ".join(f"{key}={item!r}" for key, item in items))
+        text = printable(", ".join(f"{key}={item!r}" for key, item in items))
         return text if len(text) <= 160 else f"{text[:157]}..."
     distinct = {id(tensor): tensor for tensor in tensors}.values()
     elements, size = sum(each.numel() for each in distinct), sum(each.numel() * each.itemsize for each in distinct)
     return f"{len(tensors):,} tensors, {elements:,} elements, {format_bytes(size)}"
-
-
-def _printable(value: object) -> str:
-    """Names come from the file, and may hold the terminal's control characters."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))

@@ -11,6 +11,8 @@ import sys
 import torch
 from torch import nn
 
+from ignite_zero._cli.pretrained import build_empty
+
 MOST_PARAMETERS = 10**14
 _COUNT = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d*)?(?:e\+?\d+)?) ?([kmbt]?)")
 _FACTORY = re.compile(r"(.+):([^\W\d][\w.]*)")
@@ -85,9 +87,7 @@ def _from_hub(name: str) -> nn.Module:
         raise ValueError(f"{problem} {_FORMS}") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        classes = [getattr(transformers, each, None) for each in config.architectures or ()]
-        known = [each for each in classes if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
-        model = known[0](config) if known else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        model = build_empty(config)
         untied = config.get_config_dict(name)[0].get("tie_word_embeddings") is False
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]

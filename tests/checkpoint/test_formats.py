@@ -74,12 +74,14 @@ def loaded(path):
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 2), (1, 5, 1)])
-def test_any_ranges_in_any_memory_order_come_back(shape):
+@pytest.mark.parametrize("most", [None, 20])
+def test_any_ranges_in_any_memory_order_come_back(shape, most):
     whole, count = torch.randn(shape), math.prod(shape)
     for order, split in itertools.product(itertools.permutations(range(len(shape))), range(count + 1)):
         flat, pieces = whole.permute(order).flatten(), []
         for start, stop in ((0, split), (split, count)):
-            pieces += boxes.cut(LocalShard(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone))
+            pieces += boxes.cut(LocalShard(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone), most)
+        assert all(values.nbytes <= (most or whole.nbytes) for _, values in pieces)
         assert all(values.untyped_storage().nbytes() == values.nbytes for _, values in pieces)
         stored = boxes.join(shape, whole.dtype, [(box, values.clone) for box, values in pieces])
         for start, stop in itertools.combinations(range(count + 1), 2):

@@ -92,7 +92,7 @@ def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path)
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0)
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), peft.LoraConfig(fan_in_fan_out=True))
     path = save(zero.Checkpoint({"model": model}, saver("disk", tmp_path)), 1)
-    assert "save_pretrained" in command("export", path, tmp_path / "folder")[1]
+    assert "--like" in command("export", path, tmp_path / "folder")[1]
     assert not (tmp_path / "folder" / "config.json").exists()
 
 

@@ -11,7 +11,6 @@ import struct
 import sys
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,8 +19,9 @@ from torch import Tensor
 
 from ignite_zero import _torch, _tree
 from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.formats import unpickling
+from ignite_zero._checkpoint.formats import limits, unpickling
 from ignite_zero._checkpoint.formats.common import Checksum, OpenCheckpoint, damaged, split_extras
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._memory.tiers import host_tensor
 from ignite_zero._sharding.shards import FileTensor
 
@@ -34,7 +34,7 @@ _PLAIN = (*_BUILT_IN, torch.dtype, torch.device, numpy.ndarray, numpy.generic)
 class _FileRange(io.RawIOBase):
     """A range of an open file, as a file of its own."""
 
-    def __init__(self, file: io.BufferedIOBase, start: int, length: int) -> None:
+    def __init__(self, file: io.BufferedIOBase | io.RawIOBase, start: int, length: int) -> None:
         self._file, self._start, self._length, self._position = file, start, length, 0
 
     def readable(self) -> bool:
@@ -52,14 +52,14 @@ class _FileRange(io.RawIOBase):
             return 0
         self._file.seek(self._start + self._position)
         count = self._file.readinto(memoryview(buffer).cast("B")[: self._length - self._position])
-        self._position += count
-        return count
+        self._position += count or 0
+        return count or 0
 
 
-class _Location(NamedTuple):
+class _Place(NamedTuple):
     """Where a tensor's elements lie in a file."""
 
-    file: Path
+    file: Location
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -74,7 +74,7 @@ class _Location(NamedTuple):
 
     def _fetch(self, start: int, stop: int) -> Tensor:
         result = host_tensor(stop - start, self.dtype)
-        with storage.open_file(self.file, "rb") as file:
+        with storage.reading(self.file) as file:
             file.seek(self.offset + start * self.dtype.itemsize)
             if file.readinto(bytes_of(result)) != result.nbytes:
                 raise damaged(self.file, "it was cut short while it was being read")
@@ -88,20 +88,22 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def open_file(path: Path) -> OpenCheckpoint:
-    with storage.open_file(path, "rb") as file:
+def open_file(path: Location) -> OpenCheckpoint:
+    with storage.reading(path) as file:
         if _LEGACY_MAGIC in file.read(32):
             return OpenCheckpoint(*split_extras(_load_whole(path, file), path), [], has_checksums=False)
     opened = open_range(path, 0, storage.stat(path).st_size)
     return OpenCheckpoint(*split_extras(opened.state, path), opened.checksums, opened.has_checksums)
 
 
-def open_range(path: Path, start: int, length: int) -> OpenCheckpoint:
+def open_range(path: Location, start: int, length: int) -> OpenCheckpoint:
     """Open one archive, which may be a range of a file. All of it but the tensors' values is verified here."""
-    with storage.open_file(path, "rb") as file:
+    with storage.reading(path) as file:
         source = _FileRange(file, start, length)
         try:
-            records, has_checksums, direct = _index(path, source, start)
+            records, has_checksums, direct = _index(path, source, start, length)
+        except limits.TooLarge:
+            raise
         except _ZIP_ERRORS as error:
             raise damaged(path, f"it is cut short or altered, or torch.save did not write it ({error})") from None
         state = _load_lazily(path, source, start, records) if direct else None
@@ -121,11 +123,12 @@ def holds_tensor(info: zipfile.ZipInfo) -> bool:
     return info.filename.split("/")[1:-1] == ["data"] and not info.is_dir()
 
 
-def _index(path: Path, source: _FileRange, start: int) -> tuple[list[Checksum], bool, bool]:
+def _index(path: Location, source: _FileRange, start: int, length: int) -> tuple[list[Checksum], bool, bool]:
     """The records that hold tensors, whether there are checksums, and whether the bytes need no decoding."""
     records, direct = [], True
     with zipfile.ZipFile(source) as archive:
         infos = archive.infolist()
+        limits.check_unpacked(path, length, sum(info.file_size for info in infos))
         has_checksums = any(info.CRC for info in infos)
         for info in infos:
             with archive.open(info) as member:  # This compares the record's own header with the directory.
@@ -141,10 +144,10 @@ def _index(path: Path, source: _FileRange, start: int) -> tuple[list[Checksum], 
     return records, has_checksums, direct
 
 
-def _load_lazily(path: Path, source: _FileRange, start: int, records: list[Checksum]) -> Any:
+def _load_lazily(path: Location, source: _FileRange, start: int, records: list[Checksum]) -> Any:
     """The content with ``FileTensor`` tensors, or ``None`` if it has to be read whole, as sparse tensors must."""
     lengths = {record.start: record.length for record in records}
-    made: dict[_Location, Tensor] = {}
+    made: dict[_Place, Tensor] = {}
 
     def in_file(_: _tree.Keys, leaf: Any) -> Any:
         if isinstance(leaf, _PLAIN):
@@ -155,25 +158,29 @@ def _load_lazily(path: Path, source: _FileRange, start: int, records: list[Check
         if offset is None or (leaf.numel() and lengths.get(start + offset) != leaf.untyped_storage().nbytes()):
             raise ValueError("its storage is not one record of the file")
         offset += start + int(leaf.storage_offset()) * leaf.itemsize
-        at = _Location(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
+        at = _Place(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
         return made.setdefault(at, FileTensor(at.shape, at.dtype, at.read))
 
     try:
-        state = _tree.rebuild(unpickling.load(source, "meta"), in_file)
+        state = _tree.rebuild(unpickling.load(source, "meta", path), in_file)
         if getattr(state, "_metadata", None):
             state._metadata = _tree.rebuild(state._metadata, in_file)
         return state
+    except (limits.TooLarge, MemoryError):
+        raise
     except Exception:  # Whatever it was, the ordinary load either copes or reports it.
         return None
 
 
-def _load_whole(path: Path, file: io.IOBase) -> Any:
+def _load_whole(path: Location, file: io.IOBase) -> Any:
     try:
-        return unpickling.load(file, "cpu")
+        return unpickling.load(file, "cpu", path)
     except pickle.UnpicklingError as error:
         reason = unpickling.why_unsafe(error)
         raise ValueError(f"{path} cannot be loaded without running code from it. {reason}") from None
-    except (RuntimeError, EOFError, struct.error, IndexError, KeyError, UnicodeError) as error:
+    except (limits.TooLarge, OSError, MemoryError):
+        raise
+    except Exception as error:
         if "TorchScript" in str(error):
             raise ValueError(f"{path} is a TorchScript program. Save its state_dict() and load that.") from None
         raise damaged(path, f"torch cannot read it ({error})") from None

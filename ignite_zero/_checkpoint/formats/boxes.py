@@ -38,13 +38,22 @@ def _within_row(shape: Sequence[int], index: int, start: int, stop: int) -> Iter
         yield Box((index, *box.offsets), (1, *box.sizes))
 
 
-def cut(shard: LocalShard) -> Iterator[tuple[Box, Tensor]]:
+def _ranges(shape: Sequence[int], start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    """The range in steps of at most ``most`` elements, which end with a row where one fits."""
+    row = next(size for index in range(len(shape) + 1) if (size := math.prod(shape[index:])) <= most)
+    step = most // row * row
+    return ((max(start, low), min(stop, low + step)) for low in range(start // step * step, stop, step))
+
+
+def cut(shard: LocalShard, most_bytes: int | None = None) -> Iterator[tuple[Box, Tensor]]:
     """The shard as boxes, with their values. Nothing is copied."""
     if shard.start >= shard.stop:
         return
     flat, position = shard.read().detach().contiguous(), 0
     back = [shard.order.index(dimension) for dimension in range(len(shard.shape))]
-    for box in _boxes([shard.shape[dimension] for dimension in shard.order], shard.start, shard.stop):
+    shape = [shard.shape[dimension] for dimension in shard.order]
+    most = most_bytes // shard.dtype.itemsize if most_bytes else math.prod(shape)
+    for box in (box for each in _ranges(shape, shard.start, shard.stop, most) for box in _boxes(shape, *each)):
         count = math.prod(box.sizes)
         values = own_storage(flat[position : position + count]).view(box.sizes).permute(back)
         yield Box(tuple(box.offsets[dimension] for dimension in back), tuple(values.shape)), values

@@ -2,19 +2,19 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint import storage, uploads
+from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._tree import StateDict
 
 VERSION = 1
 KEY = "__ignite_zero__"
-MANIFEST = "manifest.json"
+MANIFEST = uploads.MANIFEST
 STRUCTURE = "structure.pt"
 METADATA = ".metadata"
-_BLOCK = 1 << 20
+_BLOCK, _BLOCK_OF_STORE = 1 << 20, 8 << 20
 
 
 class RankState(TypedDict):
@@ -24,6 +24,13 @@ class RankState(TypedDict):
     buffers: StateDict
     places: StateDict
     random: StateDict
+
+
+class Adapters(TypedDict):
+    """A peft model's adapters: each one's configuration as JSON, and the names of all trainable parameters."""
+
+    configs: dict[str, str]
+    trained: list[str]
 
 
 class Extras(TypedDict, total=False):
@@ -38,28 +45,30 @@ class Extras(TypedDict, total=False):
     ranks: list[RankState]
     scalers: dict[str, dict[str, dict[str, float]]]
     configs: dict[str, str]
+    adapters: dict[str, Adapters]
 
 
 class DamagedCheckpoint(ValueError):
     """The files are not as they were written. ``resume`` skips such a checkpoint, but raises any other error."""
 
 
-def damaged(path: Path, reason: str) -> DamagedCheckpoint:
+def damaged(path: Location, reason: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{path} is damaged: {reason}. Use an earlier checkpoint, or copy this one again.")
 
 
 class Checksum(NamedTuple):
     """The CRC-32 that a range of a file must have."""
 
-    file: Path
+    file: Location
     start: int
     length: int
     crc: int
     content: str
 
     def verify(self) -> None:
-        crc, left, block = 0, self.length, memoryview(bytearray(min(_BLOCK, self.length)))
-        with storage.open_file(self.file, "rb", buffering=0) as file:
+        size = _BLOCK_OF_STORE if isinstance(self.file, Url) else _BLOCK
+        crc, left, block = 0, self.length, memoryview(bytearray(min(size, self.length)))
+        with storage.reading(self.file) as file:
             file.seek(self.start)
             while left and (count := file.readinto(block[:left])):
                 crc, left = zlib.crc32(block[:count], crc), left - count
@@ -74,12 +83,14 @@ class OpenCheckpoint(NamedTuple):
         extras: what was under the reserved key; empty if something else wrote the checkpoint.
         checksums: those still to verify before the tensors can be trusted.
         has_checksums: whether the checkpoint carries any.
+        parts: for each archive that is opened only when a tensor is read, a function that opens it.
     """
 
     state: Any
     extras: Extras
     checksums: list[Checksum]
     has_checksums: bool = True
+    parts: Sequence[Callable[[], object]] = ()
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Verify one rank's share of the checksums; by default all."""

@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,11 +15,14 @@ from torch import Tensor
 
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import FileTensor
-from ignite_zero._tree import Keys, StateDict, rebuild
+from ignite_zero._sizes import format_bytes
+from ignite_zero._tree import Keys, StateDict, find, rebuild
 
 Progress = Callable[[int], object]
 
+_FREE_BYTES, _MOST_GROWTH, _MOST_TIES = 64 << 20, 20, 200
 _SAFETENSORS_TYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
@@ -40,9 +44,25 @@ def _values(tensor: Tensor, wanted: torch.dtype | None) -> Tensor:
     return whole.to(_dtype(tensor, wanted)).resolve_conj().resolve_neg().contiguous()
 
 
-def write_safetensors(state: StateDict, path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+def check_values(state: StateDict, source: Location, stored: int) -> None:
+    """Refuse weights that a checkpoint of ``stored`` bytes does not really hold."""
+    tensors = find(state, Tensor)
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise ValueError(f"{source} has no values for {name!r}, which was on the meta device. Save a loaded model.")
+    sizes = [each.numel() * each.itemsize for each in tensors.values()]
+    if max(sizes, default=0) > _FREE_BYTES + _MOST_GROWTH * stored or sum(sizes) > _FREE_BYTES + _MOST_TIES * stored:
+        raise ValueError(
+            f"{source} is refused: its {format_bytes(stored)} repeat values so often that the export would take "
+            f"{format_bytes(sum(sizes))}. Save tensors that are not expanded, with fewer names for each."
+        )
+
+
+def write_safetensors(state: StateDict, path: Location, dtype: torch.dtype | None, progress: Progress) -> None:
     """Write the format directly, as the safetensors library wants all tensors at once. Tied names each get a copy."""
     for name, value in state.items():
+        if not isinstance(name, str) or name == "__metadata__":
+            raise ValueError(f"safetensors cannot hold a tensor named {name!r}. Export to a .pt file.")
         if not _is_plain(value) or _dtype(value, dtype) not in _SAFETENSORS_TYPES:
             raise ValueError(f"safetensors cannot hold {name!r}, which is no plain tensor. Export to a .pt file.")
     # The widest come first, which aligns every tensor without the gaps that the format forbids.
@@ -56,7 +76,7 @@ def write_safetensors(state: StateDict, path: Path, dtype: torch.dtype | None, p
         start = stop
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with storage.replacing(path) as partial, storage.Sink(partial) as sink:
+    with storage.creating(path) as sink:
         sink.write(struct.pack("<Q", len(text)) + text)
         for name in names:
             values = _values(state[name], dtype)
@@ -65,7 +85,7 @@ def write_safetensors(state: StateDict, path: Path, dtype: torch.dtype | None, p
             progress(state[name].numel())
 
 
-def write_pt(state: StateDict, path: Path, dtype: torch.dtype | None, progress: Progress) -> None:
+def write_pt(state: StateDict, path: Location, dtype: torch.dtype | None, progress: Progress) -> None:
     """Have torch write the file without the tensors' values, and then fill in the values and their checksums."""
     sources: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -79,17 +99,27 @@ def write_pt(state: StateDict, path: Path, dtype: torch.dtype | None, progress: 
         return sources[id(leaf)][1]
 
     skeleton = rebuild(state, placeholder)
-    with storage.replacing(path) as partial:
-        with storage.open_file(partial, "wb") as outline, storage.with_crcs(), torch.serialization.skip_data():
+    # The outline has holes in place of the values, so it takes no room.
+    with tempfile.TemporaryFile(dir=path.parent if isinstance(path, Path) else None) as outline:
+        with storage.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)
-        with storage.open_file(partial, "r+b") as file:
-            records = list(_records(file))
-            if len(records) != len(sources):
-                raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
+        records, position = list(_records(outline)), 0
+        if len(records) != len(sources):
+            raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
+        with storage.creating(path) as sink:
             for (start, checksum_offsets), (source, _) in zip(records, sources.values()):
-                _fill(file, start, checksum_offsets, _values(source, dtype))
+                values = _values(source, dtype)
+                checksum = struct.pack("<I", zlib.crc32(archive.bytes_of(values)))
+                for offset in checksum_offsets:
+                    outline.seek(offset)
+                    outline.write(checksum)
+                outline.seek(position)
+                sink.write(outline.read(start - position))
+                position = start + sink.write(archive.bytes_of(values))
+                del values
                 progress(source.numel())
-        storage.sync(partial)
+            outline.seek(position)
+            sink.write(outline.read())
 
 
 def _records(file: io.BufferedRandom) -> Iterator[tuple[int, list[int]]]:
@@ -103,12 +133,3 @@ def _records(file: io.BufferedRandom) -> Iterator[tuple[int, list[int]]]:
                 yield start, [entry + 16, in_trailer if info.flag_bits & 8 else in_header]
             file.seek(entry + 28)
             entry += 46 + sum(struct.unpack("<HHH", file.read(6)))
-
-
-def _fill(file: io.BufferedRandom, start: int, checksum_offsets: list[int], values: Tensor) -> None:
-    file.seek(start)
-    file.write(archive.bytes_of(values))
-    checksum = struct.pack("<I", zlib.crc32(archive.bytes_of(values)))
-    for offset in checksum_offsets:
-        file.seek(offset)
-        file.write(checksum)

@@ -2,40 +2,86 @@
 
 import json
 import zlib
-from pathlib import Path
 
 from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.formats.common import MANIFEST, VERSION, Checksum, check_version, damaged
+from ignite_zero._checkpoint.formats.common import (
+    MANIFEST,
+    METADATA,
+    STRUCTURE,
+    VERSION,
+    Checksum,
+    check_version,
+    damaged,
+)
+from ignite_zero._checkpoint.urls import Location
+from ignite_zero._sizes import format_bytes
+
+Facts = dict[str, dict[str, int]]  # by file name, its bytes and crc32
+MOST_BYTES, MOST_FILES, MOST_LEVELS = 16 << 20, 100_000, 8
 
 
 def _crc(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def dumps(files: dict[str, dict[str, int]]) -> bytes:
+def dumps(files: Facts) -> bytes:
+    if len(files) > MOST_FILES:
+        raise ValueError(f"A checkpoint may have {MOST_FILES:,} files, not {len(files):,}. Save it as several.")
     content = {"version": VERSION, "files": files}
     return json.dumps({**content, "crc32": _crc(content)}, indent=1).encode()
 
 
-def load(folder: Path) -> dict[str, Checksum]:
+def load(folder: Location) -> dict[str, Checksum]:
     """The checksums by file name, once every file has been found to have its size."""
-    try:
-        content = json.loads(storage.read_bytes(folder / MANIFEST))
-        crc, version = content.pop("crc32"), content["version"]
-    except FileNotFoundError:
-        raise damaged(folder, f"{MANIFEST} is missing, so it was never finished") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise damaged(folder / MANIFEST, "it cannot be read") from None
-    if crc != _crc(content):
-        claim = f", and it claims format version {version!r}, where this release reads up to {VERSION}"
-        raise damaged(folder / MANIFEST, f"its checksum is wrong{claim if version != VERSION else ''}")
-    check_version(version, folder)
+    listed = storage.sizes_in(folder)
+
+    def size_of(name: str) -> int:
+        if name not in listed and not storage.is_file(folder / name):
+            consequence = ", so it was never finished" if name == MANIFEST else ""
+            raise damaged(folder, f"{name} is missing{consequence}")
+        return listed[name] if name in listed else storage.stat(folder / name).st_size
+
     checksums = {}
-    for name, facts in content["files"].items():
-        file = folder / Path(name).name
-        if not storage.is_file(file):
-            raise damaged(folder, f"{name} is missing")
-        if (size := storage.stat(file).st_size) != facts["bytes"]:
-            raise damaged(file, f"it has {size:,} bytes and should have {facts['bytes']:,}")
-        checksums[name] = Checksum(file, 0, facts["bytes"], facts["crc32"], "its content")
+    for name, facts in _files(folder, size_of(MANIFEST)).items():
+        if (size := size_of(name)) != facts["bytes"]:
+            raise damaged(folder / name, f"it has {size:,} bytes and should have {facts['bytes']:,}")
+        checksums[name] = Checksum(folder / name, 0, facts["bytes"], facts["crc32"], "its content")
     return checksums
+
+
+def _files(folder: Location, size: int) -> Facts:
+    path = folder / MANIFEST
+    if size > MOST_BYTES:
+        raise damaged(path, f"it has {format_bytes(size)}, and a manifest may have {format_bytes(MOST_BYTES)}")
+    text = storage.read_bytes(path)
+    # Each file takes one brace and two commas. A parsed value takes up to 30 times the room of its text.
+    if sum(map(text.count, (b"{", b"[", b","))) > 3 * MOST_FILES + 1000:
+        raise damaged(path, f"it has more values than a manifest of {MOST_FILES:,} files")
+    try:
+        content = json.loads(text)
+        if _is_deeper(content, MOST_LEVELS):
+            raise RecursionError
+        crc, version = content.pop("crc32"), content["version"]
+    except RecursionError:
+        raise damaged(path, f"it is nested more than {MOST_LEVELS} levels deep") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise damaged(path, "it cannot be read") from None
+    if crc != _crc(content):
+        claim = f", and it claims format version {version!r:.20}, where this release reads up to {VERSION}"
+        raise damaged(path, f"its checksum is wrong{claim if version != VERSION else ''}")
+    check_version(version, folder)
+    files = content.get("files")
+    if not (isinstance(files, dict) and {METADATA, STRUCTURE} <= set(files) and all(map(_is_sound, files.items()))):
+        raise damaged(path, "it does not list the checkpoint's files, each with its size and checksum")
+    return files
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return inside is not None and (not levels or any(_is_deeper(each, levels - 1) for each in inside))
+
+
+def _is_sound(entry: tuple[str, object]) -> bool:
+    name, facts = entry
+    has_facts = isinstance(facts, dict) and all(type(facts.get(key)) is int for key in ("bytes", "crc32"))
+    return has_facts and 0 < len(name) < 256 and name.isprintable() and not {"/", "\\"} & set(name)

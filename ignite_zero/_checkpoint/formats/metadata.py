@@ -1,5 +1,6 @@
 """The ``.metadata`` file of ``torch.distributed.checkpoint``: a pickle, which is read here without running its code."""
 
+import io
 import math
 import pickle
 from pathlib import Path
@@ -11,6 +12,7 @@ from ignite_zero import _torch
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.boxes import Box
 from ignite_zero._checkpoint.formats.common import damaged
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._tree import Keys, StateDict
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -47,7 +49,15 @@ class Entry(NamedTuple):
     def complete(self) -> bool:
         if self.dtype is None:
             return len(self.spans) == 1
-        return sum(math.prod(box.sizes) for box, _ in self.spans if box) == math.prod(self.shape)
+        sizes = {box.offsets: math.prod(box.sizes) for box, _ in self.spans if box}
+        return len(sizes) == len(self.spans) and sum(sizes.values()) == math.prod(self.shape)
+
+    def holds(self, box: Box, span: Span) -> bool:
+        ranges = zip(box.offsets, box.sizes, self.shape)
+        inside = len(box.offsets) == len(box.sizes) == len(self.shape) and all(
+            0 <= a < a + n <= m for a, n, m in ranges
+        )
+        return inside and span.offset >= 0 and math.prod(box.sizes) <= span.length
 
 
 def dumps(entries: dict[str, Entry]) -> bytes:
@@ -95,10 +105,12 @@ class _Unpickler(pickle.Unpickler):
         return type(name, (_Record,), {})  # A pickle can set a class's attributes, so it never gets a shared one.
 
 
-def load(path: Path) -> dict[str, Entry]:
-    with storage.open_file(path, "rb") as file:
+def load(path: Location) -> dict[str, Entry]:
+    with storage.reading(path) as file:
         try:
-            entries = _entries(_Unpickler(file).load().state)
+            entries = _entries(_Unpickler(io.BufferedReader(file, 1 << 20)).load().state)  # type: ignore[type-var]
+        except MemoryError:
+            raise
         except _Refused as error:
             raise ValueError(f"{path} is refused: {error}. Save with torch's default planner and writer.") from None
         except Exception as error:
@@ -106,6 +118,8 @@ def load(path: Path) -> dict[str, Entry]:
     for name, entry in entries.items():
         if not entry.complete:
             raise damaged(path, f"parts of {name!r} are missing")
+        if not all(entry.holds(box, span) for box, span in entry.spans if box):
+            raise damaged(path, f"a part of {name!r} lies outside the tensor, or is larger than its place in a file")
     return entries
 
 

@@ -1,8 +1,7 @@
 """Opening a checkpoint of either format, or one that plain PyTorch wrote."""
 
-from collections.abc import Hashable
-from functools import partial, reduce
-from pathlib import Path
+from collections.abc import Callable, Hashable
+from functools import reduce
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +10,13 @@ from ignite_zero import _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive, boxes, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, OpenCheckpoint, damaged
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import read_whole
 
 
-def open_checkpoint(path: Path) -> OpenCheckpoint:
+def open_checkpoint(path: Location) -> OpenCheckpoint:
     """Read the structure. Call ``verify`` on the result before using its tensors."""
-    found = storage.locate(path.expanduser())
+    found = storage.newest_revision(storage.locate(path.expanduser()))
     if not storage.exists(found):
         raise FileNotFoundError(f"There is no checkpoint at {found}.")
     if found.suffix == ".safetensors" and storage.is_file(found):
@@ -34,12 +34,17 @@ def open_checkpoint(path: Path) -> OpenCheckpoint:
     return opened._replace(extras=read_whole(opened.extras))
 
 
-def _open_sharded(folder: Path) -> OpenCheckpoint:
+def _open_sharded(folder: Location) -> OpenCheckpoint:
     checksums = manifest.load(folder)
     for name in (METADATA, STRUCTURE):
         checksums.pop(name).verify()
     structure = archive.open_file(folder / STRUCTURE)
     entries = metadata.load(folder / METADATA)
+    if not isinstance(structure.state, dict) or "state" not in structure.state:
+        raise damaged(folder / STRUCTURE, "it holds no state")
+    for span in (span for entry in entries.values() for _, span in entry.spans):
+        if span.file not in checksums or span.offset + span.length > checksums[span.file].length:
+            raise damaged(folder / METADATA, f"it points at bytes of {span.file} that the manifest does not cover")
     tied: dict[Hashable, Tensor] = {}
 
     def restored(keys: _tree.Keys, leaf: Any) -> Any:
@@ -48,10 +53,12 @@ def _open_sharded(folder: Path) -> OpenCheckpoint:
             return leaf
         return tied.setdefault((entry.shape, entry.dtype, *entry.spans), _tensor(folder, entry))
 
-    return OpenCheckpoint(_tree.rebuild(structure.state["state"], restored), structure.extras, list(checksums.values()))
+    state = _tree.rebuild(structure.state["state"], restored)
+    parts = [_part(folder, entry, box, span) for entry in entries.values() for box, span in entry.spans if box]
+    return OpenCheckpoint(state, structure.extras, list(checksums.values()), parts=parts)
 
 
-def _open_foreign(folder: Path) -> OpenCheckpoint:
+def _open_foreign(folder: Location) -> OpenCheckpoint:
     """Open what ``torch.distributed.checkpoint`` wrote by itself. Each item is an archive with its own checksums."""
     state: dict[Any, Any] = {}
     checksums, has_checksums = [], True
@@ -59,6 +66,8 @@ def _open_foreign(folder: Path) -> OpenCheckpoint:
         for _, span in entry.spans:
             if not storage.is_file(folder / span.file):
                 raise damaged(folder, f"{span.file} is missing")
+            if span.offset + span.length > storage.stat(folder / span.file).st_size:
+                raise damaged(folder / span.file, "it is cut short")
             item = archive.open_range(folder / span.file, span.offset, span.length)
             checksums += item.checksums
             has_checksums &= item.has_checksums
@@ -77,9 +86,17 @@ def _with_lists(state: Any) -> Any:
     return {key: _with_lists(value) for key, value in state.items()}
 
 
-def _tensor(folder: Path, entry: metadata.Entry) -> Tensor:
-    def read(span: metadata.Span) -> Tensor:
-        return archive.open_range(folder / span.file, span.offset, span.length).state
-
+def _tensor(folder: Location, entry: metadata.Entry) -> Tensor:
     assert entry.dtype is not None
-    return boxes.join(entry.shape, entry.dtype, [(box, partial(read, span)) for box, span in entry.spans if box])
+    parts = [(box, _part(folder, entry, box, span)) for box, span in entry.spans if box]
+    return boxes.join(entry.shape, entry.dtype, parts)
+
+
+def _part(folder: Location, entry: metadata.Entry, box: boxes.Box, span: metadata.Span) -> Callable[[], Tensor]:
+    def open_part() -> Tensor:
+        found = archive.open_range(folder / span.file, span.offset, span.length).state
+        if not isinstance(found, Tensor) or (found.shape, found.dtype) != (box.sizes, entry.dtype):
+            raise damaged(folder / span.file, f"its part of {_tree.dotted(entry.keys)!r} is not what {METADATA} says")
+        return found
+
+    return open_part

@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from ignite_zero import _tree
+from ignite_zero._checkpoint.formats import limits
 
 
 class _Dtype:
@@ -41,13 +42,15 @@ for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
     _STAND_INS += [(_Array, f"{_module}._reconstruct"), (_scalar, f"{_module}.scalar")]
 
 
-def load(file: Any, device: str) -> Any:
+def load(file: Any, device: str, source: object = "The checkpoint") -> Any:
     """Load from the start of an open file."""
     file.seek(0)
-    if numpy.dtype in torch.serialization.get_safe_globals():  # The user has allowed the real ones.
-        return torch.load(file, map_location=device, weights_only=True)
-    with torch.serialization.safe_globals(_STAND_INS):
+    allowed = numpy.dtype in torch.serialization.get_safe_globals()  # The user may have allowed the real ones.
+    with torch.serialization.safe_globals([] if allowed else _STAND_INS):
         state = torch.load(file, map_location=device, weights_only=True)
+    limits.check_structure(source, state)
+    if allowed:
+        return state
     return _tree.rebuild(state, lambda _, leaf: leaf.value if isinstance(leaf, _Array | _Dtype) else leaf)
 
 

@@ -8,22 +8,20 @@ receipts can finish the checkpoint, so a thread can do that without communicatin
 import io
 import json
 import math
+import zlib
 from collections.abc import Hashable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.formats import boxes, manifest, metadata
+from ignite_zero._checkpoint.drafts import Draft
+from ignite_zero._checkpoint.formats import boxes, manifest, metadata, parts
 from ignite_zero._checkpoint.formats.common import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import LocalShard, shards_in
-from ignite_zero._tree import Keys, StateDict, dotted, rebuild
+from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
-_RECEIPT = ".receipt"
-_CLAIM = "finishing"
 # A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.
 SMALL = 64
 # By dotted name, the keys and the value: a ``LocalShard``, or the bytes of any other value.
@@ -98,70 +96,68 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def write(checkpoint: StateDict, folder: Path, rank: int, is_saving_rank: bool) -> None:
-    """Write and flush one rank's files, then its receipt."""
+def stored_bytes(checkpoint: StateDict) -> int:
+    """About the size of all ranks' files together."""
+    tensors = [leaf for _, leaf in leaves(checkpoint) if isinstance(leaf, LocalShard) or is_dense(leaf)]
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in tensors)
+
+
+def write(checkpoint: StateDict, draft: Draft, rank: int, is_saving_rank: bool, part_size: int | None) -> None:
+    """Write and flush one rank's files, then its receipt. ``part_size`` bounds an object on a store."""
     state, extras = split_extras(checkpoint, "The checkpoint")
-    items, name, records = _items(state, is_saving_rank), f"__{rank}_0.distcp", {}
+    items, records = _items(state, is_saving_rank), {}
     written: dict[int, list[tuple[boxes.Box | None, Span]]] = {}
-    with storage.Sink(folder / name, checksum=True) as sink:
+    with parts.writing(draft.folder, rank, part_size) as files:
         for key, (keys, value) in items.items():
             if id(value) not in written:  # Tied tensors are stored once, under all of their names.
-                written[id(value)] = list(_write_value(sink, name, value))
+                written[id(value)] = list(_write_value(files, value, part_size))
             kind = (None, ()) if isinstance(value, bytes) else (str(value.dtype).removeprefix("torch."), value.shape)
             records[key] = (keys, *kind, written[id(value)])
-    facts = {name: {"bytes": sink.size, "crc32": sink.crc}}
+    facts = files.facts
     if is_saving_rank:
         structure = {"state": _structure(state, items), KEY: extras or {"version": VERSION}}
-        facts[STRUCTURE] = _write_file(folder / STRUCTURE, _dumps(structure))
-    with storage.open_file(folder / f"{rank}.unfinished", "w") as receipt:
-        receipt.write(json.dumps({"files": facts, "records": records}))
-    storage.rename(receipt.name, folder / f"{rank}{_RECEIPT}")
+        facts[STRUCTURE] = _write_file(draft, STRUCTURE, _dumps(structure))
+    draft.hand_in(rank, json.dumps({"files": facts, "records": records}).encode())
 
 
-def _write_value(sink: storage.Sink, name: str, value: LocalShard | bytes) -> Iterator[tuple[boxes.Box | None, Span]]:
+def _write_value(
+    files: parts.Parts, value: LocalShard | bytes, part_size: int | None
+) -> Iterator[tuple[boxes.Box | None, Span]]:
     if isinstance(value, bytes):
-        yield None, Span(name, sink.size, sink.write(value))
+        name, file = files.with_room(len(value))
+        yield None, Span(name, file.tell(), file.write(value))
         return
-    for box, values in boxes.cut(value):
-        start = sink.size
-        torch.save(values, sink)  # type: ignore[arg-type]
-        yield box, Span(name, start, sink.size - start)
+    for box, values in boxes.cut(value, part_size):
+        name, file = files.with_room(values.nbytes)
+        start = file.tell()
+        torch.save(values, file)  # type: ignore[arg-type]
+        yield box, Span(name, start, file.tell() - start)
 
 
-def _write_file(path: Path, content: bytes) -> dict[str, int]:
-    with storage.Sink(path, checksum=True) as sink:
-        sink.write(content)
-    return {"bytes": sink.size, "crc32": sink.crc}
+def _write_file(draft: Draft, name: str, content: bytes) -> dict[str, int]:
+    draft.write(name, content)
+    return {"bytes": len(content), "crc32": zlib.crc32(content)}
 
 
-def claim(folder: Path, size: int) -> bool:
-    """True for exactly one caller, once the receipts of all ``size`` ranks are there."""
-    try:
-        if sum(name.endswith(_RECEIPT) for name in storage.list_folder(folder)) < size:
-            return False
-        # Moving a receipt succeeds only once, and stays impossible after the folder has been committed.
-        storage.rename(folder / f"0{_RECEIPT}", folder / _CLAIM)
-    except FileNotFoundError:
+def finish(draft: Draft, size: int) -> bool:
+    """Turn the receipts of ``size`` ranks into ``.metadata`` and the manifest, and commit. False if it is too early."""
+    receipts = draft.collect(size)
+    if receipts is None:
         return False
-    return True
-
-
-def finish(folder: Path, size: int) -> None:
-    """Turn the receipts into ``.metadata`` and the manifest. The caller has the claim."""
     entries: dict[str, Entry] = {}
-    facts: dict[str, dict[str, int]] = {}
-    for path in [folder / _CLAIM, *(folder / f"{rank}{_RECEIPT}" for rank in range(1, size))]:
-        receipt = json.loads(storage.read_bytes(path))
+    facts: manifest.Facts = {}
+    for receipt in map(json.loads, receipts):
         facts |= receipt["files"]
         for name, (keys, dtype, shape, spans) in receipt["records"].items():
             entry = entries.setdefault(name, Entry(tuple(keys), dtype and getattr(torch, dtype), tuple(shape), []))
             entry.spans.extend((box and boxes.Box(*map(tuple, box)), Span(*span)) for box, span in spans)
-        storage.remove_file(path)
     for name, entry in entries.items():
         if not entry.complete:
             raise RuntimeError(
                 f"The ranks' parts of {name!r} do not add up to its {math.prod(entry.shape):,} elements. "
                 "Save the same objects, under the same keys, on every rank."
             )
-    facts[METADATA] = _write_file(folder / METADATA, metadata.dumps(entries))
-    _write_file(folder / MANIFEST, manifest.dumps(facts))
+    facts[METADATA] = _write_file(draft, METADATA, metadata.dumps(entries))
+    draft.write(MANIFEST, manifest.dumps(facts))
+    draft.commit()
+    return True

@@ -21,6 +21,7 @@ from ignite_zero._checkpoint.capture import SAVING, Capture, why_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
+from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
@@ -78,7 +79,9 @@ class Checkpoint(ignite.handlers.Checkpoint):
     ) -> None:
         rank = _saving_rank(to_save, save_handler, save_on_rank)
         if isinstance(save_handler, str | Path):  # Ignite would insist on an empty folder, where nothing can resume.
-            save_handler = DiskSaver(save_handler, require_empty=False, save_on_rank=rank)
+            save_handler = _saver_at(location(save_handler), rank)
+        elif type(save_handler) is DiskSaver:
+            location(save_handler.dirname)  # This refuses a URL, of which DiskSaver makes a local path.
         scoring = (score_function, score_name, n_saved, global_step_transform)
         super().__init__(
             to_save, save_handler, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal, rank
@@ -211,7 +214,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         if saver.asynchronous and engine.last_event_name in _RUN_ENDS:
             saver.wait()
 
-    def resume(self) -> Path | None:
+    def resume(self) -> Location | None:
         """Called on every rank before ``run``. Load the newest whole checkpoint and return its path, or ``None``.
 
         Beyond the objects it restores each rank's random state, the position in the epoch, and which files this handler
@@ -256,7 +259,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
                 storage.recover(folder / name)
             delete_old(folder / each for each in opened.extras.get("obsolete", ()) if each in older)
 
-    def _folder(self, method: str) -> Path:
+    def _folder(self, method: str) -> Location:
         """The saver's folder, once no write to it is pending."""
         if (folder := self._saver.dirname) is None:
             raise TypeError(
@@ -272,6 +275,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
 
         The checksums are verified before anything is changed. ``kwargs``, such as ``strict=False``, go to each
         module's ``load_state_dict``. An engine brings the random state and its position in the data, as in ``resume``.
+        For a URL, ``storage_options`` among them goes to its fsspec driver.
         """
         if not isinstance(checkpoint, Mapping | str | os.PathLike):
             raise TypeError(f"checkpoint must be a path or a dictionary, not {type(checkpoint).__name__}.")
@@ -279,11 +283,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
             raise TypeError(f"to_load must be a dictionary, such as {{'model': model}}, not {type(to_load).__name__}.")
         _ignite.check_objects(to_load, "load_state_dict")
         group = group_for(to_load) if sharded_models_in(to_load) else None
-        source = "The checkpoint" if isinstance(checkpoint, Mapping) else os.fspath(checkpoint)
         if isinstance(checkpoint, Mapping):
+            source = "The checkpoint"
             opened = common.OpenCheckpoint(*common.split_extras(checkpoint, source), [])
         else:
-            opened = open_verified(Path(checkpoint), group)
+            path = location(checkpoint, kwargs.pop("storage_options", None))
+            source, opened = str(path), open_verified(path, group)
         load(to_load, opened, source, group, kwargs)
         if _tree.find(to_load, Engine) and "ranks" in opened.extras:
             restore_run(to_load, opened.extras, source, group)
@@ -294,6 +299,12 @@ class Checkpoint(ignite.handlers.Checkpoint):
         """``load_objects`` from the checkpoint with the given ``global_step``, ``score`` and ``name``."""
         path = self._folder("reload_objects") / Retention(self).filename(filename_components)
         self.load_objects(to_load, path, **(load_kwargs or {}))
+
+
+def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
+    if isinstance(folder, Url):
+        return ShardedSaver(folder)
+    return DiskSaver(folder, require_empty=False, save_on_rank=rank)
 
 
 def _saving_rank(to_save: StateDict, saver: object, given: int | None) -> int:

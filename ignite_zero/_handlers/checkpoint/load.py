@@ -4,7 +4,6 @@
 """
 
 import warnings
-from pathlib import Path
 
 import torch.distributed as dist
 from ignite.engine import Engine
@@ -14,6 +13,7 @@ from ignite_zero._checkpoint import rank_state, restore, storage
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.objects import unwrapped
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
@@ -23,13 +23,13 @@ from ignite_zero._tree import StateDict, dotted, find, leaves
 LOADING = "the loading of a checkpoint"
 
 
-def open_verified(path: Path, group: RankGroup | None) -> OpenCheckpoint:
+def open_verified(path: Location, group: RankGroup | None) -> OpenCheckpoint:
     """Open a checkpoint. Each rank verifies a share of it, and all raise if one finds damage."""
     if group is None:
         opened = open_checkpoint(path)
         opened.verify()
         return opened
-    sees = group.share(LOADING, storage.exists(storage.locate(path.expanduser())))
+    sees = group.run_local(LOADING, lambda: storage.exists(storage.locate(path.expanduser())))
     if any(sees) and not all(sees):
         missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
         raise FileNotFoundError(

@@ -7,7 +7,6 @@ import numbers
 import re
 import string
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from ignite.handlers import Checkpoint
@@ -15,6 +14,7 @@ from ignite.handlers import Checkpoint
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._tree import StateDict
 
 _INTEGER = r" *[-+]?\d+"
@@ -75,13 +75,13 @@ class Retention:
         except (KeyError, ValueError, TypeError):
             raise ValueError(f"filename_pattern={pattern!r} is not allowed. Use the fields {list(fixed)}.") from None
 
-    def sweep(self, root: Path) -> None:
+    def sweep(self, root: Location) -> None:
         """Remove what killed runs have left of their unfinished checkpoints."""
         matcher = self.matcher()
         for folder in storage.folders_at(root, matcher.pattern.count("/")):  # A pattern may name subfolders.
             storage.sweep(folder, lambda path: matcher.fullmatch(path.relative_to(root).as_posix()))
 
-    def newest_first(self, root: Path) -> list[str]:
+    def newest_first(self, root: Location) -> list[str]:
         """The names by step and file time. If those disagree, as after a copy or a roll-back, by the saved serial."""
         matcher, steps, times = self.matcher(), {}, {}
         for folder in storage.folders_at(root, matcher.pattern.count("/")):
@@ -97,7 +97,7 @@ class Retention:
         serials = {name: serial for name in names if (serial := _serial(root / name)) is not None}
         return sorted(names, key=serials.__getitem__, reverse=True) if len(serials) == len(names) else names
 
-    def last_kept(self, root: Path) -> Kept:
+    def last_kept(self, root: Location) -> Kept:
         """The checkpoints that are there, as the newest readable one lists them."""
         names = self.newest_first(root)
         for name in names:
@@ -119,7 +119,7 @@ def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) ->
     return re.compile("".join(pieces))
 
 
-def _serial(path: Path) -> float | None:
+def _serial(path: Location) -> float | None:
     try:
         return open_checkpoint(path).extras.get("serial")
     except (ValueError, OSError):

@@ -11,6 +11,7 @@ from ignite.handlers.checkpoint import BaseSaveHandler, DiskSaver
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
+from ignite_zero._checkpoint.urls import Location
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._tree import StateDict
 
@@ -93,7 +94,7 @@ def _flushing(handler: _ignite.Handler) -> Iterator[None]:
         )
 
 
-def delete_old(paths: Iterable[Path]) -> None:
+def delete_old(paths: Iterable[Location]) -> None:
     """Delete checkpoints. A failure is only a warning, as the new checkpoint is safe by now."""
     for path in paths:
         try:

@@ -1,36 +1,43 @@
 """``ShardedSaver``: each rank writes its own shards."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from ignite.handlers.checkpoint import BaseSaveHandler
 from torch import Tensor
 
-from ignite_zero._checkpoint import fsdp, staging, storage
+from ignite_zero._checkpoint import drafts, fsdp, staging, storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
-from ignite_zero._checkpoint.formats import writer
+from ignite_zero._checkpoint.formats import parts, writer
+from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._handlers.checkpoint.savers import Pack, Undo, delete_old
+from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._tree import StateDict
 
 _WRITE = "the writing of a checkpoint"
+_THREAD = "ShardedSaver"
 
 
 class ShardedSaver(BaseSaveHandler):
     """Saves a checkpoint as a folder in the format of ``torch.distributed.checkpoint``. Nothing is gathered.
 
     Args:
-        dirname: where the checkpoints go. All ranks must see the same folder there. It may hold earlier checkpoints.
+        dirname: where the checkpoints go: a folder that all ranks see, or an fsspec URL such as ``"s3://bucket/run"``.
+            It may hold earlier checkpoints.
         asynchronous: copy this rank's shards in host memory and write it while training goes on. A failure is raised on
             all ranks at the next save or at the end of the run, and the process does not exit before the write ends.
             If the copy does not fit ``host_memory``, saves are synchronous, with a warning.
+        storage_options: for a URL, the arguments of its fsspec driver, such as credentials. It may also be given as
+            the second argument.
 
     Examples:
         .. code-block:: python
@@ -39,12 +46,22 @@ class ShardedSaver(BaseSaveHandler):
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=1000), checkpoint)
     """
 
-    def __init__(self, dirname: str | os.PathLike[str], asynchronous: bool = False) -> None:
-        if not isinstance(dirname, str | os.PathLike) or not os.fspath(dirname) or "://" in os.fspath(dirname):
-            raise ValueError(f"dirname={dirname!r} is not allowed. Give the path of a local or mounted folder.")
+    def __init__(
+        self,
+        dirname: str | os.PathLike[str],
+        asynchronous: bool | Mapping[str, Any] = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(dirname, str | os.PathLike) or not os.fspath(dirname):
+            raise ValueError(f"dirname={dirname!r} is not allowed. Give the path of a folder, or a URL.")
+        if isinstance(asynchronous, Mapping):
+            if storage_options is not None:
+                raise ValueError("storage_options are given twice, as the second argument and by name. Give them once.")
+            storage_options = dict(asynchronous)
+            asynchronous = False
         if not isinstance(asynchronous, bool):
             raise ValueError(f"asynchronous={asynchronous!r} is not allowed. Give True or False.")
-        self.dirname = Path(dirname).expanduser()
+        self.dirname, self._given = location(dirname, storage_options), (dirname, storage_options)
         if storage.exists(self.dirname) and not storage.is_folder(self.dirname):
             raise ValueError(f"dirname='{self.dirname}' is a file. Give the path of a folder.")
         storage.make_folder(self.dirname, exist_ok=True)  # A folder that cannot be made should fail before training.
@@ -53,6 +70,12 @@ class ShardedSaver(BaseSaveHandler):
         self._pending: tuple[_Write, Undo] | None = None
         self._buffer: Tensor | None = None
         self._warned = False
+
+    def __setstate__(self, state: StateDict) -> None:
+        """A ``Url`` is pickled as plain text, so a saver that is sent to a new process connects again."""
+        vars(self).update(state)
+        if isinstance(self.dirname, str):
+            self.dirname = location(*self._given)
 
     def __call__(self, checkpoint: StateDict, filename: str, metadata: StateDict | None = None) -> None:
         """Called on every rank, as Ignite's own ``Checkpoint`` does. Plain values are taken from rank 0."""
@@ -90,16 +113,17 @@ class ShardedSaver(BaseSaveHandler):
         root = self.dirname.absolute()
         write = _Write(capture, root / filename, [root / name for name in {*obsolete, *self._removed} - {filename}])
         with write.discarded_on_error():
-            staged = self._stage(capture, checkpoint, write.folder)
+            staged = self._stage(capture, checkpoint, write.draft)
+            write.choose_part_size(checkpoint, capture.pools)
         if staged is None:
-            write.conclude(lambda: writer.write(checkpoint, write.folder, capture.group.rank, capture.is_saving_rank))
+            write.conclude(lambda: write.write(checkpoint))
         else:
             write.start(staged)
             self._pending = write, undo
         # If an asynchronous write fails, what it was to delete is left to the next.
         self._removed = [name for name in self._removed if name != filename and storage.exists(self.dirname / name)]
 
-    def _stage(self, capture: Capture, checkpoint: StateDict, folder: Path) -> StateDict | None:
+    def _stage(self, capture: Capture, checkpoint: StateDict, draft: drafts.Draft) -> StateDict | None:
         """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
         tensors = staging.large_tensors(checkpoint, capture.is_saving_rank) if self.asynchronous else {}
         size, no_room = sum(map(staging.size_of, tensors.values())), None
@@ -107,7 +131,7 @@ class ShardedSaver(BaseSaveHandler):
             self._buffer = None
         if self.asynchronous and self._buffer is None:
             no_room = staging.why_no_room(size, capture.pools)
-        reports = capture.group.share(_WRITE, (storage.is_folder(folder), self.asynchronous, no_room))
+        reports = capture.group.run_local(_WRITE, lambda: (draft.is_visible(), self.asynchronous, no_room))
         missing = [rank for rank, (sees, _, _) in zip(capture.group.ranks, reports) if not sees]
         if missing:
             raise RuntimeError(
@@ -131,32 +155,49 @@ class ShardedSaver(BaseSaveHandler):
         return capture.group.run_collective(_WRITE, copy)
 
 
-class _Write:
-    """One rank's side of one save, from the hidden folder to the commit."""
+@functools.cache
+def _finish_writes_before_thread_pools_close() -> None:
+    """At exit Python closes thread pools before it waits for threads, and a store's driver needs them to the end."""
 
-    def __init__(self, capture: Capture, path: Path, obsolete: list[Path]) -> None:
+    def finish() -> None:
+        for thread in threading.enumerate():
+            if thread.name == _THREAD:
+                thread.join()
+
+    threading._register_atexit(finish)  # type: ignore[attr-defined]  # The public atexit comes too late.
+
+
+class _Write:
+    """One rank's side of one save, from the draft to the commit."""
+
+    def __init__(self, capture: Capture, path: Location, obsolete: list[Location]) -> None:
         self.group, self.is_saving_rank = capture.group, capture.is_saving_rank
         self.path, self.obsolete, self._committed = path, obsolete, False
         self._errors: list[Exception] = []
-        self.folder = path.with_name(self.group.run_local(_WRITE, self._make_folder)[capture.saving])
+        self._part_size: int | None = None
+        if isinstance(path, Url):
+            path.store.timeout = self.group.timeout
+        tickets = self.group.run_local(_WRITE, lambda: drafts.begin(path) if self.is_saving_rank else "")
+        self.draft = drafts.join(path, tickets[capture.saving])
 
-    def _make_folder(self) -> str:
-        """Make the hidden folder. Its name is new each time, so a rank that sees it really shares the file system."""
-        folder = storage.partial_path(self.path)
-        if self.is_saving_rank:
-            storage.sweep(folder.parent, lambda path: path == self.path)
-            storage.make_folder(folder)
-        return folder.name
+    def choose_part_size(self, checkpoint: StateDict, pools: list[MemoryPool]) -> None:
+        if isinstance(self.path, Url):
+            facts = self.path, writer.stored_bytes(checkpoint), self.group.size, pools
+            self._part_size = self.group.run_collective(_WRITE, lambda: parts.part_size(*facts))
+
+    def write(self, checkpoint: StateDict) -> None:
+        writer.write(checkpoint, self.draft, self.group.rank, self.is_saving_rank, self._part_size)
 
     def start(self, checkpoint: StateDict) -> None:
         """Write in a thread, for which Python waits before it exits. The last rank to finish commits."""
-        self._thread = threading.Thread(target=self._run, args=(checkpoint,), name="ShardedSaver", daemon=False)
+        _finish_writes_before_thread_pools_close()
+        self._thread = threading.Thread(target=self._run, args=(checkpoint,), name=_THREAD, daemon=False)
         self._thread.start()
 
     def _run(self, checkpoint: StateDict) -> None:
         try:
             with storage.with_crcs():
-                writer.write(checkpoint, self.folder, self.group.rank, self.is_saving_rank)
+                self.write(checkpoint)
             self._commit()
         except Exception as error:
             # The process may be exiting, with no later save at which to raise.
@@ -177,12 +218,10 @@ class _Write:
 
     def _commit_on_saving_rank(self) -> None:
         if self.is_saving_rank and not self._commit():
-            raise RuntimeError(f"{self.path} was not saved: some ranks' files did not appear in {self.folder}.")
+            raise RuntimeError(f"{self.path} was not saved: some ranks' files did not appear in {self.draft.folder}.")
 
     def _commit(self) -> bool:
-        if writer.claim(self.folder, self.group.size):
-            writer.finish(self.folder, self.group.size)
-            storage.commit(self.folder, self.path)
+        if writer.finish(self.draft, self.group.size):
             self._committed = True
             delete_old(self.obsolete)
         return self._committed
@@ -194,5 +233,5 @@ class _Write:
         except Exception:
             # Once a rank is lost nobody knows whether another is still committing, so the next run clears up.
             if self.is_saving_rank and not self.group.connection.failure:
-                storage.discard(self.folder)
+                self.draft.discard()
             raise

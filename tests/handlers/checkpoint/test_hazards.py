@@ -410,7 +410,7 @@ def test_bad_arguments_are_refused_at_once(tmp_path):
     objects = {"model": build()[0]}
     (tmp_path / "file").touch()
     for make, message in [
-        (lambda: zero.ShardedSaver("s3://bucket/run"), "local or mounted folder"),
+        (lambda: zero.ShardedSaver("nothing://bucket/run"), "Protocol not known"),
         (lambda: zero.ShardedSaver(tmp_path / "file"), "is a file"),
         (lambda: zero.ShardedSaver(tmp_path, asynchronous="yes"), "True or False"),
         (lambda: zero.Checkpoint(objects, tmp_path, save_on_rank=-1), "number of a rank"),

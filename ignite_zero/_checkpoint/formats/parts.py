@@ -1,0 +1,90 @@
+"""The data files of one rank: one on a disk, and on an object store as many as keep the upload's memory small."""
+
+import contextlib
+import io
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from ignite_zero._checkpoint import storage, uploads
+from ignite_zero._checkpoint.formats.manifest import Facts
+from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._memory.tiers import HOST
+
+_SMALLEST, _USUAL = 256 << 10, 8 << 20
+_MOST_PARTS = 30_000  # They are at least half full, so the manifest stays within its limit.
+_SPARE = 2  # parts that are held beside those on their way: the one being filled, and the driver's copy
+
+
+class Writable(Protocol):
+    def write(self, data: bytes, /) -> int: ...
+
+    def tell(self) -> int: ...
+
+
+class Parts(Protocol):
+    """``facts`` has each file's size and checksum once the ``with`` block has ended."""
+
+    facts: Facts
+
+    def with_room(self, nbytes: int) -> tuple[str, Writable]:
+        """The file in which an item of about this size is to be written, and its name."""
+
+
+def part_size(folder: Url, total: int, ranks: int, pools: Sequence[MemoryPool]) -> int:
+    """The bytes in one object of a checkpoint of ``total`` bytes, within what ``host_memory`` leaves."""
+    held, least = folder.store.concurrency + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
+    needed = min(held * least, total // ranks)
+    if pools and pools[0].free(HOST) < needed:
+        pools[0].lease(HOST, "buffers", needed, lasting=True)  # This makes room, or refuses with the size.
+    room = pools[0].limit(HOST) - pools[0].used(HOST) if pools else math.inf
+    return max(least, int(min(_USUAL, total / ranks / 8 / held, room / held)))
+
+
+@contextlib.contextmanager
+def writing(folder: Location, rank: int, size: int | None) -> Iterator[Parts]:
+    if isinstance(folder, Url):
+        with uploads.uploading(folder) as upload:
+            objects = _Objects(upload, rank, size or _USUAL)
+            yield objects
+            objects.send()
+        return
+    name = f"__{rank}_0.distcp"
+    with storage.Sink(folder / name, checksum=True) as sink:
+        file = _OneFile(name, sink)
+        yield file
+    file.facts[name] = {"bytes": sink.size, "crc32": sink.crc}
+
+
+class _OneFile:
+    def __init__(self, name: str, sink: storage.Sink) -> None:
+        self.facts: Facts = {}
+        self._name, self._sink = name, sink
+
+    def with_room(self, nbytes: int) -> tuple[str, Writable]:
+        return self._name, self._sink
+
+
+class _Objects:
+    """Each is sent in one request, while the next is filled. A killed rank then leaves no multipart upload open."""
+
+    def __init__(self, upload: Callable[[str, bytes], None], rank: int, size: int) -> None:
+        self.facts: Facts = {}
+        self._upload, self._rank, self._size, self._buffer = upload, rank, size, io.BytesIO()
+
+    @property
+    def _name(self) -> str:
+        return f"__{self._rank}_{len(self.facts)}.distcp"
+
+    def with_room(self, nbytes: int) -> tuple[str, Writable]:
+        if self._buffer.tell() + nbytes > self._size:
+            self.send()
+        return self._name, self._buffer
+
+    def send(self) -> None:
+        name, content, self._buffer = self._name, self._buffer.getvalue(), io.BytesIO()
+        if content:
+            self.facts[name] = {"bytes": len(content), "crc32": zlib.crc32(content)}
+            self._upload(name, content)

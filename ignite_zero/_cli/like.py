@@ -1,0 +1,115 @@
+"""``export --like``: trained weights with another model's files, checked so that ``from_pretrained`` loads them all."""
+
+import collections
+import json
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero._checkpoint.formats.common import Extras
+from ignite_zero._cli import pretrained
+from ignite_zero._cli.adapter import adapter_of, is_peft
+from ignite_zero._cli.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Json, Pretrained
+from ignite_zero._tree import StateDict
+
+# What fine-tuning changes when it gives a model another head or more tokens.
+_HEAD = ("architectures", "id2label", "label2id", "problem_type", "vocab_size", "pad_token_id", "tie_word_embeddings")
+
+
+class Export(NamedTuple):
+    weights_name: str
+    weights: StateDict
+    files: dict[str, bytes]
+    notes: list[str]
+
+
+def is_partial(extras: Extras, key: str) -> bool:
+    """Whether the checkpoint leaves out this model's frozen weights."""
+    return False
+
+
+def like(model: Pretrained, state: StateDict, extras: Extras, key: str, dtype: torch.dtype | None) -> Export:
+    files, notes = {name: it for name, it in model.files.items() if not pretrained.is_loaded(name)}, []
+    if not any(name.startswith(("tokenizer", "vocab", "preprocessor", "processor")) for name in files):
+        notes.append(f"{model.name} has no tokenizer, so the export has none.")
+    if is_peft(state):
+        weights, config = adapter_of(state, extras.get("adapters", {}).get(key), model)
+        if not model.is_adapter:
+            notes.append(f"It is an adapter for {model.name}. For one model, load it and call merge_and_unload.")
+        return Export(ADAPTER_WEIGHTS, weights, files | {ADAPTER_CONFIG: _dumps(config)}, notes)
+    if model.is_adapter:
+        raise ValueError(f"{model.name} is an adapter, and the checkpoint holds no PeftModel. Give --like its model.")
+    config = {name: value for name, value in model.config.items() if name not in ("quantization_config", "torch_dtype")}
+    if _is_known(config):
+        state, config = _fit(model, config, state, extras, key)
+    elif is_partial(extras, key):
+        raise ValueError(f"transformers cannot load {model.name} without its own code. Export a whole checkpoint.")
+    else:
+        notes.append(f"transformers does not know {model.name}, so the weights were not checked against it.")
+    config["dtype"] = str(dtype or _usual_dtype(state)).removeprefix("torch.")  # from_pretrained rounds to it
+    return Export("model.safetensors", state, files | {CONFIG: _dumps(config)}, notes)
+
+
+def _dumps(config: Json) -> bytes:
+    return json.dumps(config, indent=2).encode()
+
+
+def _usual_dtype(state: StateDict) -> torch.dtype:
+    elements = collections.Counter({torch.float32: 0})
+    for value in state.values():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            elements[value.dtype] += value.numel()
+    return elements.most_common(1)[0][0]
+
+
+def _is_known(config: Json) -> bool:
+    return str(config.get("model_type")) in pretrained.library("transformers", "--like").CONFIG_MAPPING
+
+
+def _fit(model: Pretrained, config: Json, state: StateDict, extras: Extras, key: str) -> tuple[StateDict, Json]:
+    """The weights to write, and the configuration of a model that has exactly those."""
+    trained = json.loads(extras.get("configs", {}).get(key, "{}"))
+    with_head = config | {name: trained[name] for name in _HEAD if trained.get(name) is not None}
+    for candidate in (config, with_head):
+        settings, empty = _build(model, candidate)
+        if (problem := _misfit(empty, state, is_partial(extras, key))) is None:
+            break
+    else:
+        raise ValueError(
+            f"The checkpoint does not fit {model.name}: {problem}. Give --like the model that was trained."
+        )
+    return _without_ties(empty, state), candidate
+
+
+def _build(model: Pretrained, config: Json) -> tuple[Any, nn.Module]:
+    import transformers
+
+    try:
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+        return settings, pretrained.build_empty(settings)
+    except Exception as error:
+        problem = f"transformers cannot build {model.name} ({pretrained.first_line(error)})"
+        raise ValueError(f"{problem}. Check its {CONFIG}.") from None
+
+
+def _misfit(empty: nn.Module, state: StateDict, partial: bool) -> str | None:
+    """``from_pretrained`` would give random values to a weight that it misses, and drop one that it does not know."""
+    expected = empty.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if name not in expected:
+            return f"{type(empty).__name__} has no {name!r}"
+        if isinstance(value, Tensor) and value.shape != expected[name].shape:
+            return f"{name!r} has shape {tuple(value.shape)}, and the model's has {tuple(expected[name].shape)}"
+    present = {id(expected[name]) for name in state}
+    missing = [name for name, value in expected.items() if id(value) not in present]
+    return f"it lacks {missing[0]!r}" if missing and not partial else None
+
+
+def _without_ties(empty: nn.Module, state: StateDict) -> StateDict:
+    """A weight that both the model and the checkpoint tie is written once."""
+    first: dict[tuple[int, int], str] = {}
+    for name, value in empty.state_dict(keep_vars=True).items():
+        if name in state:
+            first.setdefault((id(value), id(state[name])), name)
+    return {name: state[name] for name in first.values()}

@@ -1,0 +1,129 @@
+"""A model or an adapter in the layout of Hugging Face, in a folder or on the hub. None of its code is run."""
+
+import fnmatch
+import functools
+import importlib
+import json
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.urls import is_url
+from ignite_zero._sizes import format_bytes
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+Json = dict[str, Any]
+
+_WANTED = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.bpe", "*.py")
+_UNWANTED = ("*.index.json", "trainer_state.json", "*_results.json", "modules.json")  # They describe other weights.
+_TEMPLATES = "additional_chat_templates"
+_LOADED = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json"
+)
+_LARGEST_FILE, _LARGEST_CONFIG = 128 << 20, 4 << 20
+
+
+def is_loaded(name: str) -> bool:
+    """Whether ``from_pretrained`` takes a model's weights or shape from a file of this name."""
+    return bool(_LOADED.fullmatch(name))
+
+
+def library(name: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ValueError(f"{purpose} needs `pip install {name}`.") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def class_of(config: Any) -> type | None:
+    """The class of transformers that a configuration names, if this release of it has that class."""
+    import transformers
+
+    classes = [getattr(transformers, each, None) for each in config.architectures or ()]
+    return next((it for it in classes if isinstance(it, type) and issubclass(it, transformers.PreTrainedModel)), None)
+
+
+def build_empty(config: Any) -> Any:
+    """The model of a configuration, on the meta device."""
+    import transformers
+
+    with torch.device("meta"):
+        kind = class_of(config)
+        return kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
+
+
+class Pretrained:
+    """From the hub it fetches the small files at once, and weights only when they are asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._is_local = name, Path(name).expanduser().is_dir()
+        if not name or is_url(name) or Path(name).expanduser().is_file():
+            raise ValueError("--like takes a local folder or a name on the hub, not a file or a URL.")
+        self.folder = self._fetch(*_WANTED)
+        self.is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
+        path = self.folder / (ADAPTER_CONFIG if self.is_adapter else CONFIG)
+        if not path.is_file():
+            raise ValueError(f"{name} has no {CONFIG} or {ADAPTER_CONFIG}. Name a folder that save_pretrained wrote.")
+        try:
+            self.config: Json = {**json.loads(_read(path, _LARGEST_CONFIG))}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is no configuration ({first_line(error)}). Save or fetch it again.") from None
+
+    def _fetch(self, *patterns: str) -> Path:
+        if self._is_local:
+            return Path(self.name).expanduser()
+        hub = library("huggingface_hub", f"{self.name} is no folder, and fetching it from the hub")
+        try:
+            return Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
+        except Exception as error:
+            problem = f"{self.name} is no folder, and the hub does not give it ({first_line(error)})"
+            raise ValueError(f"{problem}. Check the name, and log in if the model is gated.") from None
+
+    @functools.cached_property
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer, the chat templates, the generation config and the like, by name."""
+        found = {}
+        for path in sorted([*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")]):
+            wanted, unwanted = (any(fnmatch.fnmatch(path.name, it) for it in each) for each in (_WANTED, _UNWANTED))
+            if wanted and not unwanted and path.is_file():
+                found[path.relative_to(self.folder).as_posix()] = _read(path, _LARGEST_FILE)
+        return found
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """Empty if the folder has the adapter's configuration alone."""
+        folder = self._fetch("adapter_model.*")
+        if (path := folder / ADAPTER_WEIGHTS).is_file():
+            reader = library("safetensors.torch", "Reading an adapter")
+            try:
+                return reader.load_file(path)
+            except Exception as error:
+                raise ValueError(f"{path} cannot be read ({first_line(error)}). Save or fetch it again.") from None
+        return dict(open_checkpoint(path).state) if (path := folder / "adapter_model.bin").is_file() else {}
+
+    def weights(self, config: Any) -> dict[str, Tensor]:
+        """The model's state as transformers loads it, which knows the names of older releases."""
+        import transformers
+
+        kind = class_of(config) or transformers.AutoModel
+        options = {"dtype": "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        try:
+            return kind.from_pretrained(self.name, config=config, **options).state_dict()  # type: ignore[union-attr]
+        except Exception as error:
+            problem = f"The checkpoint has no frozen weights, and those of {self.name} cannot be loaded"
+            raise ValueError(f"{problem} ({first_line(error)}). Give --like the model that was fine-tuned.") from None
+
+
+def _read(path: Path, limit: int) -> bytes:
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"{path} has {format_bytes(size)}, and may have {format_bytes(limit)}. Move it elsewhere.")
+    return path.read_bytes()

@@ -1,0 +1,106 @@
+"""Opening a checkpoint in a child process first, under limits on time and memory.
+
+A pickle of a few bytes can ask for endless memory, endless hashing or more stack than there is, in more ways than can
+be listed, and inside calls that Python cannot interrupt. The child dies of it, and the command reports one line.
+"""
+
+import argparse
+import os
+import pickle
+import re
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import torch
+
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint, damaged
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.urls import Location
+from ignite_zero._cli.text import one_line
+from ignite_zero._sizes import format_bytes
+
+T = TypeVar("T")
+_ERRORS = (DamagedCheckpoint, ValueError, OSError)
+_SECONDS, _BYTES_PER_SECOND = 1.5, 4 << 20
+_MEMORY, _MEMORY_PER_BYTE = 150 << 20, 2
+
+
+def add_no_limits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-limits", action="store_true", help="let opening the checkpoint take any time and memory")
+
+
+def open_within_limits(
+    path: Location, study: Callable[[OpenCheckpoint], T], no_limits: bool
+) -> tuple[OpenCheckpoint, T]:
+    """The checkpoint and the result of ``study``, which reads its structure but no tensor and changes nothing."""
+    if not no_limits and sys.platform == "linux":
+        _try_in_child(path, study)
+    return _open(path, study)
+
+
+def _open(path: Location, study: Callable[[OpenCheckpoint], T]) -> tuple[OpenCheckpoint, T]:
+    try:
+        opened = open_checkpoint(path)
+        return opened, study(opened)
+    except (ValueError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(path, f"it is not laid out as a checkpoint ({type(error).__name__}: {error})") from None
+
+
+def _try_in_child(path: Location, study: Callable[[OpenCheckpoint], object]) -> None:
+    size = storage.size_of(path)
+    seconds, memory = _SECONDS + size / _BYTES_PER_SECOND, _MEMORY + _MEMORY_PER_BYTE * size
+    ours, theirs = os.pipe()
+    if not (child := os.fork()):
+        _child(theirs, path, study, seconds, memory)
+    os.close(theirs)
+    try:
+        with open(ours, "rb") as pipe:
+            report = pipe.read()
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    if not report:
+        raise ValueError(
+            f"{path} is refused: it cannot be opened within {seconds:.1f} s and {format_bytes(memory)}, the limits for "
+            f"a checkpoint of {format_bytes(size)}. If you trust it, pass --no-limits."
+        )
+    if error := pickle.loads(report):
+        raise error
+
+
+def _child(
+    pipe: int, path: Location, study: Callable[[OpenCheckpoint], object], seconds: float, memory: int
+) -> NoReturn:
+    """Report ``None`` or the error, and nothing at all if a limit was hit."""
+    try:
+        outcome = None
+        try:
+            path.exists()  # Connecting to a store does not count.
+            _limit(memory)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            for open_part in _open(path, study)[0].parts:
+                signal.setitimer(signal.ITIMER_PROF, _SECONDS)
+                open_part()
+        except (ValueError, OSError) as error:
+            outcome = next(kind for kind in _ERRORS if isinstance(error, kind))(one_line(error))
+        os.write(pipe, pickle.dumps(outcome))
+    finally:
+        os._exit(0)
+
+
+def _limit(memory: int) -> None:
+    import resource  # not on Windows
+
+    torch.set_num_threads(1)  # The parent's threads are not here.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Warnings come again from the parent, and a crash needs no report.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    held = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    limits = [each for each in resource.getrlimit(resource.RLIMIT_DATA) if each != resource.RLIM_INFINITY]
+    resource.setrlimit(resource.RLIMIT_DATA, (min([held + memory, *limits]),) * 2)

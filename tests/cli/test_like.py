@@ -1,0 +1,174 @@
+"""``ignite-zero export --like``: what transformers or peft loads from it computes what the trained model did."""
+
+import json
+import os
+
+import pytest
+import torch
+
+import ignite_zero as zero
+from ignite_zero._cli import main
+from tests.checkpoint.common import both_savers, save, saver
+
+transformers, peft, tokenizers = map(pytest.importorskip, ("transformers", "peft", "tokenizers"))
+IDS = torch.arange(1, 9)[None]
+LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
+
+
+def llama(**changes):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{"vocab_size": 20, **sizes, **changes}))
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS).logits
+
+
+def trained(model, folder, kind="disk", **options):
+    """The checkpoint of a model whose trainable weights have all moved."""
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return save(zero.Checkpoint({"model": model}, saver(kind, folder / "run"), **options), 1)
+
+
+def with_tokenizer(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "end": 1, "hello": 2}, "?"))
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "tools"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=templates).save_pretrained(folder)
+    return templates
+
+
+@pytest.fixture
+def export(tmp_path, capsys):
+    """Returns the folder, or the error."""
+
+    def run(checkpoint, *options, like=tmp_path / "like", output=tmp_path / "out"):
+        capsys.readouterr()
+        status = main([str(each) for each in ("export", checkpoint, output, "--like", like, *options)])
+        return capsys.readouterr().err if status else output
+
+    return run
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+@both_savers
+def test_a_model_gets_the_other_ones_files_and_its_own_weights(kind, export, tmp_path):
+    llama(tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "like", max_shard_size="4KB")
+    transformers.GenerationConfig(do_sample=True, temperature=0.3).save_pretrained(tmp_path / "like")
+    templates, model = with_tokenizer(tmp_path / "like"), llama(tie_word_embeddings=True)
+    out = export(path := trained(model, tmp_path, kind))
+    loaded, tokenizer = load(out), transformers.AutoTokenizer.from_pretrained(out)
+    assert torch.equal(logits(loaded), logits(model)) and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert (tokenizer.encode("hello"), tokenizer.chat_template) == ([2], templates)
+    assert loaded.generation_config.temperature == 0.3
+    assert [name for name in os.listdir(out) if "safetensors" in name] == ["model.safetensors"]
+    assert load(export(path, "--dtype", "fp16", "--force")).dtype == torch.float16
+
+
+def test_a_new_head_and_new_tokens_reach_the_configuration(export, tmp_path):
+    llama().save_pretrained(tmp_path / "like")
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(tmp_path / "like", id2label=dict(enumerate("abc")), pad_token_id=0)
+    model.resize_token_embeddings(24, mean_resizing=False)
+    loaded = load(export(trained(model, tmp_path)), kind)
+    assert torch.equal(logits(loaded), logits(model)) and loaded.config.id2label[2] == "c"
+
+
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(**LORA),
+    "dora, a saved head": lambda: peft.LoraConfig(**LORA, use_dora=True, modules_to_save=["lm_head"]),
+    "embeddings, biases": lambda: peft.LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"], bias="all"),
+    "tokens": lambda: peft.LoraConfig(**LORA, trainable_token_indices=[2, 3]),
+    "ia3": lambda: peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    "prompts": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ADAPTERS)
+@pytest.mark.parametrize("source", ["ours", "torch.save"])
+def test_an_adapter_has_the_trained_weights_under_pefts_names(method, source, export, tmp_path):
+    model = peft.get_peft_model(llama(attention_bias=True), ADAPTERS[method](), "mine")
+    model.save_pretrained(tmp_path / "like")
+    path = trained(model, tmp_path)
+    if source == "torch.save":
+        torch.save(model.state_dict(), path)
+    out = export(path, like=tmp_path / "like" / "mine")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(attention_bias=True), out)), logits(model))
+    assert peft.load_peft_weights(str(out)).keys() == peft.get_peft_model_state_dict(model, None, "mine").keys()
+
+
+def test_an_adapter_like_its_base_opens_on_that_base(export, tmp_path):
+    llama().save_pretrained(tmp_path / "like")
+    with_tokenizer(tmp_path / "like")
+    model = peft.get_peft_model(llama(), peft.LoraConfig(**LORA, task_type="CAUSAL_LM"))
+    model.get_decoder().norm.requires_grad_()
+    out = export(trained(model, tmp_path, "sharded"))
+    assert torch.equal(logits(peft.AutoPeftModelForCausalLM.from_pretrained(out)), logits(model))
+    assert (out / "tokenizer.json").exists() and not (out / "config.json").exists()
+
+
+def test_force_leaves_no_file_of_an_earlier_model(export, tmp_path):
+    llama().save_pretrained(tmp_path / "like")
+    peft.get_peft_model(llama(), peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "out")
+    path = trained(model := llama(), tmp_path)
+    assert "adapter_config.json exists already" in export(path)
+    assert torch.equal(logits(load(export(path, "--force"))), logits(model))
+    assert not list((tmp_path / "out").glob("adapter*"))
+
+
+def test_what_does_not_fit_is_refused_and_nothing_is_written(export, tmp_path, monkeypatch):
+    def saved(name, model):
+        model.save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    def adapter(**changes):
+        return peft.get_peft_model(llama(), peft.LoraConfig(**LORA | changes))
+
+    def unknown(*_, **__):
+        raise OSError("Repository Not Found")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unknown)
+    whole, lora = trained(llama(), tmp_path / "whole"), trained(adapter(), tmp_path / "lora")
+    torch.save(adapter().state_dict(), bare := tmp_path / "bare.pt")
+    (saved("broken", llama()) / "config.json").write_text("[" * 100_000)
+    for path, like, problem in [
+        (whole, saved("wider", llama(intermediate_size=48)), "has shape (32, 16)"),
+        (whole, saved("deeper", llama(num_hidden_layers=3)), "it lacks 'model.layers.2"),
+        (whole, saved("flatter", llama(num_hidden_layers=1)), "has no 'model.layers.1"),
+        (whole, saved("adapter", adapter()), "holds no PeftModel"),
+        (lora, saved("alpha", adapter(lora_alpha=64)), "its lora_alpha is 64"),
+        (lora, saved("more", adapter(target_modules=["q_proj", "k_proj", "v_proj"])), "no such weight"),
+        (lora, saved("fewer", adapter(target_modules=["q_proj"])), "it lacks"),
+        (bare, saved("rank", adapter(r=4)), "of shape (4, 16)"),
+        (bare, tmp_path / "wider", "without its adapter's configuration"),
+        (whole, tmp_path / "broken", "is no configuration"),
+        (whole, tmp_path / "whole", "has no config.json"),
+        (whole, "nobody/nothing", "the hub does not give it"),
+    ]:
+        error = export(path, like=like)
+        assert problem in str(error) and error.count("\n") == 1 and not (tmp_path / "out").exists()
+    assert "writes a folder" in export(whole, output=tmp_path / "a.safetensors")
+    assert "is the model given to --like" in export(whole, "--force", like=saved("out", llama()))
+
+
+def test_a_name_on_the_hub_fetches_no_weights(export, tmp_path, monkeypatch):
+    llama().config.save_pretrained(tmp_path / "cache")
+    asked = []
+
+    def download(name, allow_patterns):
+        asked.append((name, json.dumps(allow_patterns)))
+        return str(tmp_path / "cache")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    path = trained(model := llama(), tmp_path)
+    assert torch.equal(logits(load(export(path, like="someone/model"))), logits(model))
+    assert [(name, "safetensors" in patterns) for name, patterns in asked] == [("someone/model", False)]
