@@ -2,6 +2,7 @@
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._handlers.checkpoint.handler import Checkpoint
+from ignite_zero._handlers.checkpoint.model_checkpoint import ModelCheckpoint
 from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
 from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.stats import ZeroStatsHandler
@@ -16,6 +17,7 @@ from ignite_zero._optim.optimizer import ZeroOptimizer
 __all__ = [
     "Checkpoint",
     "Init",
+    "ModelCheckpoint",
     "ShardedSaver",
     "ZeroConfig",
     "ZeroEvents",

@@ -2,14 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import ignite
 from ignite.engine import CallableEventWithFilter, DeterministicEngine, Engine, EventEnum, State
-from ignite.handlers import Checkpoint, DiskSaver
+from ignite.handlers import Checkpoint, DiskSaver, param_scheduler
 from ignite.metrics import EpochMetric, Metric, Precision
 from torch import Tensor, device
+from torch.optim.lr_scheduler import LRScheduler
 
 T = TypeVar("T")
 Data = Iterable[Any]
@@ -17,13 +19,14 @@ Event = EventEnum | CallableEventWithFilter | str | None
 Handler = Callable[..., Any]
 
 
-def _require(owner: type, name: str, attribute: bool = False) -> str:
-    """Return ``name`` if the class has it. An instance's ``attribute`` is looked for in the code of the methods."""
-    methods = [each for cls in owner.__mro__ if attribute for _, each in inspect.getmembers(cls, inspect.isfunction)]
+def _require(owner: type | ModuleType, name: str, attribute: bool = False) -> str:
+    """Return ``name`` if the owner has it. An instance's ``attribute`` is looked for in the code of the methods."""
+    classes = owner.__mro__ if attribute and isinstance(owner, type) else ()
+    methods = [each for cls in classes for _, each in inspect.getmembers(cls, inspect.isfunction)]
     if not (hasattr(owner, name) or any(name in inspect.unwrap(each).__code__.co_names for each in methods)):
         raise ImportError(
             f"ignite_zero does not support pytorch-ignite {ignite.__version__}: {owner.__name__} has no {name}. "
-            "Install a 0.5 release from 0.5.5 on."
+            "Install pytorch-ignite 0.5.5, which it is tested with, or a newer release of ignite_zero."
         )
     return name
 
@@ -58,7 +61,7 @@ data_length: Callable[[Engine, Data], int | None] = _method(Engine, "_get_data_l
 is_done: Callable[[State], bool] = getattr(Engine, _require(Engine, "_is_done"))
 MAKE_ITERATOR = _require(Engine, "_setup_dataloader_iter")
 WRAPPED_HANDLER = _require(Engine, "_parent", attribute=True)  # on a wrapper, a function that gives the user's handler
-_require(Engine, "_fire_event")
+FIRE_EVENT = _require(Engine, "_fire_event")
 
 # DeterministicEngine
 known_data_length = _Attribute[int | None](DeterministicEngine, "_dataloader_len")
@@ -71,9 +74,14 @@ has_room: Callable[[Checkpoint], bool] = _method(Checkpoint, "_check_lt_n_saved"
 outranks_lowest: Callable[[Checkpoint, float], bool] = _method(Checkpoint, "_compare_fn")
 filename_pattern: Callable[[Checkpoint, float | None], str] = _method(Checkpoint, "_get_filename_pattern")
 check_objects: Handler = getattr(Checkpoint, _require(Checkpoint, "_check_objects"))
+_require(Checkpoint, "_setup_checkpoint")
 WRITE_FILE = _require(DiskSaver, "_save_func")
 
-# Metrics
+# Schedulers. Ignite puts this class around torch's scheduler of that name.
+WarmRestarts: type = getattr(param_scheduler, _require(param_scheduler, "_CosineAnnealingWarmRestarts"))
+wrapped_scheduler = _Attribute[LRScheduler](WarmRestarts, "_lr_scheduler")
+
+# Metrics. A metric's state is a list under one key, with an item for each rank.
 metric_device = _Attribute[device](Metric, "_device")
 predictions = _Attribute[list[Tensor]](EpochMetric, "_predictions")
 targets = _Attribute[list[Tensor]](EpochMetric, "_targets")
@@ -92,6 +100,26 @@ class HookedEngine(Engine):
     def _get_data_length(self, data: Data) -> int | None:
         # Ignite refuses a length of 0, and finds an unknown one by running out, which takes this rank to the others.
         return length_of(data) or None
+
+
+class HookedCheckpoint(Checkpoint):
+    """A checkpoint whose state is taken beforehand, and then passes through the hook that subclasses override."""
+
+    _taken: Mapping[str, Any] | None = None
+
+    def zero_edit(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        self._taken = state
+        try:
+            return self._setup_checkpoint()
+        finally:
+            self._taken = None
+
+    def _setup_checkpoint(self) -> dict[str, Any]:
+        return super()._setup_checkpoint() if self._taken is None else dict(self._taken)
+
+    @classmethod
+    def zero_has_hook(cls) -> bool:
+        return cls._setup_checkpoint is not HookedCheckpoint._setup_checkpoint
 
 
 def length_of(data: Data | None) -> int | None:

@@ -56,6 +56,7 @@ try:
     saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
     unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
     foreach_norm = torch._foreach_norm
+    _PlainLoaderIterator = torch.utils.data.dataloader._SingleProcessDataLoaderIter
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
 
@@ -434,3 +435,23 @@ def version_watch(tensor: Tensor) -> Tensor:
     watch = tensor.detach()
     watch.data = tensor.new_empty(0)
     return watch
+
+
+def has_ended_its_dataset(batches: object) -> bool:
+    """Whether a plain loader without workers has taken its iterable dataset to the end, for the last batch."""
+    return type(batches) is _PlainLoaderIterator and getattr(vars(batches)["_dataset_fetcher"], "ended", False)
+
+
+def forget_workers(loader: object) -> None:
+    """Have a loader with persistent workers start new ones."""
+    if isinstance(loader, torch.utils.data.DataLoader):
+        loader._iterator = None
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The tensors that a subclass wraps, such as a quantised weight's codes and scales."""
+    return (
+        [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if hasattr(tensor, "__tensor_flatten__")
+        else []
+    )

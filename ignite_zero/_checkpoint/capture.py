@@ -1,22 +1,20 @@
 """Taking the state out of live objects."""
 
 import contextlib
-import inspect
+import functools
 import io
 import json
-import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.utils.data import DataLoader
 
-from ignite_zero._checkpoint import fsdp, rank_state
+from ignite_zero._checkpoint import finite, frozen, fsdp, rank_state, stock
 from ignite_zero._checkpoint.adapters import adapters_in
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.common import Extras, RankState
@@ -24,12 +22,21 @@ from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.handles import sharded_models_of
-from ignite_zero._model.state import assemble, check_equal, local_state_dict
+from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
 from ignite_zero._optim.optimizer import ZeroOptimizer, pack_state
-from ignite_zero._sharding.shards import LocalShard, shards_in
-from ignite_zero._tree import Keys, StateDict, dotted, find, leaves, rebuild, without
+from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes
+from ignite_zero._tree import Keys, StateDict, dotted, find, leaves, rebuild
 
 SAVING = "the saving of a checkpoint"
+
+
+class Baseline:
+    """What a handler notes of its modules before training, to tell what training has done to them. It is local."""
+
+    def __init__(self, objects: StateDict, trainable_only: bool) -> None:
+        modules = {name: unwrapped(each) for name, each in find(objects, nn.Module).items()}
+        self.nan_buffers = {name: finite.nan_buffers(each) for name, each in modules.items()}
+        self.bases = {name: frozen.Base(it, local_state(it)) for name, it in modules.items() if trainable_only}
 
 
 class Capture:
@@ -46,19 +53,42 @@ class Capture:
         self._objects = rebuild(dict(objects), lambda _, obj: unwrapped(obj))
         self._flat = dict(leaves(self._objects))
         check_equal(models, SAVING)
+        optimizers = {keys: obj for keys, obj in self._flat.items() if isinstance(obj, ZeroOptimizer)}
+        self._optimizer_shards = {keys: self._shards_of(obj) for keys, obj in optimizers.items()}
         # The class is asked, because an Ignite metric claims to have every attribute.
         local = {keys: obj for keys, obj in self._flat.items() if not hasattr(type(obj), "consolidate_state_dict")}
-        self._states = {keys: _local_state(obj) for keys, obj in local.items()}
+        self._states = {keys: local_state(obj) for keys, obj in local.items()}
         self._modules = {keys: obj for keys, obj in local.items() if isinstance(obj, nn.Module)}
+        self._left_out: dict[str, frozen.Digests] = {}
 
-    def nonfinite_weight(self) -> str | None:
-        """The name of a trainable weight of which this rank holds a NaN or an infinity."""
-        for keys, module in self._modules.items():
-            trains = {name: each.requires_grad for name, each in module.named_parameters(remove_duplicate=False)}
-            for name, value in self._states[keys].items():
-                if trains.get(name, isinstance(value, LocalShard)) and not _is_finite(value):
-                    return dotted((*keys, name))
+    def _shards_of(self, optimizer: ZeroOptimizer) -> Any:
+        self.group.vote("saving the optimizer")
+        return optimizer._core.state.local_shards()
+
+    def nonfinite(self, baseline: Baseline) -> str | None:
+        """The name of a weight, a buffer or an optimizer's state of which this rank holds a NaN or an infinity."""
+        for keys, obj in self._flat.items():
+            if keys in self._modules:
+                found = finite.in_module(obj, self._states[keys], baseline.nan_buffers.get(dotted(keys), ()))
+            elif isinstance(obj, ZeroRedundancyOptimizer):
+                found = finite.in_optimizer(list(obj.optim.state.values()))
+            elif isinstance(obj, torch.optim.Optimizer):
+                found = finite.in_optimizer(self._optimizer_shards.get(keys) or self._states.get(keys, {}).get("state"))
+            else:
+                continue
+            if inner := next(found, None):
+                return dotted((*keys, *inner))
         return None
+
+    def leave_out_frozen(self, baseline: Baseline) -> None:
+        """Drop the weights that are as the baseline has them, and keep their digests."""
+        for keys, module in self._modules.items():
+            if base := baseline.bases.get(dotted(keys)):
+                state: Any = self._states[keys]
+                everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, module, state))
+                self._left_out[dotted(keys)] = digests = frozen.combine(everyone, self.saving)
+                for key in digests:
+                    del state[key]
 
     def rank_state(self, positions: StateDict) -> RankState:
         """The small states that may differ by rank, with the engines' ``positions``."""
@@ -69,7 +99,7 @@ class Capture:
                 buffers[name] = packed
             elif not (isinstance(obj, nn.Module | torch.optim.Optimizer) or shards_in(state)):
                 size = sum(each.numel() * each.itemsize for each in find(state, Tensor).values())
-                if isinstance(obj, DataLoader) or size <= rank_state.LIMIT:
+                if isinstance(obj, Iterable) or size <= rank_state.LIMIT:
                     objects[name] = portable(state)
         return {"objects": objects, "buffers": buffers, "places": positions, "random": rank_state.capture_random()}
 
@@ -80,15 +110,15 @@ class Capture:
         states = {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()}
         ranks = rank_state.without_repeats(everyone, self.saving)
         adapters = adapters_in(self._objects)
-        return Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs, adapters=adapters)
+        extras = Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs, adapters=adapters)
+        return extras | Extras(frozen=self._left_out) if self._left_out else extras
 
     def sharded(self) -> StateDict:
         """The state with this rank's ``LocalShard`` of each sharded tensor."""
 
         def state_of(keys: Keys, obj: object) -> StateDict:
             if isinstance(obj, ZeroOptimizer):
-                self.group.vote("saving the optimizer")
-                return _without_numpy(pack_state(obj, obj._core.state.local_shards))
+                return _without_numpy(pack_state(obj, lambda: self._shards_of(obj)))
             return self._states[keys] if keys in self._states else self._consolidated(obj)
 
         return rebuild(self._objects, state_of)
@@ -100,6 +130,11 @@ class Capture:
         # An optimizer consolidates its model too, which is wasted unless that model is saved.
         trained = {id(unwrapped(core.model)) for core in cores}
         models = {keys: obj for keys, obj in self._flat.items() if id(obj) in trained}
+        models = {keys: obj for keys, obj in models.items() if dotted(keys) not in self._left_out}
+        limit = min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
+        if self.pools:
+            size = self._collected_bytes(models) * self.is_saving_rank
+            self.group.run_local(SAVING, lambda: check_room(size, limit, "The whole state"))
         wanted = {sharded for model in models.values() for sharded in sharded_models_of(model)}
         try:
             for core in cores:
@@ -108,12 +143,19 @@ class Capture:
             states |= {keys: model.state_dict() if self.is_saving_rank else {} for keys, model in models.items()}
             states = self._states | states
             state = rebuild(self._objects, lambda keys, _: states[keys])
-            limit = min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
             yield (assemble(self.group, state, self.saving, limit) or {}) if shards_in(state) else state
         finally:
             for core in cores:
                 core.consolidates_weights = True
                 core.forget_consolidated()
+
+    def _collected_bytes(self, models: dict[Keys, nn.Module]) -> int:
+        """What ``whole`` holds at once. Of ``models`` it takes the weights that are whole already as they are."""
+        states: dict[Keys, Any] = self._states | self._optimizer_shards
+        for keys, model in models.items():
+            names = {name for name, each in model.named_parameters() if needs_collecting(each)}
+            states[keys] = [value for name, value in states[keys].items() if name in names]
+        return whole_bytes(shards_in(states))
 
     def _consolidated(self, obj: Any) -> StateDict:
         to = self.group.ranks[self.saving]
@@ -123,15 +165,15 @@ class Capture:
         return _without_numpy(obj.state_dict()) if self.is_saving_rank else {}
 
 
-def _local_state(obj: Any) -> StateDict:
+def local_state(obj: Any) -> StateDict:
+    """An object's state with a ``LocalShard`` for each sharded tensor."""
     if isinstance(obj, nn.Module) and sharded_models_of(obj):
         return local_state_dict(obj)
     if isinstance(obj, nn.Module) and fsdp.manages(obj):
         return fsdp.as_shards(fsdp.model_state(obj))
     # An FSDP2 optimizer gives its own state too. torch's get_state_dict would take a step with one that has none yet,
     # and would key it in a way that no plain optimizer loads.
-    # Ignite's ReduceLROnPlateauScheduler lists a method of its own as state, and with it the whole optimizer.
-    return fsdp.as_shards(_without_numpy(without(obj.state_dict(), inspect.ismethod)))
+    return fsdp.as_shards(_without_numpy(stock.state_of(obj)))
 
 
 def _without_numpy(state: StateDict) -> StateDict:
@@ -143,17 +185,6 @@ def portable(state: StateDict) -> StateDict:
     """A copy that can be sent to another rank."""
     state = _without_numpy(state)
     return rebuild(state, lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
-
-
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, LocalShard):
-        value = value.read() if value.start < value.stop else None
-    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != torch.strided:
-        return True
-    if not value.is_floating_point() or value.itemsize == 1 or not value.numel():
-        return True
-    # A sum is the quickest pass, but it can also overflow.
-    return math.isfinite(value.detach().sum()) or all(map(math.isfinite, torch.aminmax(value.detach())))
 
 
 def _config_of(module: nn.Module) -> str | None:

@@ -1,5 +1,6 @@
 """The objects that a checkpoint holds: the modules inside wrappers, the sharded models, and their ranks."""
 
+import functools
 from typing import Any
 
 from torch import nn
@@ -30,3 +31,13 @@ def group_for(objects: StateDict) -> RankGroup:
     """The ranks of the sharded objects, or else the world."""
     different = "These objects are sharded over different process groups. Give each its own Checkpoint."
     return group_of(sharded_models_in(objects), different)
+
+
+def is_from(obj: object, package: str, name: str) -> bool:
+    """``isinstance`` for a class of an optional package, which is not imported for this."""
+    return (package, name) in _ancestors(type(obj))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _ancestors(kind: type) -> frozenset[tuple[str, str]]:
+    return frozenset((str(each.__module__).partition(".")[0], each.__name__) for each in kind.__mro__)

@@ -1,5 +1,6 @@
 """State that differs by rank: random generators and buffers. It goes into the extras, so that a run resumes exactly."""
 
+import hashlib
 import pickle
 import random
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import RankState
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._tree import Keys, StateDict, leaves
+from ignite_zero._tree import StateDict, leaves, rebuild
 
 # A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
 LIMIT = 1 << 20
+GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
 
 
 def _generators() -> dict[str, tuple[ModuleType, torch.device]]:
@@ -37,23 +40,42 @@ def _packed(words: Sequence[int]) -> Tensor:
     return torch.from_numpy(numpy.array(words, dtype=numpy.int64))
 
 
+def generator_state(generator: Any) -> Any:
+    """The state of one of ``GENERATORS``, as tensors and plain values."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if generator is random or isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return version, _packed(words), gauss
+    modern = isinstance(generator, numpy.random.Generator)
+    state = generator.bit_generator.state if modern else generator.get_state(legacy=False)
+    if "key" in state["state"] and state["bit_generator"] == "MT19937":
+        state["state"]["key"] = _packed(state["state"]["key"])
+    return rebuild(state, lambda _, leaf: leaf.tolist() if isinstance(leaf, numpy.ndarray) else leaf)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+        return
+    state = rebuild(state, lambda _, leaf: tuple(leaf.tolist()) if isinstance(leaf, Tensor) else leaf)
+    if generator is random or isinstance(generator, random.Random):
+        generator.setstate(tuple(state))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
 def capture_random() -> StateDict:
-    """The state of every generator that training draws from, as tensors and plain values."""
-    version, words, gauss = random.getstate()
-    state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss)}
-    legacy: Any = numpy.random.get_state(legacy=False)
-    if "key" in legacy["state"]:
-        legacy["state"]["key"] = _packed(legacy["state"]["key"])
-    state["numpy"] = legacy
+    """The state of every global generator that training draws from."""
+    state = {name: generator_state(each) for name, each in _GLOBAL.items()}
     return state | {key: module.get_rng_state(device) for key, (module, device) in _generators().items()}
 
 
 def restore_random(state: StateDict) -> None:
-    torch.set_rng_state(state["torch"])
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    inner = {key: value.tolist() if key == "key" else value for key, value in state["numpy"]["state"].items()}
-    numpy.random.set_state({**state["numpy"], "state": inner})
+    for name, each in _GLOBAL.items():
+        set_generator_state(each, state[name])
     for key, (module, device) in _generators().items():
         if key in state:
             module.set_rng_state(state[key], device)
@@ -97,13 +119,25 @@ def without_repeats(everyone: list[RankState], saving: int) -> list[RankState]:
 
 
 def _same(first: object, second: object) -> bool:
-    def comparable(leaf: object) -> object:
-        if not (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
-            return pickle.dumps(leaf)
-        dense = leaf.contiguous()
-        return leaf.dtype, leaf.shape, bytes(bytes_of(dense))
+    return first is second or fingerprint(first) == fingerprint(second)
 
-    def content(state: object) -> list[tuple[Keys, object]]:
-        return [(keys, comparable(leaf)) for keys, leaf in leaves(state)]
 
-    return first is second or content(first) == content(second)
+def fingerprint(state: object) -> int:
+    """A number that stands for a small state, and is the same in every process."""
+    summary = hashlib.blake2b(digest_size=7)
+    for keys, leaf in leaves(state):
+        summary.update(repr(keys).encode())
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            dense = leaf.detach().cpu().contiguous()
+            summary.update(repr((leaf.dtype, leaf.shape)).encode())
+            summary.update(bytes_of(dense))
+        else:
+            summary.update(_pickled(leaf))
+    return int.from_bytes(summary.digest(), "little")
+
+
+def _pickled(leaf: object) -> bytes:
+    try:
+        return pickle.dumps(leaf)
+    except Exception:  # Whatever it is, no checkpoint can hold it.
+        return b""

@@ -3,20 +3,22 @@
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import Sampler
 
-from ignite_zero._checkpoint import fsdp
+from ignite_zero._checkpoint import frozen, fsdp, stock
+from ignite_zero._checkpoint.capture import local_state
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import unwrapped
+from ignite_zero._comm.group import RankGroup
 from ignite_zero._optim.optimizer import ZeroOptimizer
-from ignite_zero._sharding.shards import read_whole
+from ignite_zero._sharding.shards import read_whole, shards_in
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 CHECKPOINTER = "checkpointer"
@@ -64,7 +66,7 @@ def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list
     if len(everyone) == size:
         return [(name, obj, everyone[rank].get(name, state)) for name, obj, state in matched]
     differed = {name for each in everyone for name in each}
-    loaders = {name for name, obj, _ in matched if isinstance(obj, DataLoader) and "ranks" in extras}
+    loaders = {name for name, obj, _ in matched if _reads_in_sequence(obj) and "ranks" in extras}
     for name, _, _ in matched:
         if name in differed or name in loaders:
             outcome = "it is left as it is" if name in loaders else "every rank gets the state of the rank that saved"
@@ -76,19 +78,46 @@ def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list
     return [each for each in matched if each[0] not in loaders]
 
 
+def _reads_in_sequence(obj: object) -> bool:
+    return isinstance(obj, Iterable) and not isinstance(obj, nn.Module | Sampler)
+
+
+def check_base(matched: list[Match], extras: Extras, source: str, group: RankGroup | None, strict: bool) -> None:
+    """Raise on all ranks if a module lacks the frozen weights that the checkpoint has left out."""
+    for name, module, saved in matched:
+        if name not in extras.get("frozen", ()) or not isinstance(module, nn.Module):
+            continue
+        digests = {_bare_name(key): each for key, each in extras["frozen"][name].items()}
+        live = {_bare_name(key): value for key, value in local_state(module).items()}
+        ranks = group or (RankGroup.of() if shards_in(live) else None)
+        unmatched = sorted(live.keys() ^ {*digests, *map(_bare_name, saved)}) if strict else []
+        if unmatched:
+            side = "the model" if unmatched[0] in live else "the checkpoint"
+            raise ValueError(
+                f"{source} was saved from another model than {name!r}: only {side} has {unmatched[0]!r}, and "
+                f"{len(unmatched)} keys differ in all. Nothing was loaded. Build the same base and the same adapters."
+            )
+        if other := frozen.differing(live, digests, ranks, "the check of the frozen weights"):
+            raise ValueError(
+                f"{source} was saved with trainable_only=True on another base than that of {name!r}: {len(other)} of "
+                f"its {len(digests)} frozen weights differ, such as {other[0]!r}. Nothing was loaded. First load the "
+                "same base, in the same dtype and quantisation."
+            )
+
+
 def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
     """Load each state into its object. ``options`` go to each module's ``load_state_dict``."""
     modules = [obj for _, obj, _ in matched if isinstance(obj, nn.Module)]
     for name, obj, state in matched:
-        if isinstance(obj, nn.Module):
-            _load_module(obj, state, options)
+        if isinstance(obj, nn.Module):  # check_base has compared the keys of one whose frozen weights were left out.
+            _load_module(obj, state, {**options, "strict": False} if name in extras.get("frozen", ()) else options)
         elif isinstance(obj, Optimizer) and isinstance(state, Mapping) and "param_groups" in state:
             _load_optimizer(obj, _by_index(obj, state, modules))
             saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
             if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
                 obj._core.scaler.load_state_dict(saved)
         else:
-            obj.load_state_dict(read_whole(state))
+            stock.load_state(obj, read_whole(state))
 
 
 def _bare_name(name: str) -> str:

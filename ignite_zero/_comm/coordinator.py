@@ -22,7 +22,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.connection import Connection
 from ignite_zero._comm.missing import by_value
 from ignite_zero._comm.replay import Replay, Replayable, covers
-from ignite_zero._comm.request import Differs, Note, Phase, Request, digest
+from ignite_zero._comm.request import BITS, Differs, Note, Phase, Request, digest
 
 _label_digest = functools.lru_cache(maxsize=256)(digest)
 _NO_MODEL = (
@@ -59,6 +59,13 @@ class _Activity:
         return self.edits + self.decisions_of_all - self.decisions + _torch.count_user_collectives()
 
 
+class Alarm:
+    """Once it is ``raised`` on any rank, all have ``heard`` it after their next rendezvous."""
+
+    BIT = 1 << BITS - 1
+    raised = heard = False
+
+
 class Coordinator:
     """Holds the meetings of one process group. All models on the group share it.
 
@@ -76,7 +83,7 @@ class Coordinator:
         self.numbers = itertools.count(1)
         self.meetings = self.refusals = 0
         self.agreed: list[tuple[int, ...]] = []
-        self.lock = threading.RLock()
+        self.lock, self.alarm = threading.RLock(), Alarm()
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
         self._activity = _Activity()
         self._replay = Replay(self.services, self._activity)
@@ -102,6 +109,7 @@ class Coordinator:
 
     def rendezvous(self, label: str, flags: int, state: Callable[[], int], timeout: float) -> Request:
         """Serve until every rank has reached ``label``. ``state`` is called anew each time, as serving changes it."""
+        flags |= Alarm.BIT * self.alarm.raised
         request = Request(Phase.RENDEZVOUS, argument=_label_digest(label), bits=flags)
         with self.lock:
             self._follow_plan(request)
@@ -113,6 +121,8 @@ class Coordinator:
                 f"The ranks are out of step: {self._all_labels(label, timeout)}. Each of these must be reached on "
                 "every rank, so do not call or attach them on some ranks only. For uneven data, use ZeroJoin."
             )
+        if decision.bits & Alarm.BIT:
+            self.alarm.heard, decision = True, decision._replace(bits=decision.bits ^ Alarm.BIT)
         return decision
 
     def meet(self, request: Request, label: str, timeout: float) -> Request:

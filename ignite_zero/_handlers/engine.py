@@ -4,7 +4,8 @@ Handlers run in the order in which they were added, and ``run([])`` raises befor
 after the last handler of an event and ``ZeroUpdate`` before the first, whatever is added later. So an engine that
 takes either becomes an instance of a subclass of its own class, whose methods run inside those of the user's class.
 
-``Checkpoint`` has to see each iterator that the engine ends up with, so its patches run outside the user's methods.
+``Checkpoint`` has to see each iterator that the engine ends up with, and the whole of ``run``. So it patches the
+instance, and its patches run outside the user's methods.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ignite.engine import DeterministicEngine, Engine, State
+from ignite.engine import DeterministicEngine, Engine, Events, State
 
 from ignite_zero import _ignite
 from ignite_zero._handlers.sync import EngineSync
@@ -38,16 +39,39 @@ class Windows(Protocol):
 class Tracker(Protocol):
     """What ``Checkpoint`` keeps on an engine."""
 
-    def new_pass(self, engine: Engine, data: _ignite.Data | None) -> AbstractContextManager[None]: ...
+    def new_pass(self, engine: Engine, data: _ignite.Data | None, make_iterator: Callable[[], None]) -> None: ...
 
 
 @dataclasses.dataclass
 class Extension:
-    """All that is kept on an engine: by ``ZeroJoin``, by ``ZeroUpdate`` and by ``Checkpoint``."""
+    """All that is kept on an engine: by ``ZeroJoin``, by ``ZeroUpdate`` and by ``Checkpoint``.
+
+    Attributes:
+        event: the last of Ignite's own events to have begun.
+        in_handlers: whether the handlers of that event are running.
+        after_handlers: called when they have all run, before the ranks vote.
+        after_vote: called after that, just before the engine looks at its stop flags.
+    """
 
     sync: EngineSync | None = None
     windows: Windows | None = None
     tracker: Tracker | None = None
+    event: Events | None = None
+    in_handlers: bool = False
+    after_handlers: list[Callable[[Engine, Events], None]] = dataclasses.field(default_factory=list)
+    after_vote: list[Callable[[Engine, Events], None]] = dataclasses.field(default_factory=list)
+
+    def fire(self, engine: Engine, event: _ignite.Event, run_handlers: Callable[[], None]) -> None:
+        if not isinstance(event, Events):
+            run_handlers()
+            return
+        self.event, self.in_handlers = event, True
+        try:
+            run_handlers()
+        finally:
+            self.in_handlers = False
+        for each in list(self.after_handlers):
+            each(engine, event)
 
 
 def extension_of(engine: Engine) -> Extension:
@@ -80,7 +104,7 @@ class JoinedEngine(_ignite.HookedEngine):
         if windows := extension_of(self).windows:
             windows.before(self, event, sync)
         with sync.around(self, event):
-            run_handlers()
+            extension_of(self).fire(self, event, run_handlers)
         sync.after(self, event)
 
     def state_dict(self) -> OrderedDict[str, Any]:
@@ -128,20 +152,53 @@ def add_first(engine: Engine, event: _ignite.Event, handler: Callable[[Engine], 
     table[event] = [(handler, (weakref.ref(engine),), {}), *table[event]]
 
 
+def is_running(engine: Engine) -> bool:
+    return getattr(_ignite.run_loop.get(engine), "gi_running", False)
+
+
+def _patch(engine: Engine, name: str, method: _ignite.Handler) -> None:
+    reference = weakref.ref(engine)
+    vars(engine)[name] = lambda *args, **kwargs: method(reference(), *args, **kwargs)
+
+
+def follow_events(engine: Engine) -> Extension:
+    """The engine's extension, whose ``event``, ``after_handlers`` and ``after_vote`` work from now on."""
+
+    def fire(engine: Engine, event: _ignite.Event, *args: Any, **kwargs: Any) -> None:
+        extension = extension_of(engine)
+        run = functools.partial(getattr(type(engine), _ignite.FIRE_EVENT), engine, event, *args, **kwargs)
+        if extension.sync:
+            run()
+        else:
+            extension.fire(engine, event, run)
+        if isinstance(event, Events):
+            for each in extension.after_vote:
+                each(engine, event)
+
+    _patch(engine, _ignite.FIRE_EVENT, fire)
+    return extension_of(engine)
+
+
+def surround_runs(engine: Engine, context: Callable[[Engine], AbstractContextManager[object]]) -> None:
+    """Enter ``context`` in each call of ``run``. No event is sure to fire as a run returns or fails."""
+    earlier = vars(engine).get("run")
+
+    def run(engine: Engine, *args: Any, **kwargs: Any) -> State:
+        with context(engine):
+            return earlier(*args, **kwargs) if earlier else type(engine).run(engine, *args, **kwargs)
+
+    _patch(engine, "run", run)
+
+
 def track(engine: Engine, tracker: Tracker) -> None:
     """Wrap the methods that make an iterator over the data, since no event comes right before they do."""
-    extension_of(engine).tracker, reference = tracker, weakref.ref(engine)
-
-    def patch(name: str, method: _ignite.Handler) -> None:
-        vars(engine)[name] = lambda *args, **kwargs: method(reference(), *args, **kwargs)
+    follow_events(engine).tracker = tracker
 
     def set_data(engine: Engine, data: _ignite.Data) -> None:
-        with tracker.new_pass(engine, data):
-            type(engine).set_data(engine, data)
+        tracker.new_pass(engine, data, lambda: type(engine).set_data(engine, data))
 
     def make_iterator(engine: Engine) -> None:
-        with tracker.new_pass(engine, engine.state.dataloader):
-            getattr(type(engine), _ignite.MAKE_ITERATOR)(engine)
+        tracker.new_pass(engine, engine.state.dataloader, lambda: getattr(type(engine), _ignite.MAKE_ITERATOR)(engine))
 
     def iterator_from(engine: Engine, iteration: int) -> Iterator | None:
         if iteration:
@@ -151,7 +208,7 @@ def track(engine: Engine, tracker: Tracker) -> None:
         make_iterator(engine)
         return _ignite.data_iterator.get(engine)
 
-    patch("set_data", set_data)
-    patch(_ignite.MAKE_ITERATOR, make_iterator)
+    _patch(engine, "set_data", set_data)
+    _patch(engine, _ignite.MAKE_ITERATOR, make_iterator)
     if isinstance(engine, DeterministicEngine):
-        patch(_ignite.ITERATOR_FROM, iterator_from)
+        _patch(engine, _ignite.ITERATOR_FROM, iterator_from)

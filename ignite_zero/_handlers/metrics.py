@@ -21,7 +21,7 @@ _NUMBERS = (int, numpy.int64, float, numpy.float32, numpy.float64)  # from the n
 @contextlib.contextmanager
 def aligned_metrics(engine: Engine, share: Share) -> Iterator[None]:
     """Give the metrics' state one shape on all ranks during ``EPOCH_COMPLETED``. ``share`` is an all-gather."""
-    metrics = _attached(engine)
+    metrics = attached_metrics(engine)
     everyone = share([(type(metric).__name__, _outline(metric)) for metric in metrics])
     with contextlib.ExitStack() as stack:
         if len({tuple(name for name, _ in each) for each in everyone}) == 1:
@@ -34,7 +34,7 @@ def aligned_metrics(engine: Engine, share: Share) -> Iterator[None]:
         yield
 
 
-def _attached(engine: Engine) -> list[Metric]:
+def attached_metrics(engine: Engine) -> list[Metric]:
     """The metrics that the engine updates, and those inside them."""
     listed = _ignite.handlers.get(engine)[Events.ITERATION_COMPLETED]
     handlers = (inspect.unwrap(each, stop=inspect.ismethod) for each, _, _ in listed)

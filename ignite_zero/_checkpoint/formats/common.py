@@ -46,6 +46,8 @@ class Extras(TypedDict, total=False):
     scalers: dict[str, dict[str, dict[str, float]]]
     configs: dict[str, str]
     adapters: dict[str, Adapters]
+    priority: float
+    frozen: dict[str, dict[str, list[tuple[str, tuple[int, ...], int]]]]
 
 
 class DamagedCheckpoint(ValueError):
@@ -98,9 +100,9 @@ class OpenCheckpoint(NamedTuple):
             checksum.verify()
 
 
-def with_extras(state: StateDict, extras: Extras) -> dict[str, Any]:
+def with_extras(state: StateDict, extras: Extras, hidden: bool = False) -> dict[str, Any]:
     """Add the extras to a state. A lone object's go into ``_metadata``, so that its state still loads strictly."""
-    if extras.get("lone") is None:
+    if extras.get("lone") is None and not hidden:
         return {**state, KEY: extras}
     marked: Any = OrderedDict(state)
     marked._metadata = OrderedDict(getattr(state, "_metadata", None) or {}, **{KEY: extras})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import numbers
 import os
 import time
@@ -11,13 +12,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ignite.handlers
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, EventsList
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents, DiskSaver
 
 from ignite_zero import _ignite, _tree
 from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.capture import SAVING, Capture, why_not_loadable
+from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, why_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
@@ -25,23 +25,24 @@ from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
-from ignite_zero._handlers.checkpoint.load import LOADING, load, open_verified, restore_run
+from ignite_zero._handlers.checkpoint.load import LOADING, continues_a_run, load, open_verified, restore_run
 from ignite_zero._handlers.checkpoint.position import tracker_of
+from ignite_zero._handlers.checkpoint.preemption import Signals, SignalWatch, checked_signals
 from ignite_zero._handlers.checkpoint.retention import Plan, Retention
 from ignite_zero._handlers.checkpoint.savers import WholeSaver, delete_old
 from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
-from ignite_zero._handlers.engine import add_first
+from ignite_zero._handlers.engine import add_first, extension_of, follow_events
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tree import StateDict
 
 _RUN_ENDS = (Events.TERMINATE, Events.COMPLETED)
 
 
-class Checkpoint(ignite.handlers.Checkpoint):
+class Checkpoint(_ignite.HookedCheckpoint):
     """Ignite's ``Checkpoint`` for sharded state. Attach it on every rank.
 
     It saves this library's models and optimizers, FSDP2's, torch's ``ZeroRedundancyOptimizer`` and anything else with
-    a ``state_dict``. An old checkpoint is deleted only once the new one is on the disk, and weights that hold NaN are
+    a ``state_dict``. An old checkpoint is deleted only once the new one is on the disk, and state that holds NaN is
     not saved. Under ``ZeroUpdate`` a save waits for the end of the accumulation window.
 
     Args:
@@ -50,6 +51,8 @@ class Checkpoint(ignite.handlers.Checkpoint):
             gets the whole state on the saving rank and is not called on the others.
         save_on_rank: the rank whose score counts, and which writes what is not sharded. By default the save
             handler's, or else the first.
+        trainable_only: leave out the frozen weights, and keep a digest of them. Loading onto another base raises. A
+            frozen weight that changes after the handler is built is saved, so load the base first.
 
     The other arguments are Ignite's.
 
@@ -58,7 +61,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
 
             to_save = {"model": model, "optimizer": optimizer, "trainer": trainer}
             checkpoint = Checkpoint(to_save, DiskSaver("runs/a", require_empty=False))
-            trainer.add_event_handler(Events.EPOCH_COMPLETED, checkpoint)
+            checkpoint.attach(trainer, Events.EPOCH_COMPLETED, on_signal=signal.SIGTERM)
             checkpoint.resume()
             trainer.run(loader, max_epochs=3)
     """
@@ -76,7 +79,10 @@ class Checkpoint(ignite.handlers.Checkpoint):
         include_self: bool = False,
         greater_or_equal: bool = False,
         save_on_rank: int | None = None,
+        trainable_only: bool = False,
     ) -> None:
+        if not isinstance(trainable_only, bool):
+            raise ValueError(f"trainable_only={trainable_only!r} is not allowed. Give True or False.")
         rank = _saving_rank(to_save, save_handler, save_on_rank)
         if isinstance(save_handler, str | Path):  # Ignite would insist on an empty folder, where nothing can resume.
             save_handler = _saver_at(location(save_handler), rank)
@@ -87,55 +93,109 @@ class Checkpoint(ignite.handlers.Checkpoint):
             to_save, save_handler, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal, rank
         )
         Retention(self).matcher()  # A bad pattern should fail now, not at the first save.
-        self._serial, self._swept, self._delay = 0, False, SaveDelay(to_save)
+        self._serial, self._swept, self._delay = 0, False, SaveDelay(self)
         self._failed: list[str] = []
+        self._baseline = Baseline(to_save, trainable_only) if to_save else None
+        self._signal_watch: SignalWatch | None = None
+        self._knows_folder = False  # whether it has saved, was reset, or has read what an earlier run kept
+        self._saved_last_at: tuple[int, Events | None] | None = None
         self._watched: weakref.WeakSet[Engine] = weakref.WeakSet()
         for engine in _tree.find(to_save, Engine).values():
             tracker_of(engine)
 
     @property
     def _saver(self) -> ShardedSaver | WholeSaver:
-        return self.save_handler if isinstance(self.save_handler, ShardedSaver) else WholeSaver(self.save_handler)
+        keeps_better = bool(self.score_function and (_ignite.saved.get(self) or continues_a_run(self.to_save)))
+        return (
+            self.save_handler
+            if isinstance(self.save_handler, ShardedSaver)
+            else WholeSaver(self.save_handler, keeps_better)
+        )
 
     @property
     def last_checkpoint(self) -> str | Path | None:
         saved, folder = _ignite.saved.get(self), self._saver.dirname
         return folder / saved[-1].filename if saved and folder else super().last_checkpoint
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the trainer's last run was ended by a signal that ``attach`` was given."""
+        return bool(self._signal_watch and self._signal_watch.interrupted)
+
+    def attach(
+        self,
+        trainer: Engine,
+        event: _ignite.Event | EventsList = Events.EPOCH_COMPLETED,
+        on_signal: Signals | None = None,
+    ) -> None:
+        """Save at ``event``, after the event's other handlers. Call it on every rank.
+
+        Args:
+            on_signal: a signal or several. When one reaches any rank, all ranks save at the end of the accumulation
+                window, and ``run`` returns with ``interrupted`` true. ``COMPLETED`` does not fire. The signal's earlier
+                handler is put back when the run ends.
+        """
+        if not isinstance(trainer, Engine):
+            raise TypeError(f"attach needs an ignite.engine.Engine, not {type(trainer).__name__}.")
+        if not self.to_save:
+            raise ValueError("attach needs a handler that has objects to save. Build a Checkpoint with to_save.")
+        if on_signal is not None and self.score_function:
+            raise ValueError(
+                "on_signal saves whatever the score is, and this handler keeps only the best scores. Give on_signal to "
+                "a second Checkpoint, which has no score."
+            )
+        signals = None if on_signal is None else checked_signals(on_signal)
+        trainer.add_event_handler(event, self)
+        trainer.register_events(*(it for it in CheckpointEvents if not trainer.has_registered_events(it)))
+        follow_events(trainer)
+        self._delay.goes_last.add(trainer)
+        if signals:
+            # The name and the rank among the kept ones must be those of the regular saves.
+            named_as = event[0] if isinstance(event, EventsList) else event
+            self._signal_watch = SignalWatch.of(trainer)
+            self._signal_watch.add(signals, self.to_save, functools.partial(self._save_for_signal, named_as))
+
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):
             engine.register_events(*CheckpointEvents)
-        if not self._delay.postpones(engine, self._save, scored=self.score_function is not None):
-            self._save(engine, engine.last_event_name)
+        self._delay.request(engine, self._save)
 
-    def _save(self, engine: Engine, event: _ignite.Event) -> None:
+    def reset(self) -> None:
+        """Forget the kept checkpoints, so that a new run neither competes with them nor deletes them."""
+        super().reset()
+        self._knows_folder = True
+
+    def _save_for_signal(self, event: _ignite.Event, trainer: Engine) -> None:
+        if self._saved_last_at != _moment(trainer):
+            self._save(trainer, event, always=True)
+        self._saver.wait()
+
+    def _save(self, engine: Engine, event: _ignite.Event, always: bool = False) -> None:
         self._delay.cancel()
         group = group_for(self.to_save)
         saving = self._agree_on_saving_rank(group)
         self._saver._join_write()
-        plan = group.run_collective(SAVING, lambda: self._plan(engine, event, group.rank == saving))
-        plan = group.share(SAVING, plan)[saving]
-        if isinstance(plan, str):
-            warnings.warn(plan, stacklevel=2)
-        if not isinstance(plan, Plan):
+        if self.score_function and not self._knows_folder and continues_a_run(self.to_save):
+            self._resume_scores(group)
+        ranking = group.run_collective(SAVING, lambda: self._ranking(engine, event, group.rank == saving, always))
+        ranking = group.share(SAVING, ranking)[saving]
+        if isinstance(ranking, str):
+            warnings.warn(ranking, stacklevel=2)
+        if not isinstance(ranking, tuple):
             return
-        if not Retention(self).matcher().fullmatch(plan.filename):
-            warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
+        baseline = self._baseline = self._baseline or Baseline(self.to_save, trainable_only=False)
         capture = group.run_collective(SAVING, lambda: Capture(self.to_save, group, saving))
-        reports = group.share(SAVING, group.run_collective(SAVING, lambda: self._report(capture)))
-        if nonfinite := next((name for name, _, _ in reports if name), None):
-            message = f"{plan.filename} was not saved, because {nonfinite} holds NaN or infinity."
-            warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
+        states = self._rank_states(capture, baseline, Retention(self).plan(*ranking, []).filename)
+        if states is None:
             return
-        if self._delay.in_window or any(unstepped for _, unstepped, _ in reports):
-            warnings.warn(
-                f"{plan.filename} is saved between a backward and its step, and those gradients are not in it. "
-                "Save right after a step. On a running trainer's own events, ZeroUpdate makes a save wait for one.",
-                stacklevel=2,
-            )
-        self._serial = max(self._serial + 1, time.time_ns())
-        extras = common.Extras(version=common.VERSION, serial=self._serial, kept=plan.kept, obsolete=plan.obsolete)
-        self._write(plan, capture, extras | capture.extras([state for _, _, state in reports]))
+        capture.leave_out_frozen(baseline)
+        saver = self._saver
+        with capture.whole() if isinstance(saver, WholeSaver) else contextlib.nullcontext(capture.sharded()) as state:
+            state = group.run_collective(SAVING, lambda: self._edited(state, capture))
+            retention = Retention(self, group.share(SAVING, list(state))[saving])
+            plan = group.share(SAVING, retention.plan(*ranking, self._failed))[saving]
+            self._write(saver, retention, plan, capture, state, capture.extras(states))
+        self._saved_last_at = None if extension_of(engine).in_handlers else _moment(engine)
         self._wait_at_run_end(engine)
         engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
 
@@ -149,12 +209,19 @@ class Checkpoint(ignite.handlers.Checkpoint):
             raise ValueError(f"save_on_rank={chosen[0]} is not among the ranks {group.ranks}. Choose one of them.")
         return group.ranks.index(chosen[0])
 
-    def _plan(self, engine: Engine, event: _ignite.Event, is_saving_rank: bool) -> Plan | str | None:
-        if is_saving_rank:
-            return Retention(self).plan(*self._step_and_score(engine, event), self._failed)
-        with contextlib.suppress(Exception):  # The score may need every rank, or may exist on one only.
-            self._step_and_score(engine, event)
-        return None
+    def _ranking(
+        self, engine: Engine, event: _ignite.Event, is_saving_rank: bool, always: bool
+    ) -> tuple[int | None, float] | str | None:
+        """The step and the priority; or a warning; or ``None`` if the kept checkpoints rank higher."""
+        if not is_saving_rank:
+            with contextlib.suppress(Exception):  # The score may need every rank, or may exist on one only.
+                self._step_and_score(engine, event)
+            return None
+        step, priority = self._step_and_score(engine, event)
+        priority = int(priority) if isinstance(priority, numbers.Integral) else float(priority)
+        if math.isnan(priority):
+            return "No checkpoint was saved, because the score is NaN. The earlier checkpoints are kept."
+        return (step, priority) if always or Retention(self).admits(step, priority) else None
 
     def _step_and_score(self, engine: Engine, event: _ignite.Event) -> tuple[int | None, float]:
         step = self.global_step_transform(engine, event) if self.global_step_transform else None
@@ -166,29 +233,66 @@ class Checkpoint(ignite.handlers.Checkpoint):
             raise ValueError(f"Output of score_function should be a number, not {type(score).__name__}.")
         return step, score
 
-    def _report(self, capture: Capture) -> tuple[str | None, bool, common.RankState]:
-        """What this rank tells the others: a non-finite weight, whether gradients are pending, and its own state."""
+    def _rank_states(self, capture: Capture, baseline: Baseline, filename: str) -> list[common.RankState] | None:
+        """Each rank's own state, or ``None`` if the checkpoint would be of no use."""
         engines, optimizers = _tree.find(self.to_save, Engine), _tree.find(self.to_save, ZeroOptimizer).values()
-        state = capture.rank_state({name: tracker_of(each).position(each).to_dict() for name, each in engines.items()})
-        return capture.nonfinite_weight(), any(each._core.has_unused_gradients() for each in optimizers), state
 
-    def _write(self, plan: Plan, capture: Capture, extras: common.Extras) -> None:
-        saver, retention, before = self._saver, Retention(self), _ignite.saved.get(self)
+        def report() -> tuple[str | None, bool, common.RankState]:
+            state = capture.rank_state({name: tracker_of(it).position(it).to_dict() for name, it in engines.items()})
+            return capture.nonfinite(baseline), any(each._core.has_unused_gradients() for each in optimizers), state
+
+        reports = capture.group.share(SAVING, capture.group.run_collective(SAVING, report))
+        if nonfinite := next((name for name, _, _ in reports if name), None):
+            message = f"{filename} was not saved, because {nonfinite} holds NaN or infinity."
+            warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
+            return None
+        if self._delay.in_window or any(unstepped for _, unstepped, _ in reports):
+            warnings.warn(
+                f"{filename} is saved between a backward and its step, and those gradients are not in it. "
+                "Save right after a step. On a running trainer's own events, ZeroUpdate makes a save wait for one.",
+                stacklevel=2,
+            )
+        return [state for _, _, state in reports]
+
+    def _edited(self, state: StateDict, capture: Capture) -> StateDict:
+        """The state as a subclass wants it. Its hook may need every rank, or may need the whole state."""
+        if capture.is_saving_rank or isinstance(self._saver, ShardedSaver):
+            return self.zero_edit(state)
+        with contextlib.suppress(Exception):
+            self.zero_edit(state)
+        return {}
+
+    def _write(
+        self,
+        saver: ShardedSaver | WholeSaver,
+        retention: Retention,
+        plan: Plan,
+        capture: Capture,
+        state: StateDict,
+        extras: common.Extras,
+    ) -> None:
+        before = _ignite.saved.get(self)
 
         def undo() -> None:
             _ignite.saved.set(self, before)
             if saver.dirname:  # A save may fail after its commit, so the next one deletes this name too.
                 self._failed = [*plan.obsolete, plan.filename]
 
+        if not retention.matcher().fullmatch(plan.filename):
+            warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
         if not self._swept and capture.is_saving_rank and saver.dirname:
             with contextlib.suppress(OSError):
                 retention.sweep(saver.dirname)
-        self._swept, self._failed = True, []
+        self._swept, self._knows_folder, self._failed = True, True, []
+        self._serial = max(self._serial + 1, time.time_ns())
+        extras |= common.Extras(version=common.VERSION, serial=self._serial, priority=plan.priority)
+        extras |= common.Extras(kept=plan.kept, obsolete=plan.obsolete)
         retention.keep(plan.kept)
-        basename = "_".join(filter(None, (self.filename_prefix, str(retention.name))))
+        basename = "_".join(map(str, filter(None, (self.filename_prefix, retention.name))))
         metadata = {"basename": basename, "score_name": self.score_name, "priority": plan.priority}
         try:
-            saver._save(capture, lambda state: self._pack(state, extras, capture.is_saving_rank), plan, metadata, undo)
+            checkpoint = capture.group.run_collective(SAVING, lambda: self._pack(state, extras, capture.is_saving_rank))
+            saver._save(capture, checkpoint, plan, metadata, undo)
         except BaseException:
             undo()
             raise
@@ -196,7 +300,10 @@ class Checkpoint(ignite.handlers.Checkpoint):
     def _pack(self, state: StateDict, extras: common.Extras, check: bool) -> StateDict:
         """The checkpoint as it is written. As in Ignite, a lone object is stored without its key."""
         lone = next(iter(state)) if len(state) == 1 and isinstance(next(iter(state.values())), Mapping) else None
-        checkpoint = common.with_extras(state if lone is None else state[lone], extras | {"lone": lone})
+        # A save handler of the user's own gets Ignite's keys and no more, unless a resume depends on the extras.
+        own = isinstance(self.save_handler, DiskSaver | ShardedSaver)
+        hidden = not (own or "frozen" in extras or _tree.find(self.to_save, Engine))
+        checkpoint = common.with_extras(state if lone is None else state[lone], extras | {"lone": lone}, hidden)
         if self.include_self:
             checkpoint[CHECKPOINTER] = self.state_dict()
         if check and (reason := why_not_loadable(checkpoint)):
@@ -233,7 +340,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
             load(self.to_save, opened, str(path), group, {})
             group.run_local(LOADING, functools.partial(self._resume_files, opened, name, names, group.rank == saving))
             for other in _tree.find(self.to_save, Checkpoint).values():
-                if other.score_function:
+                if other.score_function and other.to_save:
                     other._resume_scores(group)
             restore_run(self.to_save, opened.extras, str(path), group)
             return path
@@ -242,6 +349,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
     def _resume_scores(self, group: RankGroup) -> None:
         """Read the kept scores from the files: a better model may have been saved since this handler's state was."""
         folder, retention, saving = self._saver.dirname, Retention(self), self._agree_on_saving_rank(group)
+        self._knows_folder = True
         found = group.run_local(LOADING, lambda: retention.last_kept(folder) if folder and group.rank == saving else [])
         if found[saving]:
             retention.keep(found[saving])
@@ -251,7 +359,7 @@ class Checkpoint(ignite.handlers.Checkpoint):
         own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
         kept = opened.extras.get("kept", own_state.get(_ignite.saved.name, ()))
         Retention(self).keep([each for each in kept if each[1] in present])
-        self._serial = opened.extras.get("serial", 0)
+        self._serial, self._knows_folder = opened.extras.get("serial", 0), True
         self._delay.cancel()
         if is_saving_rank:
             folder, older = self._folder("resume"), present[present.index(name) + 1 :]
@@ -297,6 +405,11 @@ class Checkpoint(ignite.handlers.Checkpoint):
         self, to_load: StateDict, load_kwargs: StateDict | None = None, **filename_components: Any
     ) -> None:
         """``load_objects`` from the checkpoint with the given ``global_step``, ``score`` and ``name``."""
+        if self._saver.dirname is None:
+            raise AttributeError(
+                "Checkpoint's `save_handler` should be of type `DiskSaver` or `ShardedSaver`, and is "
+                f"a {type(self.save_handler).__name__}. Fetch the checkpoint yourself and call load_objects."
+            )
         path = self._folder("reload_objects") / Retention(self).filename(filename_components)
         self.load_objects(to_load, path, **(load_kwargs or {}))
 
@@ -305,6 +418,10 @@ def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
     if isinstance(folder, Url):
         return ShardedSaver(folder)
     return DiskSaver(folder, require_empty=False, save_on_rank=rank)
+
+
+def _moment(engine: Engine) -> tuple[int, Events | None]:
+    return engine.state.iteration, extension_of(engine).event
 
 
 def _saving_rank(to_save: StateDict, saver: object, given: int | None) -> int:

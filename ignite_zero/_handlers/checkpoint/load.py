@@ -3,11 +3,14 @@
 ``group`` is ``None`` where no object is sharded, and a rank may then load alone.
 """
 
+import sys
 import warnings
+import weakref
 
 import torch.distributed as dist
 from ignite.engine import Engine
 from ignite.metrics import Metric
+from torch import nn
 
 from ignite_zero._checkpoint import rank_state, restore, storage
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
@@ -16,11 +19,18 @@ from ignite_zero._checkpoint.objects import unwrapped
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
+from ignite_zero._handlers.checkpoint.passes import is_inside_stream
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
 from ignite_zero._sharding.shards import read_whole
 from ignite_zero._tree import StateDict, dotted, find, leaves
 
 LOADING = "the loading of a checkpoint"
+_resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def continues_a_run(objects: StateDict) -> bool:
+    """Whether a model among ``objects`` was loaded to go on with an earlier run, by whichever handler."""
+    return any(unwrapped(each) in _resumed for each in find(objects, nn.Module).values())
 
 
 def open_verified(path: Location, group: RankGroup | None) -> OpenCheckpoint:
@@ -58,10 +68,12 @@ def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
 def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGroup | None, options: StateDict) -> None:
     """Load each object's state. ``options`` go to the modules."""
     rank, size = _rank_and_size(group)
+    _refuse_moving_streams(objects, opened.extras, size, source)
     matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
     if len(opened.extras.get("ranks") or ()) not in (0, size):
         matched = [each for each in matched if not isinstance(each[1], Metric)]  # Theirs is a state for each rank.
     engines = [each for each in matched if isinstance(each[1], Engine)]
+    restore.check_base(matched, opened.extras, source, group, options.get("strict", True))
 
     def work() -> None:
         restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
@@ -74,12 +86,34 @@ def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGro
         group.run_collective(LOADING, work)
 
 
+def _refuse_moving_streams(objects: StateDict, extras: Extras, size: int, source: str) -> None:
+    everyone = extras.get("ranks") or ()
+    for name in find(objects, Engine) if len(everyone) != size else ():
+        if any(is_inside_stream(each["places"].get(name, {}).get("pass")) for each in everyone):
+            raise ValueError(
+                f"{source} was saved at world size {len(everyone)} in the middle of a stream, and this run has world "
+                f"size {size}. Each rank has its own place in the stream, so other ranks would repeat some samples and "
+                f"miss others. Nothing was loaded. Resume at world size {len(everyone)}, or start the stream afresh: "
+                f"call load_objects without {name!r} and the data."
+            )
+
+
 def _load_engine(engine: Engine, state: StateDict) -> None:
-    """Load an engine's state, even from the first epoch over data of unknown length, which Ignite refuses."""
+    """Load an engine's state, even from the first epoch over data of unknown length, which Ignite refuses.
+
+    An engine that has a limit before it has run, as MONAI's have, keeps it: the script may ask for more than it did.
+    """
+    for limit, reached in (("max_epochs", _epochs_begun(state)), ("max_iters", state.get("iteration", 0))):
+        if state.get(limit) and getattr(engine.state, limit) and not engine.state.iteration:
+            state = {**state, limit: max(getattr(engine.state, limit), min(reached, state[limit]))}
     unknown = state.get("epoch_length") is None and state.get("iteration")
     engine.load_state_dict({**state, "epoch_length": state["iteration"] + 1} if unknown else state)
     if unknown:
         engine.state.epoch_length = None
+
+
+def _epochs_begun(state: StateDict) -> int:
+    return state.get("epoch") or -(-state.get("iteration", 0) // (state.get("epoch_length") or sys.maxsize))
 
 
 def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup | None) -> None:
@@ -109,5 +143,6 @@ def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup 
             "had been used, but shuffling and dropout will differ from the uninterrupted run.",
             stacklevel=3,
         )
+    _resumed.update(map(unwrapped, find(objects, nn.Module).values()))
     for name, engine in engines.items():
         tracker_of(engine).go_to(engine, positions[name], [obj for _, obj in leaves(objects)])

@@ -1,119 +1,273 @@
-"""A pass over an engine's data: remembering how it began, and getting back to the same batch in a new process."""
+"""A pass over an engine's data: remembering how it began, and getting back to the same batch in a new process.
+
+There are two ways back. A *jump* loads the state of the loader or the stream, and reads nothing again. Where that would
+not be exact, a *replay* puts everything as it was when the pass began, and drops the batches that were used.
+"""
 
 import collections
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ignite_zero._checkpoint.rank_state import capture_random, restore_random
-from ignite_zero._ignite import Data
+from ignite_zero import _ignite, _torch
+from ignite_zero._checkpoint.capture import portable, why_not_loadable
+from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._handlers.checkpoint.pipeline import ROOT, Order, Pipeline
 from ignite_zero._tree import StateDict
 
 
 class DataPass(TypedDict, total=False):
-    """One pass over the data. The last three fields are added at a save.
+    """The record of a pass. The fields from ``dropped`` on are added at a save.
 
-    Samplers shuffle either in ``iter(data)`` or at the first batch, so ``capture_order`` is called before both.
+    Samplers shuffle either in ``iter(data)`` or at the first batch, so the order is captured before both.
     """
 
-    at_iter: StateDict | None
-    at_first: StateDict | None
+    at_iter: Order | None
+    at_first: Order | None
+    after_first: dict[str, int]  # the fingerprints of the parts' states after the first batch
     count: int  # the batches taken
-    ended: bool  # the iterator has raised StopIteration
+    ended: bool  # the data has run out
     later: bool  # it is not the run's first pass
+    length: int | None  # the batches of the last pass that ran out
     dropped: bool  # the engine has replaced the iterator
     used_up: bool  # all batches are taken, but the iterator may not have ended
-    loader: StateDict | None  # the state of a loader that has one
+    stream: bool  # see Pipeline.is_stream
+    loader: StateDict | None  # the state to jump to
+    source: str  # the part that has this state
+    behind: int  # the batches taken since that state
 
 
-def new_record(order: StateDict | None, later: bool) -> DataPass:
-    return DataPass(at_iter=order, at_first=None, count=0, ended=False, later=later)
+def new_record(order: Order | None, last: DataPass | None = None) -> DataPass:
+    length = None if last is None else last["count"] if last["ended"] else last.get("length")
+    return DataPass(at_iter=order, at_first=None, count=0, ended=False, later=bool(last), length=length or None)
 
 
-def _samplers(data: Data | None) -> dict[str, Any]:
-    batches = getattr(data, "batch_sampler", None)
-    found = {"loader": data, "sampler": getattr(data, "sampler", None), "batch_sampler": batches}
-    found["inner_sampler"] = getattr(batches, "sampler", None)
-    return found if isinstance(data, DataLoader) else {}
+def is_inside_stream(saved: DataPass | None) -> bool:
+    return bool(saved and saved.get("stream") and saved["count"] and not _is_over(saved))
 
 
-def capture_order(data: Data | None) -> StateDict:
-    """All that decides which samples come next: the global generators, and a loader's own generators and epochs."""
-    generators, epochs = {}, {}
-    for name, each in _samplers(data).items():
-        if isinstance(getattr(each, "generator", None), torch.Generator):
-            generators[name] = each.generator.get_state()
-        if hasattr(each, "set_epoch") and isinstance(getattr(each, "epoch", None), int):
-            epochs[name] = each.epoch
-    return {"random": capture_random(), "generators": generators, "epochs": epochs}
+def _is_over(saved: DataPass) -> bool:
+    return saved["ended"] or saved["dropped"] or saved["used_up"] or saved["count"] == saved.get("length")
 
 
-def restore_order(order: StateDict | None, data: Data | None) -> None:
-    if order is None:
-        return
-    if "random" in order:
-        restore_random(order["random"])
-    for name, each in _samplers(data).items():
-        if name in order.get("generators", ()) and isinstance(getattr(each, "generator", None), torch.Generator):
-            each.generator.set_state(order["generators"][name])
-        if name in order["epochs"] and hasattr(each, "set_epoch"):
-            each.set_epoch(order["epochs"][name])
+def for_another_size(saved: DataPass) -> DataPass:
+    """Only the counts and the epochs, since nothing else applies on another number of ranks."""
+    record = saved | DataPass(at_iter=epochs_of(saved["at_iter"]), at_first=epochs_of(saved["at_first"]))
+    ended = saved["ended"] or (saved.get("stream", False) and _is_over(saved))
+    return record | DataPass(loader=None, after_first={}, ended=ended, dropped=False if ended else saved["dropped"])
 
 
-def is_stateful(data: Data | None) -> bool:
-    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+def epochs_of(order: Order | None) -> Order | None:
+    return order and Order(epochs=order["epochs"])
 
 
-class RecordingIterator(Iterator[Any]):
-    """The engine's iterator, which keeps its record up to date."""
+def loadable(order: Order) -> Order:
+    """Without the states that would keep a checkpoint from loading. Nobody has asked for them."""
+    states = {name: state for name, state in order.get("states", {}).items() if not why_not_loadable({name: state})}
+    return order | Order(states=states)
 
-    def __init__(self, data: Data, batches: Iterator[Any], record: DataPass) -> None:
-        self._data, self._batches, self.record = data, batches, record
 
-    def __next__(self) -> Any:
-        if not self.record["count"]:
-            self.record["at_first"] = capture_order(self._data)
+class Pass:
+    """One pass over some data. It does not hold the iterator, whose workers are to stop when the engine drops it."""
+
+    def __init__(self, data: _ignite.Data, record: DataPass) -> None:
+        self.data, self.record = data, record
+        self.resumed = self._may_start_empty = False
+        self._loaded: DataPass | None = None  # what this pass was resumed from
+        self._epochs: dict[str, int] | None = None  # those to set while the next batch is read
+
+    @classmethod
+    def begin(cls, data: _ignite.Data, last: "Pass | None") -> "Pass":
+        """Called right before ``iter(data)``."""
+        if last and last.resumed:
+            Pipeline(last.data).end_resumed_pass()
+        made = cls(data, new_record(Pipeline(data).capture(states=True), last.record if last else None))
+        made._may_start_empty = bool(last and last.resumed and last.data is data and not isinstance(data, Iterator))
+        return made
+
+    def next(self, batches: Iterator[Any]) -> Any:
+        """The next batch. It keeps the record up to date."""
+        record = self.record
+        pipeline = Pipeline(self.data) if self._epochs or not record["count"] else None
+        if pipeline and not record["count"]:
+            record["at_first"] = pipeline.capture()
         try:
-            batch = next(self._batches)
+            batch = self._next_in_epoch(pipeline, batches) if pipeline and self._epochs else next(batches)
         except StopIteration:
-            self.record["ended"] = True
+            record["ended"] = True
             raise
-        self.record["count"] += 1
+        record["count"] += 1
+        record["ended"] = _torch.has_ended_its_dataset(batches)  # A short last batch has taken the stream to its end.
+        if pipeline and record["count"] == 1:
+            record["after_first"] = _fingerprints(pipeline.states())
         return batch
 
+    def _next_in_epoch(self, pipeline: Pipeline, batches: Iterator[Any]) -> Any:
+        """A generator reads its epoch at the first batch, and this pass may have begun in an earlier epoch."""
+        epochs, self._epochs, now = self._epochs or {}, None, pipeline.epochs()
+        now = {name: epoch for name, epoch in now.items() if epochs.get(name, epoch) != epoch}
+        pipeline.set_epochs({name: epochs[name] for name in now})
+        try:
+            return next(batches)
+        finally:
+            pipeline.set_epochs(now)
 
-def replay(data: Any, saved: DataPass) -> Iterator[Any]:
-    """The batches that the pass had left at the save. It changes the random state, which the caller restores."""
-    persistent = getattr(data, "persistent_workers", False)
-    if saved.get("loader") is not None and is_stateful(data):
-        restore_order(saved["at_iter"], data)
-        data.load_state_dict(saved["loader"])
-        # A loader that has ended would answer iter() with the next pass. Asking for its state only applies the load.
-        batches = data.state_dict() if saved["ended"] else iter(data)
-        return iter(()) if saved["ended"] or saved["dropped"] else batches
-    if persistent and saved["later"]:
-        iter(data)  # Only the start of the workers draws a seed, and this pass did not start them.
-    restore_order(saved["at_iter"], data)
-    if not (saved["ended"] or saved["dropped"] or saved["used_up"]):
-        return _skip(data, iter(data), saved)
-    if persistent:
-        iter(data)
-    elif saved["used_up"] and saved["at_first"] and not (saved["ended"] or saved["dropped"]) and _samples_lazily(data):
-        # No batch needs loading. But the sampler has yet to run out, and torch's draws once more when it does.
-        iter(data)
-        indices = _skip(data, iter(data.sampler if data.batch_sampler is None else data.batch_sampler), saved)
-        return filter(lambda _: False, indices)
-    return iter(())
+    def begin_again(self) -> Iterator[Any] | None:
+        """Called when the data has run out. What was loaded with its state at the end may answer with an empty pass."""
+        again, self._may_start_empty = self._may_start_empty and not self.record["count"], False
+        if not again:
+            return None
+        Pipeline(self.data).restore(self.record["at_iter"])
+        self.record["ended"] = False
+        return iter(self.data)
+
+    def save(self, length: int | None, dropped: bool) -> tuple[DataPass, Order]:
+        """The record as a checkpoint holds it, and the present order."""
+        pipeline, record, loaded = Pipeline(self.data), self.record.copy(), self._loaded
+        order = loadable(pipeline.capture(states=True))
+        record["at_iter"] = record["at_iter"] and loadable(record["at_iter"])
+        record["used_up"] = length is not None and record["count"] >= length and not isinstance(self.data, Iterator)
+        dropped |= record.get("dropped", False)
+        record |= DataPass(dropped=dropped, stream=pipeline.is_stream, loader=None, behind=0)
+        since = record["count"] - loaded["count"] if loaded else 0
+        if loaded and loaded.get("loader") is not None and since < 2 * pipeline.workers + 1 and not record["ended"]:
+            # A stream may apply a loaded state only when it is next read, and report its old one until then.
+            record |= DataPass(loader=loaded["loader"], behind=loaded.get("behind", 0) + since)
+        elif pipeline.source and self._can_jump(pipeline, order):
+            record |= DataPass(loader=portable(pipeline[pipeline.source].state_dict()), source=pipeline.source)
+        return record, order
+
+    def _can_jump(self, pipeline: Pipeline, order: Order) -> bool:
+        """A state that changed as the pass began, and not since, counts passes and says nothing of the position."""
+        start = _fingerprints((self.record["at_iter"] or Order()).get("states", {}))
+        first, now = self.record.get("after_first", {}), _fingerprints(order["states"])
+        stands = {name for name in now if now[name] == first.get(name, now[name])}
+        counts_passes = any(start.get(name) != now[name] for name in stands)
+        unknown = pipeline.source in pipeline.stateful and pipeline.source not in now.keys() - stands
+        begun = self.record["count"] >= max(pipeline.workers, 1)  # Until it is read, a stream reports the last pass.
+        return begun and not (pipeline.loses_samples or counts_passes or unknown)
+
+    def resume(self, order: Order | None, finished: bool = False) -> Iterator[Any]:
+        """The batches that this pass had left at the save. ``order``, which is that of the save, is restored too."""
+        pipeline, saved = Pipeline(self.data), self.record
+        self.resumed, self._loaded = True, saved.copy()
+        order, batches = pipeline.capture(states=True) | (order or Order()), None
+        pipeline.forget_loaded()
+        # The state of an unfinished pass might make the next one start there, or might not. Only a replay is sure.
+        cut_short = saved["dropped"] and bool(pipeline.stateful) and not (saved["ended"] or saved["used_up"])
+        jumps = saved.get("loader") is not None and pipeline.source == saved.get("source", ROOT) and not cut_short
+        if pipeline.draws_in_workers and (jumps or (_is_persistent(self.data) and saved["later"])):
+            warnings.warn(
+                "The dataset has random generators of its own, and their state in the loader's workers is not in the "
+                "checkpoint. So the samples are the right ones, but their random transforms differ from those of an "
+                "unbroken run. A plain DataLoader without persistent_workers repeats them.",
+                stacklevel=2,
+            )
+        if finished:
+            pipeline.load_states(order)
+        elif jumps:
+            batches = self._jump(pipeline, order)
+        else:
+            batches = self._replay(pipeline, order, cut_short)
+        pipeline.restore(order, inside=False)
+        return iter(()) if batches is None or saved["dropped"] else batches
+
+    def reopen(self) -> Iterator[Any]:
+        """A new iterator at the same batch, in place of one whose workers have died."""
+        record, order = self.save(None, dropped=False)
+        _torch.forget_workers(self.data)
+        twin = Pass(self.data, record)
+        batches = twin.resume(order)
+        self.resumed, self._loaded = True, record
+        return batches
+
+    def _jump(self, pipeline: Pipeline, order: Order) -> Iterator[Any] | None:
+        saved, source = self.record, pipeline[self.record.get("source", ROOT)]
+        pipeline.restore(saved["at_iter"], inside=False)
+        pipeline.restore_generators(order, inside=True)
+        pipeline.load_states(order)
+        source.load_state_dict(portable(saved["loader"] or {}))
+        if saved["ended"]:
+            source.state_dict()  # A loader would answer iter() with the next pass. This only has it apply the load.
+            return None
+        with pipeline.unshared_epochs():
+            batches = iter(self.data)
+        epochs = (saved["at_first"] or Order()).get("epochs", {})
+        if behind := saved.get("behind", 0):
+            pipeline.set_epochs(epochs)
+            _drop(batches, behind)
+        elif not pipeline.workers:
+            self._epochs = epochs
+        return batches
+
+    def _replay(self, pipeline: Pipeline, order: Order, cut_short: bool) -> Iterator[Any] | None:
+        data, saved = self.data, self.record
+        if _is_persistent(data) and saved["later"]:
+            iter(data)  # Only the start of the workers draws a seed, and this pass did not start them.
+        running = not (saved["ended"] or saved["dropped"])
+        # What a stream with a state does as it runs out is still to come, even if it has no batches left.
+        if cut_short or (running and (not saved["used_up"] or (pipeline.stateful and not _is_indexed(data)))):
+            repeated = self._repeat(pipeline)
+            pipeline.adopt_states(order)  # A handler may have changed one during the pass.
+            return repeated
+        self._rewind(pipeline, states=True)
+        batches = None
+        if _is_persistent(data):
+            iter(data)
+        elif (
+            running
+            and saved["at_first"]
+            and isinstance(data, DataLoader)
+            and _is_indexed(data)
+            and not data.num_workers
+        ):
+            # No batch needs loading. But the sampler has yet to run out, and torch's draws once more when it does.
+            indices = iter(data.sampler if data.batch_sampler is None else data.batch_sampler)
+            pipeline.restore(saved["at_first"])
+            batches = filter(lambda _: False, _drop(indices, saved["count"]))
+        pipeline.restore_generators(order, inside=True)
+        pipeline.load_states(order)
+        return batches
+
+    def _rewind(self, pipeline: Pipeline, states: bool) -> None:
+        at_iter = self.record["at_iter"] or Order()
+        pipeline.set_epochs(at_iter.get("epochs", {}), always=True)
+        pipeline.restore(at_iter)
+        if states:
+            pipeline.load_states(at_iter)
+        pipeline.forget_loaded()
+
+    def _repeat(self, pipeline: Pipeline) -> Iterator[Any]:
+        """Some objects need the state that they had before the pass. Others would take it for a place to go on from,
+        as it is that of the last pass's end. Their state after one batch tells which."""
+        saved, first = self.record, min(self.record["count"], 1)
+        for states in (True, False, True):
+            self._rewind(pipeline, states)
+            if not first:
+                pipeline.adopt_states(saved["at_iter"] or Order())
+            batches = iter(self.data)
+            pipeline.restore(saved["at_first"])
+            taken = len(list(itertools.islice(batches, first)))
+            if taken == first and saved.get("after_first", {}).items() <= _fingerprints(pipeline.states()).items():
+                break
+        return _drop(batches, saved["count"] - first)
 
 
-def _samples_lazily(data: Data) -> bool:
-    return isinstance(data, DataLoader) and not data.num_workers and not isinstance(data.dataset, IterableDataset)
+def _fingerprints(states: StateDict) -> dict[str, int]:
+    return {name: fingerprint(state) for name, state in states.items()}
 
 
-def _skip(data: Data, items: Iterator[Any], saved: DataPass) -> Iterator[Any]:
-    restore_order(saved["at_first"], data)
-    collections.deque(itertools.islice(items, saved["count"]), maxlen=0)
+def _is_persistent(data: _ignite.Data) -> bool:
+    return getattr(data, "persistent_workers", False)
+
+
+def _is_indexed(data: _ignite.Data) -> bool:
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+
+
+def _drop(items: Iterator[Any], count: int) -> Iterator[Any]:
+    collections.deque(itertools.islice(items, count), maxlen=0)
     return items

@@ -2,25 +2,31 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy
 import torch
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
-from ignite.handlers import Checkpoint, StateParamScheduler
+from ignite.handlers import Checkpoint, EarlyStopping, StateParamScheduler
+from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import Dataset
 
-from ignite_zero import _ignite, _tree
+from ignite_zero import _ignite, _torch, _tree
+from ignite_zero._checkpoint import stock
 from ignite_zero._checkpoint.capture import portable
+from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._handlers.checkpoint import monai
 from ignite_zero._handlers.engine import extension_of
+from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._tree import StateDict
 
 _SMALL_BYTES = 64 << 10
 # What handlers raise when they look for results that were not kept.
-_NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, AttributeError)
+_NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, ValueError, AttributeError)
 
 
 def _is_small(value: object) -> bool:
@@ -37,35 +43,87 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
 
 
-def snapshot(engine: Engine, objects: list[Any]) -> Callable[[Engine], None]:
+def _small_states(objects: object) -> dict[str, tuple[Any, StateDict]]:
+    """Schedulers, metrics and the like, by name, each with a copy of its state."""
+    large = nn.Module | Optimizer | Engine | Checkpoint | Iterable | Dataset
+    found = {_tree.dotted(keys): each for keys, each in _tree.leaves(objects) if not isinstance(each, large)}
+    states = {name: (each, stock.state_of(each)) for name, each in found.items()}
+    return {
+        name: (each, portable(it)) for name, (each, it) in states.items() if isinstance(each, Metric) or _is_small(it)
+    }
+
+
+def _settings(optimizer: Optimizer) -> list[StateDict]:
+    return [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
+
+
+def fingerprints(objects: StateDict) -> dict[str, int]:
+    """For each object, a number for what a handler is likely to change in it. It reads no weights."""
+    found = {name: fingerprint(state) for name, (_, state) in _small_states(objects).items()}
+    found |= {name: fingerprint(_settings(each)) for name, each in _tree.find(objects, Optimizer).items()}
+    for name, module in _tree.find(objects, nn.Module).items():
+        if not any(each.requires_grad for each in module.parameters()):  # such as a moving average
+            edits = [each.chunks.state_digest() for each in sharded_models_of(module)]
+            found[name] = fingerprint(
+                edits or [_torch.version(it) for it in module.parameters() if not it.is_inference()]
+            )
+    return found
+
+
+def snapshot(engine: Engine, objects: list[Any], keep_new_rates: bool = False) -> Callable[[Engine], None]:
     """Return a function that restores the engine's own keys, learning rates, schedulers, metrics and the like.
 
     ``STARTED`` and ``EPOCH_STARTED`` fire again for the handlers that set things up, and must not change loaded state.
+
+    Args:
+        keep_new_rates: leave the optimizers' settings as the handlers have made them, unless a scheduler has stepped.
     """
     keys = {key: getattr(engine.state, key) for key in engine.state_dict_user_keys if hasattr(engine.state, key)}
     keys = {key: copy.deepcopy(value) for key, value in keys.items() if _is_plain(value)}
-    groups = [group for each in objects if isinstance(each, Optimizer) for group in each.param_groups]
-    settings = [copy.deepcopy({name: value for name, value in group.items() if name != "params"}) for group in groups]
-    others = (each for each in objects if not isinstance(each, nn.Module | Optimizer | DataLoader | Checkpoint))
-    states = [(each, portable(state)) for each in others if _is_small(state := each.state_dict())]
+    settings = [(each, copy.deepcopy(_settings(each))) for each in objects if isinstance(each, Optimizer)]
+    states = list(_small_states(objects).values())
 
     def undo(engine: Engine) -> None:
         vars(engine.state).update(keys)
-        for group, saved in zip(groups, settings):
-            group.update(saved)
+        schedulers = [
+            (each, state) for each, state in states if hasattr(each, "__dict__") and "optimizer" in vars(each)
+        ]
+        stepped = any(fingerprint(portable(stock.state_of(each))) != fingerprint(state) for each, state in schedulers)
+        for optimizer, saved in settings if stepped or not keep_new_rates else ():
+            for group, values in zip(optimizer.param_groups, saved):
+                group.update(values)
+        was_stopping = has_stopped_early(engine, objects)
         for each, state in states:
-            stepped = isinstance(each, StateParamScheduler) and each.event_index != state["event_index"]
-            each.load_state_dict(state)
-            if stepped:
-                setattr(engine.state, each.param_name, each.get_param())
+            stock.load_state(each, portable(state))
+        if was_stopping and not has_stopped_early(engine, objects):
+            engine.should_terminate = False
+        set_scheduled_values(engine, objects)
 
     return undo
 
 
-def results_of(engine: Engine) -> StateDict:
-    """What the handlers of ``EPOCH_COMPLETED`` are likely to report, as far as it is small and loads without code."""
-    metrics = {name: value for name, value in engine.state.metrics.items() if _is_plain((name, value))}
-    return portable({"metrics": metrics, "output": engine.state.output if _is_plain(engine.state.output) else None})
+def has_stopped_early(engine: Engine, objects: list[Any]) -> bool:
+    return any(isinstance(it, EarlyStopping) and it.trainer is engine and it.counter >= it.patience for it in objects)
+
+
+def set_scheduled_values(engine: Engine, objects: list[Any]) -> None:
+    """A ``StateParamScheduler`` saves its count, but not the value that it last gave the engine's state."""
+    for each in objects:
+        if isinstance(each, StateParamScheduler) and each.event_index and hasattr(engine.state, each.param_name):
+            setattr(engine.state, each.param_name, each.get_param())
+
+
+def results_of(engine: Engine, in_epoch: bool) -> StateDict:
+    """What the engine's handlers are likely to read, as far as it is small and loads without code."""
+    metrics = {name: it.item() if isinstance(it, numpy.generic) else it for name, it in engine.state.metrics.items()}
+    metrics = {name: value for name, value in metrics.items() if _is_plain((name, value))}
+    output = engine.state.output if in_epoch and _is_plain(engine.state.output) else None
+    return portable({"metrics": metrics, "output": output, **monai.capture(engine, in_epoch)})
+
+
+def restore_results(engine: Engine, results: StateDict) -> None:
+    engine.state.metrics.update(results.get("metrics", {}))
+    monai.restore(engine, results)
 
 
 class _Guarded:
@@ -87,7 +145,6 @@ def complete_epoch(engine: Engine, length: int, results: StateDict) -> None:
     if sync := extension_of(engine).sync:
         sync.iterations = length
     engine.state.output = results.get("output")
-    engine.state.metrics.update(results.get("metrics", {}))
     table, event = _ignite.handlers.get(engine), Events.EPOCH_COMPLETED
     errors: list[str] = []
     table[event] = [(_Guarded(each, errors), args, kwargs) for each, args, kwargs in table[event]]

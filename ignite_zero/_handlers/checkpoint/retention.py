@@ -3,13 +3,10 @@
 import contextlib
 import itertools
 import math
-import numbers
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
-
-from ignite.handlers import Checkpoint
 
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import storage
@@ -34,22 +31,34 @@ class Plan(NamedTuple):
 class Retention:
     """Names, ranks and finds the checkpoints of a handler, by that handler's settings and Ignite's rules."""
 
-    def __init__(self, handler: Checkpoint) -> None:
-        self._handler = handler
-        self.name = next(iter(handler.to_save)) if len(handler.to_save) == 1 else "checkpoint"
+    def __init__(self, handler: _ignite.HookedCheckpoint, keys: Collection[str] | None = None) -> None:
+        """``keys`` are those of the checkpoint, if a subclass has made them differ from those of ``to_save``."""
+        self._handler, keys = handler, handler.to_save if keys is None else keys
+        self.name = next(iter(keys)) if len(keys) == 1 else "checkpoint"
         self._fields = {"global_step": None, "score": None, "filename_prefix": handler.filename_prefix}
         self._fields |= {"ext": handler.ext, "name": self.name, "score_name": handler.score_name}
 
-    def plan(self, step: int | None, priority: float, failed: list[str]) -> Plan | str | None:
-        """A plan, or a warning, or ``None`` if the kept checkpoints rank higher. ``failed`` are deleted too."""
-        handler = self._handler
-        priority = int(priority) if isinstance(priority, numbers.Integral) else float(priority)
-        if math.isnan(priority):
-            return "No checkpoint was saved, because the score is NaN. The earlier checkpoints are kept."
-        if not (_ignite.has_room(handler) or _ignite.outranks_lowest(handler, priority)):
-            return None
+    def admits(self, step: int | None, priority: float) -> bool:
+        """Whether the kept checkpoints leave room for one of this priority."""
+        handler, saved = self._handler, _ignite.saved.get(self._handler)
+        if not handler.score_function and any(item.priority == priority for item in saved):
+            return True  # The state has moved on, though the step has not.
+        if handler.score_function and saved:
+            names = {Retention(handler, [name])._filename_of(step, priority) for name in self._possible_names()}
+            if any(item.filename in names and item.priority > priority for item in saved):
+                return False
+        return _ignite.has_room(handler) or _ignite.outranks_lowest(handler, priority)
+
+    def _possible_names(self) -> list[str]:
+        return ["checkpoint", *self._handler.to_save] if self._handler.zero_has_hook() else [self.name]
+
+    def _filename_of(self, step: int | None, priority: float) -> str:
         score = f"{priority}" if isinstance(priority, int) else f"{priority:.4f}"
-        filename = self.filename({"global_step": step, "score": score if handler.score_function else None})
+        return self.filename({"global_step": step, "score": score if self._handler.score_function else None})
+
+    def plan(self, step: int | None, priority: float, failed: list[str]) -> Plan:
+        """The plan for a checkpoint that has been admitted. ``failed`` are deleted too."""
+        handler, filename = self._handler, self._filename_of(step, priority)
         kept = [(item.priority, item.filename) for item in _ignite.saved.get(handler) if item.filename != filename]
         surplus = max(0, len(kept) + 1 - handler.n_saved) if handler.n_saved else 0
         names = [name for _, name in kept]
@@ -67,6 +76,8 @@ class Retention:
         """Matches the names that the handler gives."""
         scored = self._handler.score_function
         varying = {"score": _NUMBER} if scored else {}
+        if self._handler.zero_has_hook():
+            varying["name"] = "|".join(re.escape(str(name)) for name in self._possible_names())
         if self._handler.global_step_transform or not scored:
             varying["global_step"] = _NUMBER if scored else _INTEGER
         pattern, fixed = _ignite.filename_pattern(self._handler, 0 if "global_step" in varying else None), self._fields

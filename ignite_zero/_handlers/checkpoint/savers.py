@@ -1,7 +1,9 @@
 """Writing a whole checkpoint from one rank. ``ShardedSaver`` has the same interface."""
 
 import contextlib
+import dis
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,11 +13,11 @@ from ignite.handlers.checkpoint import BaseSaveHandler, DiskSaver
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._tree import StateDict
 
-Pack = Callable[[StateDict], StateDict]  # turns the objects' state into the checkpoint
 Undo = Callable[[], None]  # called if an asynchronous write turns out to have failed
 
 
@@ -24,8 +26,9 @@ class WholeSaver:
 
     asynchronous = False
 
-    def __init__(self, handler: _ignite.Handler) -> None:
-        self._handler = handler
+    def __init__(self, handler: _ignite.Handler, keeps_better: bool = False) -> None:
+        """With ``keeps_better``, a file that a handler names by itself is not replaced by one with a lower score."""
+        self._handler, self._keeps_better = handler, keeps_better
         self.dirname = handler.dirname if isinstance(handler, DiskSaver) else None
 
     def wait(self) -> None:
@@ -33,10 +36,9 @@ class WholeSaver:
 
     _join_write = wait
 
-    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Undo) -> None:
-        with capture.whole() as state:
-            writes = capture.is_saving_rank
-            capture.group.run_local(SAVING, lambda: self._write(pack(state), plan, metadata) if writes else None)
+    def _save(self, capture: Capture, checkpoint: StateDict, plan: Plan, metadata: StateDict, undo: Undo) -> None:
+        writes = capture.is_saving_rank
+        capture.group.run_local(SAVING, lambda: self._write(checkpoint, plan, metadata) if writes else None)
 
     def _write(self, checkpoint: StateDict, plan: Plan, metadata: StateDict) -> None:
         """Call the handler once, and then delete. When a ``DiskSaver`` returns, its file is on the disk."""
@@ -46,14 +48,28 @@ class WholeSaver:
                 inspect.signature(handler).bind(*arguments)
             except TypeError:
                 arguments.pop()
-        with storage.with_crcs(), _flushing(handler):
+        folder = getattr(handler, "dirname", None)
+        folder = Path(folder) if isinstance(folder, str | Path) else None
+        before = _files_in(folder) if type(handler) is not DiskSaver and plan.obsolete else set()
+        with storage.with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)):
             handler(*arguments)
+        # A handler that has written over a file under a name of its own would delete that file for the old checkpoint.
+        renamed = bool(folder and before and before == _files_in(folder) and folder / plan.filename not in before)
         if self.dirname and storage.exists(self.dirname / plan.filename):
             for path in (self.dirname / plan.filename, self.dirname):  # A subclass may have written it in its own way.
                 storage.sync(path)
-        if isinstance(handler, BaseSaveHandler):
+        if isinstance(handler, BaseSaveHandler) and not _ignores_name(handler.remove):
             for name in plan.obsolete:
-                self._remove(handler, name)
+                if not (renamed and folder and folder / name not in before):
+                    self._remove(handler, name)
+
+    def _holds_better(self, path: Path, plan: Plan) -> bool:
+        if not (self._keeps_better and self.dirname and path != self.dirname / plan.filename):
+            return False
+        try:
+            return open_checkpoint(path).extras.get("priority", -math.inf) > plan.priority
+        except (ValueError, OSError):
+            return False
 
     def _remove(self, handler: BaseSaveHandler, name: str) -> None:
         path = self.dirname / name if self.dirname else None
@@ -67,8 +83,21 @@ class WholeSaver:
                 warnings.warn(f"The old checkpoint {name} could not be deleted: {error}", stacklevel=2)
 
 
+def _files_in(folder: Path | None) -> set[Path]:
+    return set(folder.rglob("*")) if folder else set()
+
+
+def _ignores_name(remove: Callable[[str], None]) -> bool:
+    """Whether a ``remove`` makes no use of its argument. What it deletes is then the only checkpoint, the new one."""
+    code = getattr(remove, "__code__", None)
+    if not inspect.ismethod(remove) or code is None or code.co_argcount != 2:
+        return False
+    names = (each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in dis.get_instructions(code))
+    return not any(code.co_varnames[1] in each for each in names)
+
+
 @contextlib.contextmanager
-def _flushing(handler: _ignite.Handler) -> Iterator[None]:
+def _flushing(handler: _ignite.Handler, is_kept: Callable[[Path], bool]) -> Iterator[None]:
     """Have a ``DiskSaver`` flush its file before it renames it, unless it writes files in a way of its own."""
     name, stock = _ignite.WRITE_FILE, getattr(DiskSaver, _ignite.WRITE_FILE)
     if not isinstance(handler, DiskSaver) or getattr(getattr(handler, name), "__func__", None) is not stock:
@@ -76,6 +105,8 @@ def _flushing(handler: _ignite.Handler) -> Iterator[None]:
         return
 
     def save(checkpoint: StateDict, path: Path, func: Callable[..., None]) -> None:
+        if is_kept(path):
+            return
         storage.make_folder(path.parent, exist_ok=True)
         with storage.replacing(path) as partial, storage.Sink(partial) as sink:
             func(checkpoint, sink, **handler.kwargs)

@@ -13,13 +13,13 @@ from ignite.handlers.checkpoint import BaseSaveHandler
 from torch import Tensor
 
 from ignite_zero._checkpoint import drafts, fsdp, staging, storage
-from ignite_zero._checkpoint.capture import SAVING, Capture
+from ignite_zero._checkpoint.capture import Capture
 from ignite_zero._checkpoint.formats import parts, writer
 from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.retention import Plan
-from ignite_zero._handlers.checkpoint.savers import Pack, Undo, delete_old
+from ignite_zero._handlers.checkpoint.savers import Undo, delete_old
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._tree import StateDict
 
@@ -103,9 +103,7 @@ class ShardedSaver(BaseSaveHandler):
             undo()
             raise
 
-    def _save(self, capture: Capture, pack: Pack, plan: Plan, metadata: StateDict, undo: Undo) -> None:
-        state = capture.sharded()
-        checkpoint = capture.group.run_collective(SAVING, lambda: pack(state))
+    def _save(self, capture: Capture, checkpoint: StateDict, plan: Plan, metadata: StateDict, undo: Undo) -> None:
         self._write(capture, checkpoint, plan.filename, plan.obsolete, undo)
 
     def _write(self, capture: Capture, checkpoint: StateDict, filename: str, obsolete: list[str], undo: Undo) -> None:

@@ -1,0 +1,141 @@
+"""``trainable_only``: which weights a checkpoint leaves out, and the digests by which a load knows them again.
+
+A digest is the CRC-32 of a tensor's bytes in memory order. Each rank computes the part of it that its own shard
+contributes, so nothing is gathered and the result does not depend on the number of ranks.
+"""
+
+import functools
+import math
+import operator
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._checkpoint.formats.archive import bytes_of
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._sharding.member import memory_order
+from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._tree import StateDict, leaves
+
+Digest = tuple[str, tuple[int, ...], int]  # the dtype, the shape and the CRC-32
+Digests = dict[str, list[Digest]]  # by key of a state dict; a quantised weight is several tensors
+_POLYNOMIAL = 0xEDB88320
+
+
+class Part(NamedTuple):
+    """One rank's part of a digest. ``span`` is ``None`` for a tensor that each rank has whole."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    span: tuple[int, int] | None
+    crc: int
+
+
+Parts = dict[str, list[Part]]
+
+
+def frozen_keys(module: nn.Module, state: StateDict) -> list[str]:
+    """The keys of frozen parameters, and those that a quantised one adds below its own."""
+    frozen = {name for name, each in module.named_parameters(remove_duplicate=False) if not each.requires_grad}
+
+    def is_frozen(key: str) -> bool:
+        return key in frozen or ("." in key and is_frozen(key.rpartition(".")[0]))
+
+    return [key for key in state if is_frozen(key)]
+
+
+class Base:
+    """A module's frozen weights as they were at one moment. One that changes later has to be saved after all."""
+
+    def __init__(self, module: nn.Module, state: StateDict) -> None:
+        self._parts = {key: parts_of(state[key]) for key in frozen_keys(module, state)}
+        self._others = state.keys() - self._parts.keys()
+
+    def unchanged(self, module: nn.Module, state: StateDict) -> Parts:
+        """This rank's parts of the weights that are frozen, have not been trained, and have their first values."""
+        now = {key: parts_of(state[key]) for key in frozen_keys(module, state) if key not in self._others}
+        return {key: parts for key, parts in now.items() if not any(map(_is_edited, parts, self._parts.get(key, ())))}
+
+
+def _is_edited(now: Part, before: Part) -> bool:
+    return now.crc != before.crc and now._replace(crc=before.crc) == before
+
+
+def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
+    """With ``saved``, floating-point values count as rounded to the dtypes that they were saved in."""
+    tensors = list(_tensors(value))
+    dtypes = [getattr(torch, each[0], None) for each in saved] if saved and len(saved) == len(tensors) else []
+    return [_part(each, dtypes[index] if dtypes else None) for index, each in enumerate(tensors)]
+
+
+def _tensors(value: object) -> Iterator[LocalShard | Tensor]:
+    for _, leaf in leaves(value):
+        if isinstance(leaf, Tensor) and (inside := _torch.inner_tensors(leaf)):
+            yield from _tensors(inside)
+        elif isinstance(leaf, LocalShard | Tensor):
+            yield leaf
+
+
+def _part(tensor: LocalShard | Tensor, like: object) -> Part:
+    floats = isinstance(like, torch.dtype) and like.is_floating_point and tensor.dtype.is_floating_point
+    dtype: Any = like if floats else tensor.dtype
+    if isinstance(tensor, LocalShard):
+        span, after = (tensor.start, tensor.stop), math.prod(tensor.shape) - tensor.stop
+        values = tensor.read() if tensor.start < tensor.stop else torch.empty(0)
+    else:
+        span, after, dense = None, 0, torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
+        values = dense.permute(memory_order(dense.shape, dense.stride()))
+    values = values.to("cpu", dtype).contiguous()
+    crc = zlib.crc32(bytes_of(values))
+    crc = crc and _multiply(crc, _shift_by(after * dtype.itemsize))
+    return Part(str(dtype).removeprefix("torch."), tuple(tensor.shape), span, crc)
+
+
+def _multiply(first: int, second: int) -> int:
+    """The product of two polynomials modulo that of CRC-32, whose highest bit stands for 1."""
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= second * (first >> bit & 1)
+        second = second >> 1 ^ _POLYNOMIAL * (second & 1)
+    return product
+
+
+@functools.lru_cache(maxsize=4096)
+def _shift_by(nbytes: int) -> int:
+    """What a CRC is multiplied by when so many bytes follow: x to the power of their bits."""
+    if nbytes <= 1:
+        return 1 << (31 - 8 * nbytes)
+    half = _shift_by(nbytes // 2)
+    return _multiply(_multiply(half, half), _shift_by(nbytes % 2))
+
+
+def combine(everyone: list[Parts], rank: int) -> Digests:
+    """The digests of the keys that all ranks have parts of. Tensors that are not sharded are those of ``rank``."""
+
+    def digest(parts: tuple[Part, ...]) -> Digest:
+        own = parts[rank]
+        return own.dtype, own.shape, functools.reduce(operator.xor, (it.crc for it in parts)) if own.span else own.crc
+
+    keys = [key for key in everyone[rank] if all(key in each for each in everyone)]
+    return {key: [digest(parts) for parts in zip(*(each[key] for each in everyone))] for key in keys}
+
+
+def differing(state: StateDict, saved: Mapping[str, list[Digest]], group: RankGroup | None, label: str) -> list[str]:
+    """The keys whose weights are not those that were saved, on any rank. Called on all ranks of ``group``."""
+
+    def mine() -> Parts:
+        return {key: parts_of(state[key], digests) for key, digests in saved.items() if key in state}
+
+    everyone = group.run_local(label, mine) if group else [mine()]
+    found = [combine(everyone, rank) for rank in _distinct(everyone)]
+    return [key for key in found[0] if any(each[key] != saved[key] for each in found)]
+
+
+def _distinct(everyone: list[Parts]) -> list[int]:
+    """One rank for each version of the tensors that are not sharded."""
+    wholes = (tuple(part for parts in each.values() for part in parts if not part.span) for each in everyone)
+    return list({each: rank for rank, each in enumerate(wholes)}.values())

@@ -1,0 +1,65 @@
+"""The state of Ignite's own handlers, where their ``state_dict`` would not load, or not without running code."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import ignite.distributed as idist
+import torch
+from ignite.handlers import LambdaStateScheduler
+from ignite.metrics import Metric
+from torch import Tensor
+
+from ignite_zero import _ignite
+from ignite_zero._tree import StateDict, rebuild, without
+
+_FUNCTION = "lambda_obj"
+
+
+def state_of(obj: Any) -> StateDict:
+    _complete_wrappers(obj)
+    # ReduceLROnPlateauScheduler lists a method of its own as state, and with it the whole optimizer.
+    state = without(obj.state_dict(), inspect.ismethod)
+    if isinstance(obj, LambdaStateScheduler) and type(obj.lambda_obj) not in torch.serialization.get_safe_globals():
+        # As in torch's LambdaLR, the script supplies the function, and the checkpoint has only its attributes.
+        attributes = getattr(obj.lambda_obj, "__dict__", {})
+        state[_FUNCTION] = {name: it for name, it in attributes.items() if isinstance(it, int | float | str | Tensor)}
+    return state
+
+
+def load_state(obj: Any, state: Any) -> None:
+    _complete_wrappers(obj)
+    if isinstance(obj, LambdaStateScheduler) and isinstance(state.get(_FUNCTION), Mapping):
+        for name, value in state[_FUNCTION].items():
+            setattr(obj.lambda_obj, name, value)
+        state = {**state, _FUNCTION: obj.lambda_obj}
+    if isinstance(obj, Metric) and isinstance(state, Mapping) and len(state) == 1:
+        device = _ignite.metric_device.get(obj)
+        state = rebuild(state, lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
+        (ranks,) = state.values()
+        if isinstance(ranks, list) and len(ranks) == idist.get_world_size():
+            _resize_lists(obj, ranks[idist.get_rank()])
+    obj.load_state_dict(state)
+
+
+def _complete_wrappers(scheduler: object) -> None:
+    """Ignite's wrapper around ``CosineAnnealingWarmRestarts`` has no ``state_dict``, so it would be pickled whole."""
+    attributes = getattr(scheduler, "__dict__", {})
+    if isinstance(wrapper := attributes.get("lr_scheduler"), _ignite.WarmRestarts):
+        inner = _ignite.wrapped_scheduler.get(wrapper)
+        vars(wrapper).update(state_dict=inner.state_dict, load_state_dict=inner.load_state_dict)
+    for each in inside if isinstance(inside := attributes.get("schedulers"), list | tuple) else ():
+        _complete_wrappers(each)
+
+
+def _resize_lists(live: Any, saved: Any) -> None:
+    """A metric loads a list only into one of the same length, though those that keep rows grow with each batch."""
+    if isinstance(live, list) and isinstance(saved, list) and len(live) != len(saved):
+        live[:] = rebuild(saved, lambda _, leaf: leaf)
+    elif isinstance(live, list | tuple) and isinstance(saved, list | tuple):
+        for mine, theirs in zip(live, saved):
+            _resize_lists(mine, theirs)
+    elif isinstance(live, Metric | dict) and isinstance(saved, Mapping):
+        items = live if isinstance(live, dict) else vars(live)
+        for key, value in saved.items():
+            _resize_lists(items.get(key), value)

@@ -1,0 +1,63 @@
+"""``ModelCheckpoint``: a ``Checkpoint`` that makes its own ``DiskSaver``, and is given its objects at each call."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ignite.handlers
+from ignite.engine import Engine
+from ignite.handlers import DiskSaver
+
+from ignite_zero import _ignite
+from ignite_zero._handlers.checkpoint.handler import Checkpoint
+from ignite_zero._tree import StateDict
+
+
+class _IgnitesModelCheckpoint(ignite.handlers.ModelCheckpoint):
+    """Makes ``isinstance`` hold, and passes the arguments of a ``Checkpoint`` on to Ignite's."""
+
+    __init__ = ignite.handlers.Checkpoint.__init__  # type: ignore[assignment]
+
+
+class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc]
+    """Ignite's ``ModelCheckpoint`` for sharded state, with its arguments and file names. Attach it on every rank.
+
+    It writes one file for each checkpoint, and protects it as ``Checkpoint`` does. It first sees its objects when it is
+    called, so for a run that is to resume exactly, use ``Checkpoint``.
+
+    Examples:
+        .. code-block:: python
+
+            best = ModelCheckpoint("runs/a", "best", score_name="accuracy", n_saved=2)
+            evaluator.add_event_handler(Events.COMPLETED, best, {"model": model})
+    """
+
+    def __init__(
+        self,
+        dirname: str | Path,
+        filename_prefix: str = "",
+        score_function: Callable[[Engine], int | float] | None = None,
+        score_name: str | None = None,
+        n_saved: int | None = 1,
+        atomic: bool = True,
+        require_empty: bool = True,
+        create_dir: bool = True,
+        global_step_transform: _ignite.Handler | None = None,
+        filename_pattern: str | None = None,
+        include_self: bool = False,
+        greater_or_equal: bool = False,
+        save_on_rank: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        if "://" in str(dirname):
+            raise ValueError("ModelCheckpoint writes to a local folder. For a URL, use Checkpoint with a ShardedSaver.")
+        saver = DiskSaver(dirname, atomic, create_dir, require_empty, save_on_rank, **kwargs)
+        scoring = (score_function, score_name, n_saved, global_step_transform)
+        super().__init__({}, saver, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal)
+
+    def __call__(self, engine: Engine, to_save: StateDict) -> None:  # type: ignore[override]
+        if len(to_save) == 0:
+            raise RuntimeError("No objects to checkpoint found. Give them as in {'model': model}.")
+        _ignite.check_objects(to_save, "state_dict")
+        self.to_save = to_save
+        super().__call__(engine)

@@ -1,0 +1,244 @@
+"""The objects behind an engine's data that decide which samples come next, found by following attributes.
+
+They are of three kinds: random generators, objects with ``set_epoch``, and objects with a ``state_dict``.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import logging
+import random
+import types
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, TypedDict
+
+import numpy
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ignite_zero._checkpoint import rank_state
+from ignite_zero._checkpoint.capture import portable
+from ignite_zero._checkpoint.objects import is_from
+from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._ignite import Data
+from ignite_zero._tree import StateDict
+
+ROOT = "data"
+_MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer list is taken to hold samples.
+_NO_PARTS = (
+    *(str, bytes, int, float, type(None), Tensor, numpy.ndarray, type, types.ModuleType, types.FunctionType),
+    *(logging.Logger, nn.Module, Optimizer, Engine),
+)
+# What format version 1 first called the only parts that it knew.
+_FIRST_NAMES = {ROOT: ["loader"], "data.sampler": ["inner_sampler", "sampler"], "data.batch_sampler": ["batch_sampler"]}
+
+
+class Order(TypedDict, total=False):
+    """What decides the next samples at one moment: the global generators, and the parts by their dotted names."""
+
+    random: StateDict
+    generators: StateDict
+    epochs: dict[str, int]
+    states: StateDict
+
+
+class Pipeline:
+    """The parts of some data, as they are now.
+
+    Attributes:
+        stateful: the outermost objects with a ``state_dict``, apart from those whose ``iter`` always starts afresh
+            unless a state was loaded: torchdata's loaders and Hugging Face's streams.
+        source: the name of the object whose state may say where a pass has got to, or ``None``.
+        is_stream: whether samples are read in sequence from something with a state, and not by their index.
+        loses_samples: whether the source's state leaves out samples that wait in a buffer.
+    """
+
+    def __init__(self, data: Data | None) -> None:
+        self.data, self._parts = data, {}
+        self.stateful: dict[str, Any] = {}
+        self._inside: set[str] = set()  # the parts that the state of one of ``stateful`` may cover
+        for name, part, inside in _walk(data):
+            self._parts[name] = part
+            if inside:
+                self._inside.add(name)
+            elif _keeps_state(part):
+                self.stateful[name] = part
+        self._streams = [each for each in self._parts.values() if is_from(each, "datasets", "IterableDataset")]
+        self._loaders = [each for each in self._parts.values() if _is_torchdata(each)]
+        in_sequence = isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset)
+        self.is_stream = bool(self.stateful or self._streams or self._loaders)
+        self.is_stream &= in_sequence or not isinstance(data, DataLoader)
+        self.loses_samples = any(is_from(each, "datasets", "BufferShuffledExamplesIterable") for each in self)
+        self.source = ROOT if has_state(data) else None
+        if not self.source and in_sequence and not self.workers and has_state(self._parts.get("data.dataset")):
+            self.source = "data.dataset"
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._parts.values())
+
+    def __getitem__(self, name: str) -> Any:
+        return self._parts[name]
+
+    @property
+    def workers(self) -> int:
+        return self.data.num_workers if isinstance(self.data, DataLoader) else 0
+
+    def capture(self, states: bool = False) -> Order:
+        generators = {name: rank_state.generator_state(each) for name, each in self._generators().items()}
+        order = Order(random=rank_state.capture_random(), generators=generators, epochs=self.epochs())
+        return order | Order(states=self.states()) if states else order
+
+    def _generators(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parts.items() if _is_generator(each)}
+
+    @property
+    def draws_in_workers(self) -> bool:
+        """Whether the dataset has generators of its own, of which each worker uses a copy."""
+        names = () if self._streams or not self.workers else self._generators()
+        return any(name.startswith("data.dataset") for name in names)
+
+    def epochs(self) -> dict[str, int]:
+        found = {name: _epoch_of(each) for name, each in self._parts.items() if hasattr(type(each), "set_epoch")}
+        return {name: epoch for name, epoch in found.items() if isinstance(epoch, int)}
+
+    def states(self) -> dict[str, Any]:
+        found = {}
+        for name, each in self.stateful.items():
+            with contextlib.suppress(Exception):  # Nobody asked for this state, and the method may need arguments.
+                found[name] = copy.deepcopy(portable(each.state_dict()))
+        return found
+
+    def restore(self, order: Order | None, inside: bool = True) -> None:
+        """Put back the generators and epochs. Without ``inside``, those that a loaded state may have set are left."""
+        order = order or Order()
+        if "random" in order:
+            rank_state.restore_random(order["random"])
+        self.set_epochs(order.get("epochs", {}))
+        self.restore_generators(order, inside=False)
+        if inside:
+            self.restore_generators(order, inside=True)
+
+    def restore_generators(self, order: Order, inside: bool) -> None:
+        for name, each in self._generators().items():
+            state = _saved_for(name, order.get("generators", {}))
+            if state is not None and (name in self._inside) == inside:
+                rank_state.set_generator_state(each, state)
+
+    def set_epochs(self, epochs: dict[str, int], always: bool = False) -> None:
+        for name, now in self.epochs().items():
+            if (epoch := _saved_for(name, epochs)) is not None and (always or epoch != now):
+                self._parts[name].set_epoch(epoch)
+
+    def load_states(self, order: Order) -> None:
+        for name, state in order.get("states", {}).items():
+            if name in self.stateful:
+                self.stateful[name].load_state_dict(copy.deepcopy(state))
+
+    def adopt_states(self, order: Order) -> None:
+        """Load the states that differ from the present ones. An object that does not then report the loaded state has
+        kept it for its next pass, so it gets its own back."""
+
+        def differing() -> dict[str, Any]:
+            wanted, now = order.get("states", {}), self.states()
+            return {name: it for name, it in now.items() if fingerprint(wanted.get(name, it)) != fingerprint(it)}
+
+        self.load_states(Order(states={name: order["states"][name] for name in differing()}))
+        self.load_states(Order(states=differing()))
+
+    def forget_loaded(self) -> None:
+        """Have the next pass start from the beginning, even if a state was loaded."""
+        for each in (*self._loaders, *self._streams):
+            each.load_state_dict({})
+
+    def end_resumed_pass(self) -> None:
+        """A stream of Hugging Face would start at its loaded state in every pass, until its epoch changes."""
+        for each in self._streams:
+            each.load_state_dict({})
+        for loader in self._loaders if self._streams else ():
+            if loader.num_workers and loader.persistent_workers:  # They have copies of the stream.
+                order = self.capture()
+                loader.load_state_dict({})
+                loader.state_dict()  # This starts new workers, which draws a seed that the unbroken run did not.
+                self.restore(order)
+
+    @contextlib.contextmanager
+    def unshared_epochs(self) -> Iterator[None]:
+        """Workers that start in here keep the present epoch. Hugging Face would let them see the next one at once."""
+        shared = [(vars(each), it) for each in self._streams if isinstance(it := vars(each).get("_epoch"), Tensor)]
+        for attributes, epoch in shared:
+            attributes["_epoch"] = epoch.clone()
+        try:
+            yield
+        finally:
+            for attributes, epoch in shared:
+                attributes["_epoch"] = epoch
+
+
+def has_state(part: object) -> bool:
+    return hasattr(type(part), "state_dict") and hasattr(type(part), "load_state_dict")
+
+
+def _is_torchdata(part: object) -> bool:
+    return is_from(part, "torchdata", "StatefulDataLoader")
+
+
+def _keeps_state(part: object) -> bool:
+    from_datasets = is_from(part, "datasets", "IterableDataset") or is_from(part, "datasets", "_BaseExamplesIterable")
+    return (
+        has_state(part) and isinstance(part, Iterable | Sized | Dataset) and not (from_datasets or _is_torchdata(part))
+    )
+
+
+def _is_generator(part: object) -> bool:
+    return isinstance(part, rank_state.GENERATORS) and not isinstance(part, random.SystemRandom)
+
+
+def _epoch_of(part: object) -> object:
+    return getattr(part, "epoch", getattr(part, "_epoch", None))
+
+
+def _saved_for(name: str, saved: StateDict) -> Any:
+    names = (name, *_FIRST_NAMES.get(name.removesuffix(".generator"), ()))
+    return next((saved[each] for each in names if each in saved), None)
+
+
+def _walk(data: Data | None) -> Iterator[tuple[str, Any, bool]]:
+    """Each object once, the nearest first, with its name and whether it is inside one that keeps a state."""
+    waiting, seen = collections.deque([(ROOT, data, False)]), {id(data)}
+    while waiting and len(seen) < _MOST_OBJECTS + len(waiting):
+        name, part, inside = waiting.popleft()
+        yield name, part, inside
+        for key, child in _children(part).items():
+            if not isinstance(child, _NO_PARTS) and id(child) not in seen:
+                seen.add(id(child))
+                waiting.append((f"{name}.{key}", child, inside or _keeps_state(part)))
+
+
+def _children(part: object) -> dict[Any, Any]:
+    if type(part) in (list, tuple, dict):
+        items: Any = part
+        return {} if len(items) > _MOST_ITEMS else items if type(part) is dict else dict(enumerate(items))
+    if isinstance(part, DataLoader):
+        sampler = getattr(part.batch_sampler, "sampler", part.sampler)
+        names = ("generator", "batch_sampler", "dataset", "collate_fn")
+        return {"sampler": sampler} | {name: getattr(part, name, None) for name in names}
+    if isinstance(part, types.MethodType):
+        return {"self": part.__self__}
+    if isinstance(part, functools.partial):
+        return {"func": part.func, "args": part.args} | part.keywords
+    attributes = getattr(part, "__dict__", {})
+    return {} if isinstance(part, random.Random) else _shared_generators(type(part)) | attributes
+
+
+def _shared_generators(kind: type) -> dict[str, Any]:
+    """The generators that are attributes of a class, as MONAI's transforms have until they are seeded."""
+    return {name: getattr(kind, name) for name in _generator_attributes(kind)}  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _generator_attributes(kind: type) -> list[str]:
+    found = ((name, value) for each in kind.__mro__ for name, value in vars(each).items())
+    return [name for name, value in found if issubclass(type(value), rank_state.GENERATORS)]

@@ -1,0 +1,262 @@
+"""Streams, samplers and transforms with a state of their own. The truth is a plain engine that is never stopped."""
+
+import contextlib
+import random
+
+import datasets
+import numpy
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+import ignite_zero as zero
+from tests.checkpoint.common import listing, rank_and_size
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|fork)")
+READ = []
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+def read(row):
+    READ.append(row)
+    return {"row": row}
+
+
+class Cursor(IterableDataset):
+    """Its state is where it is, and it goes back to the start as it runs out."""
+
+    def __init__(self, size=8):
+        self.size, self.place, self.laps = size, 0, 0
+
+    def __iter__(self):
+        while self.place < self.size:
+            self.place += 1
+            yield read(100 * self.laps + self.place)
+        self.place, self.laps = 0, self.laps + 1
+
+    def state_dict(self):
+        return {"place": self.place, "laps": self.laps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Sized(Cursor):
+    def __len__(self):
+        return self.size
+
+
+class Once(IterableDataset):
+    """Each pass starts at the beginning, except for the first one after a load."""
+
+    place = start = 0
+
+    def __iter__(self):
+        self.place, self.start = self.start, 0
+        while self.place < 8:
+            self.place += 1
+            yield read(self.place)
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
+class Counting:
+    """Its state is the number of passes that it has begun, and says nothing of the place."""
+
+    passes = 0
+
+    def __len__(self):
+        return 8
+
+    def order(self):
+        self.passes += 1
+        return torch.randperm(8, generator=torch.Generator().manual_seed(self.passes)).tolist()
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class CountingSampler(Counting, Sampler):
+    def __iter__(self):
+        return iter(self.order())
+
+
+class CountingStream(Counting, IterableDataset):
+    def __iter__(self):
+        yield from map(read, self.order())
+
+
+class Rows(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return read(index)
+
+
+class Noisy(Rows):
+    def __init__(self):
+        self.modern, self.python = numpy.random.default_rng(1), random.Random(2)
+        self.others = [numpy.random.RandomState(3), {"torch": torch.Generator().manual_seed(4)}]
+
+    def __getitem__(self, index):
+        noise = self.others[0].rand() + torch.rand((), generator=self.others[1]["torch"]).item()
+        return read(index + self.modern.random() + self.python.random() + noise)
+
+
+def shards(names):
+    return (read(2 * name + row + 100 * rank_and_size()[0]) for name in names for row in range(2))
+
+
+def hub():
+    return datasets.IterableDataset.from_generator(shards, gen_kwargs={"names": [0, 1, 2, 3]})
+
+
+# The data, and whether a resume goes straight to its place.
+DATA = {
+    "cursor": (lambda: DataLoader(Cursor(), 2), True),
+    "short last batch": (lambda: DataLoader(Cursor(7), 2), True),
+    "sized": (lambda: DataLoader(Sized(), 2), True),
+    "no loader": (lambda: Cursor(4), True),
+    "once": (lambda: DataLoader(Once(), 2), True),
+    "once, stateful loader": (lambda: StatefulDataLoader(Once(), 2), True),
+    "counting stream": (lambda: DataLoader(CountingStream(), 2), False),
+    "counting sampler": (lambda: DataLoader(Rows(), 2, sampler=CountingSampler()), False),
+    "counting sampler, stateful loader": (lambda: StatefulDataLoader(Rows(), 2, sampler=CountingSampler()), False),
+    "torchdata's sampler": (lambda: DataLoader(Rows(), 2, sampler=StatefulDistributedSampler(Rows(), 1, 0)), False),
+    "generators": (lambda: DataLoader(Subset(Noisy(), range(8)), 2, shuffle=True), False),
+    "generators, stateful loader": (lambda: StatefulDataLoader(Noisy(), 2, shuffle=True), True),
+    "hub": (lambda: DataLoader(hub(), 2), True),
+    "hub, stateful loader": (lambda: StatefulDataLoader(hub(), 2), True),
+    "hub, shuffle buffer": (lambda: StatefulDataLoader(hub().shuffle(seed=1, buffer_size=4), 2), False),
+}
+
+
+def run(make, folder=None, stop=None, length=None, epochs=False, listed=False, cut=False):
+    """Three epochs, or as far as a save at ``stop``. It returns the batches."""
+    torch.manual_seed(0)
+    data, seen = make(), []
+    dataset = getattr(data, "dataset", data)
+    part = dataset if hasattr(dataset, "state_dict") else data.sampler
+    trainer = Engine(lambda _, batch: seen.append(torch.as_tensor(batch["row"]).tolist()))
+    if epochs and hasattr(part, "set_epoch"):
+        trainer.add_event_handler(Events.EPOCH_STARTED, lambda: part.set_epoch(trainer.state.epoch))
+    if cut:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.terminate_epoch())
+    if folder:
+        more = {"part": part} if listed and hasattr(part, "state_dict") else {}
+        checkpoint = zero.Checkpoint({"trainer": trainer} | more, folder)
+        checkpoint.resume()
+    if stop:
+        trainer.add_event_handler(stop, checkpoint)
+        trainer.add_event_handler(stop, trainer.terminate)
+    READ.clear()
+    trainer.run(data, max_epochs=3, epoch_length=length)
+    with contextlib.suppress(
+        AttributeError
+    ):  # Left to the collector, a loader would wait five seconds for its workers.
+        data._iterator._shutdown_workers()
+    return seen
+
+
+def after(iteration):
+    return Events.ITERATION_COMPLETED(once=iteration)
+
+
+@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("options", [{}, {"listed": True, "epochs": True, "length": 3}], ids=["plain", "listed"])
+def test_data_with_a_state_resumes_anywhere(name, options, tmp_path):
+    make, jumps = DATA[name]
+    truth = run(make, **options)
+    stops = [after(each) for each in (1, 3, 4, 5, 7, 8)] + [Events.EPOCH_COMPLETED(once=each) for each in (1, 2)]
+    for number, stop in enumerate(stops):
+        first = run(make, tmp_path / str(number), stop, **options)
+        second = run(make, tmp_path / str(number), **options)
+        assert first + second == truth, f"stop {number}"
+        if jumps and len(first) % 4 != 1 and "hub" not in name:  # One batch does not show what a state stands for.
+            assert len(READ) == sum(torch.tensor(each).numel() for each in second), f"stop {number}"
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_run_that_is_stopped_after_every_iteration(name, tmp_path):
+    truth, seen = run(DATA[name][0], epochs=True), []
+    for _ in truth:
+        seen += run(DATA[name][0], tmp_path, Events.ITERATION_COMPLETED, epochs=True, listed=True)
+    assert seen == truth
+
+
+@pytest.mark.parametrize("name", ["cursor", "once", "counting sampler", "hub", "hub, stateful loader"])
+def test_after_an_epoch_that_was_cut_short(name, tmp_path):
+    options = {"make": DATA[name][0], "length": 4, "cut": True}
+    first = run(folder=tmp_path, stop=Events.EPOCH_COMPLETED, **options)
+    assert first + run(folder=tmp_path, **options) == run(**options)
+
+
+def test_a_stream_of_hugging_face_reads_no_finished_shard_again(tmp_path):
+    for name in ("hub", "hub, stateful loader"):
+        first = run(DATA[name][0], tmp_path / name, after(3), length=1000)
+        second = run(DATA[name][0], tmp_path / name, after(4), length=1000)
+        assert (first + second, min(READ)) == ([[0, 1], [2, 3], [4, 5], [6, 7]], 4)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: StatefulDataLoader(hub(), 1, **WORKERS), {"length": 5, "epochs": True}),
+        (lambda: StatefulDataLoader(hub(), 1, persistent_workers=True, **WORKERS), {"length": 7}),
+        (lambda: DataLoader(hub(), 1, **WORKERS), {"length": 5, "epochs": True, "listed": True}),
+    ],
+    ids=["stateful", "persistent", "plain"],
+)
+def test_workers_resume_also_when_stopped_again_at_once(make, options, tmp_path):
+    parts = [run(make, tmp_path, stop, **options) for stop in (after(11), after(12), None)]
+    assert sum(parts, []) == run(make, **options)
+
+
+def test_generators_that_workers_cannot_get_back_are_a_warning(tmp_path):
+    def make():
+        return StatefulDataLoader(Noisy(), 2, num_workers=1, multiprocessing_context="fork")
+
+    run(make, tmp_path, after(10))
+    with pytest.warns(UserWarning, match="random transforms differ"):
+        assert len(run(make, tmp_path)) == 2
+
+
+def test_a_state_that_nobody_asked_for_does_not_spoil_the_checkpoint(tmp_path):
+    class Odd(Rows):
+        def __init__(self, state_dict):
+            self.get = state_dict
+
+        def state_dict(self):
+            return self.get()
+
+        load_state_dict = state_dict
+
+    for name, get in {"unloadable": lambda: {"it": Counting()}, "raising": lambda: 1 / 0}.items():
+        options = {"make": lambda get=get: DataLoader(Odd(get), 2, shuffle=True)}
+        first = run(folder=tmp_path / name, stop=after(6), **options)
+        assert first + run(folder=tmp_path / name, **options) == run(**options)
+
+
+def stop_on_two_ranks(folder):
+    for name, stop in {"inside": after(6), "at the end": Events.EPOCH_COMPLETED(once=2)}.items():
+        run(DATA["once"][0], folder / name, stop, listed=True)
+        listing(folder)
+
+
+def test_another_number_of_ranks_is_refused_inside_a_stream_and_resumes_at_its_end(ranks, tmp_path):
+    ranks(2).run(stop_on_two_ranks, tmp_path)
+    with pytest.raises(ValueError, match="world size 2 in the middle of a stream.* without 'trainer' and the data"):
+        run(DATA["once"][0], tmp_path / "inside", listed=True)
+    with pytest.warns(UserWarning, match="world size"):
+        assert run(DATA["once"][0], tmp_path / "at the end", listed=True) == run(DATA["once"][0])[8:]
