@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from torch import Tensor
 
+from ignite_zero._checkpoint import frozen
 from ignite_zero._checkpoint.formats.common import Adapters
 from ignite_zero._cli.pretrained import Json, Pretrained
 from ignite_zero._tree import StateDict
@@ -19,7 +20,9 @@ def is_peft(state: StateDict) -> bool:
     return any(str(name).startswith(("base_model.model.", "prompt_encoder.")) for name in state)
 
 
-def adapter_of(state: StateDict, record: Adapters | None, model: Pretrained) -> tuple[dict[str, Tensor], Json]:
+def adapter_of(
+    state: StateDict, record: Adapters | None, left_out: frozen.Digests, model: Pretrained
+) -> tuple[dict[str, Tensor], Json]:
     """The weights and the configuration. ``model`` is an adapter like the trained one, or the base."""
     if record is None and not model.is_adapter:
         raise ValueError(
@@ -35,6 +38,7 @@ def adapter_of(state: StateDict, record: Adapters | None, model: Pretrained) -> 
         config = model.config if others else config | {_BASE: model.config.get(_BASE) or config.get(_BASE)}
     else:
         config[_BASE] = model.name
+    state = {**_frozen_weights(left_out, adapter, others, model), **state}
     weights = _weights(state, adapter, record["trained"] if record else [], config)
     plain = {_saved_name(name, adapter): value for name, value in state.items()}
     # peft may save frozen weights beside the adapter, such as embeddings that have been resized.
@@ -46,6 +50,15 @@ def adapter_of(state: StateDict, record: Adapters | None, model: Pretrained) -> 
     if extra := [name for name in weights if others and name not in others and _is_adapters(name, config)]:
         raise _another(model, f"it lacks {extra[0]!r}")
     return weights, config | {"inference_mode": True}
+
+
+def _frozen_weights(left_out: frozen.Digests, adapter: str, others: StateDict, model: Pretrained) -> StateDict:
+    """The adapter's own weights that ``trainable_only`` has left out, as when only ``lora_B`` is trained."""
+    own = {name: digests for name, digests in left_out.items() if _saved_name(name, adapter) != name}
+    found = {name: others[_saved_name(name, adapter)] for name in own if _saved_name(name, adapter) in others}
+    if wrong := [name for name in own if name not in found] or frozen.differing(found, own, None, "export"):
+        raise _another(model, f"it does not have the frozen {wrong[0]!r}, which the checkpoint leaves out")
+    return found
 
 
 def _another(model: Pretrained, problem: str) -> ValueError:

@@ -2,12 +2,15 @@
 
 import collections
 import json
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ignite_zero._checkpoint import frozen
 from ignite_zero._checkpoint.formats.common import Extras
+from ignite_zero._checkpoint.formats.writer import identity, is_dense
 from ignite_zero._cli import pretrained
 from ignite_zero._cli.adapter import adapter_of, is_peft
 from ignite_zero._cli.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Json, Pretrained
@@ -26,7 +29,11 @@ class Export(NamedTuple):
 
 def is_partial(extras: Extras, key: str) -> bool:
     """Whether the checkpoint leaves out this model's frozen weights."""
-    return False
+    return bool(_left_out(extras, key))
+
+
+def _left_out(extras: Extras, key: str) -> frozen.Digests:
+    return extras.get("frozen", {}).get(key, {})
 
 
 def like(model: Pretrained, state: StateDict, extras: Extras, key: str, dtype: torch.dtype | None) -> Export:
@@ -34,20 +41,21 @@ def like(model: Pretrained, state: StateDict, extras: Extras, key: str, dtype: t
     if not any(name.startswith(("tokenizer", "vocab", "preprocessor", "processor")) for name in files):
         notes.append(f"{model.name} has no tokenizer, so the export has none.")
     if is_peft(state):
-        weights, config = adapter_of(state, extras.get("adapters", {}).get(key), model)
+        weights, config = adapter_of(state, extras.get("adapters", {}).get(key), _left_out(extras, key), model)
         if not model.is_adapter:
             notes.append(f"It is an adapter for {model.name}. For one model, load it and call merge_and_unload.")
         return Export(ADAPTER_WEIGHTS, weights, files | {ADAPTER_CONFIG: _dumps(config)}, notes)
     if model.is_adapter:
         raise ValueError(f"{model.name} is an adapter, and the checkpoint holds no PeftModel. Give --like its model.")
     config = {name: value for name, value in model.config.items() if name not in ("quantization_config", "torch_dtype")}
+    dtype = dtype or _usual_dtype(state)
     if _is_known(config):
         state, config = _fit(model, config, state, extras, key)
     elif is_partial(extras, key):
         raise ValueError(f"transformers cannot load {model.name} without its own code. Export a whole checkpoint.")
     else:
         notes.append(f"transformers does not know {model.name}, so the weights were not checked against it.")
-    config["dtype"] = str(dtype or _usual_dtype(state)).removeprefix("torch.")  # from_pretrained rounds to it
+    config["dtype"] = str(dtype).removeprefix("torch.")  # from_pretrained rounds to it
     return Export("model.safetensors", state, files | {CONFIG: _dumps(config)}, notes)
 
 
@@ -70,16 +78,31 @@ def _is_known(config: Json) -> bool:
 def _fit(model: Pretrained, config: Json, state: StateDict, extras: Extras, key: str) -> tuple[StateDict, Json]:
     """The weights to write, and the configuration of a model that has exactly those."""
     trained = json.loads(extras.get("configs", {}).get(key, "{}"))
+    left_out = _left_out(extras, key)
     with_head = config | {name: trained[name] for name in _HEAD if trained.get(name) is not None}
     for candidate in (config, with_head):
         settings, empty = _build(model, candidate)
-        if (problem := _misfit(empty, state, is_partial(extras, key))) is None:
+        if (problem := _misfit(empty, state, left_out)) is None:
             break
     else:
         raise ValueError(
             f"The checkpoint does not fit {model.name}: {problem}. Give --like the model that was trained."
         )
+    if left_out:
+        state = {**_frozen_weights(model, settings, left_out), **state}
     return _without_ties(empty, state), candidate
+
+
+def _frozen_weights(model: Pretrained, settings: Any, left_out: frozen.Digests) -> StateDict:
+    dtypes = {name: getattr(torch, digests[0][0]) for name, digests in left_out.items()}
+    widest = max(filter(lambda it: it.is_floating_point, dtypes.values()), key=lambda it: it.itemsize, default=None)
+    base = model.weights(settings, widest)
+    if other := frozen.differing(base, left_out, None, "export"):
+        raise ValueError(
+            f"The checkpoint has only the trainable weights, and {len(other)} of its {len(left_out)} frozen ones are "
+            f"not those of {model.name}, such as {other[0]!r}. Give --like the model that was fine-tuned."
+        )
+    return {name: base[name] if base[name].dtype == dtype else base[name].to(dtype) for name, dtype in dtypes.items()}
 
 
 def _build(model: Pretrained, config: Json) -> tuple[Any, nn.Module]:
@@ -93,23 +116,26 @@ def _build(model: Pretrained, config: Json) -> tuple[Any, nn.Module]:
         raise ValueError(f"{problem}. Check its {CONFIG}.") from None
 
 
-def _misfit(empty: nn.Module, state: StateDict, partial: bool) -> str | None:
+def _misfit(empty: nn.Module, state: StateDict, left_out: frozen.Digests) -> str | None:
     """``from_pretrained`` would give random values to a weight that it misses, and drop one that it does not know."""
     expected = empty.state_dict(keep_vars=True)
-    for name, value in state.items():
+    shapes = {name: tuple(digests[0][1]) for name, digests in left_out.items() if digests}
+    shapes |= {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
+    for name, shape in shapes.items():
         if name not in expected:
             return f"{type(empty).__name__} has no {name!r}"
-        if isinstance(value, Tensor) and value.shape != expected[name].shape:
-            return f"{name!r} has shape {tuple(value.shape)}, and the model's has {tuple(expected[name].shape)}"
-    present = {id(expected[name]) for name in state}
+        if shape != getattr(expected[name], "shape", ()):
+            return f"{name!r} has shape {shape}, and the model's has {tuple(expected[name].shape)}"
+    present = {id(expected[name]) for name in shapes}
     missing = [name for name, value in expected.items() if id(value) not in present]
-    return f"it lacks {missing[0]!r}" if missing and not partial else None
+    return f"it lacks {missing[0]!r}" if missing else None
 
 
 def _without_ties(empty: nn.Module, state: StateDict) -> StateDict:
     """A weight that both the model and the checkpoint tie is written once."""
-    first: dict[tuple[int, int], str] = {}
+    first: dict[tuple[int, Hashable], str] = {}
     for name, value in empty.state_dict(keep_vars=True).items():
         if name in state:
-            first.setdefault((id(value), id(state[name])), name)
+            saved = state[name]
+            first.setdefault((id(value), identity(saved) if is_dense(saved) else id(saved)), name)
     return {name: state[name] for name in first.values()}

@@ -110,14 +110,16 @@ class Pretrained:
                 raise ValueError(f"{path} cannot be read ({first_line(error)}). Save or fetch it again.") from None
         return dict(open_checkpoint(path).state) if (path := folder / "adapter_model.bin").is_file() else {}
 
-    def weights(self, config: Any) -> dict[str, Tensor]:
+    def weights(self, config: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """The model's state as transformers loads it, which knows the names of older releases."""
         import transformers
 
         kind = class_of(config) or transformers.AutoModel
-        options = {"dtype": "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        options = {"dtype": dtype or "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
         try:
-            return kind.from_pretrained(self.name, config=config, **options).state_dict()  # type: ignore[union-attr]
+            return kind.from_pretrained(
+                self.folder if self._is_local else self.name, config=config, **options
+            ).state_dict()  # type: ignore[union-attr]
         except Exception as error:
             problem = f"The checkpoint has no frozen weights, and those of {self.name} cannot be loaded"
             raise ValueError(f"{problem} ({first_line(error)}). Give --like the model that was fine-tuned.") from None

@@ -94,11 +94,11 @@ ADAPTERS = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("method", ADAPTERS)
-@pytest.mark.parametrize("source", ["ours", "torch.save"])
+@pytest.mark.parametrize("source", ["trainable_only", "torch.save"])
 def test_an_adapter_has_the_trained_weights_under_pefts_names(method, source, export, tmp_path):
     model = peft.get_peft_model(llama(attention_bias=True), ADAPTERS[method](), "mine")
     model.save_pretrained(tmp_path / "like")
-    path = trained(model, tmp_path)
+    path = trained(model, tmp_path, trainable_only=True)
     if source == "torch.save":
         torch.save(model.state_dict(), path)
     out = export(path, like=tmp_path / "like" / "mine")
@@ -114,6 +114,35 @@ def test_an_adapter_like_its_base_opens_on_that_base(export, tmp_path):
     out = export(trained(model, tmp_path, "sharded"))
     assert torch.equal(logits(peft.AutoPeftModelForCausalLM.from_pretrained(out)), logits(model))
     assert (out / "tokenizer.json").exists() and not (out / "config.json").exists()
+
+
+@both_savers
+def test_frozen_weights_come_from_the_model_if_they_are_the_same(kind, export, tmp_path, capsys):
+    llama(tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "like")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "like", dtype=torch.float32)
+    model.requires_grad_(False).model.layers[1].requires_grad_()
+    path = trained(model, tmp_path, kind, trainable_only=True)
+    assert torch.equal(logits(load(export(path))), logits(model))
+    assert main(["export", str(path), str(tmp_path / "part")]) == 0 and "--like" in capsys.readouterr().out
+    assert not (tmp_path / "part" / "config.json").exists()
+    model.model.norm.weight.data[3] += 1
+    model.save_pretrained(tmp_path / "like")
+    assert "such as 'model.norm.weight'" in export(path, "--force")
+
+
+def test_an_adapters_frozen_weights_come_from_the_one_given(export, tmp_path):
+    def adapter(seed):
+        base = llama()
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base, peft.LoraConfig(**LORA))
+
+    adapter(1).save_pretrained(tmp_path / "other")
+    (model := adapter(0)).save_pretrained(tmp_path / "like")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_B" in name)
+    path = trained(model, tmp_path, trainable_only=True)
+    assert "does not have the frozen" in export(path, like=tmp_path / "other")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), export(path))), logits(model))
 
 
 def test_force_leaves_no_file_of_an_earlier_model(export, tmp_path):
