@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
-from torch.utils.data import Sampler
+from torch.utils.data import DataLoader, Sampler
 
 from ignite_zero._checkpoint import frozen, fsdp, stock
 from ignite_zero._checkpoint.capture import local_state
@@ -66,7 +66,7 @@ def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list
     if len(everyone) == size:
         return [(name, obj, everyone[rank].get(name, state)) for name, obj, state in matched]
     differed = {name for each in everyone for name in each}
-    loaders = {name for name, obj, _ in matched if _reads_in_sequence(obj) and "ranks" in extras}
+    loaders = {name for name, obj, _ in matched if _is_data(obj, name in differed) and "ranks" in extras}
     for name, _, _ in matched:
         if name in differed or name in loaders:
             outcome = "it is left as it is" if name in loaders else "every rank gets the state of the rank that saved"
@@ -78,8 +78,9 @@ def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list
     return [each for each in matched if each[0] not in loaders]
 
 
-def _reads_in_sequence(obj: object) -> bool:
-    return isinstance(obj, Iterable) and not isinstance(obj, nn.Module | Sampler)
+def _is_data(obj: object, differed: bool) -> bool:
+    """Whether its state is one rank's place in the data, which another rank must not take for its own."""
+    return isinstance(obj, DataLoader) or (differed and isinstance(obj, Iterable) and not isinstance(obj, Sampler))
 
 
 def check_base(matched: list[Match], extras: Extras, source: str, group: RankGroup | None, strict: bool) -> None:

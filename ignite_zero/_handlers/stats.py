@@ -1,27 +1,29 @@
-"""The TensorBoard handler. It never asks the other ranks to have a handler of their own."""
+"""The handler for Ignite's loggers. It never asks the other ranks to have a handler of their own."""
 
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers.base_logger import BaseHandler
-from ignite.handlers.tensorboard_logger import TensorboardLogger
 from torch import Tensor
 
 from ignite_zero._handlers.engine import extension_of
+from ignite_zero._handlers.loggers import Logger, Outlet
 from ignite_zero._memory.pool import Moment
 from ignite_zero._memory.tiers import TIERS
 from ignite_zero._model.stats import memory_stats
 from ignite_zero._optim.optimizer import ZeroOptimizer
 
 _MIB = 1024**2
+_QUARTILES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
 _MOST_MOMENTS = 20_000  # A long evaluation may lie between two steps.
 
 
 class ZeroStatsHandler(BaseHandler):
-    """Logs memory, transfers, the gradient norm and the loss scale to a ``TensorboardLogger``.
+    """Logs memory, transfers, the gradient norm and the loss scale to any of Ignite's loggers.
 
     It may exist on one rank alone. Memory and transfers are that rank's; norms and histograms are of whole tensors.
     Make it before the run starts, so that the first step already computes the gradient norm.
@@ -31,9 +33,9 @@ class ZeroStatsHandler(BaseHandler):
         tag: the prefix of every name.
         parameter_norms: also log the 2-norm of each weight and gradient. This gathers them, one at a time, so the
             engine needs ``ZeroUpdate`` or ``ZeroJoin``.
-        histograms: also log a histogram of each, in the same way.
+        histograms: also log a histogram of each, in the same way. Outside TensorBoard it is given as quartiles.
         whitelist: prefixes of the parameter names that those two apply to; by default all.
-        timeline: draw one step's memory, on the first call, the second, the fourth, the eighth and so on.
+        timeline: draw one step's memory in TensorBoard, on the first call, the second, the fourth, the eighth and so on.
         global_step_transform: ``(engine, event_name) -> int``; by default the event's own count.
 
     Examples:
@@ -66,18 +68,18 @@ class ZeroStatsHandler(BaseHandler):
         self._prefixes = _prefixes(optimizer._core.model, whitelist, parameter_norms or histograms)
         self._recorder = _Recorder(optimizer) if timeline else None
         self._calls = 0
+        self._outlets: dict[int, Outlet] = {}
         optimizer._core.reports_norm = True  # step() passes this on to the other ranks.
 
-    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: str | Events) -> None:
-        if not isinstance(logger, TensorboardLogger):
-            raise TypeError(f"ZeroStatsHandler works only with TensorboardLogger, not {type(logger).__name__}.")
-        transform = self.global_step_transform
+    def __call__(self, engine: Engine, logger: Logger, event_name: str | Events) -> None:
+        if id(logger) not in self._outlets:
+            self._outlets[id(logger)] = Outlet(logger, self.tag)
+        outlet, transform = self._outlets[id(logger)], self.global_step_transform
         step = transform(engine, event_name) if transform else engine.state.get_event_attrib_value(event_name)
-        for name, value in self._scalars():
-            logger.writer.add_scalar(f"{self.tag}/{name}", value, step)
-        self._draw(logger, step)
+        outlet.log(dict(self._scalars()), step)
+        self._draw(outlet, step)
         if self.parameter_norms or self.histograms:
-            self._when_served(engine, functools.partial(self._log_parameters, logger, step))
+            self._when_served(engine, functools.partial(self._log_parameters, outlet, step))
 
     def _when_served(self, engine: Engine, read: Callable[[], None]) -> None:
         """Read before the next vote. Until then a handler such as RunningAverage may keep others in a collective."""
@@ -107,34 +109,46 @@ class ZeroStatsHandler(BaseHandler):
         if self.optimizer._core.loss_scale is not None:
             yield "loss_scale", self.optimizer._core.loss_scale
 
-    def _draw(self, logger: TensorboardLogger, step: int) -> None:
+    def _draw(self, outlet: Outlet, step: int) -> None:
         if self._recorder is None or not self._recorder.has_stepped:
+            return
+        if outlet.writer is None:
+            if not any(each.writer for each in self._outlets.values()):
+                self._recorder.record(False)
             return
         self._calls += 1
         if self._recorder.moments and self._calls.bit_count() == 1:
             from ignite_zero._handlers.timeline import draw_timeline  # matplotlib is slow to import.
 
             picture = draw_timeline(self._recorder.moments, int(self.optimizer.config.host_memory or 0))
-            logger.writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
+            outlet.writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
         self._recorder.record((self._calls + 1).bit_count() == 1)
 
-    def _log_parameters(self, logger: TensorboardLogger, step: int) -> None:
+    def _log_parameters(self, outlet: Outlet, step: int) -> None:
+        numbers: dict[str, float] = {}
         for name, parameter in self.optimizer._core.model.named_parameters():
             if name.startswith(self._prefixes) and parameter.numel():
-                self._log_tensor(logger, step, "weights", name, parameter)
+                numbers |= self._describe(outlet, step, "weights", name, parameter)
                 if parameter.grad is not None:
-                    self._log_tensor(logger, step, "grads", name, parameter.grad)
-        logger.writer.flush()  # A later handler of the same event may have closed the logger already.
+                    numbers |= self._describe(outlet, step, "grads", name, parameter.grad)
+        outlet.log(numbers, step)
+        if outlet.writer:
+            outlet.writer.flush()  # A later handler of the same event may have closed the logger already.
 
     @torch.no_grad()
-    def _log_tensor(self, logger: TensorboardLogger, step: int, kind: str, name: str, tensor: Tensor) -> None:
+    def _describe(self, outlet: Outlet, step: int, kind: str, name: str, tensor: Tensor) -> dict[str, float]:
+        """The numbers to log for a tensor. A histogram is written at once, so that the tensor can go."""
         whole = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
         name = name.replace(".", "/")
-        if self.parameter_norms:
-            logger.writer.add_scalar(f"{self.tag}/{kind}_norm/{name}", whole.norm().item(), step)
+        numbers = {f"{kind}_norm/{name}": whole.norm().item()} if self.parameter_norms else {}
         # TensorBoard refuses a histogram of NaNs, and an overflowed step must not end the run.
         if self.histograms and (finite := whole[whole.isfinite()]).numel():
-            logger.writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
+            if outlet.writer:
+                outlet.writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
+            else:
+                values = numpy.quantile(finite.real.numpy(), list(_QUARTILES.values())).tolist()
+                numbers |= {f"{kind}/{name}/{label}": value for label, value in zip(_QUARTILES, values)}
+        return numbers
 
 
 class _Recorder:

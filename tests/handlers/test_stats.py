@@ -1,10 +1,16 @@
+import contextlib
 import io
+import itertools
+import logging
+import sys
+from unittest import mock
 
+import ignite.handlers
 import numpy as np
 import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_trainer
-from ignite.handlers import TensorboardLogger
+from ignite.handlers import FBResearchLogger, ProgressBar, TensorboardLogger
 from ignite.metrics import RunningAverage
 from PIL import Image, ImageColor
 
@@ -80,6 +86,57 @@ def test_what_is_logged_by_default(ranks, stage, stock, tmp_path):
     assert list(pictures["zero/memory_timeline"]) == [1, 2, 4]
     picture = np.array(Image.open(io.BytesIO(pictures["zero/memory_timeline"][4])))
     assert all(painted(picture, kind)[timeline._LEGEND :].any() for kind in ("weights", "gradients", "optimizer"))
+
+
+# For each logger, the step and the value in the call that gets the gradient norm.
+LOGGERS = {
+    "WandBLogger": lambda args, kwargs: (kwargs["step"], args[0]["zero/grad_norm"]),
+    "MLflowLogger": lambda args, kwargs: (kwargs["step"], args[0]["zero grad_norm"]),
+    "PolyaxonLogger": lambda args, kwargs: (kwargs["step"], kwargs["zero/grad_norm"]),
+    "ClearMLLogger": lambda args, kwargs: ({"grad_norm": kwargs["iteration"]}[kwargs["series"]], kwargs["value"]),
+    "VisdomLogger": lambda args, kwargs: ({"zero/grad_norm": kwargs["X"][0]}[kwargs["name"]], kwargs["Y"][0]),
+}
+
+
+@pytest.mark.parametrize("name", [*LOGGERS, "NeptuneLogger"])
+def test_every_logger_gets_the_numbers(name, monkeypatch):
+    """A mock stands for the package behind the logger, so nothing is sent anywhere."""
+    package = mock.MagicMock(__version__="1.0")
+    for top, modules in {
+        "mlflow": ["utils", "utils.validation"],
+        "clearml": ["binding", "binding.frameworks", "binding.frameworks.tensorflow_bind"],
+        "polyaxon": ["tracking"],
+        "wandb": [],
+        "visdom": [],
+        "neptune": [],
+    }.items():
+        for each in (top, *(f"{top}.{module}" for module in modules)):
+            monkeypatch.setitem(sys.modules, each, package)
+    options = {"num_workers": 0} if name == "VisdomLogger" else {}
+    model, optimizer = sharded(2)
+    trainer, handler = update_trainer(model, optimizer), zero.ZeroStatsHandler(optimizer, histograms=True)
+    getattr(ignite.handlers, name)(**options).attach(trainer, handler, Events.ITERATION_COMPLETED)
+    trainer.run(batches(2))
+    found, calls = {}, [(args, kwargs) for _, args, kwargs in package.mock_calls]
+    for before, (args, kwargs) in itertools.pairwise(calls):
+        with contextlib.suppress(LookupError, TypeError):
+            if name in LOGGERS:
+                found.update([LOGGERS[name](args, kwargs)])
+            elif before[0] == ("zero/grad_norm",):
+                found[kwargs["step"]] = args[0]
+    norms = [torch.nn.utils.get_total_norm([it.grad for it in each.parameters()]) for each in plain_steps(singly(2), 1)]
+    assert found == pytest.approx({1: norms[0].item(), 2: norms[1].item()}, rel=1e-4)
+    assert all(word in str(calls) for word in ("device_MiB", "6/weight/median"))
+
+
+def test_loggers_of_text_get_a_line(caplog, capsys):
+    model, optimizer = sharded(2)
+    trainer, handler, event = update_trainer(model, optimizer), zero.ZeroStatsHandler(optimizer), Events.COMPLETED
+    for logger in (ProgressBar(file=sys.stdout), FBResearchLogger(logging.getLogger("stats"))):
+        trainer.add_event_handler(event, handler, logger, event)
+    with caplog.at_level(logging.INFO, "stats"):
+        trainer.run(batches(1))
+    assert "grad_norm: " in caplog.text and "grad_norm: " in capsys.readouterr().out
 
 
 def _log_parameters_without_a_join(folder):

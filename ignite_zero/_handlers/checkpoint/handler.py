@@ -327,6 +327,10 @@ class Checkpoint(_ignite.HookedCheckpoint):
         Beyond the objects it restores each rank's random state, the position in the epoch, and which files this handler
         keeps. A damaged checkpoint is passed over with a warning.
         """
+        if not self.to_save:
+            raise ValueError(
+                "resume has no objects to load into. Build a Checkpoint with to_save, or call load_objects."
+            )
         folder, retention, group = self._folder("resume"), Retention(self), group_for(self.to_save)
         saving = self._agree_on_saving_rank(group)
         names = group.run_local(LOADING, lambda: retention.newest_first(folder) if group.rank == saving else [])[saving]

@@ -127,6 +127,12 @@ def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup 
         for keys, obj in leaves(objects):
             if packed := everyone[rank].get("buffers", {}).get(dotted(keys)):
                 rank_state.unpack_buffers(unwrapped(obj), packed)
+        if any(each.done and each.data_pass and not each.data_pass["at_iter"] for each in positions.values()):
+            warnings.warn(
+                f"{path} was saved in mid-epoch by a handler that had not seen the epoch begin. As many batches are "
+                "skipped as had been used, but shuffling will differ. Put the trainer in a Checkpoint before run().",
+                stacklevel=3,
+            )
     elif everyone:
         saved = everyone[extras["saved_by"]]["places"]
         positions |= {name: Position.from_dict(each).for_another_size() for name, each in saved.items()}

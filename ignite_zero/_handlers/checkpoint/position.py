@@ -160,6 +160,7 @@ class PositionTracker:
             now.data_pass, now.order = self._pass.save(_ignite.data_length(engine, data), dropped)
         else:
             now.order = Pipeline(data).capture()
+            now.data_pass = None if data is None else now.data_pass
         return now
 
     def pause(self, engine: Engine, objects: StateDict) -> None:

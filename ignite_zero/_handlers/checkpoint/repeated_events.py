@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -13,7 +13,7 @@ from ignite.handlers import Checkpoint, EarlyStopping, StateParamScheduler
 from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader
 
 from ignite_zero import _ignite, _torch, _tree
 from ignite_zero._checkpoint import stock
@@ -45,7 +45,7 @@ def _is_plain(value: Any) -> bool:
 
 def _small_states(objects: object) -> dict[str, tuple[Any, StateDict]]:
     """Schedulers, metrics and the like, by name, each with a copy of its state."""
-    large = nn.Module | Optimizer | Engine | Checkpoint | Iterable | Dataset
+    large = nn.Module | Optimizer | Engine | Checkpoint | DataLoader
     found = {_tree.dotted(keys): each for keys, each in _tree.leaves(objects) if not isinstance(each, large)}
     states = {name: (each, stock.state_of(each)) for name, each in found.items()}
     return {
@@ -85,15 +85,15 @@ def snapshot(engine: Engine, objects: list[Any], keep_new_rates: bool = False) -
 
     def undo(engine: Engine) -> None:
         vars(engine.state).update(keys)
-        schedulers = [
-            (each, state) for each, state in states if hasattr(each, "__dict__") and "optimizer" in vars(each)
+        changed = [
+            (it, state) for it, state in states if fingerprint(portable(stock.state_of(it))) != fingerprint(state)
         ]
-        stepped = any(fingerprint(portable(stock.state_of(each))) != fingerprint(state) for each, state in schedulers)
+        stepped = any("optimizer" in getattr(each, "__dict__", ()) for each, _ in changed)
         for optimizer, saved in settings if stepped or not keep_new_rates else ():
             for group, values in zip(optimizer.param_groups, saved):
                 group.update(values)
         was_stopping = has_stopped_early(engine, objects)
-        for each, state in states:
+        for each, state in changed:
             stock.load_state(each, portable(state))
         if was_stopping and not has_stopped_early(engine, objects):
             engine.should_terminate = False

@@ -48,20 +48,21 @@ class WholeSaver:
                 inspect.signature(handler).bind(*arguments)
             except TypeError:
                 arguments.pop()
-        folder = getattr(handler, "dirname", None)
-        folder = Path(folder) if isinstance(folder, str | Path) else None
-        before = _files_in(folder) if type(handler) is not DiskSaver and plan.obsolete else set()
-        with storage.with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)):
+        obsolete = plan.obsolete if isinstance(handler, BaseSaveHandler) else []
+        folder = Path(it) if isinstance(it := getattr(handler, "dirname", None), str | Path) else None
+        if obsolete and not folder and _ignores_name(handler.remove):  # type: ignore[attr-defined]
+            self._remove(obsolete)  # It may delete whatever was written last, so it is called first, as in Ignite.
+            obsolete = []
+        before = _entries(folder)
+        with storage.with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)) as replaced:
             handler(*arguments)
-        # A handler that has written over a file under a name of its own would delete that file for the old checkpoint.
-        renamed = bool(folder and before and before == _files_in(folder) and folder / plan.filename not in before)
         if self.dirname and storage.exists(self.dirname / plan.filename):
             for path in (self.dirname / plan.filename, self.dirname):  # A subclass may have written it in its own way.
                 storage.sync(path)
-        if isinstance(handler, BaseSaveHandler) and not _ignores_name(handler.remove):
-            for name in plan.obsolete:
-                if not (renamed and folder and folder / name not in before):
-                    self._remove(handler, name)
+        elif folder and before and (any(replaced) if replaced else before == _entries(folder)):
+            # It has written over a file under a name of its own, and would delete that file for an old checkpoint.
+            obsolete = [name for name in obsolete if storage.exists(folder / name)]
+        self._remove(obsolete)
 
     def _holds_better(self, path: Path, plan: Plan) -> bool:
         if not (self._keeps_better and self.dirname and path != self.dirname / plan.filename):
@@ -71,24 +72,25 @@ class WholeSaver:
         except (ValueError, OSError):
             return False
 
-    def _remove(self, handler: BaseSaveHandler, name: str) -> None:
-        path = self.dirname / name if self.dirname else None
-        try:
-            if path and storage.is_folder(path):  # An earlier run saved it with ShardedSaver.
-                storage.delete(path)
-            else:
-                handler.remove(name)
-        except OSError as error:  # The new checkpoint is safe by now, so training need not stop.
-            if path is None or storage.exists(path):
-                warnings.warn(f"The old checkpoint {name} could not be deleted: {error}", stacklevel=2)
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            path = self.dirname / name if self.dirname else None
+            try:
+                if path and storage.is_folder(path):  # An earlier run saved it with ShardedSaver.
+                    storage.delete(path)
+                else:
+                    self._handler.remove(name)  # type: ignore[attr-defined]
+            except OSError as error:  # Training need not stop for this.
+                if path is None or storage.exists(path):
+                    warnings.warn(f"The old checkpoint {name} could not be deleted: {error}", stacklevel=2)
 
 
-def _files_in(folder: Path | None) -> set[Path]:
-    return set(folder.rglob("*")) if folder else set()
+def _entries(folder: Path | None) -> set[Path]:
+    return set(folder.glob("*")) if folder else set()
 
 
 def _ignores_name(remove: Callable[[str], None]) -> bool:
-    """Whether a ``remove`` makes no use of its argument. What it deletes is then the only checkpoint, the new one."""
+    """Whether a ``remove`` makes no use of its argument, as in a handler that keeps one checkpoint."""
     code = getattr(remove, "__code__", None)
     if not inspect.ismethod(remove) or code is None or code.co_argcount != 2:
         return False
@@ -97,28 +99,31 @@ def _ignores_name(remove: Callable[[str], None]) -> bool:
 
 
 @contextlib.contextmanager
-def _flushing(handler: _ignite.Handler, is_kept: Callable[[Path], bool]) -> Iterator[None]:
-    """Have a ``DiskSaver`` flush its file before it renames it, unless it writes files in a way of its own."""
+def _flushing(handler: _ignite.Handler, is_kept: Callable[[Path], bool]) -> Iterator[list[bool]]:
+    """Have a ``DiskSaver`` flush its file before it renames it, unless it writes files in a way of its own.
+
+    The list that it yields says, for each file to be written, whether one of that name was there already.
+    """
     name, stock = _ignite.WRITE_FILE, getattr(DiskSaver, _ignite.WRITE_FILE)
     if not isinstance(handler, DiskSaver) or getattr(getattr(handler, name), "__func__", None) is not stock:
-        yield
+        yield []
         return
 
     def save(checkpoint: StateDict, path: Path, func: Callable[..., None]) -> None:
+        replaced.append(storage.exists(path))
         if is_kept(path):
             return
         storage.make_folder(path.parent, exist_ok=True)
         with storage.replacing(path) as partial, storage.Sink(partial) as sink:
             func(checkpoint, sink, **handler.kwargs)
-        written.append(path)
 
-    written: list[Path] = []
+    replaced: list[bool] = []
     vars(handler)[name] = save
     try:
-        yield
+        yield replaced
     finally:
         del vars(handler)[name]
-    if not written and type(handler) is DiskSaver:
+    if not replaced and type(handler) is DiskSaver:
         raise RuntimeError(
             "DiskSaver wrote nothing, because ignite.distributed does not take this process for its save_on_rank. "
             "Build the DiskSaver after the process group, or call ignite.distributed.sync()."

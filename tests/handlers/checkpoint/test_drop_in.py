@@ -1,0 +1,204 @@
+"""Ignite's subclass hook, savers and ``ModelCheckpoint``, and what must never replace the best or last good file."""
+
+import ignite.handlers
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import DiskSaver
+from ignite.handlers.checkpoint import BaseSaveHandler
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._checkpoint.formats.common import KEY
+from tests.checkpoint.common import (
+    TIGHT,
+    assert_state,
+    both_savers,
+    build,
+    engine_at,
+    listing,
+    rank_and_size,
+    save,
+    saver,
+    trained,
+    truth,
+)
+
+
+def model_checkpoints(kind, folder, objects, options):
+    handler = kind(folder, "best", **options)
+    for iteration, acc in enumerate([0.2, 0.9, 0.5, 0.1]):
+        handler(engine_at(iteration, acc=acc), objects)
+    assert isinstance(handler, ignite.handlers.ModelCheckpoint)
+    return handler.last_checkpoint.name, listing(folder)
+
+
+def sharded_model_checkpoints(folder, options):
+    return model_checkpoints(zero.ModelCheckpoint, folder, trained(), options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"n_saved": 2, "score_name": "acc"}, {"atomic": False, "include_self": True, "filename_pattern": "{name}.{ext}"}],
+)
+def test_model_checkpoint_leaves_ignites_files(options, ranks, tmp_path):
+    stock = model_checkpoints(ignite.handlers.ModelCheckpoint, tmp_path / "stock", trained(stage=None), options)
+    assert ranks(2).run(sharded_model_checkpoints, tmp_path / "ours", options) == [stock] * 2
+    ours, theirs = (torch.load(tmp_path / each / stock[0]) for each in ("ours", "stock"))
+    assert ours.keys() - {KEY} == theirs.keys()
+    assert_state(ours, theirs)
+    with pytest.raises(ValueError, match="require_empty=False"):
+        zero.ModelCheckpoint(tmp_path / "ours")
+
+
+class Annotated(zero.Checkpoint):
+    def _setup_checkpoint(self):
+        ranks = [None] * rank_and_size()[1]
+        torch.distributed.all_gather_object(ranks, rank_and_size()[0])
+        return super()._setup_checkpoint() | {"ranks": ranks}
+
+
+class Halved(zero.Checkpoint):
+    def _setup_checkpoint(self):
+        return {"model": {name: each.half() for name, each in super()._setup_checkpoint()["model"].items()}}
+
+
+def subclasses(kind, folder):
+    assert save(Annotated({"model": trained()["model"]}, saver(kind, folder)), 1).name == "checkpoint_1.pt"
+    fresh = {"model": trained(0)["model"]}
+    assert Annotated(fresh, saver(kind, folder)).resume().name == "checkpoint_1.pt"
+    assert_state({"model": fresh["model"].state_dict()}, truth(1))
+    save(Halved(trained(), folder), 2)
+
+
+@both_savers
+def test_a_subclass_adds_to_the_checkpoint_or_changes_it(kind, ranks, tmp_path):
+    ranks(2).run(subclasses, kind, tmp_path)
+    assert {each.dtype for each in torch.load(tmp_path / "model_2.pt").values()} == {torch.float16}
+    if kind == "disk":
+        assert torch.load(tmp_path / "checkpoint_1.pt")["ranks"] == [0, 1]
+
+
+def test_a_save_handler_of_ones_own_gets_ignites_keys_and_loses_nothing(tmp_path):
+    objects = trained()
+    save(zero.Checkpoint(objects, lambda checkpoint, name: torch.save(checkpoint, tmp_path / name)), 1)
+    assert list(torch.load(tmp_path / "checkpoint_1.pt")) == ["model", "optimizer"]
+    zero.Checkpoint.load_objects(fresh := trained(0), tmp_path / "checkpoint_1.pt")
+    assert_state({name: each.state_dict() for name, each in fresh.items()}, truth(1))
+
+
+class OneName(DiskSaver):
+    def __call__(self, checkpoint, filename, metadata=None):
+        super().__call__(checkpoint, "best.pt", metadata)
+
+    def remove(self, filename):
+        super().remove("best.pt" if filename else filename)
+
+
+class OwnWay(OneName):
+    def __call__(self, checkpoint, filename, metadata=None):
+        torch.save(checkpoint, self.dirname / "best.pt")
+
+
+class Elsewhere(BaseSaveHandler):
+    def __init__(self, folder):
+        self.path = folder / "best.pt"
+
+    def __call__(self, checkpoint, filename, metadata=None):
+        torch.save(checkpoint, self.path)
+
+    def remove(self, filename):
+        self.path.unlink()
+
+
+def score(checkpoint, *scores):
+    for each in scores:
+        nn.init.constant_(checkpoint.to_save["model"].bias, each)
+        save(checkpoint, 1, acc=each)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(OneName, {}), (OneName, {"n_saved": 2}), (OwnWay, {}), (Elsewhere, {})]
+    + [(str, {"filename_pattern": "best.pt", "n_saved": each}) for each in (2, None)],
+)
+def test_a_fixed_name_holds_the_best(make, options, tmp_path):
+    score(zero.Checkpoint({"model": nn.Linear(1, 1)}, make(tmp_path), score_name="acc", **options), 2, 9, 5, 7)
+    assert (listing(tmp_path), torch.load(tmp_path / "best.pt")["bias"].item()) == (["best.pt"], 9)
+
+
+@pytest.mark.parametrize("fixed_by", ["pattern", "saver"])
+def test_the_best_survives_a_resume_that_does_not_list_its_handler_but_not_a_new_run(fixed_by, tmp_path):
+    def run(resume, *scores):
+        model = nn.Linear(1, 1)
+        where = OneName(tmp_path / "best", require_empty=False) if fixed_by == "saver" else tmp_path / "best"
+        pattern = "best.pt" if fixed_by == "pattern" else None
+        best = zero.Checkpoint({"model": model}, where, score_name="acc", filename_pattern=pattern)
+        last = zero.Checkpoint({"model": model}, tmp_path)
+        assert not resume or last.resume()
+        score(best, *scores), save(last, 1)
+        return torch.load(tmp_path / "best" / "best.pt")["bias"].item()
+
+    assert [run(False, 2, 9), run(True, 5, 6), run(True, 10), run(False, 1)] == [9, 9, 10, 1]
+
+
+def test_a_second_save_at_one_step_replaces_the_first(tmp_path):
+    checkpoint = zero.Checkpoint({"model": nn.Linear(1, 1)}, tmp_path)
+    score(checkpoint, 1, 2)
+    assert torch.load(checkpoint.last_checkpoint)["bias"].item() == 2
+
+
+def spoiled(kind, folder, stage):
+    model = nn.Sequential(nn.Linear(3, 30), nn.BatchNorm1d(30))
+    for name, value in {"mask": -torch.inf, "unset": torch.nan, "codes": 0.0}.items():
+        model.register_buffer(name, torch.full((2,), value))
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = zero.ZeroOptimizer(model, optimizer, stage=stage, **TIGHT) if stage else optimizer
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder))
+    model(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    save(checkpoint, 1)
+    for name, value in {"1.running_var": torch.inf, "codes": torch.nan}.items():
+        if rank_and_size()[0] == 0:
+            model.get_buffer(name)[0] = value
+        with pytest.warns(UserWarning, match=f"model.{name} holds NaN or infinity"):
+            save(checkpoint, 2)
+        model.get_buffer(name)[0] = 1
+    (1e28 * model(torch.randn(4, 3)).sum()).backward()
+    optimizer.step()
+    with pytest.warns(UserWarning, match=r"optimizer.state.\d.exp_avg_sq holds NaN or infinity"):
+        save(checkpoint, 2)
+    assert listing(folder) == ["checkpoint_1.pt"]
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("disk", None), ("disk", 1), ("sharded", 3)])
+def test_buffers_and_optimizer_state_that_are_spoiled_replace_nothing(kind, stage, ranks, tmp_path):
+    ranks(2).run(spoiled, kind, tmp_path, stage)
+
+
+def test_one_file_for_several_models_is_held_to_host_memory_as_a_whole(tmp_path):
+    to_save, limit = {}, 20 << 20
+    disk = {"offload_optimizer": "disk", "offload_params": "disk", "offload_dir": tmp_path / "state"}
+    for name in "ab":  # Each has 12 MiB of weights and state.
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+        plain = torch.optim.Adam(model.parameters())
+        optimizer = zero.ZeroOptimizer(
+            model, plain, stage=3, chunk_size=1 << 16, host_memory=limit, **disk, param_persistence_threshold=0
+        )
+        model(torch.ones(256)).sum().backward()
+        optimizer.step()
+        to_save[name] = [model, optimizer]
+    assert save(zero.Checkpoint({"a": to_save["a"]}, tmp_path), 1).exists()
+    with pytest.raises(MemoryError, match="host_memory=20"):
+        save(zero.Checkpoint(to_save, tmp_path), 1)
+
+
+def test_a_model_checkpoint_says_what_it_cannot_resume(tmp_path):
+    trainer, handler = Engine(lambda *_: None), zero.ModelCheckpoint(tmp_path)
+    objects = {"trainer": trainer, "model": build()[0]}
+    with pytest.raises(ValueError, match="no objects to load into"):
+        handler.resume()
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), handler, objects)
+    trainer.run(range(4))
+    with pytest.warns(UserWarning, match="had not seen the epoch begin"):
+        handler.load_objects(objects, handler.last_checkpoint)

@@ -1,0 +1,89 @@
+"""MONAI's trainers, metrics and random transforms, and the example that uses them."""
+
+import argparse
+import contextlib
+
+import pytest
+import torch
+from ignite.engine import Events
+from monai import data, handlers, transforms
+from monai.engines import SupervisedTrainer
+from monai.engines.utils import IterationEvents
+from torch import nn
+
+import ignite_zero as zero
+from examples import segmentation
+from tests.checkpoint.common import TIGHT, listing, no_warnings
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def fit(folder, event=None, epochs=3):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.Dropout(0.2), nn.Conv2d(8, 1, 1))
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, **TIGHT)
+    noise = transforms.OneOf(
+        [transforms.RandGaussianNoised("image", 1.0), transforms.RandShiftIntensityd("image", 1, prob=1)]
+    )
+    pairs = [{"image": x, "label": y} for x, y in torch.randn(6, 2, 1, 4, 4)]
+    loader = data.DataLoader(data.Dataset(pairs, transforms.Compose([noise])), batch_size=2, shuffle=True)
+    metric = {"error": handlers.MeanAbsoluteError(output_transform=handlers.from_engine(["pred", "label"]))}
+    trainer, errors = (
+        SupervisedTrainer("cpu", epochs, loader, model, optimizer, nn.MSELoss(), key_train_metric=metric),
+        [],
+    )
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: errors.append(trainer.state.metrics["error"]))
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer, "trainer": trainer}, folder)
+    checkpoint.attach(trainer, event or Events.COMPLETED)
+    if event:
+        trainer.add_event_handler(checkpoint.SAVED_CHECKPOINT, crash)
+    with no_warnings():
+        checkpoint.resume()
+    with contextlib.suppress(Crash):
+        trainer.run()
+    best = trainer.state.best_metric, trainer.state.best_metric_epoch
+    return errors, best, {name: each.tolist() for name, each in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    "event",
+    [Events.ITERATION_COMPLETED(once=4), Events.ITERATION_COMPLETED(once=6), Events.EPOCH_COMPLETED(once=2)]
+    + [IterationEvents.BACKWARD_COMPLETED],
+    ids=["mid-epoch", "last iteration", "epoch", "backward"],
+)
+def test_transforms_metrics_and_the_best_score_go_on(event, tmp_path):
+    before, *_ = fit(tmp_path / "cut", event)
+    after, *rest = fit(tmp_path / "cut")
+    assert (before + after, *rest) == fit(tmp_path / "whole")
+
+
+def test_a_trainer_that_is_built_with_more_epochs_goes_on_to_them(tmp_path):
+    fit(tmp_path / "cut", epochs=1)
+    assert fit(tmp_path / "cut")[1:] == fit(tmp_path / "whole")[1:]
+
+
+def example(folder, epochs):
+    segmentation.train(0, argparse.Namespace(stage=3, epochs=epochs, volumes=4, out=folder))
+    segmentation.set_determinism(None)
+    return listing(folder)
+
+
+def test_the_example_resumes_and_names_the_score_of_its_best_model(ranks, tmp_path):
+    ranks(2).run(example, tmp_path / "cut", 1)
+    best, last = ranks(2).run(example, tmp_path / "cut", 2)[0]
+    assert ranks(2).run(example, tmp_path / "whole", 2)[0] == [best, last]
+    weights = [torch.load(tmp_path / each / last)["model"] for each in ("cut", "whole")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    model = segmentation.make_model()
+    model.load_state_dict(torch.load(tmp_path / "cut" / best))
+    evaluator = segmentation.make_evaluator(model, segmentation.make_volumes(5, seed=1))
+    evaluator.run()
+    assert evaluator.state.metrics["dice"] == pytest.approx(float(best[:-3].partition("=")[2]), abs=2e-4)
