@@ -35,7 +35,7 @@ class ZeroStatsHandler(BaseHandler):
             engine needs ``ZeroUpdate`` or ``ZeroJoin``.
         histograms: also log a histogram of each, in the same way. Outside TensorBoard it is given as quartiles.
         whitelist: prefixes of the parameter names that those two apply to; by default all.
-        timeline: draw one step's memory in TensorBoard, on the first call, the second, the fourth, the eighth and so on.
+        timeline: draw one step's memory in TensorBoard, on the first call, the second, the fourth and so on.
         global_step_transform: ``(engine, event_name) -> int``; by default the event's own count.
 
     Examples:

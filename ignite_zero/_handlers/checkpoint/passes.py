@@ -154,7 +154,8 @@ class Pass:
         """The batches that this pass had left at the save. ``order``, which is that of the save, is restored too."""
         pipeline, saved = Pipeline(self.data), self.record
         self.resumed, self._loaded = True, saved.copy()
-        order, batches = pipeline.capture(states=True) | (order or Order()), None
+        # A loader that is asked for its state may begin a pass, and ignore what it is given afterwards.
+        order, batches = pipeline.capture(states="states" not in (order or ())) | (order or Order()), None
         pipeline.forget_loaded()
         # The state of an unfinished pass might make the next one start there, or might not. Only a replay is sure.
         cut_short = saved["dropped"] and bool(pipeline.stateful) and not (saved["ended"] or saved["used_up"])
@@ -193,7 +194,7 @@ class Pass:
         if saved["ended"]:
             source.state_dict()  # A loader would answer iter() with the next pass. This only has it apply the load.
             return None
-        with pipeline.unshared_epochs():
+        with pipeline.continuing():
             batches = iter(self.data)
         epochs = (saved["at_first"] or Order()).get("epochs", {})
         if behind := saved.get("behind", 0):

@@ -151,30 +151,36 @@ class Pipeline:
     def forget_loaded(self) -> None:
         """Have the next pass start from the beginning, even if a state was loaded."""
         for each in (*self._loaders, *self._streams):
-            each.load_state_dict({})
+            each.load_state_dict({} if isinstance(each, DataLoader) else None)
 
     def end_resumed_pass(self) -> None:
         """A stream of Hugging Face would start at its loaded state in every pass, until its epoch changes."""
         for each in self._streams:
-            each.load_state_dict({})
+            each.load_state_dict(None)
         for loader in self._loaders if self._streams else ():
-            if loader.num_workers and loader.persistent_workers:  # They have copies of the stream.
+            if getattr(loader, "persistent_workers", False):  # They have copies of the stream.
                 order = self.capture()
                 loader.load_state_dict({})
                 loader.state_dict()  # This starts new workers, which draws a seed that the unbroken run did not.
                 self.restore(order)
 
     @contextlib.contextmanager
-    def unshared_epochs(self) -> Iterator[None]:
-        """Workers that start in here keep the present epoch. Hugging Face would let them see the next one at once."""
-        shared = [(vars(each), it) for each in self._streams if isinstance(it := vars(each).get("_epoch"), Tensor)]
-        for attributes, epoch in shared:
-            attributes["_epoch"] = epoch.clone()
-        try:
+    def continuing(self) -> Iterator[None]:
+        """Surrounds the ``iter`` that goes on from a loaded state, and keeps it within the pass of that state.
+
+        Hugging Face would show workers the next epoch at once, and a ``Loader`` at its end would start the next pass.
+        """
+        changes = [
+            (it, "_epoch", it._epoch.clone()) for it in self._streams if isinstance(vars(it).get("_epoch"), Tensor)
+        ]
+        changes += [
+            (each, "restart_on_stop_iteration", False) for each in self._loaders if not isinstance(each, DataLoader)
+        ]
+        with contextlib.ExitStack() as stack:
+            for part, name, value in changes:
+                stack.callback(setattr, part, name, getattr(part, name))
+                setattr(part, name, value)
             yield
-        finally:
-            for attributes, epoch in shared:
-                attributes["_epoch"] = epoch
 
 
 def has_state(part: object) -> bool:
@@ -182,7 +188,7 @@ def has_state(part: object) -> bool:
 
 
 def _is_torchdata(part: object) -> bool:
-    return is_from(part, "torchdata", "StatefulDataLoader")
+    return is_from(part, "torchdata", "StatefulDataLoader") or is_from(part, "torchdata", "Loader")
 
 
 def _keeps_state(part: object) -> bool:

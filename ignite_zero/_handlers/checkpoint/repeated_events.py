@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy
@@ -13,7 +13,7 @@ from ignite.handlers import Checkpoint, EarlyStopping, StateParamScheduler
 from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import Sampler
 
 from ignite_zero import _ignite, _torch, _tree
 from ignite_zero._checkpoint import stock
@@ -45,8 +45,9 @@ def _is_plain(value: Any) -> bool:
 
 def _small_states(objects: object) -> dict[str, tuple[Any, StateDict]]:
     """Schedulers, metrics and the like, by name, each with a copy of its state."""
-    large = nn.Module | Optimizer | Engine | Checkpoint | DataLoader
+    large = nn.Module | Optimizer | Engine | Checkpoint
     found = {_tree.dotted(keys): each for keys, each in _tree.leaves(objects) if not isinstance(each, large)}
+    found = {name: each for name, each in found.items() if isinstance(each, Sampler) or not isinstance(each, Iterable)}
     states = {name: (each, stock.state_of(each)) for name, each in found.items()}
     return {
         name: (each, portable(it)) for name, (each, it) in states.items() if isinstance(each, Metric) or _is_small(it)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -136,6 +137,7 @@ DATA = {
     "torchdata's sampler": (lambda: DataLoader(Rows(), 2, sampler=StatefulDistributedSampler(Rows(), 1, 0)), False),
     "generators": (lambda: DataLoader(Subset(Noisy(), range(8)), 2, shuffle=True), False),
     "generators, stateful loader": (lambda: StatefulDataLoader(Noisy(), 2, shuffle=True), True),
+    "nodes": (lambda: nodes.Loader(nodes.Mapper(nodes.IterableWrapper(range(4)), read)), True),
     "hub": (lambda: DataLoader(hub(), 2), True),
     "hub, stateful loader": (lambda: StatefulDataLoader(hub(), 2), True),
     "hub, shuffle buffer": (lambda: StatefulDataLoader(hub().shuffle(seed=1, buffer_size=4), 2), False),
