@@ -114,12 +114,11 @@ class Pretrained:
         """The model's state as transformers loads it, which knows the names of older releases."""
         import transformers
 
-        kind = class_of(config) or transformers.AutoModel
+        kind: Any = class_of(config) or transformers.AutoModel
+        place = self.folder if self._is_local else self.name
         options = {"dtype": dtype or "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
         try:
-            return kind.from_pretrained(
-                self.folder if self._is_local else self.name, config=config, **options
-            ).state_dict()  # type: ignore[union-attr]
+            return kind.from_pretrained(place, config=config, **options).state_dict()
         except Exception as error:
             problem = f"The checkpoint has no frozen weights, and those of {self.name} cannot be loaded"
             raise ValueError(f"{problem} ({first_line(error)}). Give --like the model that was fine-tuned.") from None
