@@ -1,6 +1,7 @@
 """Every private torch API that the package uses. All are looked up on import, so a missing one fails at once."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -57,6 +58,9 @@ try:
     unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
     foreach_norm = torch._foreach_norm
     _PlainLoaderIterator = torch.utils.data.dataloader._SingleProcessDataLoaderIter
+    next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+    _set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
+    _tensor_use_count = _TensorBase._use_count
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
 
@@ -77,7 +81,7 @@ def _guard_data_assignment() -> tuple[torch._C.DispatchKeySet, list[torch.librar
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         if type(target).__torch_dispatch__ is Tensor.__torch_dispatch__:
             raise RuntimeError(NO_MEMORY)
-        return True
+        return target.is_meta == source.is_meta
 
     key = "TESTING_ONLY_GenericWrapper"
     try:
@@ -99,6 +103,8 @@ SOLE_USER = 2  # the ``storage_users`` of a new tensor: itself, and the storage'
 MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers"}  # attributes that hold no tensor
 raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
 raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
+raw_grad_fn: GetSetDescriptorType = vars(_TensorBase)["grad_fn"]
+RUNS_AT_ONCE = 2**63 - 1  # as a node's number. Of the nodes that are ready, autograd runs the highest first.
 
 
 def without_storage(
@@ -116,6 +122,14 @@ def without_storage(
     tensor = _make_wrapper(cls, shape, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
     _forbid_data_ptr(tensor)
     return tensor  # type: ignore[return-value]
+
+
+def set_device_of_wrapper(wrapper: T, device: torch.device) -> T:
+    """Change in place the device that a tensor without memory reports."""
+    if wrapper.device != device:
+        geometry = {"strides": wrapper.stride(), "storage_offset": wrapper.storage_offset()}
+        swap(wrapper, _make_wrapper(type(wrapper), wrapper.shape, dtype=wrapper.dtype, device=device, **geometry))  # type: ignore[arg-type]
+    return wrapper
 
 
 def swap(first: Tensor, second: Tensor) -> None:
@@ -153,6 +167,14 @@ def is_sole_user(tensor: Tensor) -> bool:
     return storage_users(tensor) <= SOLE_USER
 
 
+def holders(tensor: Tensor) -> tuple[bool, int]:
+    """Whether it is a view, and a count that rises with each holder of it, its base or its storage."""
+    base, count = tensor._base, _tensor_use_count(tensor) + sys.getrefcount(tensor)
+    if base is not None:
+        count += _tensor_use_count(base) + sys.getrefcount(base)
+    return base is not None, count + (_use_count(storage) if (storage := storage_id(tensor)) else 0)
+
+
 def holds_its_values(tensor: Tensor) -> bool:
     """Whether its memory can be read as it is. Autograd's zeros have none, and a conjugate is only marked as one."""
     lazy = tensor.is_conj() or tensor.is_neg() or _is_zeros(tensor)
@@ -173,6 +195,20 @@ def top_saved_hooks() -> SavedHooks | None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()
+
+
+def run_at_once(node: torch.autograd.graph.Node | None) -> None:
+    """Have a custom function's backward run as soon as its gradients are there, as a leaf's does."""
+    _set_node_number(node, RUNS_AT_ONCE)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Hook:
+    """``function.apply`` without the Python around it, which serves torch.func and doubles the cost."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def accumulates(node: torch.autograd.graph.Node) -> bool | None:
@@ -239,6 +275,15 @@ def surround_call(module: nn.Module, before: Hook, after: Hook, with_kwargs: boo
         module._forward_pre_hooks_with_kwargs[-1] = True
     module._forward_pre_hooks.move_to_end(-1, last=False)  # type: ignore[attr-defined]
     module._forward_hooks[-2], module._forward_hooks_always_called[-2] = after, True
+
+
+def prepend_state_dict_hook(module: nn.Module, hook: Hook) -> None:
+    module._state_dict_hooks.move_to_end(module.register_state_dict_post_hook(hook).id, last=False)  # type: ignore[attr-defined]
+
+
+def follow_call(module: nn.Module, hook: Hook) -> None:
+    """A hook that runs after the call, also on an exception. Its key is fixed, as in ``surround_call``."""
+    module._forward_hooks[-3], module._forward_hooks_always_called[-3] = hook, True
 
 
 def remove_module_hooks(module: nn.Module, unwanted: Callable[[Hook], bool]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -24,6 +25,22 @@ _NO_STORE = (
     " The process group's store does not answer either, so the cause may lie elsewhere: with the network, or with "
     "the rank that hosts the store, usually rank 0."
 )
+
+
+_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
+
+
+def _fail_in_child() -> None:
+    """A forked process has the sockets without their threads, and its messages would pass for this rank's."""
+    for connection in _connections:
+        connection._explaining = threading.RLock()
+        connection.failure = (
+            "This process is a fork of a rank, such as a DataLoader's worker, and cannot fetch sharded weights. Call "
+            "the model in the training process, or give the worker an ordinary copy made from state_dict()."
+        )
+
+
+os.register_at_fork(after_in_child=_fail_in_child)
 
 
 class Channel(Protocol):
@@ -67,6 +84,8 @@ class Connection:
         timeout = timeout or self.default_timeout
         self.store = self._open_store(timeout) if self.size > 1 and self.backend != "fake" else None
         self.link = self._open_link("host", timeout)
+        if self.link.real:
+            _connections.add(self)
         with self.waiting_for("set-up", timeout) as seconds:
             everyone = self.link.gather_objects((machine_identity(), list(memory_limits())), seconds)
         self.machines = [machine for machine, _ in everyone]

@@ -39,6 +39,7 @@ class SwapFile:
             raise unwritable(folder, error) from error
         weakref.finalize(self, os.close, self.descriptor)
         self.worker = ThreadPoolExecutor(1, "ignite-zero-disk")  # one, so that operations keep their order
+        self.process = os.getpid()
         self.unused: dict[int, list[int]] = {}
         self._end = 0
 
@@ -76,6 +77,12 @@ class Extent:
 
     def _submit(self, call: Callable[..., int], tensor: Tensor, start: int) -> Transfer:
         file, errors, holder, offset = self._file, self._errors, [as_bytes(tensor)], self._offset + start
+
+        if file.process != os.getpid():
+            raise RuntimeError(
+                "This process is a fork of a rank, such as a DataLoader's worker, and cannot use its state on disk. "
+                "Call the model in the training process, or give the worker an ordinary copy made from state_dict()."
+            )
 
         def move() -> None:
             data, done = holder.pop().numpy().data, 0  # popped, so that no view outlives the wait

@@ -1,97 +1,42 @@
 """A module's call at stage 3: give it aliases of its gathered weights, and put the parameters back afterwards.
 
-Note [State belongs to the call]: each call gets its own aliases of the full buffer, from an autograd function whose
-backward hands the gradients to the reducer. A leaf would wait for every forward in the graph before it let go of any.
 The hooks hold nothing and look at the module anew each time, so they survive copying, pickling and editing a model.
 """
 
-import dataclasses
+import math
+import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 
 from ignite_zero import _torch
 from ignite_zero._model.activations import ActivationOffload
+from ignite_zero._model.aliases import ParamAlias, make_alias, make_proxy, note_repeats, parameter_of
 from ignite_zero._model.handles import ParamHandle, handle_of
-from ignite_zero._model.parameters import ParamAlias, ShardedParameter, WholeParameter, class_for
-from ignite_zero._model.proxy import Geometry, ProxyTensor
+from ignite_zero._model.parameters import ShardedParameter, WholeParameter
 from ignite_zero._model.saved import SavedTensorHooks, locate
+from ignite_zero._model.search import nodes_behind, tensors_in
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import Schedule, this_thread
+from ignite_zero._sharding.stored import is_wrapper_class, stored, tables_of
 
 OPEN_CALLS = "_zero_open_calls"
 COVERED = "_zero_covered"  # whether a block around the module has given it its weights
-_SEARCH_DEPTH = 4
-_WITHOUT_TENSORS = (int, float, str, types.NoneType, nn.Module, type)  # a module's own are searched separately
+_NO_TRANSFORMS = (
+    " At stage 3, sharded blocks need those hooks. Use torch.autograd.grad with create_graph=True inside a block, or "
+    "apply the transform around the model, or set stage=2."
+)
 
 
-def _is_sharded(parameter: Tensor | None) -> TypeGuard[ShardedParameter]:
+def _is_sharded(parameter: object) -> TypeGuard[ShardedParameter]:
     """``isinstance`` is slow on a Parameter's subclasses. Inside ``Init``, one may have no handle yet."""
     return issubclass(type(parameter), ShardedParameter) and type(parameter.__dict__["_zero"]) is ParamHandle
-
-
-def _view(handle: ParamHandle) -> Tensor:
-    return handle.chunk.view_of(handle.member)
-
-
-class _Alias(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, handles: Sequence[ParamHandle], *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.handles = handles
-        ctx.set_materialize_grads(False)
-        with _torch.internal_ops():
-            return tuple(map(_view, handles))
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        passed_on: list[Tensor | None] = []
-        for handle, gradient, (leaf, _) in zip(ctx.handles, gradients, ctx.next_functions):
-            handle.chunk.context.check_alive()
-            before, after = _torch.gradient_hooks(leaf.variable)
-            # autograd.grad and the user's own hooks need the gradient to reach the leaf.
-            if gradient is not None and not before and len(after) == 1 and _torch.accumulates(leaf):
-                if leaf.variable.requires_grad:
-                    handle.sharded.schedule.on_gradient(handle.chunk, handle.index, gradient)
-                gradient = None
-            passed_on.append(gradient)
-        return None, *passed_on
-
-
-class _ToProxy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, tensor: Tensor, handle: ParamHandle, geometry: Geometry) -> Tensor:
-        return ProxyTensor.over(handle, tensor.dtype, tensor.device, geometry)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, None, None
-
-
-def _make_proxy(tensor: Tensor) -> None:
-    """Gathered weights that outlive the call become a proxy in place, with the same node in the graph."""
-    if not isinstance(tensor, ProxyTensor) and (found := locate(tensor)):
-        with torch.inference_mode(False), torch.enable_grad():
-            _torch.swap(tensor, _ToProxy.apply(tensor, *found))
-        vars(tensor)["_zero"] = found[0]
-
-
-def _tensors_in(value: object, depth: int = _SEARCH_DEPTH) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and not isinstance(value, _WITHOUT_TENSORS) and not (type(value) is dict and not value):
-        inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
-        if inside is None and dataclasses.is_dataclass(value):
-            inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        for each in list(getattr(value, "__dict__", {}).values() if inside is None else inside):
-            yield from _tensors_in(each, depth - 1)
 
 
 def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
@@ -99,7 +44,7 @@ def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[
     again in backward and asks for their gradients, which this call's aliases would not get."""
     for name, parameter in type(module).named_parameters(module, *args, **kwargs):
         is_alias = not torch.compiler.is_compiling() and isinstance(parameter, ParamAlias)
-        yield name, vars(parameter)["_zero"].member.parameter() if is_alias else parameter
+        yield name, parameter_of(parameter) if is_alias else parameter
 
 
 class _Call:
@@ -107,7 +52,7 @@ class _Call:
         self.module = module
         self.outermost: ShardedModel | None = None  # set on the call of the whole model
         self.offload: ActivationOffload | None = None
-        self.pushed = False
+        self.pushed, self.first_node = False, _torch.next_node_number()
         self.chunks: dict[Chunk, Schedule] = {}
         self.tables: list[dict[str, Tensor | None]] = []
         self.aliases: dict[int, tuple[Tensor, Tensor, ParamHandle]] = {}  # by id, each with the parameter that it hides
@@ -115,10 +60,10 @@ class _Call:
         self.covered: list[dict[str, object]] = []
 
     def open(self, inputs: object, with_aliases: bool) -> None:
-        if len(_calls.stack) == 1 and (first := next(filter(None, map(handle_of, self.module.parameters())), None)):
+        if len(_calls.stack) == 1 and (first := next(filter(None, map(handle_of, stored(self.module))), None)):
             self.outermost = sharded = first.sharded
-            sharded.schedule.before_forward(lambda: sum(tensor.numel() for tensor in _tensors_in(inputs)))
-            sharded.check_snapshots()
+            sharded.schedule.before_forward(lambda: sum(tensor.numel() for tensor in tensors_in(inputs)))
+            sharded.check_copies()
             if sharded.config.offload_activations and not sharded.pool.in_host_memory:
                 self.offload = ActivationOffload(sharded.pool)
         if with_aliases and not _torch.in_functional_transform():  # there, each operator fetches what it needs
@@ -129,25 +74,32 @@ class _Call:
     def _install_aliases(self) -> None:
         modules = _torch.all_modules(self.module)
         tables = list(map(_torch.own_parameters, modules))
+        tables += [
+            inner
+            for table in tables
+            for each in table.values()
+            if is_wrapper_class(type(each))
+            for inner in tables_of(each)  # type: ignore[arg-type]
+        ]
         entries = [(table, name, each) for table in tables for name, each in table.items() if _is_sharded(each)]
         handles: dict[int, tuple[Tensor, ParamHandle]] = {id(each): (each, each._zero) for _, _, each in entries}
         if not handles:
             return
-        with_grad = torch.is_grad_enabled()
-        trainable = {key: pair for key, pair in handles.items() if with_grad and pair[0].requires_grad}
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "A model with sharded weights cannot be traced. Trace it after unshard(model) or optimizer.destroy(), "
+                "which make it an ordinary one."
+            )
         with _torch.internal_ops():
             for chunk, schedule in {handle.chunk: handle.sharded.schedule for _, handle in handles.values()}.items():
                 schedule.before_use(chunk)
                 self.chunks[chunk] = schedule
-            aliases = {key: _view(handle) for key, (_, handle) in handles.items() if key not in trainable}
-        if trainable:
-            parameters, theirs = zip(*trainable.values())
-            aliases.update(zip(trainable, _Alias.apply(theirs, *parameters)))
-        for key, alias in aliases.items():
-            parameter, handle = handles[key]
-            alias.__class__ = class_for(ParamAlias, type(parameter))
-            alias.__dict__.update(parameter.__dict__)
-            self.aliases[id(alias)] = alias, parameter, handle
+            views = [handle.chunk.view_of(handle.member) for _, handle in handles.values()]
+            with torch.enable_grad():  # also under no_grad, which the module may turn off again
+                aliases = {key: make_alias(*pair, view) for (key, pair), view in zip(handles.items(), views)}
+        self.aliases = {id(alias): (alias, *handles[key]) for key, alias in aliases.items()}
+        if _torch.backward_id() != -1 and not SavedTensorHooks.under_others():
+            note_repeats(aliases.values())
         for table, name, parameter in entries:
             table[name] = aliases[id(parameter)]
         self.tables = tables
@@ -190,15 +142,24 @@ class _Call:
             member.edits.data = None
             kept_aliases.append(weakref.ref(alias))
             del alias
-        if any(isinstance(chunk, ShardedChunk) and chunk.has_views for chunk in self.chunks):
-            modules = map(vars, _torch.all_modules(self.module))
-            stored = [each[name] for each in modules for name in each.keys() - _torch.MODULE_INTERNALS]
-            for tensor in _tensors_in([output, stored], _SEARCH_DEPTH + 1):
-                if not isinstance(tensor, WholeParameter) and (found := locate(tensor)) and found[0].chunk.pins == 1:
-                    _make_proxy(tensor)
-            for reference in kept_aliases:
-                if (kept := reference()) is not None:
-                    _make_proxy(kept)
+        if not self._has_views():
+            return
+        for reference in kept_aliases:
+            if (kept := reference()) is not None:
+                make_proxy(kept)
+        modules = map(vars, _torch.all_modules(self.module))
+        self._replace([output, [each[name] for each in modules for name in each.keys() - _torch.MODULE_INTERNALS]])
+        if self._has_views(pins=1):  # a custom function may keep weights on its ctx
+            self._replace([getattr(node, "__dict__", None) for node in nodes_behind(output, self.first_node)])
+
+    def _has_views(self, pins: float = math.inf) -> bool:
+        return any(isinstance(each, ShardedChunk) and each.pins <= pins and each.has_views for each in self.chunks)
+
+    @staticmethod
+    def _replace(places: list[object]) -> None:
+        for tensor in tensors_in(places, depth=5):
+            if not isinstance(tensor, WholeParameter) and (found := locate(tensor)) and found[0].chunk.pins == 1:
+                make_proxy(tensor, found)
 
 
 class _OpenCalls(threading.local):
@@ -222,9 +183,12 @@ def _open(module: nn.Module, inputs: object, with_aliases: bool) -> None:
 def _close(module: nn.Module, output: object) -> None:
     if not any(call.module is module for call in _calls.stack):
         return
+    error = sys.exc_info()[1]
+    if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error) and _NO_TRANSFORMS not in str(error):
+        error.args = (f"{error}{_NO_TRANSFORMS}",)  # torch.func's refusal, which says nothing of the cause
     call = unwind(module, output)
     if call and (sharded := call.outermost) and _torch.backward_id() == -1:
-        gathers = any(isinstance(parameter, ShardedParameter) for parameter in module.parameters())
+        gathers = any(isinstance(parameter, ShardedParameter) for parameter in stored(module))
         sharded.schedule.after_forward(gathers, ends_step=not (sharded.optimizers or torch.is_grad_enabled()))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterable, Mapping
 
 import ignite.distributed as idist
@@ -10,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
-from ignite_zero._model.hooks import DDP_ERROR
+from ignite_zero._model import bitsandbytes
+from ignite_zero._model.hooks import DDP_ERROR, left_alone_by_ddp
 from ignite_zero._model.parameters import ManagedParameter
+from ignite_zero._sharding.edits import checksum
 
 _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
 
@@ -49,7 +49,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device, ranks: int) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ValueError(DDP_ERROR)
@@ -60,12 +60,18 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
             raise ValueError(f"{name!r} makes sparse gradients, which cannot be sharded. Build it with sparse=False.")
-    extents = []
+    for name in left_alone_by_ddp(model) if ranks > 1 else ():
+        if name in parameters and parameters[name].requires_grad:
+            raise ValueError(
+                f"{name!r} is in _ddp_params_and_buffers_to_ignore, but sharding makes one weight of all ranks' and "
+                "averages its gradient. Take it off that list, or keep it in a module that is not sharded."
+            )
     for name, parameter in parameters.items():
         if isinstance(parameter, ManagedParameter):
             continue
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy and has no shape yet. Run one forward before sharding the model.")
+        bitsandbytes.check(name, parameter)
         if has_own_dispatch(parameter) or parameter.layout != torch.strided or parameter.is_quantized:
             raise ValueError(
                 f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only ordinary dense "
@@ -75,14 +81,6 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             raise ValueError(
                 f"{name!r} is on {parameter.device} and device is {device}. A parameter on meta has no values: to "
                 "build a model that no rank can hold, use `with Init():`; to lay one out only, set device='meta'."
-            )
-        if parameter.numel() and not parameter.is_meta and parameter.is_contiguous():
-            extents.append((_torch.storage_id(parameter), parameter.data_ptr(), parameter.nbytes, name))
-    for first, second in itertools.pairwise(sorted(extents)):
-        if first[0] == second[0] and first[1] + first[2] > second[1]:
-            raise ValueError(
-                f"{first[3]!r} and {second[3]!r} are different Parameters in the same memory, and sharding would part "
-                "them. To tie weights, assign the Parameter itself: b.weight = a.weight."
             )
 
 
@@ -95,4 +93,7 @@ def describe(model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroCon
             layout = "" if tensor.layout != torch.strided or tensor.is_contiguous() else f", strides {tensor.stride()}"
             frozen = ", frozen" * (kind == "parameter" and not tensor.requires_grad)
             facts[f"the {kind} {name!r}"] = f"shape {tuple(tensor.shape)}, {tensor.dtype}{layout}{frozen}"
+    for name in left_alone_by_ddp(model):
+        if name in parameters and not isinstance(parameters[name], ManagedParameter):
+            facts[f"{name!r}, of _ddp_params_and_buffers_to_ignore"] = f"digest {checksum(parameters[name].data):x}"
     return facts | {"the order of the parameters": f"digest {digest(list(parameters)):x}"}

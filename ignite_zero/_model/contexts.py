@@ -1,15 +1,22 @@
 """``gathered`` and ``join``."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._model.aliases import find_kept, replace_later
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ShardedParameter, bind
+from ignite_zero._model.saved import locate
+from ignite_zero._model.state import in_state_dicts
+from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.shards import read_whole
+from ignite_zero._sharding.stored import stored
 
 
 @contextlib.contextmanager
@@ -54,36 +61,74 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
         ...     _ = model.weight.mul_(2)
     """
     sharded_models = sharded_models_of(module)
-    members = {handle: parameter for parameter in module.parameters() if (handle := handle_of(parameter))}
+    members = {handle: parameter for parameter in stored(module) if (handle := handle_of(parameter))}
     _meet(sharded_models, "the start of gathered()")
+    chunks = {handle.chunk: handle.sharded for handle in members}
     with contextlib.ExitStack() as stack:
-        for chunk, sharded in {handle.chunk: handle.sharded for handle in members}.items():
+        for chunk, sharded in chunks.items():
             chunk.notice_edits()
+            if write:
+                sharded.before_change()
             stack.enter_context(sharded.schedule.held_by_all(chunk))
+        stack.callback(_note_kept_views, chunks)
         for handle, parameter in members.items():
             if isinstance(parameter, ShardedParameter):
                 bind(parameter, handle, whole=True)
                 stack.callback(_shard_again, parameter, handle)
-        yield
-        if sharded_models:
-            _keep_edits(sharded_models[0], {key: it for key, it in members.items() if handle_of(it) == key}, write)
+        counts = {handle: handle.member.edits.count for handle in members}
+        try:
+            yield
+        except BaseException:  # perhaps on this rank alone. So it keeps its own edits, which the ranks compare later.
+            for chunk in chunks:
+                chunk.notice_edits()
+            raise
+        else:
+            members = {key: parameter for key, parameter in members.items() if handle_of(parameter) == key}
+            if sharded_models:
+                _keep_edits(sharded_models[0], members, counts, write)
+        finally:
+            for handle in counts:
+                handle.member.edits.source = None
+
+
+def _note_kept_views(chunks: Iterable[Chunk]) -> None:
+    kept = [each for each in chunks if isinstance(each, ShardedChunk) and each.pins == 1 and each.has_views]
+    for tensor in find_kept(kept) if kept else ():
+        if not isinstance(tensor, nn.Parameter) and (found := locate(tensor)):
+            if tensor in in_state_dicts:  # it is a copy from now on, as any other state dict is
+                found[0].sharded.watch(found[0].member.name, tensor)
+            else:
+                found[0].sharded.kept.append(replace_later(tensor))
 
 
 def _shard_again(parameter: Tensor, handle: ParamHandle) -> None:
     if handle_of(parameter) == handle:  # unless it has been resized meanwhile
         bind(parameter, handle, whole=False)
+        handle.member.edits.data = None
 
 
-def _keep_edits(sharded: ShardedModel, members: Mapping[ParamHandle, Tensor], write: bool) -> None:
-    edited = [handle.member.name for handle, parameter in members.items() if handle.member.edits.edited(parameter)]
-    anywhere = [name for each in sharded.group.share("the end of gathered()", edited) for name in each]
+def _keep_edits(
+    sharded: ShardedModel, members: Mapping[ParamHandle, Tensor], counts: Mapping[ParamHandle, int], write: bool
+) -> None:
+    for handle, parameter in members.items():
+        handle.member.edits.edited(parameter)
+    edited = [each.member.name for each in members if each.member.edits.count != counts[each]]
+    loaded = {each.member.name for each in members if each.member.edits.source is not None}
+    everyone = sharded.group.share("the end of gathered()", (edited, loaded))
+    anywhere = [name for names, _ in everyone for name in names]
     with _torch.internal_ops():
         for handle in members:
-            chunk, member = handle.chunk, handle.member
+            chunk, member, group = handle.chunk, handle.member, handle.sharded.group
             # With write, all are sent: an edit through numpy leaves no trace. A resident weight that was edited
             # without it has no other copy to go back to, so the ranks at least stay equal.
             if write or (chunk.resident and member.name in anywhere):
-                chunk.keep_edit(member, broadcast(handle.sharded.group, chunk.view_of(member)))
+                whole = broadcast(group, chunk.view_of(member))
+                if member.name in everyone[0][1]:  # the masters get what rank 0 has loaded, before it was rounded
+                    exact = torch.empty(member.shape, dtype=chunk.master_dtype, device="cpu")
+                    exact = broadcast(group, exact.copy_(read_whole(member.edits.source)) if group.rank == 0 else exact)
+                    with chunk.edit(member, 1, read=False) as piece:
+                        piece.copy_(member.piece_of(exact))
+                chunk.keep_edit(member, whole, by_hand=member.name in anywhere and member.name not in everyone[0][1])
                 member.edits.edited(members[handle])
     if anywhere and not write:
         raise RuntimeError(f"{anywhere[0]!r} was edited inside gathered(). To keep rank 0's edits, pass write=True.")

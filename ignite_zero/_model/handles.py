@@ -20,6 +20,7 @@ from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sharding.stored import stored
 
 resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
@@ -31,7 +32,7 @@ def handle_of(tensor: Tensor) -> "ParamHandle | None":
 
 
 def sharded_models_of(parameters: nn.Module | Iterable[Tensor]) -> list[ShardedModel]:
-    handles = map(handle_of, parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
+    handles = map(handle_of, stored(parameters) if isinstance(parameters, nn.Module) else parameters)
     return list(dict.fromkeys(handle.sharded for handle in handles if handle))
 
 
@@ -56,9 +57,20 @@ class ParamHandle(_Handle):
     def pool(self) -> MemoryPool:
         return self.sharded.pool
 
+    def _check(self) -> None:
+        self.chunk.context.check_alive()
+        if self.member.moved:
+            raise RuntimeError(
+                f"This view of {self.member.name!r} dates from before the model was sharded with other settings. "
+                "Take it from the model again, or clone() it beforehand."
+            )
+
     @contextlib.contextmanager
     def whole(self, write: bool) -> Iterator[Tensor]:
         chunk, member = self.chunk, self.member
+        self._check()
+        if write:
+            self.sharded.before_change()
         with _torch.internal_ops():
             self.sharded.schedule.before_use(chunk)
         try:
@@ -71,8 +83,8 @@ class ParamHandle(_Handle):
             self.sharded.schedule.after_use(chunk)
 
     def has_piece(self) -> bool:
-        self.chunk.context.check_alive()
-        return not self.chunk.pins
+        self._check()
+        return not (self.chunk.pins or self.chunk.resident)
 
     def piece(self) -> Tensor:
         self.chunk.notice_edits()
@@ -87,11 +99,14 @@ class ParamHandle(_Handle):
         return self.member.piece_of(operand)
 
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
+        self.sharded.before_change()
         self.chunk.release()
         edit_digest = edit_digest if overwrite else digest(self.member.edits.digest, edit_digest)
         return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        if func is aten.copy_.default and args[1].dtype == self.chunk.dtype and not isinstance(args[1], ProxyTensor):
+            self.chunk.note_rounding(self.member)
         return NotImplemented
 
     def master(self) -> Tensor:
@@ -109,6 +124,26 @@ class ParamHandle(_Handle):
         if id(self.chunk) not in memo:
             memo[id(self.chunk)] = twin.copy_chunk(self.chunk)
         return ParamHandle(twin, memo[id(self.chunk)], self.index)
+
+
+class MasterHandle(_Handle):
+    """One parameter's weights in full precision, as an entry of a state dict that is only fetched if it is used."""
+
+    @property
+    def weights(self) -> ParamHandle:
+        return ParamHandle(self.sharded, self.chunk, self.index)
+
+    @contextlib.contextmanager
+    def whole(self, write: bool) -> Iterator[Tensor]:
+        if write:
+            raise RuntimeError(f"A state_dict hook changes {self.member.name!r} in place. Have it store a new tensor.")
+        yield self.member.flatten(self.weights.master())
+
+    def has_piece(self) -> bool:
+        return False
+
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+        return NotImplemented
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -1,16 +1,16 @@
 """Which of a model's modules get which hooks."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_zero import _torch
-from ignite_zero._model import calls, state
+from ignite_zero._model import calls, casting, state
 from ignite_zero._model.handles import handle_of
 from ignite_zero._model.proxy import Args, Kwargs
 from ignite_zero._sharding.layout import is_callable, keeps_fp32
+from ignite_zero._sharding.stored import stored
 
 _NO_DDP = "_ddp_params_and_buffers_to_ignore"
 DDP_ERROR = (
@@ -22,39 +22,47 @@ DDP_ERROR = (
 class _RefuseDDP:
     """DistributedDataParallel reads this attribute before it does anything else to a model."""
 
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)  # the user's own
+
     def __iter__(self) -> Iterator[str]:
         raise RuntimeError(DDP_ERROR)
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return tuple, (self.names,)
 
 
-def _cast(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor) and args[0].dtype == dtype:  # nearly every call
-        return None
-
-    def cast(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(dtype) if value.is_floating_point() else value
-        # Only plain containers are rebuilt, and only if need be: a module may fill one that it was handed.
-        if type(value) is dict or isinstance(value, list | tuple):
-            old = list(value.values() if type(value) is dict else value)
-            new = [cast(each) for each in old]
-            if any(first is not second for first, second in zip(old, new)):
-                if type(value) is dict:
-                    return dict(zip(value, new))
-                return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
-        return value
-
-    return cast(args), cast(kwargs)
+def left_alone_by_ddp(model: nn.Module) -> list[str]:
+    """The names of the parameters and buffers that the user has marked as each rank's own."""
+    names = getattr(model, _NO_DDP, ())
+    return names.names if isinstance(names, _RefuseDDP) else list(names)
 
 
 def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    return _cast(torch.bfloat16, args, kwargs)
+    return casting.cast_inputs(torch.bfloat16, args, kwargs)
 
 
 def cast_to_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    return _cast(torch.float16, args, kwargs)
+    return casting.cast_inputs(torch.float16, args, kwargs)
+
+
+def _enter_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    casting.enter(module, torch.bfloat16, args, kwargs)
+
+
+def _enter_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    casting.enter(module, torch.float16, args, kwargs)
+
+
+def _install_casts(module: nn.Module, precision: str, has_weights: bool) -> None:
+    if has_weights and getattr(module.forward, "__module__", "").startswith("torch.nn.modules."):
+        cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
+        module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
+    else:
+        vars(module)[casting.OPEN_MODES] = ()
+        enter = _enter_bf16 if precision == "bf16" else _enter_fp16
+        module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+        _torch.follow_call(module, casting.leave)
 
 
 def _leave_weights_in_place() -> None:
@@ -72,12 +80,12 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
     remove(model)
     block_set = set(blocks)
     for module in model.modules():
-        own = [handle for each in module.parameters(recurse=False) if (handle := handle_of(each))]
-        handles = [handle for each in module.parameters() if (handle := handle_of(each))]
+        own = [handle for each in stored(module, recurse=False) if (handle := handle_of(each))]
+        handles = [handle for each in stored(module) if (handle := handle_of(each))]
         if handles:
             module.register_state_dict_pre_hook(state.before_state_dict)
         if own:
-            module.register_state_dict_post_hook(state.after_state_dict)
+            _torch.prepend_state_dict_hook(module, state.after_state_dict)
             module.register_load_state_dict_pre_hook(state.before_load)
         if own and isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _leave_weights_in_place
@@ -86,15 +94,14 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if not is_callable(module):
             continue
         # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
-        if precision and (module is model or any(handle.chunk.lowered for handle in own)):
-            cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
-            if not keeps_fp32(module):
-                module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
+        lowered = any(handle.chunk.lowered for handle in own)
+        if precision and (module is model or lowered) and not keeps_fp32(module):
+            _install_casts(module, precision, lowered)
         if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
             vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
             enter = calls.enter_block if module in block_set else calls.enter_parent
             _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
-    vars(model)[_NO_DDP] = _RefuseDDP()
+    vars(model)[_NO_DDP] = _RefuseDDP(left_alone_by_ddp(model))
 
 
 def remove(model: nn.Module) -> None:
@@ -104,7 +111,10 @@ def remove(model: nn.Module) -> None:
         )
         vars(module).pop(calls.OPEN_CALLS, None)
         vars(module).pop(calls.COVERED, None)
+        vars(module).pop(casting.OPEN_MODES, None)
         if vars(module).get("flatten_parameters") is _leave_weights_in_place:
             del vars(module)["flatten_parameters"]
         if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():
+            names = left_alone_by_ddp(module)
             del vars(module)[_NO_DDP]
+            vars(module).update({_NO_DDP: names} if names else {})

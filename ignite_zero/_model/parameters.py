@@ -74,9 +74,12 @@ class ManagedParameter(nn.Parameter):
             twin = self.original_class(self.detach().clone(), self.requires_grad)
             if handle is None:  # inside Init
                 self._zero.shard_copy(twin)
-            return twin
-        twin = self.original_class(torch.empty(0), self.requires_grad and self.is_leaf)
-        bind(twin, copy.deepcopy(handle, memo))
+        else:
+            twin = self.original_class(torch.empty(0), self.requires_grad and self.is_leaf)
+            bind(twin, copy.deepcopy(handle, memo))
+        if self.original_class.__deepcopy__ is not nn.Parameter.__deepcopy__:  # that is to copy its attributes too
+            memo[id(self)] = twin
+            vars(twin).update(copy.deepcopy({key: it for key, it in vars(self).items() if key not in _OURS}, memo))
         return twin
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -120,28 +123,27 @@ class WholeParameter(ManagedParameter):
         chunk, member = self._zero.chunk, self._zero.member
         source = other.whole() if isinstance(other, FileTensor) else other
         super().copy_(source, non_blocking)
-        if chunk.resident and not chunk.pins and chunk.lowered and isinstance(source, Tensor):
+        if chunk.pins == chunk.held_by_all and chunk.lowered and isinstance(source, Tensor):
+            member.edits.source = other if chunk.held_by_all else None
             with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
                 piece.copy_(member.piece_of(source))
             member.edits.edited(self)
+            member.edits.count += 1
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
 
 
-class ParamAlias(WholeParameter):
-    """What a module finds in a parameter's place for the length of a call."""
-
-    @property
-    def grad_fn(self) -> None:  # type: ignore[override]
-        return None  # as the parameter's is; a module refuses to be assigned any other
-
-
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
     """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
-    handle = None if isinstance(parameter, ParamAlias) else handle_of(parameter)
-    if handle and value.shape != parameter.shape and not handle.member.optimizer():
+    handle = handle_of(parameter)
+    if (
+        handle
+        and handle.member.parameter() is parameter
+        and value.shape != parameter.shape
+        and not handle.member.optimizer()
+    ):
         handle.member.parameter = lambda: None
         unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
     else:
@@ -177,14 +179,17 @@ def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> N
     """Make ``parameter`` stand for ``handle``: a tensor in the full buffer if it is ``whole``, otherwise a proxy."""
     chunk, member = handle.chunk, handle.member
     with _torch.internal_ops():
-        if chunk.resident if whole is None else whole:
+        member.whole = chunk.resident if whole is None else whole
+        if member.whole:
             replacement = chunk.view_of(member)
             replacement.__class__ = class_for(WholeParameter, type(parameter))
         else:
             replacement = class_for(ShardedParameter, type(parameter)).over(handle, chunk.dtype, handle.sharded.device)
         member.edits.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
         swap_into(parameter, replacement)
-    if vars(parameter).get("_zero") != handle:
+    if (previous := vars(parameter).get("_zero")) != handle:
+        if isinstance(previous, ParamHandle):
+            previous.member.parameter, previous.member.moved = lambda: None, True
         vars(parameter).pop("_zero_grad", None)
     vars(parameter)["_zero"] = handle
     member.parameter = weakref.ref(parameter)

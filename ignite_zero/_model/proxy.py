@@ -8,6 +8,7 @@ anything else fetches the whole first.
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol, SupportsIndex, TypeVar
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
+from ignite_zero._model import peft
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.member import Member
 
@@ -87,6 +89,8 @@ class ProxyTensor(Tensor):
         return self.numpy() if dtype is None and not copy else self.numpy().astype(dtype or self.numpy().dtype)
 
     def data_ptr(self) -> int:
+        if peft.compares_addresses(sys._getframe(1)):
+            return -id(self._zero.member) - int(self.storage_offset())
         raise RuntimeError(
             f"{self._zero.member.name!r} is sharded and has no address here. Use it inside its module's forward, "
             "clone() it, or enter `with gathered(model)`."
@@ -151,7 +155,7 @@ def _detach_old_data(source: ProxySource, value: Tensor) -> None:
     """Give each earlier ``p.data`` values of its own, as in plain PyTorch. Some code swaps weights that way."""
     for reference in source.member.edits.handed_out:
         old = reference()
-        if old is not None and old is not value and vars(old).get("_zero", source) == source:
+        if old is not None and old is not value and not old.requires_grad and vars(old).get("_zero", source) == source:
             _torch.swap(old, old.clone())
             vars(old).clear()
     source.member.edits.handed_out = []
@@ -202,21 +206,21 @@ def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs
     def proxy(like: Tensor) -> ProxyTensor:
         if like.is_conj() or like.is_neg():
             raise RuntimeError(f"{tensor!r} cannot be conjugated lazily. Use torch.conj_physical, or clone() it first.")
-        return ProxyTensor.over(tensor._zero, like.dtype, tensor.device, _geometry(like))
+        return ProxyTensor.over(tensor._zero, like.dtype, tensor.device, geometry_of(like))
 
     if func is aten.detach.default:
         return proxy(tensor)
     room = torch.empty(1 << 56, dtype=torch.uint8, device="meta").view(tensor.dtype)
-    shadow = room.as_strided(*_geometry(tensor))
+    shadow = room.as_strided(*geometry_of(tensor))
     return _torch.tree_map_only(Tensor, proxy, func(shadow, *args[1:], **kwargs))
 
 
-def _geometry(tensor: Tensor) -> Geometry:
+def geometry_of(tensor: Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def is_whole(tensor: ProxyTensor) -> bool:
-    return _geometry(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
+    return geometry_of(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
 
 
 def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> object:
@@ -268,7 +272,7 @@ def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
     originals: dict[int, ProxyTensor] = {}
 
     def real(tensor: ProxyTensor) -> Tensor:
-        view = view_in(flats[tensor._zero], _geometry(tensor), tensor.dtype)
+        view = view_in(flats[tensor._zero], geometry_of(tensor), tensor.dtype)
         originals[id(view)] = tensor
         return view
 

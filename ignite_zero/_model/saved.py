@@ -6,6 +6,7 @@ and every path into a block is covered, whether or not it leads through the bloc
 """
 
 import bisect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ignite_zero._model.handles import ParamHandle, resident_parameters
 from ignite_zero._model.proxy import Geometry, ProxyTensor, view_in
 from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.stored import assembler, is_wrapper_class, own_parts, parts_of
 
 _Saved = tuple[Any, ...]  # a function that returns the tensor, and its arguments
 
@@ -46,6 +48,12 @@ class SavedTensorHooks:
         top = _torch.top_saved_hooks()
         return top is not None and top[1] is _unpack
 
+    @staticmethod
+    def under_others() -> bool:
+        """Whether any other hooks are active, such as those of a checkpoint that runs its code again."""
+        top = _torch.top_saved_hooks()
+        return top is not None and (top[1] is not _unpack or top[0].__self__._outer is not None)  # type: ignore[attr-defined]
+
     @classmethod
     def push(cls, offload: ActivationOffload | None) -> bool:
         """Say whether hooks were pushed, and must be popped."""
@@ -60,6 +68,8 @@ class SavedTensorHooks:
             storage = _torch.storage_id(tensor)
             if storage in gathered_chunks and (found := locate(tensor)):
                 return _weights, *found, tensor.dtype, _version(found[0])
+            if is_wrapper_class(type(tensor)) and any(map(locate, parts_of(tensor).values())):
+                return _wrapper, assembler(tensor), {name: self.pack(each) for name, each in own_parts(tensor).items()}
             if self._outer:
                 return self._outer[1], self._outer[0](tensor)
             if self._offload and storage not in resident_parameters and (offloaded := self._offload.offload(tensor)):
@@ -70,6 +80,10 @@ class SavedTensorHooks:
 @_torch.never_compiled
 def _unpack(saved: _Saved) -> Tensor:
     return saved[0](*saved[1:])
+
+
+def _wrapper(assemble: Callable[[dict[str, Tensor]], Tensor], parts: dict[str, _Saved]) -> Tensor:
+    return assemble({name: _unpack(saved) for name, saved in parts.items()})
 
 
 def _kept(tensor: Tensor, version: int) -> Tensor:

@@ -1,24 +1,37 @@
 """``state_dict()`` of a sharded model: whole and in full precision, or as this rank's shards."""
 
+import contextlib
 import contextvars
+import functools
 import weakref
+from collections.abc import Container, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.host import Neighbours, host_capacity
-from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._model import bitsandbytes, peft, wrappers
+from ignite_zero._model.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import WholeParameter
+from ignite_zero._model.proxy import ProxyTensor, is_whole, view_in
+from ignite_zero._model.views import geometry_in
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes, with_wholes
+from ignite_zero._sharding.shards import shards_in, whole_bytes, with_wholes
+from ignite_zero._sharding.stored import parts_of, stored, with_parts
 from ignite_zero._sizes import format_bytes
 
 T = TypeVar("T")
-_shards: contextvars.ContextVar[dict[ParamHandle, LocalShard] | None] = contextvars.ContextVar("shards", default=None)
+in_state_dicts = WeakIdKeyDictionary()
+"""The entries that are views of a gathered chunk."""
+_for_checkpoint = contextvars.ContextVar("for_checkpoint", default=False)
+_for_adapter: contextvars.ContextVar[Container[int] | None] = contextvars.ContextVar("for_adapter", default=None)
+"""After peft has asked for the state: the ids of the members that it wants."""
 
 
 def needs_collecting(parameter: Tensor) -> bool:
@@ -60,63 +73,107 @@ def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
 
 
 def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if prefix or keep_vars or _shards.get() is not None:
+    if prefix or keep_vars or _for_checkpoint.get():
         return
-    handles = [handle for each in module.parameters() if needs_collecting(each) and (handle := handle_of(each))]
+    handles = {handle for each in stored(module) if needs_collecting(each) and (handle := handle_of(each))}
+    for sharded in {handle.sharded for handle in handles}:
+        sharded.check_snapshots(forget=False)
+    _for_adapter.set(None)
+    if handles and (select := peft.selection()):
+        with _unfetched():
+            sources = (vars(each).get("_zero") for each in select(module.state_dict()).values())
+        handles &= {each.weights for each in sources if isinstance(each, MasterHandle)}
+        _for_adapter.set({id(each.member) for each in handles})
     shards = [each.chunk.local_shard(each.member) for each in handles if each.member.consolidated is None]
     if nbytes := whole_bytes(shards):
-        sharded = handles[0].sharded
+        sharded = next(iter(handles)).sharded
         check_room(nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.neighbours)
 
 
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
-    shards = _shards.get()
-    for name, parameter in _torch.own_parameters(module).items():
-        key = prefix + name
-        if parameter is None or not (handle := handle_of(parameter)) or state.get(key, parameter) is parameter:
+    """Replace the entries that are views of this module's weights. It runs before the user's own hooks."""
+    own = [each for each in stored(module, recurse=False) if handle_of(each)]
+    for key in reversed(state) if own else ():
+        if not key.startswith(prefix):
+            break
+        value = state[key]
+        if isinstance(value, Tensor) and not any(value is each for each in _torch.own_parameters(module).values()):
+            state[key] = with_parts(value, functools.partial(_entry, own, state, key))
+
+
+def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: Tensor) -> Tensor:
+    for parameter in parameters:
+        if (geometry := geometry_in(value, parameter)) is None or (handle := handle_of(parameter)) is None:
             continue
-        if shards is not None:
-            state[key] = shards.setdefault(handle, handle.chunk.local_shard(handle.member))
-        elif needs_collecting(parameter):
-            state[key] = _whole(handle, state, key)
+        member, collecting, wanted = handle.member, needs_collecting(parameter), _for_adapter.get()
+        geometry = geometry[0], geometry[1] or member.strides, geometry[2]
+        unwanted = collecting and wanted is not None and id(member) not in wanted and peft.selection()
+        if _for_checkpoint.get() or unwanted:
+            source = MasterHandle(handle.sharded, handle.chunk, handle.index)
+            return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
+        if not collecting:
+            if not handle.chunk.resident:
+                in_state_dicts[value] = None
+            return value
+        whole = _whole(handle, state, key)
+        entire = geometry == (member.shape, member.strides, 0)
+        return whole if entire else view_in(member.flatten(whole), geometry, whole.dtype)
+    return value
 
 
-def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> object:
+def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
     member = handle.member
     handle.chunk.notice_edits()
     if member.consolidated is not None and not _torch.version(member.consolidated):
         whole = member.consolidated
     elif member.last_saved and (tied := member.last_saved[1]()) is not None and state.get(member.last_saved[0]) is tied:
-        return state[member.last_saved[0]]
+        return tied
     else:
         whole = handle.master()
     member.last_saved = key, weakref.ref(whole)
-    snapshots = handle.sharded.snapshots
-    snapshots.append((key, _torch.version_watch(whole)))
-    del snapshots[:-100_000]
+    handle.sharded.watch(key, whole)
     return whole
 
 
-def before_load(module: nn.Module, *_: object) -> None:
-    """An edited snapshot that is loaded again is no lost edit."""
-    for parameter in module.parameters(recurse=False):
-        if handle := handle_of(parameter):
-            handle.sharded.snapshots.clear()
+def before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for sharded in sharded_models_of(stored(module, recurse=False)):
+        sharded.snapshots.clear()  # an edited snapshot that is loaded again is no lost edit
+    wrappers.load_parts(module, state, prefix)
+    bitsandbytes.load_scales(module, state, prefix)
 
 
 # For checkpoints
 
 
 def local_state_dict(module: nn.Module) -> dict[str, Any]:
-    """``module.state_dict()`` with a ``LocalShard`` for each managed parameter. It communicates nothing."""
+    """``module.state_dict()`` with a ``LocalShard`` for each managed parameter, and for each part of a wrapper.
+
+    It communicates only where a module's own code computes an entry from a weight.
+    """
     for sharded in sharded_models_of(module):
+        sharded.check_snapshots(forget=False)
         for chunk in sharded.chunks.in_order():
             chunk.notice_edits()
-    token = _shards.set({})
+    with _unfetched():
+        state = module.state_dict()
+    shard_of = functools.cache(lambda source: source.chunk.local_shard(source.member))  # one for a tied weight
+    for key in list(state):
+        value = state.pop(key)
+        for name, each in {f"{key}.{name}": part for name, part in parts_of(value).items()}.items() or [(key, value)]:
+            if isinstance(each, ProxyTensor):
+                is_weight = isinstance(each._zero, MasterHandle) and is_whole(each)
+                each = shard_of(each._zero) if is_weight else each.clone()
+            state[name] = each
+    return state
+
+
+@contextlib.contextmanager
+def _unfetched() -> Iterator[None]:
+    token = _for_checkpoint.set(True)
     try:
-        return module.state_dict()
+        yield
     finally:
-        _shards.reset(token)
+        _for_checkpoint.reset(token)
 
 
 def assemble(group: RankGroup, tree: T, to: int, limit: int | str | None = None) -> T | None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from ignite_zero import _torch
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import calls, hooks
+from ignite_zero._model import calls, hooks, views, wrappers
 from ignite_zero._model.handles import handle_of, sharded_models_of
 from ignite_zero._model.parameters import WholeParameter, unbind
 from ignite_zero._model.state import check_equal, check_room
@@ -44,6 +44,7 @@ def remove_sharding(
         nbytes = sum(chunk.numel * chunk.master_dtype.itemsize for each in alive for chunk in each.chunks.values())
         group.run_local(_LABEL, lambda: check_room(nbytes, None, "The whole model", group.neighbours))
     for sharded in alive:
+        sharded.kept.clear()
         for optimizer in list(sharded.optimizers):
             optimizer.close()
         with _torch.internal_ops():
@@ -55,6 +56,8 @@ def remove_sharding(
         hooks.remove(model)
         with _torch.internal_ops():
             move_buffers(model, "cpu" if keep_weights else "meta")
+        for wrapper in wrappers.wrappers_in(model).values():
+            wrappers.follow_parts(wrapper)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # its list of weights has the last call's aliases, which a move renews
                 module.to()
@@ -77,5 +80,7 @@ def _unshard_chunk(chunk: Chunk, keep_weights: bool, communicate: bool) -> None:
         if values is None:
             values = torch.empty_strided(member.shape, member.strides, device="meta")
         if parameter is not None and (handle := handle_of(parameter)) and handle.chunk is chunk:
+            earlier = views.handed_out(parameter) if not values.is_meta else []
             unbind(parameter, values.to(member.original_dtype))
+            views.follow(earlier, parameter)
     chunk.free()

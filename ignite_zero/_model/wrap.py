@@ -12,9 +12,10 @@ from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import checks, hooks
-from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
+from ignite_zero._model.handles import ParamHandle, handle_of, resident_parameters, sharded_models_of
 from ignite_zero._model.parameters import ManagedParameter, bind
+from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import broadcast, collect, distribute
@@ -24,6 +25,7 @@ from ignite_zero._sharding.gatherer import too_small
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.stored import named_stored, stored
 from ignite_zero._sizes import round_up
 
 M = TypeVar("M", bound=nn.Module)
@@ -94,18 +96,20 @@ def apply_sharding(
         problem: an error that this rank has found, to be raised on all.
     """
     group = RankGroup.of(config.process_group, config.timeout)
-    parameters: dict[str, Tensor] = dict(model.named_parameters())
-    known = set(map(id, parameters.values()))
-    parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
-
     group.vote(_SET_UP)
+    group.run_collective(_SET_UP, lambda: _prepare_quantised(model))
+    parameters = dict(named_stored(model))
+    known = {id(each) for each in (*model.parameters(), *parameters.values())}
+    parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
+    earlier: dict[int, views.Views] = {}
     device = group.run_collective(_SET_UP, lambda: checks.compute_device(config, group, parameters.values()))
 
     def check() -> None:
         if problem:
             raise problem
         checks.check_shard_size(config, group)
-        checks.check_model(model, parameters, device)
+        checks.check_model(model, parameters, device, group.size)
+        earlier.update(views.find_views(parameters, device))
         _check_other_optimizers(parameters.values(), config, device)
 
     try:
@@ -128,9 +132,23 @@ def apply_sharding(
     }
     if not fitting:
         fitting = [ShardedModel(config, group, device, connect(group, device, config))]
+        fitting[0].replace_kept = aliases.replace_kept
+        aliases.count_holders()
+    for sharded in sharded_models_of(fresh.values()):
+        sharded.before_change()
+    earlier |= {id(each): views.handed_out(each) for each in fresh.values() if handle_of(each)}
     with fitting[0].context, _torch.internal_ops():
-        _lay_out(fitting[0], model, fresh, trained, states)
+        _lay_out(fitting[0], model, fresh, trained, states, earlier)
+    for wrapper in wrappers.wrappers_in(model).values():
+        wrappers.follow_parts(wrapper)
     return group
+
+
+def _prepare_quantised(model: nn.Module) -> None:
+    for name, wrapper in wrappers.wrappers_in(model).items():
+        wrappers.check(name, wrapper)
+        wrappers.detach_parts(wrapper)
+    bitsandbytes.keep_layout(model)
 
 
 def _check_other_optimizers(parameters: Collection[Tensor], config: ZeroConfig, device: torch.device) -> None:
@@ -146,7 +164,12 @@ def _check_other_optimizers(parameters: Collection[Tensor], config: ZeroConfig, 
 
 
 def _lay_out(
-    sharded: ShardedModel, model: nn.Module, fresh: dict[str, Tensor], trained: Sequence[Tensor], states: float
+    sharded: ShardedModel,
+    model: nn.Module,
+    fresh: dict[str, Tensor],
+    trained: Sequence[Tensor],
+    states: float,
+    viewed: dict[int, views.Views],
 ) -> None:
     config, group, context, transport = sharded.config, sharded.group, sharded.context, sharded.context.transport
     if not context.chunk_size:  # budgets may differ by rank, and the layout must not
@@ -155,7 +178,7 @@ def _lay_out(
     persistent = sum(chunk.numel for chunk in sharded.chunks.values() if chunk.resident)
     plans = plan(model, fresh, config, context.chunk_size, persistent)
     holders: dict[int, Chunk | ChunkPlan] = {
-        id(each): handle.chunk for each in (*model.parameters(), *trained) if (handle := handle_of(each))
+        id(each): handle.chunk for each in (*stored(model), *trained) if (handle := handle_of(each))
     }
     holders |= {id(parameter): each for each in plans for parameter in each.parameters.values()}
     where = {key: each for key, each in holders.items() if not each.kind.resident}
@@ -177,6 +200,8 @@ def _lay_out(
 
     for each in plans:
         _fill(sharded, each)
+        for parameter in each.parameters.values():
+            views.follow(viewed.pop(id(parameter), []), parameter)
     if not earlier or fresh:
         move_buffers(model, sharded.device, group)
     every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
@@ -190,12 +215,12 @@ def _choose_blocks(
 ) -> tuple[list[nn.Module], int]:
     """The modules that get their weights all at once, and the most that one needs. It sets the default cap."""
     gatherer, blocks = sharded.schedule.gatherer, {}
-    sizes = {name: where[id(each)].numel for name, each in model.named_parameters() if id(each) in where}
+    sizes = {name: where[id(each)].numel for name, each in named_stored(model) if id(each) in where}
     largest = max(sizes.values(), default=0)
     for name, (module, needed) in find_blocks(model, where, sharded.context.chunk_size).items():
         if not gatherer.strict or needed <= gatherer.cap:
             blocks[module] = needed
-        elif not any(id(each) in where for child in module.children() for each in child.parameters()):
+        elif not any(id(each) in where for child in module.children() for each in stored(child)):
             raise too_small(gatherer.cap, repr(name), needed)  # a parent can leave it to its children; a leaf cannot
     if gatherer.strict and largest > gatherer.cap:
         raise too_small(gatherer.cap, f"the chunk with {max(sizes, key=sizes.__getitem__)!r}", largest)
@@ -230,6 +255,8 @@ def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
     chunk.wait()
     for index, parameter in enumerate(layout.parameters.values()):
         gradient, previous = _torch.raw_grad.__get__(parameter), vars(parameter).get("_zero")
+        if isinstance(previous, ParamHandle) and parameter.grad is not None:  # the mean, which every rank now adds
+            gradient = parameter.grad.clone()
         bind(parameter, ParamHandle(sharded, chunk, index))
         if previous is not None and not isinstance(previous, ParamHandle):  # its shard from inside Init
             previous.free()
@@ -248,10 +275,18 @@ def _on_rank_0(parameter: Tensor, group: RankGroup) -> tuple[Tensor | None, torc
 def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup | None = None) -> None:
     """With a ``group``, they also become rank 0's."""
     moved: dict[Tensor, Tensor] = {}
-    for table in map(_torch.own_buffers, model.modules()):
-        for name, buffer in table.items():
-            if buffer is not None and buffer not in moved:
-                moved[buffer] = buffer.to(device) if not buffer.is_meta else buffer
-                if group and buffer.layout == torch.strided and not moved[buffer].is_meta:
-                    moved[buffer] = broadcast(group, moved[buffer])
-            table[name] = None if buffer is None else moved[buffer]
+
+    def move(buffer: Tensor, from_rank_0: bool = True) -> Tensor:
+        if buffer not in moved and not isinstance(buffer, ProxyTensor):  # a view of a weight has followed that
+            moved[buffer] = buffer.to(device) if not buffer.is_meta else buffer
+            if group and from_rank_0 and buffer.layout == torch.strided and not moved[buffer].is_meta:
+                moved[buffer] = broadcast(group, moved[buffer])
+        return moved.get(buffer, buffer)
+
+    own = hooks.left_alone_by_ddp(model)
+    for prefix, module in model.named_modules():
+        for name, buffer in (table := _torch.own_buffers(module)).items():
+            is_view = buffer is not None and _torch.storage_id(buffer) in resident_parameters
+            if buffer is not None and not is_view:
+                table[name] = move(buffer, f"{prefix}.{name}".lstrip(".") not in own)
+    bitsandbytes.move_scales(model, move)

@@ -25,6 +25,7 @@ def run_step(core: OptimizerCore) -> None:
         for sharded in core.sharded_models:
             contexts.enter_context(sharded.context)
             sharded.check_snapshots()
+            sharded.before_change()
             sharded.schedule.before_step()
         reports_norm = _meet(core)
         core.forget_consolidated()

@@ -15,6 +15,7 @@ import abc
 import contextlib
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -208,16 +209,39 @@ class Chunk(abc.ABC):
                 with self.weights.edit(member.low, member.high, read=False) as weights:
                     weights.copy_(piece.to(self.dtype))
 
-    def keep_edit(self, member: Member, whole: Tensor) -> None:
+    def keep_edit(self, member: Member, whole: Tensor, by_hand: bool = True) -> None:
         """Carry into the master an edit that was made to a whole parameter in the full buffer."""
+        if by_hand:
+            self.note_rounding(member)
         with self.edit(member, checksum(whole), read=self.lowered) as piece:
             values = member.piece_of(whole).to(piece.device)
             if self.lowered:  # untouched elements keep the master's precision
                 values = torch.where(values == piece.to(self.dtype), piece, values.to(piece.dtype))
             piece.copy_(values)
 
-    def notice_edits(self) -> None:  # noqa: B027
-        """Keep the edits that the user has made in the full buffer, outside a call."""
+    def note_rounding(self, member: Member) -> None:
+        """Warn if 16-bit values replace those of a master in step after step. Small updates would never add up."""
+        edits, step = member.edits, self.context.steps
+        if self.lowered and member.optimizer() and 0 < edits.rounded_in < step:
+            warnings.warn(
+                f"Under precision={self.context.config.precision!r} a weight that is read or edited between steps has "
+                "16 bits, and writing it back drops the finer updates that its master holds. To save and restore "
+                "weights exactly, use state_dict() and load_state_dict(); otherwise set precision=None.",
+                stacklevel=1,
+            )
+        edits.rounded_in = step
+
+    def notice_edits(self) -> None:
+        """Keep the edits that the user has made to whole parameters in the full buffer, outside a call."""
+        for member in self.members if self.flat is not None and (self.resident or self.held_by_all) else ():
+            parameter = member.parameter()
+            if parameter is not None and member.whole and member.edits.edited(parameter):
+                with _torch.internal_ops():
+                    whole = self.view_of(member)
+                    if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
+                        _torch.raw_data.__set__(parameter, whole.copy_(parameter))
+                        member.edits.follow(parameter)
+                    self.keep_edit(member, whole)
 
     def forget_edits(self) -> None:
         """Called once all ranks are known to agree. Otherwise one rank could repeat an old edit unnoticed."""
@@ -267,17 +291,6 @@ class ResidentChunk(Chunk):
         storage = self.flat.untyped_storage()[start : start + member.numel * self.dtype.itemsize]
         return self.flat.new_empty(0).set_(storage, 0, member.shape, member.strides)
 
-    def notice_edits(self) -> None:
-        for member in self.members if self.flat is not None else ():
-            parameter = member.parameter()
-            if parameter is not None and member.edits.edited(parameter):
-                with _torch.internal_ops():
-                    whole = self.view_of(member)
-                    if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
-                        _torch.raw_data.__set__(parameter, whole.copy_(parameter))
-                        member.edits.follow(parameter)
-                    self.keep_edit(member, whole)
-
 
 class ShardedChunk(Chunk):
     """Its full buffer is *in use* while it is pinned or any tensor points into it. Otherwise it is only cached.
@@ -305,6 +318,11 @@ class ShardedChunk(Chunk):
     @property
     def in_use(self) -> bool:
         return bool(self.pins) or self.has_views
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether user code holds a view of the full buffer, outside any use of it."""
+        return not (self.pins or self.in_graph) and self.has_views
 
     def view_of(self, member: Member) -> Tensor:
         self.viewed = True

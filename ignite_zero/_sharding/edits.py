@@ -29,11 +29,15 @@ class EditTracker:
         seen: the version up to which edits of the whole parameter have been noticed.
         earlier_versions: those that the parameter had counted when it last changed its class.
         data: the tensor behind ``.data``, which has a version counter of its own.
+        count: how many edits have been noticed.
+        source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
+        rounded_in: the last step in which an edit in 16 bits has replaced values of the master.
         handed_out: the tensors that ``.data`` has returned.
     """
 
     def __init__(self) -> None:
-        self.digest = self.seen = self.earlier_versions = 0
+        self.digest = self.seen = self.earlier_versions = self.count = self.rounded_in = 0
+        self.source: Tensor | None = None
         self.data: Tensor | None = None
         self.handed_out: list[weakref.ref[Tensor]] = []
 
@@ -49,6 +53,7 @@ class EditTracker:
         """Whether ``whole``, the parameter's weights, has been written to since this was last asked."""
         version = _torch.version(whole) + (0 if self.data is None else _torch.version(self.data))
         changed, self.seen = version != self.seen, version
+        self.count += changed
         return changed
 
 

@@ -91,7 +91,7 @@ class Gatherer:
         return excess <= 0
 
     def release_cached(self, keep: Callable[[ShardedChunk], bool] = lambda chunk: False) -> None:
-        for chunk in self._held():
+        for chunk in self.held():
             if not (chunk.in_use or keep(chunk)):
                 chunk.release()
 
@@ -109,7 +109,7 @@ class Gatherer:
         self.live -= numel
 
     def _counted(self) -> list[ShardedChunk]:
-        return [chunk for chunk in self._held() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]
+        return [chunk for chunk in self.held() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]
 
-    def _held(self) -> list[ShardedChunk]:
+    def held(self) -> list[ShardedChunk]:
         return [chunk for reference in list(self._chunks.values()) if (chunk := reference())]

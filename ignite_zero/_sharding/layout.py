@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.request import BITS
 from ignite_zero._config import PRECISIONS, ZeroConfig
+from ignite_zero._sharding.stored import exact_ids, stored
 from ignite_zero._sizes import round_up
 
 ALIGNMENT = 16  # elements; vector and tensor-core kernels want aligned weights
@@ -47,7 +48,7 @@ def choose_chunk_size(config: ZeroConfig, model: nn.Module, device: torch.device
     """Small chunks save memory. Large ones save the host's time, and on CPU ranks the waits at each transfer."""
     if config.chunk_size:
         return config.chunk_size
-    total, on_cpu = sum(each.numel() for each in model.parameters()), device.type == "cpu"
+    total, on_cpu = sum(each.numel() for each in stored(model)), device.type == "cpu"
     if on_cpu or config.offload_dir:
         ample = on_cpu and not (config.offload_optimizer or config.offload_params)
         smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
@@ -67,7 +68,7 @@ def _largest_layer(model: nn.Module) -> int:
     for parent in model.modules():
         classes = collections.Counter(map(type, parent.children()))
         layers = (child for child in parent.children() if classes[type(child)] > 1 and is_callable(child))
-        largest = max([largest, *(sum(each.numel() for each in layer.parameters()) for layer in layers)])
+        largest = max([largest, *(sum(each.numel() for each in stored(layer)) for layer in layers)])
     return largest
 
 
@@ -79,8 +80,8 @@ def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int)
     """Whether a module is handed all of its weights at once. ``numel`` is 0 for those that need no gather."""
     if not is_callable(module):
         return False
-    total = sum(map(numel, module.parameters()))
-    own = sum(map(numel, module.parameters(recurse=False)))
+    total = sum(map(numel, stored(module)))
+    own = sum(map(numel, stored(module, recurse=False)))
     return total <= chunk_size or total == own or _torch.is_compiled(module)
 
 
@@ -98,10 +99,10 @@ def plan(
         parameters: by name. Those that are not in ``model`` stay whole, since no call of it would gather them.
         persistent: the elements that are persistent already.
     """
-    inside = {id(parameter) for parameter in model.parameters()}
+    inside = {id(parameter) for parameter in stored(model)}
     names = {id(parameter): name for name, parameter in parameters.items()}
-    fp32 = {id(each) for module in model.modules() if keeps_fp32(module) for each in module.parameters(recurse=False)}
-    lowered, resident = inside - fp32, set()
+    fp32 = {id(each) for module in model.modules() if keeps_fp32(module) for each in stored(module, recurse=False)}
+    lowered, resident = inside - fp32 - exact_ids(model), set()
     for key, parameter in zip(names, parameters.values()):
         if config.stage < 3 or key not in inside:
             resident.add(key)
@@ -171,7 +172,7 @@ def find_blocks(model: nn.Module, where: Mapping[int, Sized], chunk_size: int) -
 
     blocks = {}
     for name, module in model.named_modules():
-        sizes = {id(where[id(each)]): where[id(each)].numel for each in module.parameters() if id(each) in where}
+        sizes = {id(where[id(each)]): where[id(each)].numel for each in stored(module) if id(each) in where}
         if sizes and is_block(module, numel, chunk_size):
             blocks[name or type(module).__name__] = module, sum(sizes.values())
     return blocks
@@ -184,8 +185,8 @@ def is_persistent(numel: int, already: int, config: ZeroConfig) -> bool:
 
 def _blocks(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> Iterator[Sequence[Tensor]]:
     if is_block(module, numel, chunk_size) and not _torch.is_compiled(module):
-        yield list(module.parameters())
+        yield list(stored(module))
         return
-    yield from ([parameter] for parameter in module.parameters(recurse=False))
+    yield from ([parameter] for parameter in stored(module, recurse=False))
     for child in module.children():
         yield from _blocks(child, numel, chunk_size)

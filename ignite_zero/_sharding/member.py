@@ -74,6 +74,8 @@ class Member(ParamLayout):
         self.parameter = lambda: None
         self.optimizer: Callable[[], object] = lambda: None
         self.edits = EditTracker()
+        self.whole = False  # whether the parameter is a tensor in the full buffer, and no proxy
+        self.moved = False  # whether the parameter has gone to another chunk
         self.cleared = 0  # how often the gradient has been dropped
         self.consolidated: Tensor | None = None
         self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict

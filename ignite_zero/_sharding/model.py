@@ -6,9 +6,10 @@ is weak. So dropping a model returns its memory at once, without the cyclic coll
 
 from __future__ import annotations
 
+import collections
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -43,7 +44,10 @@ class ShardedModel:
     Attributes:
         trained: whether it has ever had an optimizer.
         consolidated: whether any member holds a whole copy of itself.
-        snapshots: for each copy that ``state_dict()`` has handed out, its key and a tensor that follows its version.
+        snapshots: for each copy that ``state_dict()`` has handed out, its key, a tensor that follows its version, and
+            that version.
+        kept: for each view that has outlived ``gathered()``, what makes it a proxy.
+        replace_kept: does that for the views of chunks that are still gathered.
     """
 
     def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int = 0):
@@ -54,7 +58,9 @@ class ShardedModel:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.next_index = self._copies = 0
         self.trained = self.consolidated = False
-        self.snapshots: list[tuple[str, Tensor]] = []
+        self.snapshots: collections.deque[tuple[str, Tensor, int]] = collections.deque(maxlen=100_000)
+        self.kept: list[Callable[[], None]] = []
+        self.replace_kept: Callable[[ShardedModel], None] = lambda _: None
         _by_context[id(self.context)] = self
 
     @staticmethod
@@ -94,11 +100,31 @@ class ShardedModel:
                 twin.round_weights(target.copy_(source), tier)
         return twin
 
-    def check_snapshots(self) -> None:
+    def before_change(self) -> None:
+        """Called before weights are updated or edited, so that no view of them is left with the old values."""
+        self._replace_views()
+        self.replace_kept(self)
+
+    def check_copies(self) -> None:
+        """Called before the model runs."""
+        self._replace_views()
+        self.check_snapshots()
+
+    def _replace_views(self) -> None:
+        while self.kept:
+            self.kept.pop()()
+
+    def watch(self, name: str, snapshot: Tensor) -> None:
+        self.snapshots.append((name, _torch.version_watch(snapshot), _torch.version(snapshot)))
+
+    def check_snapshots(self, forget: bool = True) -> None:
         """Raise if a copy that ``state_dict()`` handed out has been edited, since that edit would be lost."""
-        snapshots, self.snapshots = self.snapshots, []
-        for name, watch in snapshots:
-            if _torch.version(watch):
+        snapshots = list(self.snapshots)
+        if forget:
+            self.snapshots.clear()
+        for name, watch, version in snapshots:
+            if _torch.version(watch) != version:
+                self.snapshots.clear()
                 raise RuntimeError(
                     f"{name!r} was changed in place in a state_dict(), which for a sharded model is a copy, so the "
                     "model has not changed. Pass the dict to load_state_dict(), or edit the parameter itself."
@@ -110,6 +136,7 @@ class ShardedModel:
         number = digest(self.context.number, self._copies)
         twin = ShardedModel(self.config, self.group, self.device, self.context.backend, number)
         twin.context.chunk_size, twin.next_index = self.context.chunk_size, self.next_index
+        twin.replace_kept = self.replace_kept
         mine, its = self.schedule.gatherer, twin.schedule.gatherer
         its.cap, its.keeps, twin.pool.reserve = mine.cap, mine.keeps, dict(self.pool.reserve)
         return twin

@@ -257,6 +257,7 @@ class Schedule:
         self._coordinator.agreed = []
 
     def _end_step(self) -> None:
+        self.context.steps += 1
         self.context.pool.end_step()
         self.context.backend.after_step()
 

@@ -1,0 +1,59 @@
+"""What is particular to bitsandbytes' weights. A 4-bit one is sharded as its packed bytes.
+
+Its scales are in an object of their own, ``quant_state``, which stays whole on every rank.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _is(parameter: Tensor, name: str) -> bool:
+    return any(cls.__name__ == name and cls.__module__.startswith("bitsandbytes.") for cls in type(parameter).__mro__)
+
+
+def check(name: str, parameter: Any) -> None:
+    if _is(parameter, "Int8Params") and not parameter.has_fp16_weights:
+        raise ValueError(
+            f"{name!r} is an Int8Params of bitsandbytes (load_in_8bit), whose layer takes the weight out of its "
+            "parameter, so it cannot be sharded. Use load_in_4bit, or torchao's Int8WeightOnlyConfig."
+        )
+    if _is(parameter, "Params4bit") and not (parameter.bnb_quantized or parameter.is_meta):
+        raise ValueError(
+            f"{name!r} is a Params4bit that is not quantised yet. bitsandbytes does that when the layer moves to a "
+            "device, so call .to(device) on it first, or load the model with a quantization_config."
+        )
+
+
+def _layers(model: nn.Module) -> Iterator[Any]:
+    return (module for module in model.modules() if _has_scales(module))
+
+
+def _has_scales(module: nn.Module) -> bool:
+    return getattr(dict(module.named_parameters(recurse=False)).get("weight"), "quant_state", None) is not None
+
+
+def keep_layout(model: nn.Module) -> None:
+    """On some CPUs a layer rearranges its weight at its first evaluation, which a sharded weight cannot follow."""
+    for layer in _layers(model):
+        if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
+            layer.state_dict()  # this puts the usual layout back
+        layer.support_avx512bf16_for_cpu = False
+
+
+def move_scales(model: nn.Module, move: Callable[[Tensor], Tensor]) -> None:
+    for layer in _layers(model):
+        state = layer.weight.quant_state
+        for each in filter(None, (state, state.state2)):
+            vars(each).update({name: move(value) for name, value in vars(each).items() if torch.is_tensor(value)})
+
+
+def load_scales(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Take the scales out of a state dict. bitsandbytes saves them, and leaves their loading to others."""
+    start = f"{prefix}weight."
+    if _has_scales(module) and (keys := [key for key in state if key.startswith(start)]):
+        saved = {key.removeprefix(start): state.pop(key).clone() for key in keys}
+        scales = type(module.weight.quant_state).from_dict(saved, module.weight.device)
+        module.weight.quant_state = module.quant_state = scales
