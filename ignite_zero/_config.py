@@ -40,6 +40,7 @@ class ZeroConfig:
         offload_dir: the folder for state on disk.
         device_memory: bound on the library's device bytes in a rank; a number or text such as ``"20GiB"``.
         host_memory: the same for host memory.
+        broadcast_buffers: which buffers follow rank 0's at each step: all, none, or by default running statistics.
         shard_size: ranks in one sharding group; the groups replicate each other.
         lockstep: your word that all ranks run the same layers, which saves the meetings.
         shared_memory: CPU ranks on one host may exchange through shared memory.
@@ -66,6 +67,7 @@ class ZeroConfig:
     offload_dir: str | os.PathLike[str] | None = None
     device_memory: int | str | None = None
     host_memory: int | str | None = None
+    broadcast_buffers: bool | None = None
     shard_size: int | None = None
     lockstep: bool = False
     shared_memory: bool = True
@@ -133,6 +135,7 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
         _choice(name, given.get(name), _PLACEMENTS)
     for name in ("offload_activations", "lockstep", "shared_memory"):
         _choice(name, given.get(name), (True, False))
+    _choice("broadcast_buffers", config.broadcast_buffers, (None, True, False))
     if not isinstance(config.process_group, dist.ProcessGroup | None):
         raise ValueError(
             f"process_group={config.process_group!r} is not allowed. Give a group from torch.distributed.new_group "

@@ -23,6 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ignite_zero import _ignite
 from ignite_zero._handlers.flags import EPOCH_STOPS, STOPS, Flag, set_stops, take_stops
 from ignite_zero._handlers.metrics import aligned_metrics
+from ignite_zero._model.buffers import follow_rank_0
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._sharding.model import ShardedModel, group_of
 
@@ -93,10 +94,13 @@ class EngineSync:
                 self._as_evaluator.enter_context(register_optimizer_step_post_hook(count))
                 for sharded in self._find_sharded_models():
                     self._as_evaluator.enter_context(sharded.schedule.uneven_calls())
+                for model in self.models.values():  # what is evaluated must be what a checkpoint would hold
+                    for sharded in sharded_models_of(model)[:1]:
+                        follow_rank_0(model, sharded.context, have_met=False)
             yield
 
     def _find_sharded_models(self) -> list[ShardedModel]:
-        return sharded_models_of(parameter for model in self.models.values() for parameter in model.parameters())
+        return list(dict.fromkeys(each for model in self.models.values() for each in sharded_models_of(model)))
 
     def before(self, engine: Engine, event: _ignite.Event) -> bool:
         """Runs before an event's handlers, and says whether they run."""

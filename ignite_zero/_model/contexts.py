@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._model.aliases import find_kept, replace_later
+from ignite_zero._model.buffers import follow_rank_0
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ShardedParameter, bind
 from ignite_zero._model.saved import locate
@@ -31,6 +32,8 @@ def join(model: nn.Module) -> Iterator[None]:
         ...     outputs = [model(batch) for batch in torch.ones(3, 4)]
     """
     sharded_models = sharded_models_of(model)
+    if sharded_models:
+        follow_rank_0(model, sharded_models[0].context, have_met=False)
     with contextlib.ExitStack() as stack:
         for sharded in sharded_models:
             stack.enter_context(sharded.schedule.uneven_calls())

@@ -13,12 +13,12 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
 from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
-from ignite_zero._model.handles import ParamHandle, handle_of, resident_parameters, sharded_models_of
+from ignite_zero._model.buffers import move_buffers
+from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ManagedParameter, bind
-from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.collect import broadcast, collect, distribute
+from ignite_zero._sharding.collect import collect, distribute
 from ignite_zero._sharding.connect import connect
 from ignite_zero._sharding.footprint import Workload
 from ignite_zero._sharding.gatherer import too_small
@@ -270,23 +270,3 @@ def _on_rank_0(parameter: Tensor, group: RankGroup) -> tuple[Tensor | None, torc
         return parameter.detach() if group.rank == 0 else None, parameter.dtype
     shard = parameter._zero.local_shard()
     return collect(group, [shard], group.rank == 0, _SET_UP).get(shard), shard.dtype
-
-
-def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup | None = None) -> None:
-    """With a ``group``, they also become rank 0's."""
-    moved: dict[Tensor, Tensor] = {}
-
-    def move(buffer: Tensor, from_rank_0: bool = True) -> Tensor:
-        if buffer not in moved and not isinstance(buffer, ProxyTensor):  # a view of a weight has followed that
-            moved[buffer] = buffer.to(device) if not buffer.is_meta else buffer
-            if group and from_rank_0 and buffer.layout == torch.strided and not moved[buffer].is_meta:
-                moved[buffer] = broadcast(group, moved[buffer])
-        return moved.get(buffer, buffer)
-
-    own = hooks.left_alone_by_ddp(model)
-    for prefix, module in model.named_modules():
-        for name, buffer in (table := _torch.own_buffers(module)).items():
-            is_view = buffer is not None and _torch.storage_id(buffer) in resident_parameters
-            if buffer is not None and not is_view:
-                table[name] = move(buffer, f"{prefix}.{name}".lstrip(".") not in own)
-    bitsandbytes.move_scales(model, move)

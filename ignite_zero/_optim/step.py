@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
+from ignite_zero._model.buffers import follow_rank_0
 from ignite_zero._model.state import check_equal
 from ignite_zero._optim import clipping
 from ignite_zero._optim.core import OptimizerCore, StepResult
@@ -29,6 +30,7 @@ def run_step(core: OptimizerCore) -> None:
             sharded.schedule.before_step()
         reports_norm = _meet(core)
         core.forget_consolidated()
+        follow_rank_0(core.model, core.sharded_models[0].context)
         norm = _gradient_norm(core) if max_norm is not None or core.scaler or reports_norm else None
         overflowed = bool(core.scaler and norm is not None and not math.isfinite(norm.item()))
         core.last_step, core.skip_next = StepResult(overflowed or core.skip_next, norm), False

@@ -1,0 +1,84 @@
+"""A model's buffers: moving them with it, and keeping those that should follow rank 0 equal to rank 0's."""
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._comm.contribution import Contribution
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._model import bitsandbytes
+from ignite_zero._model.handles import resident_parameters
+from ignite_zero._model.hooks import left_alone_by_ddp
+from ignite_zero._model.proxy import ProxyTensor
+from ignite_zero._sharding.collect import broadcast
+from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.layout import ALIGNMENT, keeps_fp32
+from ignite_zero._sizes import round_up
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_LABEL = "the broadcast of buffers"
+
+
+def _is_a_weight(buffer: Tensor) -> bool:
+    return isinstance(buffer, ProxyTensor) or _torch.storage_id(buffer) in resident_parameters
+
+
+def _each_ranks_own(model: nn.Module) -> set[int]:
+    names = left_alone_by_ddp(model)
+    return {id(each) for name, each in model.named_buffers(remove_duplicate=False) if name in names} if names else set()
+
+
+def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup | None = None) -> None:
+    """With a ``group``, they also become rank 0's."""
+    moved: dict[Tensor, Tensor] = {}
+    own = _each_ranks_own(model)
+
+    def move(buffer: Tensor) -> Tensor:
+        if buffer not in moved and not (buffer.is_meta or _is_a_weight(buffer)):
+            moved[buffer] = buffer.to(device)
+            if group and id(buffer) not in own and buffer.layout == torch.strided and not moved[buffer].is_meta:
+                moved[buffer] = broadcast(group, moved[buffer])
+        return moved.get(buffer, buffer)
+
+    for table in map(_torch.own_buffers, model.modules()):
+        table.update({name: move(buffer) for name, buffer in table.items() if buffer is not None})
+    bitsandbytes.move_scales(model, move)
+
+
+def _followers(model: nn.Module, setting: bool | None) -> list[Tensor]:
+    modules = [each for each in _torch.all_modules(model) if setting or keeps_fp32(each)]
+    found = {
+        buffer: None
+        for table in map(_torch.own_buffers, modules)
+        for name, buffer in table.items()
+        if (setting or name in _STATISTICS) and buffer is not None and buffer.layout == torch.strided
+    }
+    own = _each_ranks_own(model) if found else ()
+    return [each for each in found if each.numel() and not (id(each) in own or each.is_meta or _is_a_weight(each))]
+
+
+def follow_rank_0(model: nn.Module, context: ChunkContext, have_met: bool = True) -> None:
+    """Called on all ranks at once: apply ``broadcast_buffers``. It makes the host wait for nothing on the device."""
+    group, transport, setting = context.group, context.transport, context.config.broadcast_buffers
+    buffers = _followers(model, setting) if setting is not False and group.size > 1 else []
+    if setting and group.size > 1:  # a buffer that is a cache may have grown on some ranks
+        shapes = {f"buffer number {index}": f"shape {tuple(each.shape)}" for index, each in enumerate(buffers)}
+        cure = "Leave broadcast_buffers unset, or list that buffer in the model's _ddp_params_and_buffers_to_ignore."
+        group.require_equal(_LABEL, shapes, cure)
+    elif buffers and not have_met:
+        group.vote(_LABEL)
+    if not buffers:
+        return
+    # A sum in which the others add zeros. Each byte travels as a number, so that every bit pattern survives.
+    sizes = [each.nbytes for each in buffers]
+    with context, _torch.internal_ops(), group.connection.transferring():
+        full = torch.zeros(round_up(sum(sizes), ALIGNMENT * group.size), dtype=torch.float32, device=context.device)
+        if group.rank == 0:
+            flats = (each.reshape(-1).contiguous().view(torch.uint8).to(context.device) for each in buffers)
+            full[: sum(sizes)] = torch.cat(list(flats))
+        mine, job = full.new_empty(len(full) // transport.size), context.job(-1, "the buffers", "broadcast")
+        transport.reduce(Contribution.of(full), mine, job).wait()
+        transport.gather(mine, full, job).wait()
+        for buffer, values in zip(buffers, full[: sum(sizes)].split(sizes)) if group.rank else ():
+            if not buffer.is_inference() and 0 not in buffer.stride():  # those are constants
+                buffer.data.copy_(values.to(torch.uint8).view(buffer.dtype).view(buffer.shape))

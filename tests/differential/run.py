@@ -1,0 +1,291 @@
+"""Runs a program on every rank, twice: sharded, and in plain PyTorch on the mean of the ranks' losses."""
+
+import contextlib
+import copy
+import gc
+import re
+import warnings
+
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine
+from ignite.handlers import DiskSaver
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ignite_zero as zero
+from tests.support.truth import batch, rank, seeded, using, world
+
+WIDTH = 6
+# The errors that a valid program may end in. Each names its cure.
+NAMED = re.compile("max_live_parameters=[0-9,]+ is too small|was cleared or edited on some ranks only")
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.5, weight_decay=0.1),
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.03, eps=0.03, weight_decay=0.3),
+    "adafactor": lambda parameters: torch.optim.Adafactor(parameters, 0.03, eps=(0.03, 0.03), weight_decay=0.1),
+}
+
+
+class Product(torch.autograd.Function):
+    """It keeps its weight on ``ctx``, and returns every weight's gradient in the same memory."""
+
+    workspaces = {dtype: torch.empty(WIDTH, WIDTH, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)}  # noqa: RUF012
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient @ ctx.weight.t(), torch.mm(x.t(), gradient, out=Product.workspaces[x.dtype])
+
+
+class Layer(nn.Module):
+    def __init__(self, kind, recompute):
+        super().__init__()
+        self.kind, self.recompute, self.linear = kind, recompute, nn.Linear(WIDTH, WIDTH)
+        self.gain = nn.Parameter(torch.rand(WIDTH)) if kind == "gated" else None
+        self.norm = nn.LayerNorm(WIDTH, eps=0.1) if kind == "norm" else nn.Identity()
+
+    def forward(self, x):
+        y = Product.apply(x, self.linear.weight) if self.kind == "custom" else self.linear(self.norm(x))
+        return y if self.gain is None else y * self.gain
+
+
+class Model(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(**each) for each in spec["layers"])
+        for first, second in spec["ties"]:
+            pick(self.layers, first).linear.weight = pick(self.layers, second).linear.weight
+        for index in spec["frozen"]:
+            pick(self.parameters(), index).requires_grad_(False)
+
+    def forward(self, x, path):
+        for layer in (pick(self.layers, index) for index in path):
+            if layer.kind == "outside":  # its weight is used outside its call
+                y = F.linear(x, layer.linear.weight.t())
+            elif layer.recompute is None or not torch.is_grad_enabled():
+                y = layer(x)
+            else:
+                y = checkpoint(layer, x, use_reentrant=layer.recompute)
+            x = (x + y.tanh()) / 1.5
+        return x
+
+
+def pick(items, index):
+    items = list(items)
+    return items[index % len(items)]
+
+
+@torch.no_grad()
+def change(parameter, how):
+    values = batch(99, 0, *parameter.shape) / 4
+    match how:
+        case "scale":
+            parameter.mul_(0.5)
+        case "data":
+            parameter.data.add_(values)
+        case "row":
+            parameter[1].zero_()
+        case "assign":
+            parameter.data = values.to(parameter.dtype)
+        case "copy":
+            parameter.copy_(values)
+        case "clamp":
+            parameter.clamp_(-0.125, 0.125)
+
+
+class Run:
+    """Each public method is an operation."""
+
+    def __init__(self, program, folder):
+        self.program, self.folder, self.precision = program, folder, program["precision"]
+        self.dtype = torch.bfloat16 if self.precision else torch.float32
+        self.plain, self.model = (seeded(lambda: Model(program["model"]), seed) for seed in (0, rank()))
+        self.plain_optimizer = self._make(self.plain)
+        self.batches = self.saves = 0
+        self.saved, self.views = None, []
+        self._wrap(program["settings"])
+
+    def _make(self, model):
+        return OPTIMIZERS[self.program["model"]["optimizer"]](model.parameters())
+
+    def _wrap(self, settings):
+        settings = dict(settings, precision=self.precision, offload_dir=self.folder, timeout=30)
+        with using(settings.pop("transport")) as choice:
+            config = zero.ZeroConfig(**settings, **choice)
+            self.optimizer = zero.ZeroOptimizer(self.model, self._make(self.model), config)
+
+    def _both(self):
+        return (self.plain, self.plain_optimizer), (self.model, self.optimizer)
+
+    def _same(self, ours, theirs):
+        tolerance = 0.03 if self.precision else 2e-5
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, check_dtype=not self.precision)
+
+    def _rounded(self):
+        """Under ``precision`` the plain model holds the masters, and a copy computes."""
+        return copy.deepcopy(self.plain).to(self.dtype) if self.precision else self.plain
+
+    def _output(self, model, paths, of_rank, offset=0):
+        x = batch(self.batches + offset, of_rank, 3, WIDTH).to(self.dtype).requires_grad_()
+        return model(x, pick(paths, of_rank)).float()
+
+    def _loss(self, model, forwards, of_rank):
+        return sum(self._output(model, paths, of_rank, each).sin().mean() for each, paths in enumerate(forwards)) * 4
+
+    def perform(self, operations):
+        for name, *arguments in operations:
+            getattr(self, name)(*arguments)
+
+    def check(self):
+        self._same(self.model.state_dict(), self.plain.state_dict())
+        self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
+        for index in range(len(list(self.plain.parameters()))):
+            self.read(index)
+        for theirs, ours in self.views:
+            self._same(ours.clone(), theirs)
+
+    def backward(self, forwards, no_sync):
+        self.batches += 2
+        for each in range(world()):
+            rounded = self._rounded()
+            (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
+            for master, weight in zip(self.plain.parameters(), rounded.parameters()) if self.precision else ():
+                if weight.grad is not None:
+                    master.grad = weight.grad.float() / world() + (0 if master.grad is None else master.grad)
+        with self.optimizer.no_sync() if no_sync else contextlib.nullcontext():
+            self._loss(self.model, forwards, rank()).backward()
+
+    def step(self):
+        if self.optimizer.config.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.plain.parameters(), self.optimizer.config.max_grad_norm)
+        for _, optimizer in self._both():
+            optimizer.step()
+
+    def train(self, paths, steps):
+        for _ in range(steps):
+            self.zero_grad("optimizer")
+            self.backward([paths], False)
+            self.step()
+
+    def zero_grad(self, how):
+        for model, optimizer in self._both():
+            model.zero_grad() if how == "model" else optimizer.zero_grad(set_to_none=how != "zeros")
+
+    def clip(self, how):
+        if how == "value":
+            for model, _ in self._both():
+                if any(each.grad is not None for each in model.parameters()):  # torch fails without any
+                    nn.utils.clip_grad_value_(model.parameters(), 0.1)
+            return
+        theirs = nn.utils.clip_grad_norm_(self.plain.parameters(), 0.3)
+        clip = self.optimizer.clip_grad_norm_ if how == "ours" else None
+        self._same(clip(0.3) if clip else nn.utils.clip_grad_norm_(self.model.parameters(), 0.3), theirs)
+
+    @torch.no_grad()
+    def evaluate(self, paths):
+        self._same(self._output(self.model, paths, rank()), self._output(self._rounded(), paths, rank()))
+
+    def uneven(self, paths):
+        with zero.join(self.model):
+            for _ in range(rank()):
+                self.evaluate(paths)
+
+    def copy(self, paths):
+        twin = copy.deepcopy(self.model)
+        with torch.no_grad():
+            self._same(self._output(twin, paths, rank()), self._output(self._rounded(), paths, rank()))
+        self._same(twin.state_dict(), self.plain.state_dict())
+        zero.unshard(twin, keep_weights=False)
+
+    def read(self, index):
+        theirs, ours = (pick(model.parameters(), index) for model, _ in self._both())
+        self._same(ours.detach().clone(), theirs.detach())
+        self._same(None if ours.grad is None else ours.grad.clone(), theirs.grad)
+
+    def edit(self, index, how):
+        for model, _ in self._both():
+            change(pick(model.parameters(), index), how)
+
+    def edit_gradient(self, index, how):
+        for parameter in (pick(model.parameters(), index) for model, _ in self._both()):
+            if how == "assign":
+                parameter.grad = batch(98, 0, *parameter.shape) / 4
+            elif how == "drop":
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.mul_(0.5)
+
+    def freeze(self, index):
+        for parameter in (pick(model.parameters(), index) for model, _ in self._both()):
+            parameter.requires_grad_(not parameter.requires_grad)
+
+    def keep_view(self, index):
+        self.views.append([pick(model.parameters(), index).data for model, _ in self._both()])
+
+    def gathered(self, layer, operations):
+        with zero.gathered(self.model if layer is None else pick(self.model.layers, layer), write=True):
+            self.perform(operations)
+
+    def edit_on_rank_0(self, index, how):
+        change(pick(self.plain.parameters(), index), how)
+        with zero.gathered(self.model, write=True):
+            if rank() == 0:
+                change(pick(self.model.parameters(), index), how)
+
+    def save(self, how):
+        self.saves += 1
+        theirs = copy.deepcopy([each.state_dict() for each in self._both()[0]])
+        if how == "state_dict":
+            self.saved = theirs, copy.deepcopy([each.state_dict() for each in self._both()[1]])
+            return
+        folder = self.folder / str(self.saves)
+        saver = zero.ShardedSaver(folder) if how == "sharded" else DiskSaver(folder, require_empty=False)
+        handler = zero.Checkpoint({"model": self.model, "optimizer": self.optimizer}, saver)
+        handler(Engine(lambda *_: None))
+        self.saved = theirs, handler.last_checkpoint
+
+    def load(self):
+        for objects, states in zip(self._both(), self.saved or ()):
+            if isinstance(states, list):
+                for each, state in zip(objects, copy.deepcopy(states)):
+                    each.load_state_dict(state)
+            else:
+                zero.Checkpoint.load_objects(dict(zip(("model", "optimizer"), objects)), states)
+
+    def reshard(self, settings, destroy=False):
+        state = self.optimizer.state_dict()
+        if destroy:
+            self.optimizer.destroy()
+            self._same(self.model.state_dict(), self.plain.state_dict())
+        del self.optimizer
+        self.plain.zero_grad()  # the gradients go with the optimizer
+        self._wrap(settings)
+        self.optimizer.load_state_dict(state)
+
+    def destroy(self, settings):
+        self.reshard(settings, destroy=True)
+
+
+def run(program, folder, fault=contextlib.nullcontext):
+    """Returns the message of the named error that the program has ended in, or ``None``."""
+    gc.freeze()  # so that a collection looks at this program's objects only
+    try:
+        with warnings.catch_warnings(), fault():
+            warnings.simplefilter("ignore")
+            both = Run(program, folder)
+            both.perform(program["operations"])
+            both.check()
+            both.optimizer.destroy(keep_weights=False)
+    except (ValueError, RuntimeError) as error:
+        if not NAMED.search(str(error)):
+            raise
+        return NAMED.search(str(error)).group()
+    finally:
+        gc.unfreeze()
+    return None
