@@ -112,11 +112,22 @@ class WholeParameter(ManagedParameter):
         if edits.data is None:
             with _torch.internal_ops():
                 edits.data = _torch.raw_data.__get__(self)
+        self._expose()
         return edits.hand_out(edits.data.detach())
 
     @data.setter
     def data(self, value: Tensor) -> None:
         _set_data(self, value)
+
+    def detach(self) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self._expose()
+        return super().detach()
+
+    def _expose(self) -> None:
+        if (member := self._zero.member).whole and member.parameter() is self:
+            with _torch.internal_ops():
+                member.edits.expose(self)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """``load_state_dict`` calls this. The master takes the source before it is rounded."""

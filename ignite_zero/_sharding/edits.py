@@ -29,6 +29,8 @@ class EditTracker:
         seen: the version up to which edits of the whole parameter have been noticed.
         earlier_versions: those that the parameter had counted when it last changed its class.
         data: the tensor behind ``.data``, which has a version counter of its own.
+        exposed: the checksum of a whole weight on the CPU when a tensor over it was handed out. NumPy can write through
+            that without a trace.
         count: how many edits have been noticed.
         source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
         rounded_in: the last step in which an edit in 16 bits has replaced values of the master.
@@ -37,6 +39,7 @@ class EditTracker:
 
     def __init__(self) -> None:
         self.digest = self.seen = self.earlier_versions = self.count = self.rounded_in = 0
+        self.exposed: int | None = None
         self.source: Tensor | None = None
         self.data: Tensor | None = None
         self.handed_out: list[weakref.ref[Tensor]] = []
@@ -47,12 +50,18 @@ class EditTracker:
 
     def follow(self, whole: Tensor) -> None:
         """Count edits from now on, in a tensor that has just become the parameter."""
-        self.data, self.seen = None, _torch.version(whole)
+        self.data, self.exposed, self.seen = None, None, _torch.version(whole)
+
+    def expose(self, whole: Tensor) -> None:
+        if self.exposed is None and whole.is_cpu:
+            self.exposed = checksum(_torch.raw_data.__get__(whole))
 
     def edited(self, whole: Tensor) -> bool:
         """Whether ``whole``, the parameter's weights, has been written to since this was last asked."""
         version = _torch.version(whole) + (0 if self.data is None else _torch.version(self.data))
         changed, self.seen = version != self.seen, version
+        if self.exposed is not None:
+            changed, self.exposed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole)), None
         self.count += changed
         return changed
 

@@ -1,0 +1,142 @@
+"""Adapters on frozen and quantised bases, against the real transformers, peft, bitsandbytes and torchao."""
+
+import copy
+
+import bitsandbytes
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from ignite.engine import Engine
+from ignite.handlers import DiskSaver
+from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_, to_nf4
+
+import ignite_zero as zero
+from ignite_zero._sharding.stored import parts_of
+from tests.support.truth import Pair, rank, seeded, sgd, world
+
+SHARDED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 50_000}
+EXACT = {"atol": 0, "rtol": 0}
+
+
+def llama(**config):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes, **config))
+
+
+def lora(base):
+    return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+
+
+def tokens(step, of_rank):
+    return torch.randint(3, 32, (2, 6), generator=torch.Generator().manual_seed(10 * step + of_rank))
+
+
+def lm_loss(model, *key):
+    return model(input_ids=tokens(*key), labels=tokens(*key)).loss
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=tokens(9, 0)).logits
+
+
+def trainable(model):
+    return [each for each in model.parameters() if each.requires_grad]
+
+
+def load(kind, folder):
+    """The base, quantised as it loads where the library can do that."""
+    options = {}
+    if kind == "bitsandbytes":
+        four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "load_in_4bit": True}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**four_bits, bnb_4bit_quant_storage="bfloat16")
+    model = lora(transformers.AutoModelForCausalLM.from_pretrained(folder, **options)).train()
+    for layer in model.get_decoder().layers.modules():
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            if kind == "int8":
+                quantize_(layer, Int8WeightOnlyConfig())
+            else:
+                layer.weight = nn.Parameter(to_nf4(layer.weight.data, 64, 16), requires_grad=False)
+    return model
+
+
+def stored_bits(model):
+    state = model.state_dict()
+    parts = {(key, name): part for key, each in state.items() for name, part in (parts_of(each) or {"": each}).items()}
+    return {key: each.reshape(-1).view(torch.uint8) for key, each in parts.items() if "lora" not in key[0]}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    seeded(llama).save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def quantised(kind, most_bytes, base, folder):
+    pair = Pair(lambda: load(kind, base), sgd, trainable, **SHARDED, max_live_parameters=120_000)
+    pair.train(2, lm_loss)
+    torch.testing.assert_close(logits(pair.model), logits(pair.plain), atol=2e-5, rtol=0)
+    torch.testing.assert_close(stored_bits(pair.model), stored_bits(pair.plain), **EXACT)
+    held = zero.memory_stats(pair.model)["device"]["weights"]["current"] * world()
+    assert (held - 4 * (2 * 32 * 128 + 3 * 1024)) / (3 * 163_840) < most_bytes  # without embeddings and adapters
+    torch.testing.assert_close(logits(copy.deepcopy(pair.model)), logits(pair.model), **EXACT)
+    for saver in (zero.ShardedSaver(folder / "sharded"), DiskSaver(folder / "whole", require_empty=False)):
+        (checkpoint := zero.Checkpoint({"model": pair.model, "optimizer": pair.optimizer}, saver))(Engine(print))
+        with zero.Init(**SHARDED):
+            other = load(kind, base)
+        zero.Checkpoint.load_objects({"model": other}, checkpoint.last_checkpoint)
+        torch.testing.assert_close(logits(other), logits(pair.model), **EXACT)
+    before = logits(pair.model)
+    pair.optimizer.destroy()
+    torch.testing.assert_close(logits(pair.model), before, **EXACT)
+    lowered = zero.shard(load(kind, base), **SHARDED, precision="bf16")
+    torch.testing.assert_close(stored_bits(lowered), stored_bits(pair.plain), **EXACT)
+
+
+@pytest.mark.parametrize(("kind", "most_bytes"), [("bitsandbytes", 0.53), ("int8", 1.1), ("nf4", 0.6)])
+def test_a_quantised_base_is_sharded_as_it_is_stored(ranks, base, tmp_path, kind, most_bytes):
+    ranks(2).run(quantised, kind, most_bytes, base, tmp_path)
+
+
+def test_formats_that_cannot_be_served_are_refused_by_name():
+    layer = bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
+    with pytest.raises(ValueError, match="'weight' is an Int8Params"):
+        zero.shard(layer)
+    with pytest.raises(ValueError, match="'weight' is a Params4bit that is not quantised yet"):
+        zero.shard(bitsandbytes.nn.Linear4bit(64, 64))
+    layer = nn.Linear(64, 64)
+    layer.weight = nn.Parameter(to_nf4(layer.weight.data, 64, 16))
+    with pytest.raises(ValueError, match="'weight' is a NF4Tensor that is trainable"):
+        zero.shard(layer)
+
+
+def peft_as_written(folder):
+    settings = SHARDED | {"param_persistence_threshold": 512, "timeout": 20}
+    pair = Pair(lambda: lora(llama(tie_word_embeddings=True)), sgd, trainable, **settings).train(2, lm_loss)
+    if rank() == 0:  # nothing of the base is fetched, or this would wait for the rank in the barrier
+        pair.model.save_pretrained(folder)
+    dist.barrier()
+    torch.testing.assert_close(peft.load_peft_weights(str(folder)), peft.get_peft_model_state_dict(pair.plain))
+    with_embeddings = pair.both(lambda model, _: peft.get_peft_model_state_dict(model, save_embedding_layers=True))
+    assert {type(each) for each in with_embeddings[1].values()} == {torch.Tensor}
+    torch.testing.assert_close(*with_embeddings)
+    pair.check(state=False)
+
+    def generate(model, _):
+        with zero.join(model):
+            return model.generate(input_ids=tokens(0, rank()), max_new_tokens=2 + rank(), do_sample=False)
+
+    torch.testing.assert_close(*pair.both(generate))
+    with pair.plain.disable_adapter(), pair.model.disable_adapter():
+        torch.testing.assert_close(logits(pair.model), logits(pair.plain))
+    pair.train(1, lm_loss, start=2).check(state=False)
+    plain, merged = pair.both(lambda model, _: model.merge_and_unload())
+    assert merged.config.tie_word_embeddings
+    torch.testing.assert_close(merged.state_dict(), plain.state_dict())
+
+
+def test_peft_works_as_written(ranks, tmp_path):
+    ranks(2).run(peft_as_written, tmp_path)

@@ -1,0 +1,389 @@
+"""Ways of holding, editing and saving weights that plain PyTorch allows."""
+
+import contextlib
+import copy
+import signal
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine
+from torch import nn
+from torch.utils.data import DataLoader
+
+import ignite_zero as zero
+from tests.support.truth import (
+    STAGES,
+    TIGHT,
+    Net,
+    Pair,
+    assert_same_weights,
+    batch,
+    net_loss,
+    on_ranks,
+    rank,
+    seeded,
+    sgd,
+)
+
+
+def with_layers(layer):
+    def build():
+        model = Net(depth=2)
+        model.layers = nn.ModuleList(layer() for _ in model.layers)
+        return model
+
+    return build
+
+
+class Square(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+
+
+def halve(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(0.5)
+
+
+# Sharding again
+
+
+@on_ranks(2)
+def test_a_model_that_is_sharded_again_trains_every_parameter(settings):
+    pair = Pair(**settings, max_grad_norm=None).train(1)
+    for other in ({"stage": 2, "chunk_size": 100}, TIGHT | {"param_persistence_threshold": 20}, {"stage": 1}):
+        state = pair.optimizer.state_dict()
+        del pair.optimizer
+        pair.optimizer = zero.ZeroOptimizer(pair.model, pair.inner, zero.ZeroConfig(**other))
+        pair.optimizer.load_state_dict(state)
+        pair.train(2).check()
+
+
+@on_ranks(2, stages=[3])
+def test_gradients_survive_other_settings(settings):
+    plain, model = seeded(Net), zero.shard(seeded(Net), **settings)
+    for each in (plain, model):
+        net_loss(each, 0, 0).backward()
+    view = model.first.weight.t()
+    optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), stage=2)
+    for each in (sgd(plain.parameters()), optimizer):
+        each.step()
+    assert_same_weights(model, plain)
+    with pytest.raises(RuntimeError, match="'first.weight' dates from before the model was sharded with other"):
+        view.sum()
+
+
+# Other tensors over a weight
+
+
+class TiedByViews(Square):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("back", self.weight.detach().t(), persistent=False)
+        self.row = self.weight.data[3]
+
+    def forward(self, x):
+        return nn.functional.linear(super().forward(x).tanh(), self.back) + self.row
+
+
+@on_ranks(1, 2)
+def test_views_from_before_sharding_follow_the_weight(settings):
+    pair = Pair(with_layers(TiedByViews), **settings).train(2).check()
+    pair.both(lambda model, _: model.layers[0].row.mul_(2))
+    pair.train(1, start=2).check().optimizer.destroy()
+    pair.both(lambda model, _: halve(model))
+    torch.testing.assert_close(pair.model.layers[1].back, pair.plain.layers[1].back)
+
+
+def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
+    model = Net()
+    model.layers[1].weight = nn.Parameter(model.layers[0].weight.t())
+    with pytest.raises(ValueError, match="'layers.0.weight' and 'layers.1.weight' are different Parameters"):
+        zero.shard(model)
+    both = torch.randn(16, 32)
+    model.layers[0].weight, model.layers[1].weight = nn.Parameter(both[:, :16]), nn.Parameter(both[:, 16:])
+    with pytest.warns(UserWarning, match="shares its memory with a tensor of shape .16, 32."):
+        zero.shard(model)
+    torch.testing.assert_close(model.layers[1].weight.clone(), both[:, 16:])
+
+
+kept = []
+
+
+class KeepsAView(Square):
+    def forward(self, x):
+        kept.append(self.weight.detach()[2])
+        return super().forward(x)
+
+
+@on_ranks(1, 2, stages=[3])
+def test_views_that_outlive_a_call_or_gathered_stay_true(settings):
+    kept.clear()
+    pair = Pair(with_layers(KeepsAView), **settings | {"max_live_parameters": None}).train(1)
+    with zero.gathered(pair.model):
+        view = pair.model.last.weight.data
+    if rank() == 0:  # it takes no other rank until the model runs again
+        torch.testing.assert_close(view.clone(), pair.plain.last.weight.data)
+    first_of_ours = kept[-2]
+    pair.train(2, start=1).check()
+    torch.testing.assert_close(first_of_ours.clone(), pair.plain.layers[0].weight.data[2])
+    torch.testing.assert_close(view.clone(), pair.plain.last.weight.data)
+    with zero.gathered(pair.model):
+        view = pair.model.last.weight.data
+    view.zero_()
+    with pytest.raises(RuntimeError, match="'last.weight' from inside gathered.. was changed after leaving"):
+        net_loss(pair.model, 0, 0)
+
+
+@on_ranks(2, stages=[2])
+def test_an_edit_through_numpy_takes_effect_or_raises(settings):
+    pair = Pair(**settings).train(1)
+    for model in (pair.plain, pair.model):
+        model.first.weight.detach().numpy()[:] = 0.25
+    pair.train(1, start=1).check()
+    if rank() == 0:
+        pair.model.first.weight.data.numpy()[:] = 0.5
+    with pytest.raises(ValueError, match="'first.weight'.*edited on some ranks only"):
+        pair.train(1, start=2)
+    model = zero.shard(Net(), precision="fp16")
+    model.first.weight.detach().numpy()[:] = 0.25
+    assert model.state_dict()["first.weight"].eq(0.25).all()
+
+
+@on_ranks(2, stages=[2])
+def test_ddps_list_of_things_to_leave_alone_is_kept_to(settings):
+    model = Net()
+    model.register_buffer("mine", torch.tensor(float(rank())))
+    model._ddp_params_and_buffers_to_ignore = ["mine", "first.bias"]
+    with pytest.raises(ValueError, match="'first.bias' is in _ddp_params_and_buffers_to_ignore"):
+        zero.ZeroOptimizer(model, sgd(model.parameters()), **settings)
+    model._ddp_params_and_buffers_to_ignore = ["mine"]
+    with zero.ZeroOptimizer(model, sgd(model.parameters()), broadcast_buffers=True, **settings) as optimizer:
+        optimizer.step()
+    assert model.mine == rank() and model._ddp_params_and_buffers_to_ignore == ["mine"]
+
+
+# The weight inside its module's call
+
+
+class ChangesItsWeight(Square):
+    def forward(self, x):
+        self.weight.calls = getattr(self.weight, "calls", 0) + 1
+        if self.weight.calls == 1:
+            self.weight.register_hook(lambda gradient: 2 * gradient)
+        self.weight.requires_grad = self.weight.calls != 3
+        return super().forward(x) / self.weight.calls
+
+
+@on_ranks(1, stages=[3])
+def test_what_a_forward_does_to_its_weight_lasts(settings):
+    Pair(with_layers(ChangesItsWeight), **settings).train(5).check()
+
+
+class Recomputes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, module, x, weight):
+        ctx.module, ctx.weight = module, None if module.saves else weight
+        ctx.save_for_backward(x, weight)
+        return module.inner(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors[0].detach().requires_grad_(), ctx.saved_tensors[1]
+        with torch.enable_grad():
+            output = ctx.module.inner(x)
+        inputs = x, weight if ctx.weight is None else ctx.weight
+        return None, *torch.autograd.grad(output, inputs, gradient, allow_unused=True)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, saves=False):
+        super().__init__()
+        self.inner, self.saves = nn.Linear(16, 16, bias=False), saves
+
+    def forward(self, x):
+        return Recomputes.apply(self, x, self.inner.weight)
+
+
+@on_ranks(2, stages=[3])
+def test_a_custom_backward_may_ask_for_the_gradient_of_its_weight(settings):
+    Pair(with_layers(Recomputed), **settings).train().check()
+    with pytest.raises(RuntimeError, match="ran the module of 'layers.1.inner.weight' again"):
+        Pair(with_layers(lambda: Recomputed(saves=True)), **settings).train(1)
+
+
+class InWorkspace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, workspace):
+        ctx.save_for_backward(x)
+        ctx.transposed, ctx.workspace = weight.t(), workspace
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.transposed, torch.mm(ctx.saved_tensors[0].t(), gradient, out=ctx.workspace), None
+
+
+class DoublesInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: gradient.mul_(2))
+
+
+class ReusesMemory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.randn(16, 16) / 4) for _ in range(2))
+        self.positions, self.workspace = nn.Parameter(torch.randn(5, 16)), torch.empty(16, 16)
+
+    def forward(self, x):
+        x = InWorkspace.apply(x, self.first, self.workspace).tanh()
+        return DoublesInPlace.apply(InWorkspace.apply(x, self.second, self.workspace)) + self.positions
+
+
+@on_ranks(1, 2, stages=[3])
+def test_a_custom_backward_may_reuse_memory_and_keep_views_within_the_cap(settings):
+    pair = Pair(with_layers(ReusesMemory), sgd, **settings | {"chunk_size": 600, "max_live_parameters": 800})
+    pair.train().check()
+
+
+class Transforms(Square):
+    def forward(self, x):
+        return torch.func.grad(lambda x: nn.Linear.forward(self, x).tanh().sum())(x)
+
+
+@on_ranks(2, stages=[3])
+def test_transforms_that_cannot_work_name_the_cure(settings):
+    with pytest.raises(RuntimeError, match="create_graph=True inside a block.*stage=2"):
+        net_loss(zero.shard(with_layers(Transforms)(), **settings), 0, 0)
+    with pytest.raises(RuntimeError, match="cannot be traced.*unshard"):
+        torch.jit.trace(zero.shard(Net(), **settings), batch(0, 0))
+
+
+@on_ranks(2, stages=[2])
+def test_a_trained_model_moves_to_meta(settings):
+    assert all(each.is_meta for each in Pair(**settings).train(1).model.to("meta").parameters())
+
+
+@on_ranks(2, stages=[3])
+def test_a_forked_worker_is_told_that_it_cannot_call_the_model(settings):
+    pair = Pair(**settings, shared_memory=False)
+
+    def collate(rows):
+        signal.alarm(20)
+        with pytest.raises(RuntimeError) as caught:
+            pair.model(torch.stack(rows))
+        return str(caught.value)
+
+    (message,) = DataLoader(batch(0, 0), 5, num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    assert "is a fork of a rank" in message
+    pair.train().check()
+
+
+# State dicts
+
+
+class SavesOtherwise(Square):
+    def __init__(self):
+        super().__init__()
+        self.register_state_dict_post_hook(self.double)
+
+    @staticmethod
+    def double(module, state, prefix, _):
+        state[prefix + "bias"] = 2 * state[prefix + "bias"]
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "weight"] = state[prefix + "weight"].t()
+
+
+def saves_otherwise(settings, folder):
+    pair = Pair(with_layers(SavesOtherwise), **settings)
+    torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
+    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(folder))
+    checkpoint(Engine(lambda *_: None))
+    ours, theirs = (with_layers(Square)() for _ in range(2))
+    zero.Checkpoint.load_objects({"model": ours}, checkpoint.last_checkpoint)
+    theirs.load_state_dict(pair.plain.state_dict())
+    assert_same_weights(ours, theirs, atol=0)
+
+
+@pytest.mark.parametrize("settings", [TIGHT, {"stage": 2}, {"stage": 2, "precision": "bf16"}], ids=str)
+def test_a_modules_own_way_of_saving_is_kept(ranks, settings, tmp_path):
+    ranks(2).run(saves_otherwise, settings, tmp_path)
+
+
+@on_ranks(2, stages=[3])
+def test_an_edited_state_dict_is_noticed_in_a_model_that_never_runs(settings):
+    model = zero.shard(Net(), **settings)
+    model.state_dict()["last.bias"].zero_()
+    with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict"):
+        model.state_dict()
+
+
+# Inside gathered(write=True)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_edits_inside_gathered_count_at_once_and_outlast_an_exception(settings):
+    pair = Pair(**settings)
+    pair.backward(0)
+    with contextlib.suppress(KeyError), zero.gathered(pair.model, write=True):
+        pair.both(lambda model, _: halve(model))
+        assert_same_weights(copy.deepcopy(pair.model), pair.plain)
+        pair.both(lambda model, optimizer: (optimizer.step(), halve(model)))
+        raise KeyError
+    pair.check()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_a_load_on_rank_0_inside_gathered_is_exact_under_precision(settings):
+    pair, other = Pair(**settings, precision="bf16"), seeded(Net, 5)
+    with zero.gathered(pair.model, write=True):
+        if rank() == 0:
+            pair.model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(pair.model.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_writing_16_bit_weights_back_in_every_step_warns(settings):
+    pair = Pair(**settings, precision="bf16")
+    for step in range(3):
+        pair.train(1, start=step)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pair.model.first.weight.data = pair.model.first.weight.data.clone()
+            pair.model.state_dict()
+        assert any("precision='bf16'" in str(each.message) for each in caught) == (step > 0)
+
+
+# Buffers
+
+
+def normed():
+    model = Net()
+    model.norm = nn.BatchNorm1d(16, momentum=0.5)
+    model.register_buffer("seen", torch.zeros(3, dtype=torch.int64))
+    return model
+
+
+def buffers(settings, broadcast):
+    pair = Pair(normed, broadcast_buffers=broadcast, **settings)
+    pair.model.seen += rank() + 2**40
+    pair.train(2)
+    for evaluates in (False, True):
+        if evaluates:
+            pair.model(batch(7, rank()))
+        with zero.join(pair.model) if evaluates else contextlib.nullcontext():
+            everyone = [None] * dist.get_world_size()
+            dist.all_gather_object(everyone, (pair.model.norm.running_var.tolist(), pair.model.seen.tolist()))
+        assert (everyone[0][0] == everyone[1][0]) == (broadcast is not False)
+        assert everyone[1][1] == [2**40 + (broadcast is not True)] * 3
+
+
+@pytest.mark.parametrize("broadcast", [None, True, False])
+def test_buffers_follow_rank_0_as_asked(ranks, broadcast):
+    for settings in (STAGES[3], {"stage": 2, "shard_size": 1, "shared_memory": False}):
+        ranks(2).run(buffers, settings, broadcast)
