@@ -60,7 +60,7 @@ try:
     _PlainLoaderIterator = torch.utils.data.dataloader._SingleProcessDataLoaderIter
     next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
     _set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
-    _tensor_use_count = _TensorBase._use_count
+    _tensor_use_count = _TensorBase._use_count  # type: ignore[attr-defined]
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
 

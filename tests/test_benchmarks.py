@@ -73,7 +73,7 @@ def test_disk(run, tmp_path):
 def test_70b_parameters_on_1024_ranks(run):
     default, figures = run("scale.py ranks")
     assert figures["parameters"] > 70e9 and figures["ratio"] == pytest.approx(1, abs=0.02)
-    assert figures["rounds"] == 10 and figures["meetings"] > 87
+    assert figures["rounds"] == 10 and figures["meetings"] <= 6
     small = (87 * 13 + 2) * 8192  # biases and norms, which the default keeps whole
     assert default["state"] - figures["state"] == pytest.approx(4 * small, rel=0.01)
 

@@ -34,7 +34,7 @@ def lay_out(options, threshold):
     settings = {"stage": 3, "device": "meta", "param_persistence_threshold": threshold}
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), **settings)
     set_up = time.perf_counter() - start
-    for step in range(2):
+    for step in range(3):  # the third is the first that repeats another
         before = zero.memory_stats(model)
         workload.train_step(model, optimizer, step, 64, "meta")
     after = zero.memory_stats(model)

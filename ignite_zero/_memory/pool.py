@@ -112,6 +112,7 @@ class MemoryPool:
         self.timeline: MutableSequence[Moment] | None = None
         self.idle: dict[str, list[Allocation]] = {DEVICE: [], HOST: []}
         self.reserve = dict.fromkeys(TIERS, 0)  # what automatic placement leaves free for buffers
+        self.reserve_beside_weights: int | None = None  # on the device, if less will do once all weights are there
         self.trace, self.streams = Trace(), Streams.of(device)
         keeps = config.max_live_parameters if config.stage == 3 else None
         runtime = memory_runtime(device) if "auto" in (config.offload_params, config.offload_optimizer, keeps) else None
@@ -336,6 +337,7 @@ class MemoryPool:
         if self.headroom is None:
             return 0
         pools, kinds = self._sharing(DEVICE), ("weights", "gradients", "optimizer")
-        taken = sum(pool.reserve[DEVICE] + sum(pool.held[DEVICE, kind] for kind in kinds) for pool in pools)
+        taken = sum(pool.reserve_beside_weights or pool.reserve[DEVICE] for pool in pools)
+        taken += sum(pool.held[DEVICE, kind] for pool in pools for kind in kinds)
         taken += sum(each.uncached_bytes for pool in pools for each in list(pool._evictables.values()))
         return min(self.limit(DEVICE), self.headroom.least()) - taken

@@ -142,6 +142,12 @@ class MasterHandle(_Handle):
     def has_piece(self) -> bool:
         return False
 
+    def piece(self) -> Tensor:
+        return self.weights.piece()
+
+    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
+        return self.whole(write=True)
+
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
 

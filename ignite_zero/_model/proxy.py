@@ -123,8 +123,9 @@ class ProxyTensor(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        # Inference mode hands over composite operators whole, and some of those only sometimes return a view.
-        if torch.is_inference_mode_enabled() and func is not aten.detach.default:
+        # Inference mode and other subclasses' dispatch hand over composite operators whole, and some of those only
+        # sometimes return a view.
+        if (func.is_view or torch.is_inference_mode_enabled()) and func is not aten.detach.default:
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result

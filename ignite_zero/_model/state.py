@@ -161,8 +161,7 @@ def local_state_dict(module: nn.Module) -> dict[str, Any]:
         value = state.pop(key)
         for name, each in {f"{key}.{name}": part for name, part in parts_of(value).items()}.items() or [(key, value)]:
             if isinstance(each, ProxyTensor):
-                is_weight = isinstance(each._zero, MasterHandle) and is_whole(each)
-                each = shard_of(each._zero) if is_weight else each.clone()
+                each = shard_of(each._zero) if isinstance(each._zero, MasterHandle) and is_whole(each) else each.clone()
             state[name] = each
     return state
 

@@ -46,7 +46,7 @@ def follow_parts(wrapper: Tensor) -> None:
         if is_wrapper_class(type(part)):
             follow_parts(part)
         elif type(part) is nn.Parameter:
-            part.__class__ = Tensor
+            part.__class__ = Tensor  # type: ignore[assignment]
     _torch.set_device_of_wrapper(wrapper, next(iter(parts.values())).device)
 
 

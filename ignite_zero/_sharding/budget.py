@@ -23,6 +23,8 @@ def check_budgets(context: ChunkContext, work: Workload, leaving: Collection[Mem
     pool, folder = context.pool, context.config.offload_dir
     state, buffers, _ = footprint(context.config, context.device, context.group.size, work)
     pool.reserve = {DEVICE: buffers[DEVICE] + 2 * work.largest[0] * work.largest[1], HOST: buffers[HOST], DISK: 0}
+    if context.transport.size == 1 and context.config.offload_params == "auto":  # its shards are the full buffers
+        pool.reserve_beside_weights = buffers[DEVICE] - work.at_once * work.largest[1]
 
     def free(tier: str) -> float:
         return pool.free(tier) + sum(old.held[each, "total"] for old in leaving for each in pool.counted_in(tier))

@@ -4,7 +4,6 @@ Most parameters are their own storage. A quantised one may be a wrapper without 
 names by torch's protocol for tensor subclasses. The wrapper then stays as it is, and its parts are sharded.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 
 
-@functools.cache
 def is_wrapper_class(cls: type) -> bool:
-    return hasattr(cls, "__tensor_flatten__")
+    return cls is not Tensor and hasattr(cls, "__tensor_flatten__")
 
 
 def own_parts(wrapper: Any) -> dict[str, Tensor]:
@@ -26,7 +24,7 @@ def parts_of(tensor: Tensor) -> dict[str, Tensor]:
     """By dotted name, through wrappers within wrappers. An ordinary tensor has none."""
     if not is_wrapper_class(type(tensor)):
         return {}
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, part in own_parts(tensor).items():
         found |= {f"{name}.{key}": each for key, each in parts_of(part).items()} or {name: part}
     return found

@@ -3,13 +3,15 @@
 import gc
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import ignite_zero as zero
+from ignite_zero._comm.communicator import Communicator
 from tests.support import simulated
 from tests.support.ranks import Ranks
-from tests.support.truth import STAGES, Net, adamw, net_loss, rank, seeded, using
+from tests.support.truth import STAGES, Net, adamw, batch, rank, seeded, using
 
 RECORD = Path(__file__).with_name("counts.json")
 OFFLOAD = {"offload_optimizer": "cpu", "offload_params": "cpu"}
@@ -23,22 +25,33 @@ CASES["sim, bf16"] = "sim", STAGES[3] | {"precision": "bf16"}
 CASES["sim, offload"] = "sim", STAGES[3] | OFFLOAD | {"precision": "bf16"}
 
 
+def _synchronizations(device):
+    return simulated.counters()["synchronizations"] if device == "sim" else 0
+
+
 def steady_step(transport, settings):
     gc.collect()
-    with using("collectives" if transport == "sim" else transport) as choice:
+    launched, launch = [], Communicator._launch
+    launches = mock.patch.object(Communicator, "_launch", lambda *args: launched.append(None) or launch(*args))
+    with using("collectives" if transport == "sim" else transport) as choice, launches:
         model, device = seeded(lambda: Net(depth=8)), "sim" if transport == "sim" else "cpu"
         optimizer = zero.ZeroOptimizer(
             model, adamw(model.parameters()), device=device, max_grad_norm=1.0, **settings, **choice
         )
         for step in range(5):
             before = zero.memory_stats(model)
+            inputs = batch(step, rank()).to(device)
+            launched.clear()
+            waits = -_synchronizations(device)
             optimizer.zero_grad()
-            net_loss(model, step, rank()).backward()
+            model(inputs).float().square().mean().backward()
             optimizer.step()
+            waits += _synchronizations(device)
     after = zero.memory_stats(model)
     optimizer.destroy(keep_weights=False)
     counts = {route: nbytes - before["moved"][route] for route, nbytes in after["moved"].items() if nbytes}
     counts |= {f"{tier} peak": after[tier]["total"]["peak"] for tier in ("device", "host")}
+    counts |= {"collectives": len(launched), "host synchronisations": waits} if device == "sim" else {}
     return counts | {"meetings": after["meetings"] - before["meetings"], "live": after["gathered_parameters"]["peak"]}
 
 
