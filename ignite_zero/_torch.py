@@ -491,12 +491,3 @@ def forget_workers(loader: object) -> None:
     """Have a loader with persistent workers start new ones."""
     if isinstance(loader, torch.utils.data.DataLoader):
         loader._iterator = None
-
-
-def inner_tensors(tensor: Any) -> list[Tensor]:
-    """The tensors that a subclass wraps, such as a quantised weight's codes and scales."""
-    return (
-        [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        if hasattr(tensor, "__tensor_flatten__")
-        else []
-    )

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ignite_zero import _torch
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._comm.group import RankGroup
+from ignite_zero._sharding import stored
 from ignite_zero._sharding.member import memory_order
 from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._tree import StateDict, leaves
@@ -74,7 +74,7 @@ def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
 
 def _tensors(value: object) -> Iterator[LocalShard | Tensor]:
     for _, leaf in leaves(value):
-        if isinstance(leaf, Tensor) and (inside := _torch.inner_tensors(leaf)):
+        if isinstance(leaf, Tensor) and (inside := stored.parts_of(leaf)):
             yield from _tensors(inside)
         elif isinstance(leaf, LocalShard | Tensor):
             yield leaf

@@ -85,7 +85,7 @@ def make_alias(parameter: Tensor, handle: ParamHandle, view: Tensor) -> Tensor:
     if parameter.requires_grad:
         view = _apply_alias(parameter, handle, [view])  # in a list, or autograd would return a view of it
         _torch.run_at_once(view.grad_fn)
-    view.__class__, view.__dict__ = class_for(ParamAlias, type(parameter)), parameter.__dict__
+    view.__dict__, view.__class__ = parameter.__dict__, class_for(ParamAlias, type(parameter))
     return view
 
 
@@ -112,6 +112,9 @@ class ParamAlias(WholeParameter):
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
         return None  # as the parameter's is; a module refuses to be assigned any other
+
+    def __hash__(self) -> int:
+        return id(parameter_of(self))
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         (parameter := parameter_of(self)).requires_grad_(mode)

@@ -24,7 +24,7 @@ from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
-from ignite_zero._model import checks
+from ignite_zero._model import checks, wrappers
 from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, class_for, swap_into
 from ignite_zero._model.proxy import Args, Kwargs, ProxyTensor
 from ignite_zero._model.wrap import apply_sharding, stage_3
@@ -32,6 +32,7 @@ from ignite_zero._sharding.collect import broadcast, collect, distribute
 from ignite_zero._sharding.layout import is_persistent
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sharding.stored import is_wrapper_class, parts_of, stored
 
 _MOST_WHOLE = 1 << 22  # elements that stay whole while the constructor may still be filling them
 _WORTH_TRIMMING = 1 << 16
@@ -142,6 +143,11 @@ class _Build:
             # Made from a sharded one, as in ``Parameter(weight.data)``: it gets values of its own.
             swap_into(parameter, nn.Parameter(parameter.detach().clone()))
             del vars(parameter)["_zero"]
+        if is_wrapper_class(type(parameter)) and not parameter.requires_grad:
+            wrappers.check(name, parameter)
+            wrappers.detach_parts(parameter)
+        for each in parts_of(parameter).values() if not parameter.requires_grad else ():
+            self._add_recent(each, id(module))
         self._add_recent(parameter, id(module))
 
     def _add_recent(self, parameter: Tensor, module: int) -> Tensor:
@@ -196,7 +202,7 @@ class _Build:
         def is_new(parameter: Tensor) -> bool:
             return id(parameter) in self._recent or isinstance(vars(parameter).get("_zero"), InitShard)
 
-        built = [each for each in self.modules.values() if any(map(is_new, each.parameters()))]
+        built = [each for each in self.modules.values() if any(map(is_new, stored(each)))]
         built = [each for each in built if all(map(_has_values, each.parameters()))]
         inner = {id(below) for module in built for child in module.children() for below in child.modules()}
         return [module for module in built if id(module) not in inner]

@@ -18,6 +18,15 @@ P = TypeVar("P", bound="ManagedParameter")
 _OURS = ("_zero", "_zero_grad")
 
 
+class _Equal(Tensor):
+    """The result of comparing a weight with itself. It is true as a whole, so that a dict or a list finds its key."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class ManagedParameter(nn.Parameter):
     """``.grad`` stands for the sharded gradient. Autograd's own field is emptied as soon as it is filled."""
 
@@ -67,6 +76,13 @@ class ManagedParameter(nn.Parameter):
         self.grad = None
 
     _grad = grad  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        if other is not self and isinstance(other, ManagedParameter) and self._zero is other._zero:  # an alias
+            return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
+        return super().__eq__(other)
+
+    __hash__ = Tensor.__hash__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         handle = handle_of(self)

@@ -14,6 +14,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_, to_nf4
 
 import ignite_zero as zero
+from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.stored import parts_of
 from tests.support.truth import Pair, rank, seeded, sgd, world
 
@@ -87,6 +88,8 @@ def quantised(kind, most_bytes, base, folder):
         (checkpoint := zero.Checkpoint({"model": pair.model, "optimizer": pair.optimizer}, saver))(Engine(print))
         with zero.Init(**SHARDED):
             other = load(kind, base)
+            early = other.get_decoder().layers[0].mlp.up_proj.weight
+            assert isinstance(next(iter(parts_of(early).values()), early), ProxyTensor)  # it was not kept whole
         zero.Checkpoint.load_objects({"model": other}, checkpoint.last_checkpoint)
         torch.testing.assert_close(logits(other), logits(pair.model), **EXACT)
     before = logits(pair.model)

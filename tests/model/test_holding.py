@@ -170,7 +170,12 @@ def test_ddps_list_of_things_to_leave_alone_is_kept_to(settings):
 
 
 class ChangesItsWeight(Square):
+    def __init__(self):
+        super().__init__()
+        self.factors = {self.weight: 0.5}
+
     def forward(self, x):
+        x = x * self.factors.get(self.weight, 1)
         self.weight.calls = getattr(self.weight, "calls", 0) + 1
         if self.weight.calls == 1:
             self.weight.register_hook(lambda gradient: 2 * gradient)
