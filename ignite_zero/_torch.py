@@ -308,6 +308,12 @@ def _remove(table: dict[int, Hook], unwanted: Callable[[Hook], bool]) -> list[in
     return keys
 
 
+def is_in_place(op: Operator) -> bool:
+    """Whether an ATen operator changes its first argument. Its name does not tell: ``__rshift__`` changes nothing."""
+    alias = op._schema.arguments[0].alias_info if op._schema.arguments else None
+    return alias is not None and alias.is_write
+
+
 def written_arguments(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     """The arguments that an ATen operator changes in place."""
     found = []

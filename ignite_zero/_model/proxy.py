@@ -173,7 +173,9 @@ def _kind(func: _torch.Operator) -> str:
         return "factory"
     if name.startswith("_foreach_") and (name.endswith("_") or name == "_foreach_norm"):
         return "foreach"
-    return "elementwise" if func in _OVERWRITES or (name.endswith("_") and torch.Tag.pointwise in func.tags) else ""
+    return (
+        "elementwise" if func in _OVERWRITES or (_torch.is_in_place(func) and torch.Tag.pointwise in func.tags) else ""
+    )
 
 
 def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
@@ -198,7 +200,7 @@ def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> obje
         blank = torch.empty_strided(like.shape, like.stride(), dtype=first.dtype, device=first.device)
         return func(blank, *args[1:], **kwargs)
     result = first._zero.shortcut(func, args, kwargs)
-    if result is NotImplemented and kind in ("elementwise", "foreach") and func.__name__.partition(".")[0][-1] == "_":
+    if result is NotImplemented and kind in ("elementwise", "foreach") and _torch.is_in_place(func):
         return _on_pieces(func, first, args, kwargs)
     return result
 

@@ -27,9 +27,7 @@ OPTIMIZERS = {
 
 
 class Product(torch.autograd.Function):
-    """It keeps its weight on ``ctx``, and returns every weight's gradient in the same memory."""
-
-    workspaces = {dtype: torch.empty(WIDTH, WIDTH, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)}  # noqa: RUF012
+    """It keeps its weight on ``ctx``."""
 
     @staticmethod
     def forward(ctx, x, weight):
@@ -40,7 +38,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         (x,) = ctx.saved_tensors
-        return gradient @ ctx.weight.t(), torch.mm(x.t(), gradient, out=Product.workspaces[x.dtype])
+        return gradient @ ctx.weight.t(), x.t() @ gradient
 
 
 class Layer(nn.Module):

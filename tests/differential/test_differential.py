@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 
-from ignite_zero._model import aliases
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.gradients import Gradients
 from tests.differential.search import check, search
@@ -28,8 +27,11 @@ def edits_do_not_reach_the_shard():
     return mock.patch.object(Chunk, "keep_edit", lambda *_, **__: None)
 
 
-def shared_gradients_are_not_copied():
-    return mock.patch.dict(aliases._unshared, {False: 1000, True: 1000})
+def unused_parameters_get_zeros():
+    def reduce(self, members, *args, original=Gradients.reduce):
+        return original(self, members | self.trainable(), *args)
+
+    return mock.patch.object(Gradients, "reduce", reduce)
 
 
 def a_reduce_drops_the_sum_so_far():
@@ -41,8 +43,8 @@ def a_reduce_drops_the_sum_so_far():
 
 
 @pytest.mark.parametrize(
-    "fault", [edits_do_not_reach_the_shard, shared_gradients_are_not_copied, a_reduce_drops_the_sum_so_far]
+    "fault", [edits_do_not_reach_the_shard, unused_parameters_get_zeros, a_reduce_drops_the_sum_so_far]
 )
 def test_a_fault_that_is_put_in_is_found(ranks, tmp_path, fault):
-    with pytest.raises(AssertionError, match="not close|No comparison pair"):
+    with pytest.raises(AssertionError, match="not close|No comparison pair|None mismatch|keys of the mappings"):
         search(ranks, tmp_path, count=300, seed=0, fault=fault, shrink=False)

@@ -287,6 +287,14 @@ def test_a_forked_worker_is_told_that_it_cannot_call_the_model(settings):
     pair.train().check()
 
 
+@on_ranks(2, stages=[3])
+def test_operators_that_only_look_in_place_give_their_result(settings):
+    model = Net()
+    model.codes = nn.Parameter(torch.arange(400), requires_grad=False)
+    zero.shard(model, **settings)
+    assert torch.equal(model.codes >> 2, torch.arange(400) // 4) and torch.equal(model.codes, torch.arange(400))
+
+
 # State dicts
 
 
