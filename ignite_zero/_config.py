@@ -18,6 +18,7 @@ from ignite_zero._sizes import SoftCap, parse_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
+OF_THE_STEP = ("max_grad_norm", "skip_nonfinite", "optimizer_sharding")  # may differ between a model's optimizers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,9 @@ class ZeroConfig:
         precision: ``"bf16"`` or ``"fp16"`` weights and compute over fp32 masters. ``None`` keeps each dtype.
         loss_scale: ``"dynamic"`` or a fixed number; fp16 only.
         max_grad_norm: clip the global gradient norm to this inside ``step()``.
+        skip_nonfinite: skip, on all ranks, a step in which any gradient holds a NaN or an infinity.
+        optimizer_sharding: your word on what the optimizer needs: ``"elementwise"``, ``"per_tensor"``, or
+            ``"replicated"`` for all tensors on every rank. ``"auto"`` checks it before each step.
         max_live_parameters: cap, in elements, on gathered stage-3 weights. By default a few chunks. Under a large
             cap, weights stay gathered from one pass to the next. ``"auto"`` keeps them while the device has room.
         param_persistence_threshold: at stage 3, a parameter of at most this many elements stays whole.
@@ -57,6 +61,8 @@ class ZeroConfig:
     precision: str | None = None
     loss_scale: float | str = "dynamic"
     max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    optimizer_sharding: str = "auto"
     max_live_parameters: int | str | None = None
     param_persistence_threshold: int = 100_000
     model_persistence_threshold: int = 10_000_000
@@ -133,7 +139,8 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
     _choice("precision", config.precision, (None, *PRECISIONS))
     for name in ("offload_optimizer", "offload_params"):
         _choice(name, given.get(name), _PLACEMENTS)
-    for name in ("offload_activations", "lockstep", "shared_memory"):
+    _choice("optimizer_sharding", config.optimizer_sharding, ("auto", "elementwise", "per_tensor", "replicated"))
+    for name in ("skip_nonfinite", "offload_activations", "lockstep", "shared_memory"):
         _choice(name, given.get(name), (True, False))
     _choice("broadcast_buffers", config.broadcast_buffers, (None, True, False))
     if not isinstance(config.process_group, dist.ProcessGroup | None):

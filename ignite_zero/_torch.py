@@ -46,6 +46,7 @@ try:
     _profiling = torch._C._autograd._profiler_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
+    DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
     default_store = dist.distributed_c10d._get_default_store
     _new_group: Callable[..., Any] = dist.distributed_c10d._new_process_group_helper
     _world = dist.distributed_c10d._world
@@ -420,8 +421,12 @@ def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Hook]:
+    return getattr(optimizer, optimizer_hook_table(kind), {})
+
+
+def optimizer_hook_table(kind: str) -> str:
     """``kind`` is ``step``, ``state_dict`` or ``load_state_dict``, followed by ``_pre`` or ``_post``."""
-    return getattr(optimizer, f"_optimizer_{kind}_hooks", {})
+    return f"_optimizer_{kind}_hooks"
 
 
 def offset_in_file(tensor: Tensor) -> int | None:
@@ -443,7 +448,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def share_optimizer_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer, kind: str) -> None:
-    setattr(target, f"_optimizer_{kind}_hooks", optimizer_hooks(source, kind))
+    setattr(target, optimizer_hook_table(kind), optimizer_hooks(source, kind))
 
 
 class internal_ops:

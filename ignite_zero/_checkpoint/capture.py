@@ -23,7 +23,7 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
-from ignite_zero._optim.optimizer import ZeroOptimizer, pack_state
+from ignite_zero._optim.optimizer import ZeroOptimizer, sharded_state_dict
 from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes
 from ignite_zero._tree import Keys, StateDict, dotted, find, leaves, rebuild
 
@@ -63,7 +63,7 @@ class Capture:
 
     def _shards_of(self, optimizer: ZeroOptimizer) -> Any:
         self.group.vote("saving the optimizer")
-        return optimizer._core.state.local_shards()
+        return optimizer._core.current().local_shards()
 
     def nonfinite(self, baseline: Baseline) -> str | None:
         """The name of a weight, a buffer or an optimizer's state of which this rank holds a NaN or an infinity."""
@@ -118,7 +118,7 @@ class Capture:
 
         def state_of(keys: Keys, obj: object) -> StateDict:
             if isinstance(obj, ZeroOptimizer):
-                return _without_numpy(pack_state(obj, lambda: self._shards_of(obj)))
+                return _without_numpy(sharded_state_dict(obj, lambda: self._shards_of(obj)))
             return self._states[keys] if keys in self._states else self._consolidated(obj)
 
         return rebuild(self._objects, state_of)

@@ -18,6 +18,7 @@ from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import unwrapped
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._optim.outline import from_file
 from ignite_zero._sharding.shards import read_whole, shards_in
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
@@ -182,7 +183,7 @@ def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     mine = set(map(id, _parameters(local)))
     others = {key for key, parameter in parameters.items() if id(parameter) not in mine}
     state = {key: _like_parameter(it, parameters.get(key)) for key, it in saved["state"].items() if key not in others}
-    optimizer.load_state_dict({**read_whole({**saved, "state": None}), "state": state})
+    optimizer.load_state_dict(from_file({**read_whole({**saved, "state": None}), "state": state}))
 
 
 def _like_parameter(values: StateDict, parameter: Tensor | None) -> StateDict:

@@ -16,7 +16,10 @@ from ignite_zero._handlers.engine import extension_of, is_stock_trainer, sync_of
 from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.sync import EngineSync
 from ignite_zero._ignite import Event
+from ignite_zero._model.contexts import join
+from ignite_zero._optim.core import StepResult
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._optim.step import gradients_are_finite
 from ignite_zero._tree import StateDict
 
 
@@ -36,7 +39,8 @@ class ZeroEvents(EventEnum):
     STEP_COMPLETED = "zero_step_completed"
     """After the weights were updated. Counted by ``state.zero_steps``."""
     STEP_SKIPPED = "zero_step_skipped"
-    """Instead of ``STEP_COMPLETED`` when fp16 gradients overflowed. Counted by ``state.zero_skipped_steps``."""
+    """Instead of ``STEP_COMPLETED`` when fp16 gradients overflowed, when ``skip_nonfinite`` applied, or when the
+    window's ``loss_weight`` was 0. Counted by ``state.zero_skipped_steps``."""
 
 
 _COUNTERS = {
@@ -44,6 +48,8 @@ _COUNTERS = {
     ZeroEvents.STEP_COMPLETED: "zero_steps",
     ZeroEvents.STEP_SKIPPED: "zero_skipped_steps",
 }
+
+_MOST_UNDERESTIMATE = 4  # of a window's weight, which makes the losses that much too large for fp16 until the step
 
 
 def _find_loss(output: Any) -> Any:
@@ -69,6 +75,9 @@ class ZeroUpdate:
         accumulation_steps: iterations in a window.
         output_transform: takes the loss from the output. By default it is the output itself, its first item, or its
             ``"loss"`` key or attribute.
+        loss_weight: takes the engine and gives the weight of this batch's loss, such as its number of counted tokens.
+            A step is then that of the weighted mean over the window and the ranks. A batch of weight 0 adds nothing,
+            even if its loss is NaN.
 
     Examples:
         .. code-block:: python
@@ -82,6 +91,7 @@ class ZeroUpdate:
         optimizer: ZeroOptimizer,
         accumulation_steps: int = 1,
         output_transform: Callable[[Any], Tensor] = _find_loss,
+        loss_weight: Callable[[Engine], float | Tensor] | None = None,
     ) -> None:
         if not isinstance(optimizer, ZeroOptimizer):
             raise TypeError(
@@ -97,7 +107,11 @@ class ZeroUpdate:
             raise TypeError(
                 f"output_transform={output_transform!r} is not allowed. Give a function from the output to the loss."
             )
-        self.optimizer = optimizer
+        if not (loss_weight is None or callable(loss_weight)):
+            raise TypeError(
+                f"loss_weight={loss_weight!r} is not allowed. Give a function from the engine to the batch's weight."
+            )
+        self.optimizer, self.loss_weight = optimizer, loss_weight
         self.accumulation_steps = int(accumulation_steps)
         self.output_transform = output_transform
 
@@ -113,6 +127,22 @@ class ZeroUpdate:
         extension.windows.add(self)
         sync.trains = True
         ZeroJoin(self.optimizer._core.model).attach(trainer)
+
+    def _weights(self, engine: Engine) -> list[float]:
+        """Called on every rank: each rank's weight for this batch."""
+        group = self.optimizer._core.group
+        if self.loss_weight is None:
+            return [1.0] * group.size
+        mine = self.loss_weight(engine)
+        is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1)
+        weights: list[Any] = group.share("loss_weight", float(mine) if is_number else repr(mine))
+        for rank, weight in zip(group.ranks, weights):
+            if isinstance(weight, str) or not 0 <= weight < math.inf:
+                raise ValueError(
+                    f"loss_weight returned {weight} on rank {rank}, at iteration {engine.state.iteration}. Return one "
+                    "finite number of at least 0, such as the batch's number of counted tokens."
+                )
+        return weights
 
     def _loss(self, output: Any) -> Tensor:
         loss = self.output_transform(output)
@@ -135,12 +165,18 @@ class ZeroUpdate:
 
 
 class _Windows:
-    """The accumulation windows of one trainer. All ranks hold the same counts, since they run the same iterations."""
+    """The accumulation windows of one trainer. All ranks hold the same counts, since they run the same iterations.
+
+    Attributes:
+        weight: that of the window's batches so far, as a mean over the ranks. Without ``loss_weight``, their number.
+        divisor: what the weighted losses have been divided by. It is an estimate of the window's whole weight.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.updates: list[ZeroUpdate] = []
         self.planned = self.done = 0
+        self.weight = self.divisor = 0.0
 
     def add(self, update: ZeroUpdate) -> None:
         if any(each.optimizer is update.optimizer for each in self.updates):
@@ -150,6 +186,8 @@ class _Windows:
                 f"accumulation_steps={update.accumulation_steps} differs from the {self.size} of this trainer's other "
                 "ZeroUpdate. Give them the same, or write the step by hand and attach ZeroJoin."
             )
+        if any(each.loss_weight != update.loss_weight for each in self.updates):
+            raise ValueError("This trainer's other ZeroUpdate has another loss_weight. Give both the same function.")
         self.updates.append(update)
 
     def before(self, engine: Engine, event: Event, sync: EngineSync) -> None:
@@ -182,6 +220,7 @@ class _Windows:
         # The ranks have voted since the last step, so whoever wanted to read its gradients has been served.
         for update in self.updates:
             update.optimizer.zero_grad()
+        self.weight = self.divisor = 0.0
         # After a resume inside a window, a shorter one realigns the later ones.
         self.planned = self.size - in_epoch % self.size
         if state.epoch_length is not None and in_epoch < state.epoch_length:
@@ -190,31 +229,46 @@ class _Windows:
             self.planned = min(self.planned, state.max_iters - state.iteration + 1)
 
     def _backward(self, engine: Engine) -> None:
-        transforms = {id(update.output_transform): update for update in self.updates}
+        weights, optimizers = self.updates[0]._weights(engine), [update.optimizer for update in self.updates]
+        mine = weights[optimizers[0]._core.group.rank]
+        transforms = {id(update.output_transform): update for update in self.updates if mine}
         losses = {id(loss): loss for loss in [update._loss(engine.state.output) for update in transforms.values()]}
-        optimizers = [update.optimizer for update in self.updates]
+        self.weight += math.fsum(weights) / len(weights)
+        if (estimate := self.weight / (self.done + 1) * self.planned) > _MOST_UNDERESTIMATE * self.divisor:
+            self._divide_by(estimate)
         scaling = min(optimizers, key=lambda optimizer: optimizer._core.loss_scale or math.inf)
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers if self.done + 1 < self.planned else ():
                 stack.enter_context(optimizer.no_sync())
+            for optimizer in optimizers if not all(weights) else ():  # a rank without a backward serves the others
+                stack.enter_context(join(optimizer._core.model))
             for loss in losses.values():
-                scaling.backward(loss if self.planned == 1 else loss / self.planned)
+                scaling.backward(loss if self.divisor == mine else loss / (self.divisor / mine))
         self._set_done(self.done + 1)
+        if self.done == self.planned:
+            self._divide_by(self.weight)
         engine.state.output = _detached(engine.state.output)
         engine.fire_event(ZeroEvents.BACKWARD_COMPLETED)
 
+    def _divide_by(self, divisor: float) -> None:
+        """Make the gradients so far what they would be if the losses had been divided by that."""
+        if self.divisor not in (0, divisor):
+            factor = self.divisor / divisor
+            for update in self.updates:
+                update.optimizer._core.edit_gradients(lambda piece: piece.mul_(factor), hash(factor))
+        self.divisor = divisor
+
     def _step(self, engine: Engine) -> None:
         optimizers = [update.optimizer for update in self.updates]
-        if self.done != self.planned:
-            # The window ended without notice, so its losses were divided by too much.
-            factor = self.planned / self.done
-            for optimizer in optimizers:
-                optimizer._core.edit_gradients(lambda piece: piece.mul_(factor), hash(factor))
-        norms = (each._core.gradient_norm().item() for each in optimizers if each._core.loss_scale)
-        overflow = len(optimizers) > 1 and not all(map(math.isfinite, norms))
+        self._divide_by(self.weight)  # the window may have ended without notice
+        cores = [each._core for each in optimizers if each._core.loss_scale or each.config.skip_nonfinite]
+        overflow = len(optimizers) > 1 and not all(gradients_are_finite(core, core.gradient_norm()) for core in cores)
         for optimizer in optimizers:
-            optimizer._core.skip_next = overflow
-            optimizer.step()
+            if self.weight:
+                optimizer._core.skip_next = overflow
+                optimizer.step()
+            else:
+                optimizer._core.last_step = StepResult(skipped=True)
         self._set_done(0)
         skipped = any(each._core.last_step.skipped for each in optimizers)
         event = ZeroEvents.STEP_SKIPPED if skipped else ZeroEvents.STEP_COMPLETED

@@ -25,6 +25,11 @@ from ignite_zero._sharding.stored import stored
 resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
 
+NO_GRAPH = (
+    "A sharded .grad keeps no graph, even after backward(create_graph=True). For a penalty on gradients, take them "
+    "from torch.autograd.grad(loss, parameters, create_graph=True), which gives this rank's own."
+)
+
 
 def handle_of(tensor: Tensor) -> "ParamHandle | None":
     handle = vars(tensor).get("_zero")
@@ -160,6 +165,8 @@ class GradHandle(_Handle):
 
     def _check(self) -> None:
         self.chunk.context.check_alive()
+        if self.cleared != self.member.cleared and self.cleared == self.member.had_graph and _torch.backward_id() != -1:
+            raise RuntimeError(NO_GRAPH)
         if self.cleared != self.member.cleared:
             raise RuntimeError(
                 f"This gradient of {self.member.name!r} has been cleared since it was taken, and its memory is in "

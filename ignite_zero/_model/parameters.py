@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.handles import GradHandle, ParamHandle, handle_of, resident_parameters
+from ignite_zero._model.handles import NO_GRAPH, GradHandle, ParamHandle, handle_of, resident_parameters
 from ignite_zero._model.proxy import ProxyTensor, assign
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.shards import FileTensor
@@ -25,6 +25,18 @@ class _Equal(Tensor):
 
     def __bool__(self) -> bool:
         return True
+
+
+class _WithoutGraph(torch.autograd.Function):
+    """Marks a gradient that would have a graph in plain PyTorch, so that differentiating it raises."""
+
+    @staticmethod
+    def forward(ctx: object, anchor: Tensor, gradient: ProxyTensor) -> Tensor:
+        return ProxyTensor.over(gradient._zero, gradient.dtype, gradient.device)
+
+    @staticmethod
+    def backward(ctx: object, *_: Tensor) -> None:
+        raise RuntimeError(NO_GRAPH)
 
 
 class ManagedParameter(nn.Parameter):
@@ -50,6 +62,9 @@ class ManagedParameter(nn.Parameter):
             source = GradHandle(handle.sharded, handle.chunk, handle.index, handle.member.cleared)
             with _torch.internal_ops():
                 gradient = vars(self)["_zero_grad"] = ProxyTensor.over(source, handle.chunk.master_dtype, self.device)
+        if handle.member.had_graph == handle.member.cleared and not gradient.requires_grad:
+            with torch.enable_grad():
+                gradient = vars(self)["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
         return gradient
 
     @grad.setter
@@ -80,7 +95,7 @@ class ManagedParameter(nn.Parameter):
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         if other is not self and isinstance(other, ManagedParameter) and self._zero is other._zero:  # an alias
             return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
-        return super().__eq__(other)
+        return super().__eq__(other)  # type: ignore[return-value]
 
     __hash__ = Tensor.__hash__
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._config import ZeroConfig, merge
+from ignite_zero._config import OF_THE_STEP, ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
 from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
 from ignite_zero._model.buffers import move_buffers
@@ -44,8 +44,9 @@ def shard(model: M, config: ZeroConfig | None = None, **settings: Any) -> M:
         >>> reference = shard(torch.nn.Linear(512, 512).requires_grad_(False))
     """
     config = stage_3(config, settings, config_of(model), "shard")
-    if config.max_grad_norm is not None:
-        raise ValueError("max_grad_norm belongs to an optimizer, and shard() makes none. Pass it to ZeroOptimizer.")
+    for name in OF_THE_STEP:
+        if getattr(config, name) != getattr(ZeroConfig, name):
+            raise ValueError(f"{name} belongs to an optimizer, and shard() makes none. Pass it to ZeroOptimizer.")
     apply_sharding(model, config)
     return model
 
@@ -69,7 +70,7 @@ def config_of(model: nn.Module) -> ZeroConfig | None:
 
 def _differences(sharded: ShardedModel, config: ZeroConfig, device: torch.device) -> list[str]:
     """The settings that ``sharded``'s chunks would have to be made anew for."""
-    names = {field.name for field in dataclasses.fields(config)} - {"max_grad_norm", "loss_scale", "device"}
+    names = {field.name for field in dataclasses.fields(config)} - {*OF_THE_STEP, "loss_scale", "device"}
     found = [name for name in sorted(names) if getattr(sharded.config, name) != getattr(config, name)]
     return found + ["device"] * (sharded.device != device) + ["process_group"] * bool(sharded.group.connection.failure)
 

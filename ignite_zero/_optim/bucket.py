@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ignite_zero import _torch
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE, trim_heap
-from ignite_zero._optim.inner import State
+from ignite_zero._optim.outline import IsLarge, Outline, State, filled, split
 from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sizes import round_up
 
@@ -27,28 +29,36 @@ class Span(NamedTuple):
     shape: torch.Size
 
 
+class Source(NamedTuple):
+    """A tensor of state that is read only when it is wanted."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    read: Callable[[], Tensor]
+
+
 @dataclasses.dataclass(eq=False)
 class Entry:
     """A parameter as the optimizer knows it."""
 
+    parameter: Tensor
+    member: Member
     index: int  # in the chunk
-    param_group: int
-    stepped_by: int | None  # for whole tensors: the rank that steps it, or None if all do
-    mine: bool  # whether this rank has anything of it to step
-    small: State = dataclasses.field(default_factory=dict)  # all state but tensors that have dimensions
-    spans: dict[str, Span] = dataclasses.field(default_factory=dict)
-    keys: tuple[str, ...] = ()  # in the optimizer's own order
-
-
-def _is_large(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+    param_group: int = 0
+    stepped_by: int | None = None  # for whole tensors: the rank that steps it, or None if all do
+    mine: bool = True  # whether this rank has anything of it to step
+    outline: Outline = dataclasses.field(default_factory=dict)
+    spans: list[Span] = dataclasses.field(default_factory=list)  # for the outline's slots
+    device: torch.device | None = None  # where its state was last used, for the tensors that stay in the outline
 
 
 class Bucket:
+    """Its ``entries`` include parameters that have been taken out of their group. ``members``, a bit mask, does not."""
+
     def __init__(self, sharded: ShardedModel, chunk: Chunk) -> None:
         self.sharded, self.chunk = sharded, chunk
         self.entries: list[Entry] = []
-        self.members = 0  # as a bit mask
+        self.members = 0
         self.buffer: TieredBuffer | None = None
 
     @property
@@ -57,95 +67,119 @@ class Bucket:
         anchor = self.buffer or self.chunk.gradients.shard
         return DEVICE if anchor is None else anchor.work_tier
 
+    @property
+    def device(self) -> torch.device:
+        """That of ``tier``."""
+        on_device = self.tier == DEVICE or self.sharded.pool.in_host_memory
+        return self.sharded.device if on_device else torch.device("cpu")
+
     def buffers(self) -> list[TieredBuffer]:
         chunk = self.chunk
         return list(dict.fromkeys(filter(None, (chunk.master, chunk.gradients.shard, self.buffer, chunk.weights))))
 
+    def listed(self) -> list[Entry]:
+        return [entry for entry in self.entries if self.members >> entry.index & 1]
+
+    def with_gradient(self) -> list[Entry]:
+        members = self.chunk.gradients.reduced & self.members
+        return [entry for entry in self.entries if members >> entry.index & 1]
+
+    def has_gradient(self, entry: Entry) -> bool:
+        return bool(self.chunk.gradients.reduced >> entry.index & 1)
+
+    def forget_views(self) -> None:
+        """Drop the tensors that an update has kept for the next."""
+        self.chunk.master.derived.pop(self, None)
+
     @contextlib.contextmanager
-    def states(self, entries: list[Entry], tier: str) -> Iterator[list[State]]:
-        """The entries' state at ``tier``. What the optimizer adds to it or replaces is kept."""
+    def tensors(self, entries: Sequence[Entry], tier: str) -> Iterator[dict[Entry, tuple[Outline, list[Tensor]]]]:
+        """The entries' outlines, each with its tensors at ``tier``. What the caller puts in their place is kept."""
         with self.buffer.opened(tier, write=True) if self.buffer else contextlib.nullcontext() as raw:
             views = {entry: _views(entry, raw) for entry in entries}
-            states = [{key: views[each].get(key, each.small.get(key)) for key in each.keys} for each in entries]
-            yield states
-            repack = False
-            for entry, state in zip(entries, states):
-                repack |= _keep_state(entry, state, views[entry])
-            if repack:
-                large = {entry: _views(entry, raw) for entry in self.entries if entry not in views}
-                self._pack(large | {each: _large(state) for each, state in zip(entries, states)}, tier)
-                for state in states:
-                    state.clear()
-                trim_heap()  # the optimizer made its state on the heap, which would keep the pages
+            found = {entry: (entry.outline, views[entry]) for entry in entries}
+            yield found
+            for entry in entries:
+                entry.outline = found[entry][0]
+            if all(_fits(views[entry], found[entry][1]) for entry in entries):
+                _write_back([pair for entry in entries for pair in zip(views[entry], found[entry][1])], raw)
+                return
+            self._pack({each: found[each][1] if each in found else _views(each, raw) for each in self.entries}, tier)
+            found.clear()
+            trim_heap()  # the optimizer made its state on the heap, which would keep the pages
 
-    def load(self, states: Mapping[Entry, State], spans: Mapping[Entry, Mapping[str, Span]]) -> None:
-        """Start over with ``states``. Large values are functions that read them, so that one is in memory at a time."""
+    @contextlib.contextmanager
+    def states(self, entries: Sequence[Entry], tier: str, is_large: IsLarge) -> Iterator[dict[Entry, State]]:
+        """The same, as the optimizer has it."""
+        with self.tensors(entries, tier) as found:
+            states = {entry: filled(*found[entry]) for entry in entries}
+            yield states
+            found.update((entry, split(state, is_large)) for entry, state in states.items())
+            states.clear()
+
+    def load(self, states: Mapping[Entry, tuple[Outline, Sequence[Source]]]) -> None:
+        """Start over with ``states``. One tensor of them is in memory at a time."""
         self.buffer = None
-        self.chunk.master.derived.pop(self, None)
+        self.forget_views()
         for entry in self.entries:
-            state = states.get(entry, {})
-            entry.keys = tuple(state)
-            entry.small = {key: value for key, value in state.items() if key not in spans.get(entry, {})}
-        self._allocate({each: spans.get(each, {}) for each in self.entries})
+            entry.outline, entry.device = states[entry][0] if entry in states else {}, None
+        self._allocate({each: states[each][1] if each in states else [] for each in self.entries})
         for entry in self.entries:
-            for key, span in entry.spans.items():
+            for index, span in enumerate(entry.spans):
                 assert self.buffer is not None
                 with self.buffer.edit(span.start, span.stop, read=False) as raw:
-                    raw.view(span.dtype).view(span.shape).copy_(states[entry][key]())
+                    raw.view(span.dtype).view(span.shape).copy_(states[entry][1][index].read())
+
+    def clear(self, entry: Entry) -> None:
+        entry.outline, entry.spans = {}, []
+        self.forget_views()
+        if not any(each.spans for each in self.entries):
+            self.buffer = None
 
     def read(self, span: Span) -> Tensor:
         assert self.buffer is not None
         return self.buffer.read(span.start, span.stop).view(span.dtype)
 
-    def _pack(self, large: dict[Entry, dict[str, Tensor]], tier: str) -> None:
+    def _pack(self, large: dict[Entry, list[Tensor]], tier: str) -> None:
+        self.forget_views()
         self._allocate(large)
         if self.buffer is not None:
             with self.buffer.opened(tier, read=False, write=True) as raw:
                 for entry, tensors in large.items():
-                    for key, view in _views(entry, raw).items():
-                        view.copy_(tensors[key])
+                    for view, tensor in zip(_views(entry, raw), tensors):
+                        view.copy_(tensor)
 
-    def _allocate(self, large: Mapping[Entry, Mapping[str, Tensor | Span]]) -> None:
-        """The values need only have a shape and a dtype."""
-        spans: dict[Entry, dict[str, Span]] = {}
+    def _allocate(self, large: Mapping[Entry, Sequence[Tensor | Source]]) -> None:
+        spans: dict[Entry, list[Span]] = {entry: [] for entry in large}
         end = 0
         for entry, values in large.items():
-            spans[entry] = {}
-            for key, value in values.items():
+            for value in values:
                 stop = end + value.shape.numel() * value.dtype.itemsize
-                spans[entry][key], end = Span(end, stop, value.dtype, value.shape), round_up(stop, _ALIGNMENT)
+                spans[entry].append(Span(end, stop, value.dtype, value.shape))
+                end = round_up(stop, _ALIGNMENT)
         pool, placement = self.sharded.pool, self.sharded.config.offload_optimizer
         self.buffer = TieredBuffer(pool, "optimizer", end, torch.uint8, placement) if any(spans.values()) else None
         for entry in large:
             entry.spans = spans[entry]
 
 
-def _large(state: State) -> dict[str, Tensor]:
-    return {key: value for key, value in state.items() if _is_large(value)}
-
-
-def _views(entry: Entry, raw: Tensor | None) -> dict[str, Tensor]:
-    views = {}
-    for key, span in entry.spans.items():
+def _views(entry: Entry, raw: Tensor | None) -> list[Tensor]:
+    views = []
+    for span in entry.spans:
         assert raw is not None
         flat = raw[span.start : span.stop].view(span.dtype)
-        views[key] = flat if len(span.shape) == 1 else flat.view(span.shape)
+        views.append(flat if len(span.shape) == 1 else flat.view(span.shape))
     return views
 
 
-def _keep_state(entry: Entry, state: State, views: dict[str, Tensor]) -> bool:
-    """Keep what a step has left in ``state``. Say whether that takes a new layout."""
-    entry.keys, entry.small, large = tuple(state), {}, 0
-    repack = False
-    for key, value in state.items():
-        view = views.get(key)
-        if value is view and view is not None:
-            large += 1
-        elif not _is_large(value):
-            entry.small[key] = value
-        elif view is not None and (view.shape, view.dtype) == (value.shape, value.dtype):
+def _fits(views: list[Tensor], values: list[Tensor]) -> bool:
+    pairs = zip(views, values)
+    return len(views) == len(values) and all(a is b or (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
+
+
+def _write_back(pairs: list[tuple[Tensor, Tensor]], raw: Tensor | None) -> None:
+    """Keep the tensors that the optimizer has replaced. One may have taken the place of another, as in a queue."""
+    if replaced := [(view, value) for view, value in pairs if value is not view]:
+        assert raw is not None
+        ours = _torch.storage_id(raw)
+        for view, value in [(view, it.clone() if _torch.storage_id(it) == ours else it) for view, it in replaced]:
             view.copy_(value)
-            large += 1
-        else:
-            repack = True
-    return repack or large != len(views)

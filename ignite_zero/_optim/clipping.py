@@ -19,8 +19,8 @@ def total_norm(sharded_models: Sequence[ShardedModel], buckets: Sequence[Bucket]
         for bucket in buckets:
             column = norms[bucket.sharded].get(bucket.chunk.index)
             if column is not None:
-                entire = len(bucket.entries) == len(column)
-                columns += [column] if entire else [column[entry.index, None] for entry in bucket.entries]
+                entire = bucket.members.bit_count() == len(column)
+                columns += [column] if entire else [column[entry.index, None] for entry in bucket.listed()]
         return torch.linalg.vector_norm(torch.cat(columns), order)
 
 

@@ -1,6 +1,7 @@
 """``OptimizerCore``: what is behind a ``ZeroOptimizer``, for the step, the handlers and checkpoints to use."""
 
 import collections
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,14 +16,25 @@ from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.state import assemble, check_equal
 from ignite_zero._model.wrap import apply_sharding
-from ignite_zero._optim import clipping, inner
-from ignite_zero._optim.inner import ParamGroup, State
+from ignite_zero._optim import clipping, inner, saving
+from ignite_zero._optim.inner import ParamGroup
+from ignite_zero._optim.kinds import refuse_unsupported
+from ignite_zero._optim.outline import Outline, State, is_empty, put_together, taken_apart, values_in
+from ignite_zero._optim.runner import Runner
 from ignite_zero._optim.scaler import LossScaler
-from ignite_zero._optim.state import ShardedState, StateElsewhere
+from ignite_zero._optim.state import ShardedState
+from ignite_zero._optim.view import StateElsewhere
+from ignite_zero._optim.wrapped import Call, Wrapped, parameters_of
+from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 
 _TAKEN_OVER = ("step", "state_dict", "load_state_dict", "add_param_group")
+_NOT_SHARDED = (
+    "param_groups has gained a parameter that is not part of the sharded model. Add it with add_param_group(), on "
+    "every rank."
+)
+RunMethod = Callable[["OptimizerCore", Call], object]
 
 
 class StepResult(NamedTuple):
@@ -33,34 +45,44 @@ class StepResult(NamedTuple):
 class OptimizerCore:
     """Made on every rank. It shards the model, and takes over the state of ``inner``, the user's optimizer.
 
+    Args:
+        run_method: carries out a call of a method that the optimizer's class has added, such as ``eval()``.
+
     Attributes:
         skip_next: set to skip the next step, as when another optimizer of the trainer has an overflow.
         reports_norm: set on any rank, it has all ranks compute the gradient norm in each step.
+        clipped_norm: the norm before ``clip_grad_norm_``, until the next step.
         in_window: whether ``ZeroUpdate`` is between the first backward of an accumulation window and its step.
+        offloads: the number of ``offloaded()`` blocks that are open.
         consolidates_weights: whether ``consolidate`` collects the model too.
         consolidated: the whole state, on the rank that it was last consolidated on.
+        consolidated_on: that rank, on all ranks.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig, run_method: RunMethod):
         self.model, self.inner, self.config = model, optimizer, config
-        kind = self._shard(optimizer.param_groups)
-        earlier = optimizer.state_dict()["state"] if optimizer.state else {}
-        self.state_view = StateElsewhere(stepped=bool(earlier))
-        self._state: ShardedState | None = ShardedState(kind, self.group, config.host_memory)
+        self.wrapped = Wrapped(optimizer)
+        self.runner = Runner(self.wrapped, config)
+        earlier = _states_in(optimizer.state, self.wrapped.parameters())
+        self._shard(optimizer.param_groups, earlier)
+        self.state_view = StateElsewhere(self.wrapped.loose, self._drop_state, stepped=bool(earlier))
+        self._state: ShardedState | None = ShardedState(self.runner.first_kind, self.group, config.host_memory)
         self.scaler = LossScaler(config.loss_scale) if config.precision == "fp16" else None
         self.sharded_models: list[ShardedModel] = []
         self.last_step, self.consolidates_weights = StepResult(), True
         self.skip_next = self.reports_norm = self.in_window = False
-        self.consolidated: dict[int, State] | None = None
-        self._arrivals = 0
+        self.clipped_norm: Tensor | None = None
+        self.consolidated: dict[int, Outline] | None = None
+        self.consolidated_on: int | None = None
+        self._arrivals = self.offloads = 0
         self._handles: list[ParamHandle] = []
-        original = {name: vars(optimizer)[name] for name in _TAKEN_OVER if name in vars(optimizer)}
-        self._finalizer = weakref.finalize(self, _give_back, optimizer, self._handles, original)
+        self._listing: list[list[int]] = []
+        self._finalizer = weakref.finalize(self, _give_back, self.wrapped, self._handles)
         self._finalizer.atexit = False
-        for index, group in enumerate(optimizer.param_groups):
-            self._register(group["params"], index)
-        self.state.load(earlier)
-        _take_over(optimizer, self.state_view)
+        self._follow_groups()
+        self.state.load(self._taken_over(earlier))
+        _take_over(self, run_method)
+        self.runner.prepare(self.state)
 
     @property
     def state(self) -> ShardedState:
@@ -71,47 +93,109 @@ class OptimizerCore:
             raise RuntimeError("This ZeroOptimizer has been destroyed. Build a new one around the model.")
         return self._state
 
-    def add_last_group(self) -> None:
-        """Take on the parameter group that has just been appended, or remove it again if that fails."""
-        groups = self.inner.param_groups
-        try:
-            self._shard(groups[-1:])
-        except BaseException:
-            groups.pop()
-            raise
-        self._register(groups[-1]["params"], len(groups) - 1)
-        self.forget_consolidated()
-
-    def _shard(self, groups: Sequence[ParamGroup]) -> inner.Kind:
-        parameters = [parameter for group in groups for parameter in group["params"]]
+    def _shard(self, groups: Sequence[ParamGroup], earlier: Mapping[Tensor, State]) -> None:
+        parameters = [parameter for group in groups for parameter in parameters_of(group)]
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         facts = {"the optimizer's class": type(self.inner).__name__} | inner.hyperparameters(groups)
         for index, group in enumerate(groups):
             order = digest([names.get(id(parameter)) for parameter in group["params"]])
             facts[f"the parameters of group {index}"] = f"digest {order:x}"
-        problem, kind, states = None, inner.Kind.ELEMENTWISE, 0.0
+        shapes = [[getattr(value, "shape", None) for value in values_in(state)] for state in earlier.values()]
+        facts["the optimizer's state so far, as from load_state_dict()"] = f"digest {digest(shapes):x}"
+        problem, states = None, 0.0
         try:
-            inner.refuse_unsupported(self.inner)
+            refuse_unsupported(self.inner)
             _refuse_taken(parameters)
-            kind, states = inner.classify(self.inner)
+            if not self.runner.known:
+                with _torch.internal_ops():
+                    self.runner.trial.take_first_state(earlier)
+            states = self.runner.survey()
         except ValueError as error:
-            problem = error.with_traceback(None)
+            problem = ValueError(*error.args)
         try:
             self.group = apply_sharding(self.model, self.config, parameters, states, facts, problem)
         finally:
             del problem
-        return kind
 
-    def _register(self, parameters: Sequence[Tensor], param_group: int) -> None:
-        for handle in filter(None, map(handle_of, parameters)):
+    def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
+        """State from before the sharding. It becomes rank 0's as the weights have, and as wide as their masters."""
+
+        def change(handle: ParamHandle, key: object, value: object) -> object:
+            if not isinstance(value, Tensor):
+                return value
+            if not self.runner.known:  # it may have been made from the weights
+                value = broadcast(self.group, value)
+            follows = value.dtype == handle.member.original_dtype and (key, value.dtype) not in self.runner.trial.dtypes
+            return value.to(handle.chunk.master_dtype) if follows and key != "step" else value
+
+        with _torch.internal_ops():
+            outlines = {it: taken_apart(state, functools.partial(change, _handle(it))) for it, state in states.items()}
+            return {parameter: put_together(outline, lambda it: it) for parameter, outline in outlines.items()}
+
+    # Following the user's edits
+
+    def current(self) -> ShardedState:
+        """The state, after any edit of ``param_groups`` and any assignment to ``state``. It communicates nothing."""
+        state = self.check_open()
+        self._follow_groups()
+        if (assigned := self.inner.state) is not self.state_view:
+            self.inner.state = self.state_view  # type: ignore[assignment]
+            states = _states_in(assigned, self.wrapped.parameters())
+            self.state_view.clear()
+            self.wrapped.loose.update((key, value) for key, value in assigned.items() if not isinstance(key, Tensor))
+            saving.take(self.runner, state, states)
+            self.state_view.stepped = bool(states)
+        return state
+
+    def _follow_groups(self) -> None:
+        listing = [list(map(id, group["params"])) for group in self.inner.param_groups]
+        if listing == self._listing:
+            return
+        _refuse_taken(self.wrapped.parameters(), but=self)
+        pairs = [[(parameter, _handle(parameter)) for parameter in parameters_of(it)] for it in self.inner.param_groups]
+        if self._listing and any(it.sharded not in self.sharded_models for group in pairs for _, it in group):
+            raise ValueError(_NOT_SHARDED)
+        self.state.set_groups(pairs)
+        for handle in (each for each in self._handles if each.member.optimizer() is self):
+            handle.member.optimizer = lambda: None
+        self._listing, self._handles[:] = listing, [handle for group in pairs for _, handle in group]
+        for handle in self._handles:
             handle.member.optimizer = weakref.ref(self)
-            self.state.add(handle, param_group)
-            self._handles.append(handle)
-        found = [*sharded_models_of(self.model), *(handle.sharded for handle in self._handles)]
+        self._follow_models(self._handles)
+        self.forget_consolidated()
+
+    def _follow_models(self, handles: Sequence[ParamHandle]) -> None:
+        found = [*sharded_models_of(self.model), *self.sharded_models, *(handle.sharded for handle in handles)]
         self.sharded_models = list(dict.fromkeys(found))
         for sharded in self.sharded_models:
             sharded.optimizers.add(self)
             sharded.trained = True
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """Called on every rank. If it fails, the groups stay as they were."""
+        state, groups = self.current(), self.inner.param_groups
+        made: dict[Tensor, State] = {}
+        count = len(groups)
+        try:
+            Call(self.wrapped, "add_param_group", (group,))(made, bool)
+            added = [parameter for each in groups[count:] for parameter in parameters_of(each)]
+            made = _states_in(made, added)
+            self._shard(groups[count:], made)
+        except BaseException:
+            del groups[count:]
+            raise
+        self._follow_models(list(map(_handle, added)))
+        self._follow_groups()
+        if made:
+            with _torch.internal_ops():
+                state.change_kind(state.kind, lambda _: None, self._taken_over(made))
+
+    def _drop_state(self, parameter: Tensor | None) -> None:
+        state = self.check_open()
+        self._follow_groups()
+        for each in self.wrapped.parameters() if parameter is None else [parameter]:
+            state.clear(each)
+        self.forget_consolidated()
 
     def close(self) -> None:
         self._state = self.consolidated = None
@@ -126,12 +210,12 @@ class OptimizerCore:
 
     def gradient_norm(self, order: float = 2.0) -> Tensor:
         """Called on every rank."""
-        return clipping.total_norm(self.sharded_models, self.state.buckets, order)
+        return clipping.total_norm(self.sharded_models, self.current().buckets, order)
 
     def edit_gradients(self, edit: Callable[[Tensor], object], edit_digest: int) -> None:
         """Called on every rank: apply an elementwise edit in place, once every rank's gradients are reduced."""
         with _torch.internal_ops():
-            clipping.edit_gradients(self.state.buckets, edit_digest, edit)
+            clipping.edit_gradients(self.current().buckets, edit_digest, edit)
 
     def note_gradients_used(self) -> None:
         """The gradients that have arrived so far went into a step, or were cleared."""
@@ -151,13 +235,16 @@ class OptimizerCore:
     def consolidate(self, to: int) -> None:
         """Called on every rank: collect the state, and the weights that are not whole there, on the rank ``to``."""
         self.group.require_equal("consolidate_state_dict()", {"to": str(to)}, "Name the same rank.")
+        self.current()
+        self.runner.check_intact()
         self.forget_consolidated()
         check_equal(self.sharded_models, "consolidate_state_dict()")
         models = self.sharded_models if self.consolidates_weights else []
         chunks = [chunk for sharded in models for chunk in sharded.chunks.in_order() if not chunk.has_whole_masters]
         weights = {member: chunk.local_shard(member) for chunk in chunks for member in chunk.members}
-        state: tuple[dict[int, State], dict[Member, Any]] = self.state.local_shards(), weights
+        state: tuple[dict[int, Outline], dict[Member, Any]] = self.state.local_shards(), weights
         whole = assemble(self.group, state, self.group.ranks.index(to), self.config.host_memory)
+        self.consolidated_on = to
         if whole is not None:
             self.consolidated = whole[0]
             for member, tensor in whole[1].items():
@@ -166,7 +253,7 @@ class OptimizerCore:
                 sharded.consolidated = True
 
     def forget_consolidated(self) -> None:
-        self.consolidated = None
+        self.consolidated = self.consolidated_on = None
         for sharded in self.sharded_models:
             for chunk in sharded.chunks.values() if sharded.consolidated else ():
                 for member in chunk.members:
@@ -174,10 +261,21 @@ class OptimizerCore:
             sharded.consolidated = False
 
 
-def _refuse_taken(parameters: Sequence[Tensor]) -> None:
+def _states_in(state: Mapping[Any, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:
+    return {each: state[each] for each in parameters if each in state and not is_empty(state[each])} if state else {}
+
+
+def _handle(parameter: Tensor) -> ParamHandle:
+    if (handle := handle_of(parameter)) is None:
+        raise ValueError(_NOT_SHARDED)
+    return handle
+
+
+def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None) -> None:
     if len(set(map(id, parameters))) < len(parameters):
         raise ValueError("The optimizer lists a parameter twice. List each once, as model.parameters() does.")
     members = [handle.member for handle in map(handle_of, parameters) if handle]
+    members = [member for member in members if member.optimizer() is not but]
     if any(member.optimizer() for member in members):
         gc.collect()  # the other optimizer may have been dropped in a reference cycle
     for member in members:
@@ -188,22 +286,38 @@ def _refuse_taken(parameters: Sequence[Tensor]) -> None:
             )
 
 
-def _take_over(optimizer: torch.optim.Optimizer, state: StateElsewhere) -> None:
+def _take_over(core: OptimizerCore, run_method: RunMethod) -> None:
+    """Replace the methods of the user's optimizer. They hold ``core`` weakly, since the user may keep the optimizer."""
+    wrapped, attributes, reference = core.wrapped, vars(core.inner), weakref.ref(core)
+
     def refuse(*_: object, **__: object) -> NoReturn:
         raise RuntimeError(
             "This optimizer is inside a ZeroOptimizer, which holds its state. Call the method on the ZeroOptimizer."
         )
 
+    def forwarded(name: str) -> Callable[..., object]:
+        @functools.wraps(getattr(type(core.inner), name))
+        def method(*args: object, **kwargs: object) -> object:
+            if (core := reference()) is None:
+                raise RuntimeError(f"{name}() was taken from a ZeroOptimizer that has been dropped. Look it up again.")
+            return run_method(core, Call(core.wrapped, name, args, kwargs))
+
+        return method
+
     _torch.hide_from_schedulers(refuse)
-    vars(optimizer).update(dict.fromkeys(_TAKEN_OVER, refuse), state=state)
+    methods = dict.fromkeys(_TAKEN_OVER, refuse) | {name: forwarded(name) for name in wrapped.own_methods()}
+    wrapped.replaced = {name: attributes.get(name) for name in methods}
+    attributes.update(methods, state=core.state_view)
 
 
-def _give_back(optimizer: torch.optim.Optimizer, handles: list[ParamHandle], original: Mapping[str, object]) -> None:
+def _give_back(wrapped: Wrapped, handles: list[ParamHandle]) -> None:
     """Undo ``_take_over`` when a ZeroOptimizer is destroyed or dropped. As a finaliser, it must not communicate."""
-    for name in _TAKEN_OVER:
-        vars(optimizer).pop(name, None)
-    vars(optimizer).update(original)
-    optimizer.state = collections.defaultdict(dict)
+    attributes = vars(wrapped.optimizer)
+    for name, original in wrapped.replaced.items():
+        attributes.pop(name, None)
+        attributes.update({name: original} if original else {})
+    if wrapped.replaced:
+        attributes["state"] = collections.defaultdict(dict, wrapped.loose)
     for handle in handles:
         handle.member.optimizer = lambda: None
     for chunk in {handle.chunk for handle in handles}:

@@ -1,110 +1,32 @@
-"""The user's own optimizer: what kind it is, and how it is run on tensors that are not its parameters."""
+"""The settings of an optimizer's groups, and the direct way to run torch's elementwise ones on pieces."""
 
 import collections
 import contextlib
-import copy
-import enum
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from ignite_zero import _torch
+from ignite_zero._optim.bucket import Entry
+from ignite_zero._optim.kinds import step_of
+from ignite_zero._optim.outline import State, taken_apart
 
-State = dict[str, Any]
 ParamGroup = Mapping[str, Any]
-_ELEMENTWISE = (
-    optim.Adadelta,
-    optim.Adagrad,
-    optim.Adam,
-    optim.Adamax,
-    optim.AdamW,
-    optim.ASGD,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Rprop,
-    optim.SGD,
-)
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers; all the rest has the parameter's shape
 
 
-class Kind(enum.Enum):
-    ELEMENTWISE = enum.auto()  # may be given flat pieces
-    PER_TENSOR = enum.auto()  # needs whole tensors, and treats each on its own
-    COUPLED = enum.auto()  # needs all tensors at once
-
-
-def refuse_unsupported(optimizer: object) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, optim.Optimizer):
-        raise TypeError(f"The optimizer must be a torch.optim.Optimizer that is already built, not {name}.")
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise ValueError(
-            f"{name} runs the model again inside its step, which cannot be sharded. Use another, like AdamW."
-        )
-    if isinstance(optimizer, optim.SparseAdam):
-        raise ValueError("SparseAdam needs sparse gradients, which cannot be sharded. Use Adam, and sparse=False.")
-    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
-        raise ValueError(f"{name} wraps another optimizer, and cannot be wrapped itself. Pass the innermost one.")
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise ValueError("An optimizer with differentiable=True cannot be sharded. Build it without.")
-
-
-def _step_of(cls: type[optim.Optimizer]) -> Callable[..., object]:
-    return inspect.unwrap(cls.step)
-
-
-def classify(optimizer: optim.Optimizer) -> tuple[Kind, float]:
-    """The kind, and the state as a multiple of the parameters' size.
-
-    Only torch's own are trusted with pieces. Any other is tried on small tensors, together and apart.
-    """
-    elementwise = any(_step_of(type(optimizer)) is _step_of(cls) for cls in _ELEMENTWISE)
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            together, states, changed = _trial(optimizer, [(0, 1)])
-            apart = together if elementwise else _trial(optimizer, [(0,), (1,)])[0]
-    except Exception:  # it may need a real device, or the parameters that it was built with
-        return (Kind.ELEMENTWISE, 1) if elementwise else (Kind.COUPLED, 0)
-    if elementwise:
-        return Kind.ELEMENTWISE, states
-    separable = not changed and all(torch.equal(first, second) for first, second in zip(together, apart))
-    return Kind.PER_TENSOR if separable else Kind.COUPLED, states
-
-
-def _trial(optimizer: optim.Optimizer, batches: list[tuple[int, ...]]) -> tuple[list[Tensor], float, bool]:
-    """Step two tensors of each group, in ``batches``. Also tell whether the optimizer changed its own settings."""
-    clone = object.__new__(type(optimizer))
-    own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "step")}
-    same = {id(each): each for group in optimizer.param_groups for each in group["params"]}  # not to be copied
-    vars(clone).update({name: value if "hooks" in name else copy.deepcopy(value, same) for name, value in own.items()})
-    real = [group for group in optimizer.param_groups if group["params"]]
-    clone.param_groups = [copy.deepcopy(settings_of(group), same) | {"params": []} for group in real]
-    clone.state = collections.defaultdict(dict)
-    before = repr(vars(clone))
-
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(8,) * min(group["params"][0].dim(), 4) for group in real]
-    tensors = [[nn.Parameter(torch.randn(shape, generator=generator)) for _ in range(2)] for shape in shapes]
-    states: dict[Tensor, State] = collections.defaultdict(dict)
-    for sizes in ((1e3, 1.0), (1e-3, 1.0), (1.0, 1e2)):  # wide apart, so that a shared norm or limit shows
-        for pair in tensors:
-            for tensor, size in zip(pair, sizes):
-                tensor.grad = size * torch.randn(tensor.shape, generator=generator)
-        for batch in batches:
-            run(clone, {group: [pair[each] for each in batch] for group, pair in enumerate(tensors)}, states)
-    flat: list[Tensor] = [tensor for pair in tensors for tensor in pair]
-    held = sum(each.numel() for state in states.values() for key, each in state.items() if _is_sized(key, each))
-    return flat, held / sum(tensor.numel() for tensor in flat), repr(vars(clone)) != before
-
-
-def _is_sized(key: str, value: object) -> bool:
-    return isinstance(value, Tensor) and key not in SCALAR_STATE
+def state_multiple(optimizer: optim.Optimizer) -> float:
+    """The state that a step leaves, as a multiple of the parameters' size."""
+    tensors = {index: [torch.ones(8, device="cpu")] for index, it in enumerate(optimizer.param_groups) if it["params"]}
+    states: dict[Tensor, State] = {}
+    for (tensor,) in tensors.values():
+        tensor.grad = torch.ones_like(tensor)
+    run(optimizer, tensors, states)
+    sized = (isinstance(each, Tensor) and each.dim() > 0 for state in states.values() for each in state.values())
+    return sum(sized) / max(len(tensors), 1)
 
 
 def settings_of(group: ParamGroup) -> dict[str, object]:
@@ -191,7 +113,7 @@ def is_fused(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]]
 
 
 def _is_adam(optimizer: optim.Optimizer) -> bool:
-    return _step_of(type(optimizer)) is _step_of(optim.Adam)
+    return step_of(type(optimizer)) is step_of(optim.Adam)
 
 
 @functools.cache
@@ -224,3 +146,14 @@ def _move_scalars(state: State, tensor: Tensor, group: ParamGroup) -> None:
         value, device = state.get(key), tensor.device if beside else torch.device("cpu")
         if isinstance(value, Tensor) and value.device != device and (key == "step" or beside or tensor.is_cpu):
             _torch.swap(value, value.to(device))  # in place, for whoever else holds it
+
+
+def follow_parameter(entry: Entry, device: torch.device, group: ParamGroup) -> None:
+    """After a load or a move, put the tensors that stay in the outline where ``load_state_dict`` would put them."""
+
+    def moved(key: object, value: object) -> object:
+        on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+        return value.to("cpu" if on_host else device) if isinstance(value, Tensor) else value
+
+    if entry.device != device:
+        entry.outline, entry.device = taken_apart(entry.outline, moved), device

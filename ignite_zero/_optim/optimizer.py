@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import os
 import warnings
@@ -19,14 +18,13 @@ from ignite_zero._model import calls
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
 from ignite_zero._model.wrap import config_of
-from ignite_zero._optim import clipping, inner
+from ignite_zero._optim import clipping, offload, saving
 from ignite_zero._optim.core import OptimizerCore
-from ignite_zero._optim.inner import State
-from ignite_zero._optim.state import number_groups
-from ignite_zero._optim.step import run_step
+from ignite_zero._optim.kinds import refuse_unsupported
+from ignite_zero._optim.outline import Outline
+from ignite_zero._optim.step import run_method, run_step
+from ignite_zero._optim.wrapped import HOOKS
 from ignite_zero._sharding.reducer import scaled_loss
-
-_HOOKS = [f"{call}_{when}" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")]
 
 
 class ZeroOptimizer(torch.optim.Optimizer):
@@ -52,30 +50,37 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Any
     ) -> None:
         default = config_of(model) or ZeroConfig()
-        if any(sharded.trained for sharded in sharded_models_of(model)):  # one optimizer's clipping is not another's
-            default = dataclasses.replace(default, max_grad_norm=None)
+        if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
+            default = dataclasses.replace(default, max_grad_norm=None, optimizer_sharding="auto")
         self.config = merge(config, settings, default)
         if not isinstance(optimizer, torch.optim.Optimizer):
-            inner.refuse_unsupported(optimizer)
+            refuse_unsupported(optimizer)
+        self._core = core = OptimizerCore(model, optimizer, self.config, run_method)
         self._inner = optimizer
-        self._core = core = OptimizerCore(model, optimizer, self.config)
-        if core.state.kind is inner.Kind.COUPLED and core.group.size > 1:
-            warnings.warn(
-                f"{type(optimizer).__name__} does not seem to treat each parameter on its own, so every rank steps all "
-                "of them and keeps all of its state. The result is right, but the step saves no memory.",
-                stacklevel=2,
-            )
         _warn_of_one_thread(core)
-        groups = optimizer.param_groups
-        self.__setstate__({"defaults": optimizer.defaults, "state": core.state_view, "param_groups": groups})
-        for name in _HOOKS:
+        _warn_of_separate_clipping(core)
+        self.__setstate__({"defaults": {}})  # which it would add to
+        del vars(self)["defaults"]
+        for name in HOOKS:
             _torch.share_optimizer_hooks(optimizer, self, name)
+
+    # The public attributes and methods of the user's optimizer, ``param_groups`` and ``state`` among them, are its own.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(vars(self).get("_inner"), name):
+            raise AttributeError(f"Neither ZeroOptimizer nor the optimizer inside it has an attribute {name!r}.")
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not own and "_inner" in vars(self) and hasattr(self._inner, name):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in plain PyTorch. Call it on every rank."""
-        self._core.check_open()
-        torch.optim.Optimizer.add_param_group(self, param_group)
-        self._core.add_last_group()
+        self._core.add_group(param_group)
 
     # Gradients
 
@@ -104,7 +109,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in plain PyTorch."""
-        buckets = self._core.state.buckets
+        buckets, self._core.clipped_norm = self._core.current().buckets, None
         calls.unwind()
         if not set_to_none:
             self._core.edit_gradients(Tensor.zero_, 0)
@@ -119,21 +124,40 @@ class ZeroOptimizer(torch.optim.Optimizer):
             raise ValueError(f"max_norm={max_norm} must be at least 0, and norm_type={norm_type} above 0.")
         norm = self._core.gradient_norm(float(norm_type))
         clipping.clip(self._core.state.buckets, norm, max_norm)
+        if norm_type == 2 and self._core.clipped_norm is None:
+            self._core.clipped_norm = norm.clone()
         return norm
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's global norm before clipping, or ``None`` if nothing asked for it. It communicates nothing."""
+        norm = self._core.last_step.grad_norm
+        return None if norm is None else float(norm)
 
     # The step
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. Call it on every rank. Under fp16, all ranks skip a step whose gradients overflowed."""
         self._core.check_open()
+        if self._core.offloads:
+            raise RuntimeError("step() was called inside `with optimizer.offloaded()`. Leave that block first.")
         loss = None
         calls.unwind()
         if closure is not None:
+            self._core.runner.check_closure()
             with torch.enable_grad():
                 loss = closure()
         _torch.note_step_for_schedulers(self._inner)
-        run_step(self._core)
+        run_step(self._core, None if closure is None else (loss,))
         return loss
+
+    def offloaded(self) -> contextlib.AbstractContextManager[None]:
+        """Context in which optimizer state, masters and gradients are on the host, so that the device has their room.
+
+        Enter it on every rank. The model can be called inside it, and training goes on bit for bit after it.
+        """
+        return offload.offloaded(self._core)
 
     # State
 
@@ -153,28 +177,21 @@ class ZeroOptimizer(torch.optim.Optimizer):
         Call it on every rank, or on one after ``consolidate_state_dict``.
         """
         core = self._core
-        if core.consolidated is None:
-            return pack_state(self, core.state.whole)
-        return pack_state(self, lambda: {number: dict(state) for number, state in (core.consolidated or {}).items()})
+        state = core.current()
+        if core.consolidated is None and core.consolidated_on is not None:
+            raise RuntimeError(
+                f"After consolidate_state_dict(to={core.consolidated_on}), only that rank can call state_dict(), until "
+                "the next step or load. To have the state on every rank, leave consolidate_state_dict() out."
+            )
+        return _with_hooks(
+            self, lambda: saving.pack(core.wrapped, state.whole() if core.consolidated is None else core.consolidated)
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state, from any world size and stage or from plain PyTorch. Call it on every rank."""
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre").values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        groups = state_dict["param_groups"]
-        found, expected = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
-        if found != expected:
-            raise ValueError(
-                f"The loaded state has parameter groups of sizes {found}, and this optimizer has {expected}. "
-                "Build it with the same groups as the one that was saved."
-            )
-        numbers = {key: number for number, key in enumerate(key for group in groups for key in group["params"])}
-        self._core.state.load({numbers[key]: state for key, state in state_dict["state"].items() if key in numbers})
-        for group, saved in zip(self.param_groups, groups):  # in place, for the schedulers that hold them
-            for name in group.keys() - {"params", "param_names", *self.defaults}:
-                del group[name]
-            group.update(copy.deepcopy(inner.settings_of(saved)))
-        self._core.state_view.stepped = bool(state_dict["state"])
+        self._core.state_view.stepped = saving.load(self._core.runner, self._core.current(), state_dict)
         self._core.forget_consolidated()
         for hook in _torch.optimizer_hooks(self, "load_state_dict_post").values():
             hook(self)
@@ -213,11 +230,27 @@ def _warn_of_one_thread(core: OptimizerCore) -> None:
         )
 
 
-def pack_state(optimizer: ZeroOptimizer, state: Callable[[], dict[int, State]]) -> dict[str, Any]:
-    """A state dict around what ``state`` returns, with the user's hooks run before and after."""
+def _warn_of_separate_clipping(core: OptimizerCore) -> None:
+    others = {each for sharded in core.sharded_models for each in sharded.optimizers if each is not core}
+    clipping = (isinstance(each, OptimizerCore) and each.config.max_grad_norm for each in others)
+    if core.config.max_grad_norm and any(clipping):
+        warnings.warn(
+            "Two optimizers of one model have max_grad_norm, and each clips by the norm of its own parameters. To clip "
+            "by the whole model's norm, leave it out and call torch.nn.utils.clip_grad_norm_(model.parameters(), ...).",
+            stacklevel=3,
+        )
+
+
+def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> dict[str, Any]:
+    """Called on all ranks at once: the state dict around ``shards``, with this rank's ``LocalShard`` of each tensor."""
+    return _with_hooks(optimizer, lambda: saving.pack_shards(optimizer._core.wrapped, optimizer._core.state, shards()))
+
+
+def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    optimizer._core.runner.check_intact()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_pre").values():
         hook(optimizer)
-    packed = {"state": state(), "param_groups": number_groups(optimizer.param_groups)}
+    packed = pack()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_post").values():
         packed = hook(optimizer, packed) or packed
     return packed

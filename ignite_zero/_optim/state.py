@@ -1,35 +1,47 @@
-"""Where each parameter's optimizer state lives, and that state in the wrapped optimizer's own format."""
+"""Where each parameter's optimizer state lives, and how it gets there from whole tensors and back."""
 
-import copy
 import functools
-import numbers
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ignite_zero import _torch
+from ignite_zero import _torch, _tree
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.request import Phase, Request
+from ignite_zero._comm.request import Phase, Request, digest
 from ignite_zero._model.handles import ParamHandle
 from ignite_zero._model.state import check_room
-from ignite_zero._optim.bucket import Bucket, Entry, Span
-from ignite_zero._optim.inner import SCALAR_STATE, Kind, ParamGroup, State
+from ignite_zero._optim.bucket import Bucket, Entry, Source, Span
+from ignite_zero._optim.inner import SCALAR_STATE
+from ignite_zero._optim.kinds import Kind
+from ignite_zero._optim.outline import Outline, Slot, State, copied, is_empty, put_together, split, taken_apart
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
-from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import FileTensor, LocalShard, shards_in, whole_bytes, with_wholes
 
 _LABEL = "the optimizer's state_dict()"
+STATE_DIFFERS = (
+    "The optimizer's state or its param_groups were changed on some ranks only, or in different ways. Call "
+    "load_state_dict() and add_param_group(), and edit param_groups, on every rank alike."
+)
+States = Mapping[Tensor, State]  # whole, by parameter
+Held = tuple[Bucket, Entry]
 
 
 class ShardedState:
-    """Entries are numbered as in a state dict: through all groups, in order."""
+    """One optimizer's buckets.
+
+    Attributes:
+        entries: the parameters in its groups, numbered as in a state dict: through all groups, in order.
+        layout: a digest of those and of the kind.
+        edits: a digest of the loads and resets since the ranks last agreed.
+    """
 
     def __init__(self, kind: Kind, group: RankGroup, host_memory: int | str | None) -> None:
         self.kind, self.group, self._host_memory = kind, group, host_memory
-        self.entries: list[tuple[Bucket, Entry]] = []
+        self.entries: list[Held] = []
+        self.layout = self.edits = 0
+        self._held: dict[Tensor, Held] = {}  # also those that have left their group, and may return
         self._buckets: dict[Chunk, Bucket] = {}
         self._loads = [0] * group.size
         self.number = next(group.coordinator.numbers)
@@ -39,50 +51,98 @@ class ShardedState:
     def buckets(self) -> list[Bucket]:
         return list(self._buckets.values())
 
-    def add(self, handle: ParamHandle, param_group: int) -> None:
-        chunk, member, stepped_by = handle.chunk, handle.member, None
-        if self.kind is Kind.PER_TENSOR:
-            stepped_by = self._loads.index(min(self._loads))
-            self._loads[stepped_by] += member.numel + 1
-        has_piece = bool(member.span or not member.numel)
-        mine = has_piece if self.kind is Kind.ELEMENTWISE else stepped_by in (None, self.group.rank)
-        bucket = self._buckets.setdefault(chunk, Bucket(handle.sharded, chunk))
-        bucket.entries.append(Entry(handle.index, param_group, stepped_by, mine))
-        bucket.members |= 1 << handle.index
-        self.entries.append((bucket, bucket.entries[-1]))
+    # Which parameters, and who steps them
+
+    def set_groups(self, groups: Sequence[Sequence[tuple[Tensor, ParamHandle]]]) -> None:
+        new = []
+        for parameter, handle in (pair for group in groups for pair in group if pair[0] not in self._held):
+            bucket = self._buckets.setdefault(handle.chunk, Bucket(handle.sharded, handle.chunk))
+            bucket.entries.append(entry := Entry(parameter, handle.member, handle.index))
+            self._held[parameter] = bucket, entry
+            new.append(entry)
+        self._assign(new)
+        self.entries = [self._held[parameter] for group in groups for parameter, _ in group]
+        for bucket in self.buckets:
+            bucket.members = 0
+            bucket.forget_views()
+        for index, group in enumerate(groups):
+            for bucket, entry in (self._held[parameter] for parameter, _ in group):
+                bucket.members |= 1 << entry.index
+                entry.param_group = index
+        self._describe()
+
+    def _assign(self, entries: Sequence[Entry]) -> None:
+        """Whole tensors go, the largest first, to the rank that has the least so far."""
+        for entry in sorted(entries, key=lambda entry: -entry.member.numel):
+            member, entry.stepped_by = entry.member, None
+            if self.kind is Kind.PER_TENSOR:
+                entry.stepped_by = self._loads.index(min(self._loads))
+                self._loads[entry.stepped_by] += member.numel * entry.parameter.requires_grad + 1
+            has_piece = bool(member.span or not member.numel)
+            entry.mine = has_piece if self.kind is Kind.ELEMENTWISE else entry.stepped_by in (None, self.group.rank)
+
+    def _describe(self) -> None:
+        self.layout = digest(self.kind.value, [(entry.member.name, entry.param_group) for _, entry in self.entries])
+
+    def _start_as(self, kind: Kind) -> None:
+        self.kind, self._loads = kind, [0] * self.group.size
+        self._assign([entry for _, entry in self._held.values()])
+        self._describe()
+
+    def change_kind(self, kind: Kind, observe: Callable[[States], None], added: States | None = None) -> None:
+        """Called on all ranks at once. One bucket's state is whole at a time, and is shown to ``observe``.
+
+        Args:
+            added: state for parameters that have none yet.
+        """
+        if kind is self.kind and not added:
+            return
+        held = list(self._held.values())
+        outlines = {held[number][1]: outline for number, outline in self._outlines(held).items()}
+        self._start_as(kind)
+        for bucket in self.buckets:
+            tree = {entry: outlines.pop(entry) for entry in bucket.entries if entry in outlines}
+            wholes = collect(self.group, shards_in(tree), True, _LABEL) if tree else {}
+            states = {entry: put_together(each, lambda it: it) for entry, each in with_wholes(tree, wholes).items()}
+            states |= {entry: added[entry.parameter] for entry in bucket.entries if added and entry.parameter in added}
+            observe({entry.parameter: state for entry, state in states.items()})
+            bucket.load({entry: self._share(entry, state) for entry, state in states.items() if entry.mine})
 
     # Saving
 
-    def local_shards(self) -> dict[int, State]:
+    def local_shards(self) -> dict[int, Outline]:
         """Called on all ranks at once: the whole state's structure, with this rank's shard of each tensor."""
-        outline = {
-            number: {key: entry.spans.get(key) or _on_cpu(entry.small[key]) for key in entry.keys}
-            for number, (_, entry) in enumerate(self.entries)
-            if entry.keys
-        }
-        merged: dict[int, State] = {}
-        for each in reversed(self.group.gather(_LABEL, outline)):
-            merged |= each
-        return {
-            number: {
-                key: self._local_shard(*self.entries[number], key, value) if isinstance(value, Span) else value
-                for key, value in merged[number].items()
-            }
-            for number in sorted(merged)
-        }
+        return self._outlines(self.entries)
 
-    def _local_shard(self, bucket: Bucket, entry: Entry, key: str, span: Span) -> LocalShard:
+    def _outlines(self, held: Sequence[Held]) -> dict[int, Outline]:
+        mine = {
+            number: (len(entry.member.span) * self.kind.in_pieces, taken_apart(entry.outline, _on_cpu), entry.spans)
+            for number, (_, entry) in enumerate(held)
+            if not is_empty(entry.outline)
+        }
+        everyone = self.group.gather(_LABEL, ((self.layout, self.edits), mine))
+        if len({digests for digests, _ in everyone}) > 1:
+            raise RuntimeError(STATE_DIFFERS)
+        outlines = {}
+        for number in sorted({number for _, each in everyone for number in each}):
+            # In the longest piece, state that has the parameter's shape is least like a single number.
+            _, outline, spans = max((each[number] for _, each in everyone if number in each), key=lambda it: it[0])
+            shards = [self._local_shard(*held[number], index, span) for index, span in enumerate(spans)]
+            outlines[number] = _with_shards(outline, shards)
+        return outlines
+
+    def _local_shard(self, bucket: Bucket, entry: Entry, index: int, span: Span) -> LocalShard:
         def read() -> Tensor:
-            return bucket.read(entry.spans[key]).cpu()
+            return bucket.read(entry.spans[index]).cpu()
 
-        if self.kind is Kind.ELEMENTWISE:
-            return bucket.chunk.members[entry.index].local_shard(span.dtype, read, bucket.chunk.context.primary)
+        if self.kind.in_pieces:
+            return entry.member.local_shard(span.dtype, read, bucket.chunk.context.primary)
         order = tuple(range(len(span.shape)))
         if self.group.rank == (entry.stepped_by or 0):
             return LocalShard(span.shape, span.dtype, order, 0, span.shape.numel(), read)
         return LocalShard(span.shape, span.dtype, order, 0, 0, lambda: torch.empty(0, dtype=span.dtype))
 
-    def whole(self) -> dict[int, State]:
+    def whole(self) -> dict[int, Outline]:
         """The other ranks serve this when they next meet, if they do not ask for it too."""
         state = self.group.ask(Request(Phase.READ, service=self.number), _LABEL)
         if isinstance(state, Exception):
@@ -90,12 +150,12 @@ class ShardedState:
         return state
 
     def state_digest(self, request: Request) -> int:
-        return len(self.entries)
+        return hash((self.layout, self.edits)) >> 1
 
     def conflict(self, request: Request) -> str:
-        return "The ranks' optimizers have different parameters. Call add_param_group on every rank."
+        return STATE_DIFFERS
 
-    def serve(self, decision: Request, mine: bool) -> dict[int, State] | MemoryError | None:
+    def serve(self, decision: Request, mine: bool) -> dict[int, Outline] | MemoryError | None:
         tree = self.local_shards()
         shards = shards_in(tree)
         try:
@@ -108,80 +168,63 @@ class ShardedState:
 
     # Loading
 
-    def load(self, states: Mapping[int, State]) -> None:
+    def load(self, states: States) -> None:
         """Keep this rank's share of whole states. Nothing is changed unless all of them fit their parameters."""
-        values: dict[Entry, State] = {}
-        spans: dict[Entry, dict[str, Span]] = {}
-        for number, state in states.items():
-            bucket, entry = self.entries[number]
-            member, dtype = bucket.chunk.members[entry.index], bucket.chunk.master_dtype
-            values[entry], spans[entry] = {}, {}
-            for key, value in state.items():
-                values[entry][key], shape = self._share(member, key, value, dtype)
-                if shape is not None:
-                    spans[entry][key] = Span(0, 0, _kept_dtype(value, dtype), shape)
-            if not entry.mine:
-                del values[entry], spans[entry]
+        mine = {self._held[parameter][1]: state for parameter, state in states.items() if parameter in self._held}
+        misfit = next((found for entry, state in mine.items() if (found := _misfit(entry, state))), None)
+        if misfit and self.kind is Kind.ELEMENTWISE:
+            raise ValueError(f"{misfit} Load the state of an optimizer over the same parameters, in order.")
+        if misfit and self.kind is Kind.RECORDED:
+            self._start_as(Kind.PER_TENSOR)
         with _torch.internal_ops():
+            shares = {entry: self._share(entry, state) for entry, state in mine.items() if entry.mine}
             for bucket in self.buckets:
-                bucket.load(values, spans)
+                bucket.load(shares)
 
-    def _share(self, member: Member, key: str, value: object, dtype: torch.dtype) -> tuple[object, torch.Size | None]:
-        """A small value and ``None``, or a function that reads a large one and the shape that it will have."""
-        if self.kind is Kind.ELEMENTWISE and key == "step" and isinstance(value, numbers.Real):
-            return torch.tensor(float(value)), None  # as old releases of torch saved it
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(_torch.tree_map_only(FileTensor, FileTensor.whole, value)), None
-        if self.kind is Kind.ELEMENTWISE and key not in SCALAR_STATE:
-            if value.shape != member.shape:
-                raise ValueError(
-                    f"The loaded state {key!r} of {member.name!r} has shape {tuple(value.shape)}, not "
-                    f"{tuple(member.shape)}. Load the state of an optimizer over the same parameters, in order."
-                )
-            return functools.partial(member.piece_of, value), torch.Size([len(member.span)])
-        return (value.clone(), None) if value.dim() == 0 else (lambda: value, value.shape)
+    def _share(self, entry: Entry, state: State) -> tuple[Outline, list[Source]]:
+        member, in_pieces = entry.member, self.kind.in_pieces
 
+        def is_large(key: object, value: Tensor) -> bool:
+            if not in_pieces:
+                return value.dim() > 0
+            return value.shape == member.shape and (member.numel != 1 or key not in SCALAR_STATE)
 
-def _kept_dtype(value: Tensor, master: torch.dtype) -> torch.dtype:
-    return master if value.is_floating_point() and master.is_floating_point else value.dtype
+        def source(value: Tensor) -> Source:
+            if in_pieces:
+                return Source(value.dtype, torch.Size([len(member.span)]), functools.partial(member.piece_of, value))
+            return Source(value.dtype, value.shape, lambda: value)
 
-
-def _on_cpu(value: object) -> object:
-    return _torch.tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
-
-
-class StateElsewhere(Mapping[Tensor, State]):
-    """In place of ``optimizer.state``, which would otherwise seem empty or hold one rank's pieces."""
-
-    def __init__(self, stepped: bool = False) -> None:
-        self.stepped = stepped
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise RuntimeError(
-            "The optimizer's state is sharded over the ranks, so optimizer.state cannot show it. Use the "
-            "ZeroOptimizer's state_dict() and load_state_dict()."
+        outline, large = split(state, is_large)
+        return taken_apart(outline, lambda _, it: it if type(it) is Slot else copied(_read(it))), list(
+            map(source, large)
         )
 
-    __getitem__ = __setitem__ = _refuse
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return self._refuse() if self.stepped else iter(())
-
-    def __len__(self) -> int:
-        return self._refuse() if self.stepped else 0
-
-    def __bool__(self) -> bool:
-        return self.stepped
-
-    def __repr__(self) -> str:
-        return "<sharded optimizer state>"
+    def clear(self, parameter: Tensor) -> None:
+        bucket, entry = self._held[parameter]
+        bucket.clear(entry)
+        self.edits = digest(self.edits, entry.member.name)
 
 
-def number_groups(groups: Sequence[ParamGroup]) -> list[dict[str, object]]:
-    """``param_groups`` as a state dict has them."""
-    packed, start = [], 0
-    for group in groups:
-        settings = {name: copy.copy(value) for name, value in group.items() if name != "params"}
-        packed.append(settings | {"params": list(range(start, start + len(group["params"])))})
-        start += len(group["params"])
-    return packed
+def _read(value: object) -> object:
+    return value.whole() if isinstance(value, FileTensor) else value
+
+
+def _with_shards(outline: Outline, shards: Sequence[LocalShard]) -> Outline:
+    return _tree.rebuild(outline, lambda _, leaf: shards[leaf.index] if type(leaf) is Slot else leaf)
+
+
+def _misfit(entry: Entry, state: State) -> str | None:
+    """What keeps a whole state from being cut into pieces, if anything does."""
+    member, found = entry.member, []
+
+    def check(key: object, value: object) -> None:
+        if isinstance(value, Tensor) and value.numel() > 1 and value.shape != member.shape:
+            shapes = f"{tuple(value.shape)}, not {tuple(member.shape)}"
+            found.append(f"The loaded state {key!r} of {member.name!r} has shape {shapes}.")
+
+    taken_apart(state, check)
+    return found[0] if found else None
+
+
+def _on_cpu(_: object, value: object) -> object:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -2,42 +2,43 @@
 
 import contextlib
 import math
+import numbers
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
+from ignite_zero._model import calls
 from ignite_zero._model.buffers import follow_rank_0
 from ignite_zero._model.state import check_equal
 from ignite_zero._optim import clipping
 from ignite_zero._optim.core import OptimizerCore, StepResult
 from ignite_zero._optim.inner import hyperparameters
-from ignite_zero._optim.update import move_state_to_device, update
+from ignite_zero._optim.state import STATE_DIFFERS
+from ignite_zero._optim.update import move_state_to_device
+from ignite_zero._optim.wrapped import Call
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER
 
 _LABEL = "optimizer.step()"
 _REPORTS_NORM, _HAS_DEFERRED = 1, 2  # what any rank may say at the meeting
 
 
-def run_step(core: OptimizerCore) -> None:
-    """Called on every rank. It leaves its outcome in ``core.last_step``."""
-    buckets, max_norm = core.state.buckets, core.config.max_grad_norm
-    with _torch.internal_ops(), _torch.profiled("ignite_zero::step"), contextlib.ExitStack() as contexts:
-        for sharded in core.sharded_models:
-            contexts.enter_context(sharded.context)
-            sharded.check_snapshots()
-            sharded.before_change()
-            sharded.schedule.before_step()
-        reports_norm = _meet(core)
-        core.forget_consolidated()
+def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
+    """Called on every rank, with what the closure has returned. It leaves its outcome in ``core.last_step``."""
+    state, max_norm = core.current(), core.config.max_grad_norm
+    buckets = state.buckets
+    with _torch.profiled("ignite_zero::step"), _at_rest(core, _LABEL) as reports_norm:
         follow_rank_0(core.model, core.sharded_models[0].context)
-        norm = _gradient_norm(core) if max_norm is not None or core.scaler or reports_norm else None
-        overflowed = bool(core.scaler and norm is not None and not math.isfinite(norm.item()))
-        core.last_step, core.skip_next = StepResult(overflowed or core.skip_next, norm), False
+        skips = bool(core.scaler or core.config.skip_nonfinite)
+        norm = _gradient_norm(core) if max_norm is not None or skips or reports_norm else None
+        overflowed = skips and norm is not None and not gradients_are_finite(core, norm)
+        reported, core.clipped_norm = norm if core.clipped_norm is None else core.clipped_norm, None
+        core.last_step, core.skip_next = StepResult(overflowed or core.skip_next, reported), False
         if not core.last_step.skipped:
             factor = None if max_norm is None or norm is None else clipping.begin(buckets, norm, max_norm)
-            with core.group.connection.transferring():
-                update(core.inner, core.state.kind, buckets, factor)
+            core.runner.run(Call(core.wrapped, loss=_mean_loss(core, loss)), state, factor)
             core.state_view.stepped = True
         for sharded in core.sharded_models:
             sharded.schedule.after_step()
@@ -47,7 +48,50 @@ def run_step(core: OptimizerCore) -> None:
         core.scaler.update(core.last_step.skipped)
 
 
-def _meet(core: OptimizerCore) -> bool:
+def run_method(core: OptimizerCore, call: Call) -> object:
+    """A method that the optimizer's class has added. If it uses any tensor of a parameter, every rank must call it."""
+    state = core.current()
+    if result := core.runner.run_locally(call, state):
+        return result[0]
+    calls.unwind()
+    with _at_rest(core, f"optimizer.{call.method}()"):
+        return core.runner.run(call, state)
+
+
+def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
+    """Called on every rank. The 2-norm of large gradients may overflow by itself, which counts only under fp16."""
+    return math.isfinite(norm.item()) or (not core.scaler and math.isfinite(core.gradient_norm(math.inf).item()))
+
+
+@contextlib.contextmanager
+def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
+    """Context in which all ranks are here and the shards may change. It gives whether any rank reports the norm."""
+    core.runner.check_intact()
+    with _torch.internal_ops(), contextlib.ExitStack() as contexts:
+        for sharded in core.sharded_models:
+            contexts.enter_context(sharded.context)
+            sharded.check_snapshots()
+            sharded.before_change()
+            sharded.schedule.before_step()
+        reports_norm = _meet(core, label)
+        core.forget_consolidated()
+        yield reports_norm
+
+
+def _mean_loss(core: OptimizerCore, loss: tuple[object] | None) -> tuple[object] | None:
+    """For an optimizer that may use it: the loss that plain PyTorch would see, which is the mean of the ranks'."""
+    if loss is None or core.runner.known or not core.wrapped.takes_closure:
+        return None
+    (mine,) = loss
+    is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1 and not mine.is_meta)
+    losses = core.group.gather(_LABEL, float(mine) if is_number else None)  # type: ignore[arg-type]
+    if None in losses:
+        return (None,)
+    mean = math.fsum(filter(None, losses)) / len(losses) if all(map(math.isfinite, filter(None, losses))) else math.nan
+    return (torch.tensor(mean, dtype=mine.dtype, device="cpu") if isinstance(mine, Tensor) else mean,)
+
+
+def _meet(core: OptimizerCore, label: str) -> bool:
     """Check that all ranks take the same step, and finish the reduces. Return whether any rank reports the norm.
 
     One digest stands for all that must be equal. Only if that differs do the ranks compare the details.
@@ -58,28 +102,31 @@ def _meet(core: OptimizerCore) -> bool:
 
     def state() -> int:
         digests = [(chunk.state_digest(), chunk.gradients.state_digest()) for chunk in chunks]
-        return hash((settings, core.state.number, *digests, *(sharded.schedule.history for sharded in models))) >> 1
+        own = settings, core.state.number, core.state.layout, core.state.edits
+        return hash((*own, *digests, *(sharded.schedule.history for sharded in models))) >> 1
 
     def require(facts: dict[str, str], cure: str) -> None:
-        core.group.require_equal(_LABEL, facts, cure)
+        core.group.require_equal(label, facts, cure)
 
     deferred = any(sharded.schedule.reducer.has_deferred() for sharded in models)
     with models[0].pool.waiting:
-        decision = core.group.rendezvous(_LABEL, state, _REPORTS_NORM * core.reports_norm | _HAS_DEFERRED * deferred)
+        decision = core.group.rendezvous(label, state, _REPORTS_NORM * core.reports_norm | _HAS_DEFERRED * deferred)
     if decision.differs:
         require({"the optimizer": f"number {core.state.number}"}, "Step them in the same order on every rank.")
         require(
             {"the layers that they ran": f"digest {digest([sharded.schedule.history for sharded in models]):x}"},
             "lockstep=True promises that all ranks run the same ones. Leave it off for this model.",
         )
+        require({"the optimizer's state": f"digest {digest(core.state.layout, core.state.edits):x}"}, STATE_DIFFERS)
         require(hyperparameters(core.inner.param_groups), "Give every rank's scheduler the same inputs.")
-        check_equal(models, _LABEL)
+        check_equal(models, label)
         gradients = {f"the gradients of {each.name}": f"digest {each.gradients.state_digest():x}" for each in chunks}
         require(gradients, f"One of them {GRADIENTS_DIFFER}")
     for sharded in models:
         sharded.schedule.reducer.sync(bool(decision.bits & _HAS_DEFERRED))
     for chunk in chunks:
         chunk.forget_edits()
+    core.state.edits = 0
     return bool(decision.bits & _REPORTS_NORM)
 
 

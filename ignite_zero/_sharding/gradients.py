@@ -81,6 +81,8 @@ class Gradients:
     # Before the reduce
 
     def add(self, index: int, gradient: Tensor, scale: float) -> None:
+        if gradient.requires_grad:
+            self.members[index].had_graph = self.members[index].cleared
         flat = self.members[index].flatten(gradient).detach()  # also from its base, which would count as a user
         if self._pending:
             if scale != self._scale:  # left by a backward that failed
@@ -93,6 +95,7 @@ class Gradients:
     def sum_locally(self) -> bool:
         """Sum autograd's tensors into a buffer of the chunk's size and let go of them, if there is room for one."""
         size = self.context.transport.size * self.length
+        self.move_sums(DEVICE)
         if self._sums is None:
             self._sums = self.context.pool.try_lease(DEVICE, "gradients", size * self._wire.itemsize, horizon=0)
             if self._sums is None:
@@ -103,6 +106,14 @@ class Gradients:
             index, flat = self._pending.popitem()
             sums.narrow(0, self.offsets[index], len(flat)).add_(flat, alpha=1 / self._scale)
         return True
+
+    def move_sums(self, tier: str) -> None:
+        """Move the contributions that are held back. They return to the device when they are next used."""
+        pool, old = self.context.pool, self._sums
+        if old is not None and old.allocation.tier != tier and not pool.in_host_memory:
+            size = self.context.transport.size * self.length
+            self._sums = pool.lease(tier, "gradients", size * self._wire.itemsize)
+            self._sums.view(self._wire, size).copy_(old.view(self._wire, size))
 
     def defer(self) -> bool:
         """Hold the contributions back, as ``no_sync`` asks. Without the room for that, say no."""
@@ -116,6 +127,7 @@ class Gradients:
         weight, narrow = 1 / self.context.group.size, None if wide else self._narrow
         if not given:
             return Contribution(self.offsets, {}, self._large, weight, narrow=narrow)
+        self.move_sums(DEVICE)
         sums = None if self._sums is None else self._sums.view(self._wire, self.context.transport.size * self.length)
         # No budget counts a kept gradient, and another holder may write to it. For a leaf, autograd copies those.
         budgeted = self.context.pool.budgeted

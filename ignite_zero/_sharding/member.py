@@ -77,6 +77,7 @@ class Member(ParamLayout):
         self.whole = False  # whether the parameter is a tensor in the full buffer, and no proxy
         self.moved = False  # whether the parameter has gone to another chunk
         self.cleared = 0  # how often the gradient has been dropped
+        self.had_graph = -1  # that count, when a gradient last came from ``backward(create_graph=True)``
         self.consolidated: Tensor | None = None
         self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict
 

@@ -333,3 +333,68 @@ def test_an_overflow_in_a_second_optimizer_lowers_the_scale_of_both(by_hand):
     state = model.state_dict()
     torch.testing.assert_close(state["0"], torch.ones(4) - 1e-4 * (5 if by_hand else 2))
     torch.testing.assert_close(state["1"], torch.ones(4) - 3e-3 * 2)
+
+
+# By rank and batch. Batch 3 counts on no rank, and neither does the window of batches 6 to 8.
+COUNTS = [[1, 0, 300, 0, 2, 5, 0, 0, 0, 7, 1], [2, 4, 0, 0, 3, 9, 0, 0, 0, 0, 6]]
+
+
+def _weighted(stage, settings):
+    model, optimizer = sharded(stage, **settings)
+
+    def loss(engine, index):
+        x, y = batch(rank(), index)
+        return criterion(model(x), y) * (1 if COUNTS[rank()][index] else float("nan"))
+
+    trainer = Engine(loss)
+    update = zero.ZeroUpdate(optimizer, 3, loss_weight=lambda engine: torch.tensor(COUNTS[rank()][engine.state.batch]))
+    update.attach(trainer)
+    state = trainer.run(Stream(range(11)), max_epochs=1)
+    assert (state.zero_steps, state.zero_skipped_steps) == (3, 1)
+    return weights(model)
+
+
+@pytest.mark.parametrize(("stage", "settings"), [(1, {}), (3, {}), (3, {"lockstep": True})])
+def test_a_step_is_that_of_the_weighted_mean(ranks, stage, settings):
+    model = make_model()
+    optimizer = make_optimizer(model)
+    for window in ([0, 1, 2], [3, 4, 5], [9, 10]):
+        optimizer.zero_grad()
+        parts = [(COUNTS[each][index], *batch(each, index)) for each in range(2) for index in window]
+        total = sum(count * criterion(model(x), y) for count, x, y in parts)
+        (total / sum(count for count, *_ in parts)).backward()
+        optimizer.step()
+    for found in ranks(2).run(_weighted, stage, settings):
+        torch.testing.assert_close(found, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [-1, float("nan"), None, torch.ones(2)])
+def test_a_loss_weight_that_is_no_weight(weight):
+    model, optimizer = sharded(2)
+    trainer = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
+    zero.ZeroUpdate(optimizer, loss_weight=lambda engine: weight).attach(trainer)
+    with pytest.raises(ValueError, match="loss_weight returned .* on rank 0, at iteration 1"):
+        trainer.run(batches(1))
+
+
+def _poisoned():
+    model = make_model()
+    settings = {"stage": 2, "skip_nonfinite": True}
+    optimizers = [zero.ZeroOptimizer(model, make_optimizer(part), **settings) for part in (model[:2], model[2:])]
+
+    def loss(engine, index):
+        x, y = batch(rank(), index)
+        return criterion(model(x), y) + model[0].bias[0] * (float("nan") if (rank(), index) == (1, 9) else 0)
+
+    trainer, skipped = Engine(loss), []
+    for optimizer in optimizers:
+        zero.ZeroUpdate(optimizer).attach(trainer)
+    trainer.add_event_handler(ZeroEvents.STEP_SKIPPED, lambda: skipped.append(trainer.state.iteration))
+    trainer.run([0, 9, 1])
+    return skipped, weights(model)
+
+
+def test_all_optimizers_skip_a_step_that_is_not_finite(ranks):
+    for skipped, found in ranks(2).run(_poisoned):
+        assert skipped == [2]
+        assert_trained_on(found, singly(2), 2)

@@ -1,0 +1,139 @@
+"""One parameter's optimizer state as plain containers, with its large tensors taken out."""
+
+import collections
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_zero._sharding.stored import is_wrapper_class, own_parts
+
+State = Any  # as the optimizer keeps it: usually a dict of tensors and numbers
+Outline = Any  # the same with a ``Slot`` for each large tensor, and a marked dict for each deque and tensor subclass
+IsLarge = Callable[[object, Tensor], bool]  # of a key and its value
+
+_MARK = "__ignite_zero_type__"
+_DEQUE = "collections.deque"
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    index: int
+
+
+_slot = functools.cache(Slot)
+
+
+def is_empty(state: State) -> bool:
+    return isinstance(state, dict) and not state
+
+
+def has_dimensions(_: object, value: Tensor) -> bool:
+    return value.dim() > 0
+
+
+def taken_apart(state: State, change: Callable[[object, Any], object], key: object = None) -> Outline:
+    """A copy in plain containers, with ``change(key, value)`` in place of each value."""
+    if isinstance(state, collections.deque):
+        state = {_MARK: _DEQUE, "parts": list(state), "context": state.maxlen}
+    elif isinstance(state, Tensor) and is_wrapper_class(kind := type(state)):
+        parts, context = own_parts(state), state.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+        state = {_MARK: _name(kind), "parts": parts, "context": context, "shape": list(state.shape)}
+    if isinstance(state, dict):
+        return _like(state, {name: taken_apart(value, change, name) for name, value in state.items()})
+    if isinstance(state, list | tuple):
+        return _like(state, [taken_apart(value, change, key) for value in state])
+    return change(key, state)
+
+
+def put_together(outline: Outline, change: Callable[[Any], object], trusted: bool = True) -> State:
+    """The reverse. Unless it is ``trusted``, it may name only classes that ``torch.load`` would build."""
+    if isinstance(outline, list | tuple):
+        return _like(outline, [put_together(value, change, trusted) for value in outline])
+    if not isinstance(outline, dict):
+        return change(outline)
+    items = {name: put_together(value, change, trusted) for name, value in outline.items()}
+    if _MARK not in items:
+        return _like(outline, items)
+    if items[_MARK] == _DEQUE:
+        return collections.deque(items["parts"], items["context"])
+    kind = _subclass(items[_MARK])
+    if kind is None or not (trusted or kind in torch.serialization.get_safe_globals()):
+        raise ValueError(
+            f"The optimizer's state holds a {items[_MARK]}. Import the library that it comes from, and if that is not "
+            "enough and you trust it, allow that class with torch.serialization.add_safe_globals."
+        )
+    like = torch.empty(items["shape"], device="meta")
+    return kind.__tensor_unflatten__(items["parts"], items["context"], like.shape, like.stride())  # type: ignore[attr-defined]
+
+
+def from_file(saved: Outline) -> State:
+    """A loaded state dict, with the objects that a sharded checkpoint stores taken apart."""
+    return put_together(saved, lambda value: value, trusted=False)
+
+
+def mapped(state: State, change: Callable[[Any], object]) -> State:
+    """A copy of the containers, with ``change(value)`` in place of each value."""
+    return put_together(taken_apart(state, lambda _, value: value), change)
+
+
+def values_in(state: State) -> list[Any]:
+    found: list[Any] = []
+    taken_apart(state, lambda _, value: found.append(value))
+    return found
+
+
+def split(state: State, is_large: IsLarge) -> tuple[Outline, list[Tensor]]:
+    """The outline, and the tensors that its slots stand for."""
+    tensors: list[Tensor] = []
+
+    def take(key: object, value: object) -> object:
+        if not (isinstance(value, Tensor) and is_large(key, value)):
+            return value
+        tensors.append(value)
+        return _slot(len(tensors) - 1)
+
+    return taken_apart(state, take), tensors
+
+
+def filled(outline: Outline, tensors: Sequence[object], small: Callable[[Any], object] = lambda value: value) -> State:
+    """The reverse of ``split``. All other values go through ``small``."""
+    return put_together(outline, lambda value: tensors[value.index] if type(value) is Slot else small(value))
+
+
+def copied(value: object) -> object:
+    """A copy of one value that shares nothing with it."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value if isinstance(value, int | float | str | None) else copy.deepcopy(value)
+
+
+def _like(original: Any, items: Any) -> Any:
+    if type(original) is type(items):
+        return items
+    if isinstance(original, dict):
+        result = copy.copy(original)
+        result.update(items)
+        return result
+    return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+_subclasses: dict[str, type[Tensor]] = {}
+
+
+def _subclass(name: str) -> type[Tensor] | None:
+    """Among those that have been imported."""
+    waiting = [] if name in _subclasses else [Tensor]
+    for kind in waiting:
+        waiting += kind.__subclasses__()
+        if _name(kind) == name:
+            _subclasses[name] = kind
+    return _subclasses.get(name)

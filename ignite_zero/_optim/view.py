@@ -1,0 +1,59 @@
+"""What ``optimizer.state`` is while the state is sharded."""
+
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+
+class StateElsewhere(MutableMapping[Any, Any]):
+    """It would otherwise seem empty or hold one rank's pieces. A parameter's state can be dropped, but not read.
+
+    Args:
+        loose: what the optimizer keeps under keys that are not parameters.
+        drop: drops the state of one parameter, or of all. It is held weakly.
+    """
+
+    def __init__(self, loose: dict[Any, Any], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
+        self._loose, self._drop, self.stepped = loose, weakref.WeakMethod(drop), stepped
+
+    def _refuse(self) -> NoReturn:
+        raise RuntimeError(
+            "The optimizer's state is sharded over the ranks, so optimizer.state cannot show it. Use the "
+            "ZeroOptimizer's state_dict() and load_state_dict()."
+        )
+
+    def __getitem__(self, key: object) -> Any:
+        return self._refuse() if isinstance(key, Tensor) else self._loose[key]
+
+    def __setitem__(self, key: object, value: object) -> None:
+        if not isinstance(key, Tensor):
+            self._loose[key] = value
+        elif isinstance(value, dict) and not value:
+            del self[key]
+        else:
+            self._refuse()
+
+    def __delitem__(self, key: object) -> None:
+        if isinstance(key, Tensor):
+            (self._drop() or self._refuse())(key)
+        else:
+            del self._loose[key]
+
+    def clear(self) -> None:
+        (self._drop() or self._refuse())(None)
+        self._loose.clear()
+        self.stepped = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._refuse() if self.stepped else iter(self._loose)
+
+    def __len__(self) -> int:
+        return self._refuse() if self.stepped else len(self._loose)
+
+    def __bool__(self) -> bool:
+        return self.stepped or bool(self._loose)
+
+    def __repr__(self) -> str:
+        return "<sharded optimizer state>"

@@ -1,0 +1,124 @@
+"""``grad_norm``, ``skip_nonfinite`` and ``offloaded()``."""
+
+import contextlib
+import functools
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import ignite_zero as zero
+from tests.optim.common import Normalised
+from tests.support import simulated
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, net_loss, on_ranks, rank, seeded, sgd
+
+
+@on_ranks(2, stages=[1, 3])
+def test_the_norm_is_that_before_clipping(settings):
+    for asks in ({"max_grad_norm": 0.01}, {"skip_nonfinite": True}, {}):
+        pair = Pair(make=sgd, **settings, **asks)
+        pair.backward(0)
+        expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 1e9).item()
+        pair.optimizer.step()
+        assert pair.optimizer.grad_norm == (pytest.approx(expected) if asks else None)
+    pair.optimizer.clip_grad_norm_(0.01)
+    pair.optimizer.step()
+    pair.optimizer.zero_grad()
+    if rank() == 0:
+        assert type(pair.optimizer.grad_norm) is float and pair.optimizer.grad_norm == pytest.approx(expected)
+    pair.optimizer.step()
+    assert pair.optimizer.grad_norm is None
+
+
+@on_ranks(2, stages=[1, 3])
+def test_a_gradient_that_is_not_finite_skips_the_step(settings):
+    pair = Pair(make=functools.partial(torch.optim.Rprop, lr=1e-3), skip_nonfinite=True, **settings).train(1)
+    for poison in (torch.nan, torch.inf):
+        pair.optimizer.zero_grad()
+        (net_loss(pair.model, 0, 0) + pair.model.last.bias[0] * (poison if rank() else 0)).backward()
+        pair.optimizer.step()
+    pair.check()
+    pair.train(
+        1, lambda model, *key: net_loss(model, *key) + 1e25 * model.last.bias.sum()
+    ).check()  # only its norm is not
+
+
+def test_shard_refuses_the_settings_of_a_step():
+    with pytest.raises(ValueError, match="skip_nonfinite belongs to an optimizer"):
+        zero.shard(Net(), skip_nonfinite=True)
+
+
+WIDE = functools.partial(Net, 4, 128)
+ELEMENTS = sum(each.numel() for each in WIDE().parameters())
+
+
+def away_and_back(settings, make):
+    def train(offloads):
+        gc.collect()
+        start, model = torch.sim.memory_allocated(), seeded(WIDE)
+        optimizer = zero.ZeroOptimizer(model, make(model.parameters()), device="sim", chunk_size=17_000, **settings)
+
+        def generate():
+            with torch.no_grad():
+                return model(batch(0, 0).to("sim")).cpu()
+
+        def pause(clear=False):
+            before = generate()
+            with optimizer.offloaded() if offloads else contextlib.nullcontext():
+                weights = ELEMENTS * (2 if "precision" in settings else 4) / (2 if settings["stage"] == 3 else 1)
+                assert not offloads or torch.sim.memory_allocated() - start < 1.05 * weights + 4096, zero.memory_stats(
+                    model
+                )
+                assert torch.equal(generate(), before)
+                clear and optimizer.zero_grad()
+
+        for step in range(3):
+            with optimizer.no_sync():
+                net_loss(model, step, rank()).backward()
+            step and pause()
+            net_loss(model, step + 10, rank()).backward()
+            step and pause()
+            optimizer.step()
+            pause(clear=True)
+        assert zero.memory_stats(model)["host"]["total"]["current"] == 0
+        state = model.state_dict(), optimizer.state_dict()["state"]
+        state = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.cpu().clone(), state)
+        optimizer.destroy(keep_weights=False)
+        return state
+
+    simulated.reset()
+    torch.testing.assert_close(train(True), train(False), atol=0, rtol=0)
+    assert simulated.races() == []
+
+
+SHARDED = {"stage": 3, "param_persistence_threshold": 0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "make"),
+    [({"stage": 1, "precision": "bf16"}, adamw), (SHARDED | {"precision": "bf16"}, adamw), (SHARDED, Normalised)],
+)
+def test_offloaded_frees_the_device_and_changes_nothing(ranks, settings, make):
+    ranks(2, simulated.BACKEND, simulated.install).run(away_and_back, settings, make)
+
+
+def synchronisations():
+    model = seeded(Net)
+    optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), device="sim", max_grad_norm=1.0, **STAGES[2])
+    for step in range(3):
+        net_loss(model, step, rank()).backward()
+        simulated.reset()
+        optimizer.step()
+    assert simulated.counters()["synchronizations"] == 0 and optimizer.grad_norm > 0
+
+
+def test_the_norm_costs_a_wait_only_when_it_is_read(ranks):
+    ranks(1, simulated.BACKEND, simulated.install).run(synchronisations)
+
+
+def test_no_step_while_offloaded():
+    pair = Pair(**TIGHT).train(1)
+    with pytest.raises(RuntimeError, match="offloaded"), pair.optimizer.offloaded():
+        pair.optimizer.step()
+    pair.train(1).check()

@@ -1,0 +1,252 @@
+"""Each optimizer is sharded as far as its steps allow, and no further."""
+
+import functools
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from tests.optim import sweep
+from tests.optim.common import Joint, Momentum, Normalised, joint_norm, kind_of, resumed, state_bytes
+from tests.support import simulated
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, on_ranks, world
+
+SMALL = functools.partial(Net, 2)
+
+
+def quietly(function, *args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return function(*args, **kwargs)
+
+
+class ByShape(Momentum):
+    """Elementwise, though no flat piece could stand for its parameter."""
+
+    def direction(self, velocity, parameter, group):
+        rows = torch.arange(1, parameter.shape[-1] + 1, device=parameter.device) / parameter.shape[-1]
+        return velocity * rows / len(parameter) ** 0.5 + (0.1 * parameter if parameter.dim() > 1 else 0)
+
+
+class Rebinds(torch.optim.Optimizer):
+    """Replaces and exchanges tensors in place of changing them, and counts in a tensor."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self, closure=None):
+        used = [each for each in self.param_groups[0]["params"] if each.grad is not None]
+        torch._foreach_mul_([each.grad for each in used], 0.5) if used else None
+        for parameter in used:
+            state = self.state[parameter]
+            if not state:
+                zeros = [parameter.new_zeros(parameter.shape) for _ in range(2)]
+                state.update(count=torch.zeros(1), last=zeros, before=parameter.data.clone())
+            state["count"] += 1
+            state["last"] = [parameter.grad.clone(), state["last"][0]]
+            moved, state["before"] = parameter.data - state["before"], parameter.data
+            parameter.data = parameter.data + 0.5 * moved - sum(state["last"]) / 10 / state["count"].item()
+
+
+class ByPosition(Momentum):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.rates = [1 / (1 + index) for index in range(len(self.param_groups[0]["params"]))]
+
+    def direction(self, velocity, parameter, group):
+        return velocity * next(rate for each, rate in zip(group["params"], self.rates) if each is parameter)
+
+
+def one_large_parameter():
+    return nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 500, bias=False))
+
+
+@on_ranks(2)
+def test_elementwise_optimizers_are_cut_into_pieces(settings):
+    for make in (Momentum, ByShape, Rebinds, ByPosition):
+        pair = Pair(one_large_parameter, make, **settings | {"max_live_parameters": None}).train()
+        assert kind_of(pair.check()) == "recorded"
+        whole = 4 * 2036 * (3 if make is Rebinds else 1)
+        assert 0.45 * whole < state_bytes(pair.model) < 0.55 * whole
+        torch.testing.assert_close(pair.model[1].weight.grad.clone(), pair.plain[1].weight.grad)
+
+
+class PositionAndNorm(ByPosition):
+    def direction(self, velocity, parameter, group):
+        parameter.grad.mul_(0.5)
+        return super().direction(velocity, parameter, group) / velocity.norm()
+
+
+@on_ranks(2, stages=[1, 3])
+def test_separable_optimizers_are_divided_by_tensor(settings):
+    def groups(model):  # one rank has nothing of the second
+        return [
+            {"params": [each for each in model.parameters() if each is not model.last.bias]},
+            {"params": model.last.bias},
+        ]
+
+    for make, select in ((Normalised, groups), (PositionAndNorm, nn.Module.parameters)):
+        pair = Pair(make=make, select=select, **settings).train(2)
+        torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
+        pair.train(2, lambda model, *key: model(batch(*key), order=[0]).mean()).check()
+        whole = 4 * sum(each.numel() for each in pair.plain.parameters())
+        assert kind_of(pair) == "per_tensor" and state_bytes(pair.model) < 0.6 * whole
+
+
+class Late(Momentum):
+    """Elementwise at first, then per tensor, and then coupled."""
+
+    def direction(self, velocity, parameter, group):
+        return velocity / velocity.norm() if group["step"] > 2 else velocity
+
+    def factor(self, group):
+        return 1 / joint_norm(group) if group["step"] > 5 else 1
+
+
+class LateByState(Normalised):
+    def factor(self, group):
+        used = [self.state[each] for each in group["params"] if each.grad is not None]
+        for state in used:
+            state["count"] = state.get("count", 0) + 1
+        return 1 / joint_norm(group) if any(state["count"] > 5 for state in used) else 1
+
+
+def change_of_kind(folder, settings):
+    for make, first in ((Late, "recorded"), (LateByState, "per_tensor")):
+        pair = Pair(SMALL, make, **settings).train(2)
+        assert kind_of(pair) == first
+        pair = resumed(pair.train(2, start=2), Pair(SMALL, make, **settings), folder / first, sharded=True)
+        assert kind_of(pair.train(1, start=4)) == "per_tensor"
+        with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
+            pair.train(3, start=5)
+        assert len(caught) == 1 and kind_of(pair.check()) == "replicated"
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_behaviour_that_starts_at_a_later_step(ranks, tmp_path, stage):
+    ranks(2).run(change_of_kind, tmp_path, STAGES[stage])
+
+
+class ClipsRarely(Momentum):
+    """Its limit is never reached on made-up gradients."""
+
+    def factor(self, group):
+        total = sum(each.grad.norm().item() for each in group["params"] if each.grad is not None)
+        return 0.5 if 0.9 < total < 5 else 1
+
+
+class Carries(Normalised):
+    """Each parameter's step depends on the one before it, through a number."""
+
+    last = 1.0
+
+    def direction(self, velocity, parameter, group):
+        last, self.last = self.last, 1 + velocity.norm().item()
+        return velocity / last
+
+
+class CountsElements(Normalised):
+    def factor(self, group):
+        return 100 / sum(each.numel() for each in group["params"] if each.grad is not None)
+
+
+class KeepsAList(Momentum):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.sums = {each: torch.zeros(each.shape) for each in self.param_groups[0]["params"]}
+
+    def direction(self, velocity, parameter, group):
+        return self.sums[parameter].mul_(0.5).add_(velocity)
+
+
+class DecaysAll(Normalised):
+    """Also the parameters that have no gradient."""
+
+    def factor(self, group):
+        for each in (each for each in group["params"] if each.requires_grad):
+            each.mul_(0.99)
+        return 1
+
+
+class ReadsFrozen(Momentum):
+    def factor(self, group):
+        return 10 / sum(each.norm() for each in group["params"])
+
+
+class Draws(Momentum):
+    def factor(self, group):
+        return random.random()
+
+
+def partly_frozen():
+    model = SMALL()
+    model.first.requires_grad_(False)
+    return model
+
+
+@on_ranks(2, stages=[3])
+def test_couplings_that_are_easy_to_miss(settings):
+    def loss(model, *key):
+        return model(batch(*key), order=[0]).square().mean()
+
+    for make in (ClipsRarely, Carries, CountsElements, KeepsAList, DecaysAll, ReadsFrozen):
+        pair = quietly(lambda: Pair(partly_frozen, make, **settings).train(3, loss))  # noqa: B023
+        assert kind_of(pair.check()) == "replicated", make
+    assert kind_of(quietly(Pair, SMALL, Draws, **settings)) == "replicated"
+
+    pair = quietly(Pair, SMALL, functools.partial(Joint, lr=0.0), **settings).train(1)
+    pair.both(lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05))
+    pair.train().check()
+
+
+@on_ranks(1, 3, stages=[3])
+def test_the_users_word(settings):
+    cases = [(make, word) for make in (adamw, ByPosition) for word in ("elementwise", "per_tensor", "replicated")]
+    for make, word in [*cases, (Rebinds, "elementwise"), (Normalised, "per_tensor"), (Joint, "replicated")]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            pair = Pair(SMALL, make, optimizer_sharding=word, **settings).train(2).check()
+        pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+        assert kind_of(pair.train(1).check()) == word
+
+
+def test_a_word_that_is_seen_to_be_wrong_raises():
+    with pytest.raises(ValueError, match="optimizer_sharding='tensor'.*'per_tensor'"):
+        Pair(optimizer_sharding="tensor")
+    with pytest.raises(ValueError, match="Carries keeps in the attribute 'last'.*'replicated'"):
+        Pair(make=Carries, optimizer_sharding="per_tensor", **TIGHT).train(1)
+
+
+def offloaded_state(folder):
+    simulated.reset()
+    placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": folder}]
+    for placement in placements:
+        for make in (Rebinds, Late):
+            pair = quietly(lambda: Pair(SMALL, make, device="sim", **placement, **TIGHT).train(4))  # noqa: B023
+            pair.optimizer.load_state_dict(pair.optimizer.state_dict()) if make is Late else None
+            quietly(pair.train, 3).check()
+    assert simulated.races() == [] and world() == 2
+
+
+def test_on_a_device_and_offloaded(ranks, tmp_path):
+    ranks(2, simulated.BACKEND, simulated.install).run(offloaded_state, tmp_path)
+
+
+SAMPLE = {
+    "madgrad.MADGRAD": "elementwise",
+    "schedulefree.AdamWScheduleFree": "elementwise",
+    "schedulefree.AdamWScheduleFreeClosure": "refused",
+    "pytorch_optimizer.Lion": "elementwise",
+    "pytorch_optimizer.StableSPAM": "per_tensor",
+    "pytorch_optimizer.FlashAdamW": "per_tensor",
+    "pytorch_optimizer.Ranger21": "replicated",
+    "pytorch_optimizer.AdaHessian": "refused",
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_sample_of_the_sweep(ranks, tmp_path, name):
+    stage = 1 + list(SAMPLE).index(name) % 3
+    assert [outcome for outcome, _ in ranks(2).run(sweep.try_one, name, tmp_path, [stage])] == [SAMPLE[name]] * 2

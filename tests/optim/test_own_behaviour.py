@@ -1,0 +1,385 @@
+"""What an optimizer adds to torch's base class, and what users do to one, works as in plain PyTorch."""
+
+import collections
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ignite_zero as zero
+from tests.optim.common import Joint, Momentum, Normalised, kind_of, resumed, saved, state_bytes
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, net_loss, on_ranks, rank, seeded, sgd, world
+
+SMALL = functools.partial(Net, 2)
+BASES = (Momentum, Normalised, Joint)  # one of each kind
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_of_replication():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*saves no memory")
+        yield
+
+
+def each_kind(habit):
+    return [type(f"{habit.__name__}{base.__name__}", (habit, base), {}) for base in BASES]
+
+
+class KeepsMore:
+    """A count under a key of its own, another in an attribute, narrow state, and a queue made from the weights."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.state["k"], self.count = torch.tensor([2]), 0
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].update(mask=parameter > 0, queue=collections.deque([parameter.detach().clone()], 2))
+
+    def factor(self, group):
+        self.count += 1
+        return super().factor(group) * 3 / (self.count + self.state["k"].add_(1).item())
+
+    def direction(self, velocity, parameter, group):
+        state = self.state[parameter]
+        state["queue"].append(parameter.grad.clone())
+        return super().direction(velocity.float(), parameter, group) * state["mask"] + state["queue"][0]
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.count = saved["count"]
+        for state in (self.state[each] for each in self.param_groups[0]["params"]):
+            state.update(velocity=state["velocity"].bfloat16(), mask=state["mask"].bool())
+            state["queue"] = collections.deque(state["queue"], 2)
+
+
+class Narrow(Momentum):
+    """It leaves the load to torch, which would widen its state."""
+
+    dtype = torch.bfloat16
+
+
+class SavesOtherValues(Momentum):
+    def state_dict(self):
+        packed = super().state_dict()
+        return packed | {"state": {key: {"twice": 2 * it["velocity"]} for key, it in packed["state"].items()}}
+
+    def load_state_dict(self, saved):
+        state = {key: {"velocity": each["twice"].clone().div_(2)} for key, each in saved["state"].items()}
+        super().load_state_dict(saved | {"state": state})
+
+
+def through_checkpoints(folder):
+    warnings.filterwarnings("ignore", ".*saves no memory")
+    for make, kind in zip(each_kind(KeepsMore), ("recorded", "per_tensor", "replicated")):
+        first = Pair(SMALL, make, **TIGHT).train(2)
+        pair = resumed(first, Pair(SMALL, make, **STAGES[1]), folder / kind, sharded=True).train(2, start=2)
+        assert kind_of(pair.check(atol=1e-3, state=False)) == kind
+        ours, theirs = pair.optimizer.state_dict(), pair.plain_optimizer.state_dict()
+        assert (ours["count"], ours["state"]["k"], pair.optimizer.state["k"], pair.optimizer.count) == (4, 6, 6, 4)
+        torch.testing.assert_close(ours["state"], theirs["state"], atol=1e-2, rtol=2e-2)
+        plain = make((model := SMALL()).parameters())
+        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, saved(pair, folder / f"{kind}-2", True))
+        torch.testing.assert_close(plain.state_dict()["state"], ours["state"], atol=0, rtol=0)
+    for make in (Narrow, SavesOtherValues):
+        for sharded in (False, True):
+            first, where = Pair(SMALL, make, **TIGHT).train(2), folder / f"{make.__name__}-{sharded}"
+            pair = resumed(first, Pair(SMALL, make, **STAGES[2]), where, sharded).train(2, start=2)
+            pair.check(atol=1e-2 if make is Narrow else 2e-5)
+
+
+def test_its_own_state_survives_checkpoints(ranks, tmp_path):
+    ranks(2).run(through_checkpoints, tmp_path)
+
+
+def test_a_state_without_the_additions_loads_with_a_warning():
+    pair = Pair(SMALL, each_kind(KeepsMore)[0]).train(2)
+    state = {key: value for key, value in pair.optimizer.state_dict().items() if key != "count"}
+    with pytest.warns(UserWarning, match="lacks .'count'"):
+        pair.optimizer.load_state_dict(state)
+    pair.train(1).check(atol=1e-3, state=False)
+
+
+def test_narrow_state_from_before_the_wrapping_stays_narrow():
+    model = SMALL()
+    optimizer = Narrow(model.parameters())
+    net_loss(model, 0, 0).backward()
+    optimizer.step()
+    before = copy.deepcopy(optimizer.state_dict())
+    torch.testing.assert_close(zero.ZeroOptimizer(model, optimizer, **TIGHT).state_dict()["state"], before["state"])
+
+
+def test_a_file_cannot_name_any_class():
+    pair = Pair(SMALL, Momentum).train(1)
+    state = pair.optimizer.state_dict()
+    state["state"][0]["velocity"] = {"__ignite_zero_type__": "torch.nn.parameter.UninitializedParameter", "parts": {}}
+    with pytest.raises(ValueError, match="UninitializedParameter.*add_safe_globals"):
+        pair.optimizer.load_state_dict(state)
+    pair.train(1).check()
+
+
+class LooksAhead:
+    """Is trained at one point and evaluated at another."""
+
+    ahead = False
+
+    @torch.no_grad()
+    def look(self, ahead):
+        for parameter in self.param_groups[0]["params"] if ahead != self.ahead else ():
+            for name in self.state[parameter].keys() & {"velocity", "exp_avg"}:
+                parameter.add_(self.state[parameter][name], alpha=0.5 if ahead else -0.5)
+        self.ahead = ahead
+
+    def rate(self):
+        return self.param_groups[0]["lr"]
+
+    def total(self):
+        return sum(each.norm() for state in self.state.values() for each in state.values()).item()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_its_own_methods(settings):
+    warnings.filterwarnings("ignore", ".*saves no memory")
+    adam = type("Adam", (LooksAhead, torch.optim.AdamW), {})
+    for make in (*each_kind(LooksAhead), functools.partial(adam, eps=1e-4)):
+        pair = Pair(SMALL, make, **settings).train(2)
+        kind = kind_of(pair)
+        if rank() == 0:  # it uses no tensors, so it needs no other rank
+            assert pair.optimizer.rate() == pair.plain_optimizer.rate()
+        pair.both(lambda _, optimizer: optimizer.look(True))
+        pair.check()
+        torch.testing.assert_close(*pair.both(lambda _, optimizer: optimizer.total()), rtol=1e-4, atol=0)
+        pair.inner.look(False), pair.plain_optimizer.look(ahead=False)
+        assert kind_of(pair.train(1).check()) == kind
+    pair.optimizer.destroy()
+    assert "look" not in vars(pair.inner)
+
+
+class UsesTheLoss:
+    def step(self, closure):
+        self.loss = float(closure())
+        super().step()
+
+    def factor(self, group):
+        return super().factor(group) * self.loss
+
+
+class Probes(Momentum):
+    def step(self, closure=None):
+        self.param_groups[0]["params"][0].data.mul_(0.5)
+        closure and closure()
+        super().step()
+
+
+@on_ranks(2, stages=[3])
+def test_a_closure_gives_the_mean_loss_or_is_refused(settings):
+    warnings.filterwarnings("ignore", ".*saves no memory")
+
+    def step(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            ranks = range(world()) if model is pair.plain else [rank()]
+            (loss := sum(net_loss(model, 0, each) for each in ranks) / len(ranks)).backward()
+            return loss.detach()
+
+        optimizer.step(closure)
+
+    for make in each_kind(UsesTheLoss):
+        pair = Pair(SMALL, make, **settings)
+        pair.both(step), pair.both(step)
+        pair.check()
+    pair = Pair(SMALL, Probes, **settings)
+    with pytest.raises(ValueError, match="Probes calls its closure again, or at other weights"):
+        step(pair.model, pair.optimizer)
+    pair.train(2).check()
+
+
+@on_ranks(2, stages=[1, 3])
+def test_edits_of_the_groups_and_resets_of_the_state(settings):
+    def select(model):
+        return [{"params": model.first.parameters(), "lr": 0.01}, {"params": model.layers.parameters()}]
+
+    def lists(optimizer):
+        return [group["params"] for group in optimizer.param_groups]
+
+    edits = [
+        lambda model, it: setattr(it, "param_groups", [group | {"lr": 0.02} for group in it.param_groups]),
+        lambda model, it: lists(it)[0].append(lists(it)[1].pop(0)),
+        lambda model, it: lists(it)[1].extend(model.last.parameters()),
+        lambda model, it: lists(it)[0].pop(0),
+        lambda model, it: lists(it)[1].insert(0, model.first.weight),
+        lambda model, it: it.state.__delitem__(model.last.bias),
+        lambda model, it: it.state.clear(),
+        lambda model, it: setattr(it, "state", collections.defaultdict(dict)),
+    ]
+    for make in (sgd, Normalised):
+        pair = Pair(SMALL, make, select, **settings).train(2)
+        for edit in edits:
+            pair.both(edit)
+            pair.both(lambda model, _: model.zero_grad())
+            pair.train(1).check(state=edit is not edits[3])
+    lists(pair.optimizer)[0].append(torch.nn.Parameter(torch.ones(2)))
+    with pytest.raises(ValueError, match="add_param_group"):
+        pair.optimizer.step()
+
+
+@on_ranks(2, stages=[3])
+def test_a_group_that_is_added_gets_its_own_set_up(settings):
+    class Marks(Momentum):
+        def add_param_group(self, group):
+            super().add_param_group(group)
+            for parameter in self.param_groups[-1]["params"]:
+                self.state[parameter]["velocity"] = parameter.detach() / 2
+
+    pair = Pair(SMALL, Marks, lambda model: model.first.parameters(), **settings).train(1)
+    pair.both(lambda model, optimizer: optimizer.add_param_group({"params": model.last.parameters()}))
+    pair.train(2).check()
+
+
+@on_ranks(2, stages=[2])
+def test_a_change_on_one_rank_raises(settings):
+    changes = [
+        lambda: pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict()),
+        lambda: pair.optimizer.state.clear(),
+        lambda: pair.optimizer.param_groups[0]["params"].pop(),
+    ]
+    for change in changes:
+        pair = Pair(SMALL, **settings).train(1)
+        rank() or change()
+        with pytest.raises(RuntimeError, match="load_state_dict"):
+            pair.optimizer.state_dict()
+        with pytest.raises(ValueError, match="load_state_dict"):
+            pair.optimizer.step()
+
+
+@on_ranks(2, stages=[3])
+def test_only_the_chosen_rank_has_a_consolidated_state(settings):
+    pair = Pair(SMALL, **settings).train(1)
+    pair.optimizer.consolidate_state_dict(to=1)
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(to=1\)"):
+            pair.optimizer.state_dict()
+    dist.barrier()
+    pair.train(1).check()
+
+
+class ChecksFirst(Momentum):
+    def step(self, closure=None):
+        if not all(each.grad.isfinite().all() for each in self.param_groups[0]["params"] if each.grad is not None):
+            raise FloatingPointError
+        super().step()
+
+
+class MustBeStarted(Momentum):
+    started = False
+
+    def step(self, closure=None):
+        assert self.started
+        super().step()
+
+
+@on_ranks(1, 2, stages=[3])
+def test_a_step_that_raises(settings):
+    warnings.filterwarnings("ignore", ".*saves no memory")
+    pair = Pair(SMALL, ChecksFirst, **settings)
+    net_loss(pair.model, 0, 0).backward()
+    pair.model.last.weight.grad.fill_(torch.inf)
+    with pytest.raises(FloatingPointError):
+        pair.optimizer.step()
+    pair.train(2).check()
+
+    pair = Pair(SMALL, MustBeStarted, **settings)
+    with pytest.raises(AssertionError):
+        pair.optimizer.step()
+    pair.both(lambda _, optimizer: setattr(optimizer, "started", True))
+    assert kind_of(pair.train(2).check()) == "recorded"
+
+
+def test_a_half_taken_step_is_named_until_a_load():
+    pair = Pair(SMALL, ChecksFirst, optimizer_sharding="per_tensor", **TIGHT).train(1)
+    pair.model.first.weight.grad.fill_(torch.inf)
+    with pytest.raises(FloatingPointError):
+        pair.optimizer.step()
+    for use in (pair.optimizer.step, pair.optimizer.state_dict):
+        with pytest.raises(RuntimeError, match="half taken: FloatingPointError.*load_state_dict"):
+            use()
+    pair.model.load_state_dict(pair.plain.state_dict())
+    pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
+    pair.train(1).check()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("clear", [False, True])
+def test_a_gradient_cannot_be_differentiated(stage, clear):
+    pair = Pair(SMALL, **STAGES[stage] | {"max_live_parameters": None})
+    pair.both(lambda model, _: net_loss(model, 0, 0).backward(create_graph=True))
+    pair.both(lambda model, optimizer: (torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1), optimizer.step()))
+    pair.check()
+    penalty = pair.model.last.weight.grad.square().sum()
+    clear and pair.optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        penalty.backward()
+
+
+def test_a_compiled_step():
+    pair = Pair(SMALL, **TIGHT)
+    pair.optimizer.step = torch.compile(pair.optimizer.step, backend="eager")
+    pair.train().check()
+
+
+def test_two_optimizers_that_clip_apart_are_warned_of():
+    model = seeded(SMALL)
+    first = zero.ZeroOptimizer(model, adamw(model.first.parameters()), max_grad_norm=1.0)
+    with pytest.warns(UserWarning, match="max_grad_norm.*clip_grad_norm_"):
+        zero.ZeroOptimizer(model, adamw(model.last.parameters()), max_grad_norm=1.0)
+    assert first.grad_norm is None
+
+
+def wide():
+    return Net(4, 128)
+
+
+def eight_bits(folder, library):
+    import bitsandbytes
+    import torchao.optim
+
+    make = functools.partial({"bitsandbytes": bitsandbytes, "torchao": torchao}[library].optim.AdamW8bit, eps=1e-4)
+    settings = {"chunk_size": 20_000, "param_persistence_threshold": 0}
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():  # torchao would compile for a minute
+        warnings.filterwarnings("error", ".*AdamW8bit")
+        pair = Pair(wide, make, stage=3, **settings).train(2)
+        for sharded in (True, False):
+            pair = resumed(pair, Pair(wide, make, stage=2 + sharded, **settings), folder / str(sharded), sharded)
+            pair.train(1, start=2 + sharded).check(state=False)
+            each = state_bytes(pair.model) / sum(each.numel() for each in pair.plain.parameters())
+            assert 0.95 < each < 1.25, each
+        plain = make((model := wide()).parameters())
+        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, saved(pair, folder / "plain", True))
+        pair.plain, pair.plain_optimizer = model, plain
+        pair.train(1).check(state=False)
+
+
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_8_bit_state_stays_8_bit_and_is_sharded(ranks, tmp_path, library):
+    ranks(2).run(eight_bits, tmp_path, library)
+
+
+def test_a_quantised_weight_may_stay_in_the_groups():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def build():
+        quantize_((model := SMALL()).layers, Int8WeightOnlyConfig())
+        return model
+
+    for make in (adamw, *BASES):
+        pair = Pair(build, make, **TIGHT).train(2)
+        pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+        pair.train(1)
+        torch.testing.assert_close(pair.optimizer.state_dict()["state"], pair.plain_optimizer.state_dict()["state"])
