@@ -146,7 +146,9 @@ class Pass:
         first, now = self.record.get("after_first", {}), _fingerprints(order["states"])
         stands = {name for name in now if now[name] == first.get(name, now[name])}
         counts_passes = any(start.get(name) != now[name] for name in stands)
-        unknown = pipeline.source in pipeline.stateful and pipeline.source not in now.keys() - stands
+        unknown = pipeline.source in stands or (
+            pipeline.source != ROOT and pipeline.source in pipeline.stateful.keys() - now
+        )
         begun = self.record["count"] >= max(pipeline.workers, 1)  # Until it is read, a stream reports the last pass.
         return begun and not (pipeline.loses_samples or counts_passes or unknown)
 
@@ -175,6 +177,14 @@ class Pass:
             batches = self._replay(pipeline, order, cut_short)
         pipeline.restore(order, inside=False)
         return iter(()) if batches is None or saved["dropped"] else batches
+
+    def open_again(self) -> Iterator[Any]:
+        """The iterator that ``iter`` would have given if the persistent workers of the last pass had not died."""
+        _torch.forget_workers(self.data)
+        if _is_persistent(self.data) and self.record["later"]:
+            iter(self.data)
+        self._rewind(Pipeline(self.data), states=False)
+        return iter(self.data)
 
     def reopen(self) -> Iterator[Any]:
         """A new iterator at the same batch, in place of one whose workers have died."""

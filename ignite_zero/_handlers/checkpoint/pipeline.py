@@ -24,10 +24,11 @@ from ignite_zero._checkpoint.capture import portable
 from ignite_zero._checkpoint.objects import is_from
 from ignite_zero._checkpoint.rank_state import fingerprint
 from ignite_zero._ignite import Data
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import StateDict, leaves
 
 ROOT = "data"
 _MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer list is taken to hold samples.
+_MOST_BYTES = 64 << 20  # So is a larger state.
 _NO_PARTS = (
     *(str, bytes, int, float, type(None), Tensor, numpy.ndarray, type, types.ModuleType, types.FunctionType),
     *(logging.Logger, nn.Module, Optimizer, Engine),
@@ -108,7 +109,9 @@ class Pipeline:
         found = {}
         for name, each in self.stateful.items():
             with contextlib.suppress(Exception):  # Nobody asked for this state, and the method may need arguments.
-                found[name] = copy.deepcopy(portable(each.state_dict()))
+                state = each.state_dict()
+                if sum(it.nbytes for _, it in leaves(state) if isinstance(it, Tensor | numpy.ndarray)) <= _MOST_BYTES:
+                    found[name] = copy.deepcopy(portable(state))
         return found
 
     def restore(self, order: Order | None, inside: bool = True) -> None:
@@ -226,7 +229,7 @@ def _walk(data: Data | None) -> Iterator[tuple[str, Any, bool]]:
 def _children(part: object) -> dict[Any, Any]:
     if type(part) in (list, tuple, dict):
         items: Any = part
-        return {} if len(items) > _MOST_ITEMS else items if type(part) is dict else dict(enumerate(items))
+        return {} if len(items) > _MOST_ITEMS else dict(items if type(part) is dict else enumerate(items))
     if isinstance(part, DataLoader):
         sampler = getattr(part.batch_sampler, "sampler", part.sampler)
         names = ("generator", "batch_sampler", "dataset", "collate_fn")
@@ -235,8 +238,8 @@ def _children(part: object) -> dict[Any, Any]:
         return {"self": part.__self__}
     if isinstance(part, functools.partial):
         return {"func": part.func, "args": part.args} | part.keywords
-    attributes = getattr(part, "__dict__", {})
-    return {} if isinstance(part, random.Random) else _shared_generators(type(part)) | attributes
+    attributes = getattr(part, "__dict__", None)
+    return _shared_generators(type(part)) | attributes if isinstance(attributes, dict) else {}
 
 
 def _shared_generators(kind: type) -> dict[str, Any]:

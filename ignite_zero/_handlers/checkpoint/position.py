@@ -128,7 +128,7 @@ class PositionTracker:
             except Exception:
                 if not self.may_have_lost_workers(data):
                     raise
-                _ignite.data_iterator.set(engine, current.reopen())
+                _ignite.data_iterator.set(engine, current.open_again())
         if (batches := _ignite.data_iterator.get(engine)) is not None:
             self._follow(engine, current, batches)
 

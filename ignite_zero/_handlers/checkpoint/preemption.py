@@ -78,6 +78,7 @@ class SignalWatch:
         tracker.unpause(trainer)
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave, trainer)
+            stack.enter_context(self._guard.active())
             for number in self._signals:
                 stack.enter_context(_handled(number, self._on_signal))
             if multiprocessing.parent_process() and signal.SIGINT not in self._signals:
@@ -87,7 +88,6 @@ class SignalWatch:
             yield
 
     def _leave(self, trainer: Engine) -> None:
-        self._guard.close()
         tracker_of(trainer).guard = None
         self._alarm.raised = self._alarm.heard = False
 
@@ -140,8 +140,18 @@ class SignalWatch:
 
 @contextlib.contextmanager
 def _handled(number: signal.Signals, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    earlier = signal.signal(number, handler)
+    rank, earlier = os.getpid(), signal.getsignal(number)
+    earlier = signal.SIG_DFL if earlier is None else earlier  # None: it was set outside Python.
+
+    def in_rank(_: int, frame: FrameType | None) -> None:
+        if os.getpid() == rank:
+            handler(number, frame)
+        else:  # A forked process inherits the handler, and must still be able to end.
+            signal.signal(number, earlier)
+            signal.raise_signal(number)
+
+    signal.signal(number, in_rank)
     try:
         yield
     finally:
-        signal.signal(number, signal.SIG_DFL if earlier is None else earlier)  # None: it was set outside Python.
+        signal.signal(number, earlier)

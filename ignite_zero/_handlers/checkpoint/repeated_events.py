@@ -10,9 +10,11 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.exceptions import NotComputableError
 from ignite.handlers import Checkpoint, EarlyStopping, StateParamScheduler
+from ignite.handlers.param_scheduler import BaseParamScheduler, ParamGroupScheduler
 from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Sampler
 
 from ignite_zero import _ignite, _torch, _tree
@@ -25,6 +27,7 @@ from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._tree import StateDict
 
 _SMALL_BYTES = 64 << 10
+_STEPPED = (BaseParamScheduler, ParamGroupScheduler, LRScheduler, EarlyStopping, Metric)
 # What handlers raise when they look for results that were not kept.
 _NOTHING_TO_REPORT = (NotComputableError, LookupError, ArithmeticError, TypeError, ValueError, AttributeError)
 
@@ -43,15 +46,11 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
 
 
-def _small_states(objects: object) -> dict[str, tuple[Any, StateDict]]:
-    """Schedulers, metrics and the like, by name, each with a copy of its state."""
-    large = nn.Module | Optimizer | Engine | Checkpoint
-    found = {_tree.dotted(keys): each for keys, each in _tree.leaves(objects) if not isinstance(each, large)}
-    found = {name: each for name, each in found.items() if isinstance(each, Sampler) or not isinstance(each, Iterable)}
-    states = {name: (each, stock.state_of(each)) for name, each in found.items()}
-    return {
-        name: (each, portable(it)) for name, (each, it) in states.items() if isinstance(each, Metric) or _is_small(it)
-    }
+def _small_states(objects: list[Any]) -> list[tuple[Any, StateDict]]:
+    """Schedulers, metrics and the like, each with a copy of its state. Data is left to the resuming of its pass."""
+    others = nn.Module | Optimizer | Checkpoint | Iterable
+    states = ((it, stock.state_of(it)) for it in objects if isinstance(it, Sampler) or not isinstance(it, others))
+    return [(each, portable(state)) for each, state in states if isinstance(each, Metric) or _is_small(state)]
 
 
 def _settings(optimizer: Optimizer) -> list[StateDict]:
@@ -60,7 +59,8 @@ def _settings(optimizer: Optimizer) -> list[StateDict]:
 
 def fingerprints(objects: StateDict) -> dict[str, int]:
     """For each object, a number for what a handler is likely to change in it. It reads no weights."""
-    found = {name: fingerprint(state) for name, (_, state) in _small_states(objects).items()}
+    handlers = {_tree.dotted(keys): each for keys, each in _tree.leaves(objects) if isinstance(each, _STEPPED)}
+    found = {name: fingerprint(stock.state_of(each)) for name, each in handlers.items()}
     found |= {name: fingerprint(_settings(each)) for name, each in _tree.find(objects, Optimizer).items()}
     for name, module in _tree.find(objects, nn.Module).items():
         if not any(each.requires_grad for each in module.parameters()):  # such as a moving average
@@ -82,7 +82,7 @@ def snapshot(engine: Engine, objects: list[Any], keep_new_rates: bool = False) -
     keys = {key: getattr(engine.state, key) for key in engine.state_dict_user_keys if hasattr(engine.state, key)}
     keys = {key: copy.deepcopy(value) for key, value in keys.items() if _is_plain(value)}
     settings = [(each, copy.deepcopy(_settings(each))) for each in objects if isinstance(each, Optimizer)]
-    states = list(_small_states(objects).values())
+    states = _small_states(objects)
 
     def undo(engine: Engine) -> None:
         vars(engine.state).update(keys)

@@ -1,7 +1,7 @@
 """A loader's worker processes while a run watches for signals. The open window still needs batches from them.
 
 Launchers and schedulers signal a rank together with its workers. So workers ignore the signals unless the rank itself
-sends them. If one dies of a signal all the same, the loader is started again at the same batch.
+sends them. If one of the trainer's dies of a signal all the same, its loader is started again at the same batch.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -30,9 +31,27 @@ class WorkerGuard:
         self._torch_handler: Callable[[int, FrameType | None], object] | None = None
 
     @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds the run. Any loader may be at work when the signal comes, such as that of a validation."""
+        original = DataLoader.__iter__
+
+        def start(loader: DataLoader) -> Any:
+            with self.starting(loader) if loader.num_workers else contextlib.nullcontext():
+                return original(loader)
+
+        DataLoader.__iter__ = start  # type: ignore[assignment, method-assign]
+        try:
+            yield
+        finally:
+            DataLoader.__iter__ = original  # type: ignore[method-assign]
+            if self._torch_handler and signal.getsignal(signal.SIGCHLD) == self._on_child_exit:
+                signal.signal(signal.SIGCHLD, self._torch_handler)
+
+    @contextlib.contextmanager
     def starting(self, data: Data | None) -> Iterator[None]:
         """Surrounds ``iter(data)``."""
         loaders = [each for each in Pipeline(data) if isinstance(each, DataLoader) and each.num_workers]
+        loaders = [each for each in loaders if getattr(each.worker_init_fn, "func", None) is not _start_worker]
         originals = [each.worker_init_fn for each in loaders]
         for loader, original in zip(loaders, originals):
             loader.worker_init_fn = functools.partial(_start_worker, self.signals, os.getpid(), original)
@@ -46,7 +65,7 @@ class WorkerGuard:
     def _intercept_deaths(self) -> None:
         """torch raises at any line of the rank when a worker dies. It sets that up as the first worker starts."""
         handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
-        if callable(handler) and self._torch_handler is None:
+        if callable(handler) and self._torch_handler is None and threading.current_thread() is threading.main_thread():
             self._torch_handler = handler
             signal.signal(signal.SIGCHLD, self._on_child_exit)
 
@@ -58,10 +77,6 @@ class WorkerGuard:
             self.signalled |= any(f"signal: {signal.strsignal(each)}" in str(error) for each in self.signals)
             if not self.signalled:
                 raise
-
-    def close(self) -> None:
-        if self._torch_handler and signal.getsignal(signal.SIGCHLD) == self._on_child_exit:
-            signal.signal(signal.SIGCHLD, self._torch_handler)
 
 
 def _start_worker(signals: set[signal.Signals], rank: int, original: Callable[[int], None] | None, index: int) -> None:

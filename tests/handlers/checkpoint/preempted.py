@@ -26,7 +26,9 @@ class Noise(Dataset):
         return torch.randn(4) + index / 32
 
 
-def job(folder, persistent=False, **attach):
+def job(
+    folder,
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, param_persistence_threshold=0)
@@ -35,10 +37,9 @@ def job(folder, persistent=False, **attach):
     checkpoint = zero.Checkpoint(
         {"model": model, "optimizer": optimizer, "trainer": trainer}, zero.ShardedSaver(folder)
     )
-    checkpoint.attach(trainer, Events.COMPLETED, **{"on_signal": signal.SIGTERM} | attach)
+    checkpoint.attach(trainer, Events.COMPLETED, on_signal=signal.SIGTERM)
     torch.manual_seed(idist.get_rank())
-    workers = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": persistent}
-    loader = DataLoader(Noise(), 2, shuffle=True, **workers)
+    loader = DataLoader(Noise(), 2, shuffle=True, num_workers=1, multiprocessing_context="fork")
 
     def fit():
         checkpoint.resume()

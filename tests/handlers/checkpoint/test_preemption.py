@@ -138,19 +138,50 @@ def test_bad_arguments_are_refused(tmp_path):
     errors[0].match("main thread")
 
 
+def test_a_forked_process_can_still_be_terminated(tmp_path):
+    def fork():
+        ready = context.Event()
+        (child := context.Process(target=lambda: (ready.set(), time.sleep(60)))).start()
+        ready.wait()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    job, context = Job("update", tmp_path), multiprocessing.get_context("fork")
+    job.trainer.add_event_handler(Events.STARTED, fork)
+    job.run()
+
+
+def during_a_validation(folder):
+    def send():
+        pids = [os.getpid(), *(each.pid for each in multiprocessing.active_children())]
+        subprocess.run(["sh", "-c", f"kill -TERM {' '.join(map(str, pids))}"], check=True)
+
+    job, evaluator = Job("update", folder), Engine(lambda *_: None)
+    loader = DataLoader(range(20), num_workers=1, multiprocessing_context="fork")
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED(once=2), send)
+    job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(loader))
+    job.run()
+    assert (job.checkpoint.interrupted, job.trainer.state.iteration, evaluator.state.iteration) == (True, 6, 20)
+
+
+def test_a_validation_is_finished_though_its_workers_get_the_signal_too(ranks, tmp_path):
+    ranks(2).run(during_a_validation, tmp_path)
+
+
 def unbroken(folder):
     return preempted.job(folder)[2]()
 
 
-def with_dead_workers(folder, persistent):
-    def kill():
-        signal.raise_signal(signal.SIGTERM)
-        for worker in multiprocessing.active_children():
-            worker.kill()
-            multiprocessing.connection.wait([worker.sentinel])
+def kill():
+    signal.raise_signal(signal.SIGTERM)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+        multiprocessing.connection.wait([worker.sentinel])
 
-    trainer, checkpoint, fit = preempted.job(folder, persistent)
-    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+
+def with_dead_workers(folder):
+    trainer, checkpoint, fit = preempted.job(folder)
     trainer.add_event_handler(Events.ITERATION_STARTED(once=2), kill)
     fit()
     assert (checkpoint.interrupted, trainer.state.iteration) == (True, preempted.WINDOW)
@@ -158,7 +189,26 @@ def with_dead_workers(folder, persistent):
 
 
 def test_the_window_is_finished_though_the_workers_have_died(ranks, tmp_path):
-    assert ranks(2).run(with_dead_workers, tmp_path / "cut", False) == ranks(2).run(unbroken, tmp_path / "whole")
+    assert ranks(2).run(with_dead_workers, tmp_path / "cut") == ranks(2).run(unbroken, tmp_path / "whole")
+
+
+def with_dead_persistent_workers(folder):
+    results = []
+    for name in ("cut", "whole"):
+        job = Job("stock", folder / name)
+        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+        job.loader = DataLoader(job.loader.dataset, 2, shuffle=True, **workers)
+        if name == "cut":
+            job.trainer.add_event_handler(Events.EPOCH_STARTED(once=2), kill)
+            job.run()
+            assert (job.checkpoint.interrupted, job.trainer.state.iteration) == (True, 9)
+        results.append(job.run())
+        job.loader._iterator._shutdown_workers()
+    assert results[0] == results[1]
+
+
+def test_an_epoch_is_begun_though_persistent_workers_have_died(ranks, tmp_path):
+    ranks(1).run(with_dead_persistent_workers, tmp_path)
 
 
 def read_when_there(folder, name):
