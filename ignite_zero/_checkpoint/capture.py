@@ -87,7 +87,7 @@ class Capture:
                 state: Any = self._states[keys]
                 everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, module, state))
                 self._left_out[dotted(keys)] = digests = frozen.combine(everyone, self.saving)
-                for key in digests:
+                for key in [key for key, it in state.items() if frozen.in_parts({key: it}).keys() <= digests.keys()]:
                     del state[key]
 
     def rank_state(self, positions: StateDict) -> RankState:

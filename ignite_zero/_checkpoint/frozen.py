@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._tree import StateDict, leaves
 
 Digest = tuple[str, tuple[int, ...], int]  # the dtype, the shape and the CRC-32
-Digests = dict[str, list[Digest]]  # by key of a state dict; a quantised weight is several tensors
+Digests = dict[str, list[Digest]]  # for each key of a state dict, those of its tensors
 _POLYNOMIAL = 0xEDB88320
 
 
@@ -36,6 +36,15 @@ class Part(NamedTuple):
 
 
 Parts = dict[str, list[Part]]
+
+
+def in_parts(state: StateDict) -> dict[str, Any]:
+    """The state with a key for each tensor inside a quantised weight, as a sharded model's state has."""
+    found: dict[str, Any] = {}
+    for key, value in state.items():
+        inside = stored.parts_of(value) if isinstance(value, Tensor) else {}
+        found |= {f"{key}.{name}": each for name, each in inside.items()} or {key: value}
+    return found
 
 
 def frozen_keys(module: nn.Module, state: StateDict) -> list[str]:
@@ -52,11 +61,13 @@ class Base:
     """A module's frozen weights as they were at one moment. One that changes later has to be saved after all."""
 
     def __init__(self, module: nn.Module, state: StateDict) -> None:
+        state = in_parts(state)
         self._parts = {key: parts_of(state[key]) for key in frozen_keys(module, state)}
         self._others = state.keys() - self._parts.keys()
 
     def unchanged(self, module: nn.Module, state: StateDict) -> Parts:
         """This rank's parts of the weights that are frozen, have not been trained, and have their first values."""
+        state = in_parts(state)
         now = {key: parts_of(state[key]) for key in frozen_keys(module, state) if key not in self._others}
         return {key: parts for key, parts in now.items() if not any(map(_is_edited, parts, self._parts.get(key, ())))}
 
@@ -67,17 +78,9 @@ def _is_edited(now: Part, before: Part) -> bool:
 
 def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
     """With ``saved``, floating-point values count as rounded to the dtypes that they were saved in."""
-    tensors = list(_tensors(value))
+    tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, LocalShard | Tensor)]
     dtypes = [getattr(torch, each[0], None) for each in saved] if saved and len(saved) == len(tensors) else []
     return [_part(each, dtypes[index] if dtypes else None) for index, each in enumerate(tensors)]
-
-
-def _tensors(value: object) -> Iterator[LocalShard | Tensor]:
-    for _, leaf in leaves(value):
-        if isinstance(leaf, Tensor) and (inside := stored.parts_of(leaf)):
-            yield from _tensors(inside)
-        elif isinstance(leaf, LocalShard | Tensor):
-            yield leaf
 
 
 def _part(tensor: LocalShard | Tensor, like: object) -> Part:

@@ -90,9 +90,9 @@ def check_base(matched: list[Match], extras: Extras, source: str, group: RankGro
         if name not in extras.get("frozen", ()) or not isinstance(module, nn.Module):
             continue
         digests = {_bare_name(key): each for key, each in extras["frozen"][name].items()}
-        live = {_bare_name(key): value for key, value in local_state(module).items()}
+        live = {_bare_name(key): value for key, value in frozen.in_parts(local_state(module)).items()}
         ranks = group or (RankGroup.of() if shards_in(live) else None)
-        unmatched = sorted(live.keys() ^ {*digests, *map(_bare_name, saved)}) if strict else []
+        unmatched = sorted(live.keys() ^ {*digests, *map(_bare_name, frozen.in_parts(saved))}) if strict else []
         if unmatched:
             side = "the model" if unmatched[0] in live else "the checkpoint"
             raise ValueError(

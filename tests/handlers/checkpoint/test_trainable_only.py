@@ -128,6 +128,24 @@ def test_a_base_in_16_bits_is_known_at_any_precision(tmp_path):
         zero.Checkpoint({"model": model()}, tmp_path, trainable_only="yes")
 
 
+def test_a_quantised_base_is_known_whether_it_is_sharded_or_not(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def model(sharded, scale=1):
+        made = Adapted(32)
+        made.base = nn.Sequential(made.base[0])
+        made.base[0].weight[3] *= scale
+        quantize_(made.base, Int8WeightOnlyConfig())
+        return {"model": job(made)["model"] if sharded else made}
+
+    for sharded in (False, True):
+        path = save(zero.Checkpoint(model(sharded), tmp_path / str(sharded), trainable_only=True), 1)
+        assert not any(name.startswith("base") for name in torch.load(path))
+        zero.Checkpoint.load_objects(model(not sharded), path)
+        with pytest.raises(ValueError, match="another base"):
+            zero.Checkpoint.load_objects(model(not sharded, 2), path)
+
+
 def beside_a_large_base(kind, folder):
     train(job(Adapted()), saver(kind, folder / "imports"), stop=1)
     model = Adapted(512)
