@@ -61,6 +61,7 @@ try:
     _PlainLoaderIterator = torch.utils.data.dataloader._SingleProcessDataLoaderIter
     next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
     _set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
+    function_modes = torch.overrides._get_current_function_mode_stack
     _tensor_use_count = _TensorBase._use_count  # type: ignore[attr-defined]
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
@@ -104,8 +105,7 @@ SOLE_USER = 2  # the ``storage_users`` of a new tensor: itself, and the storage'
 MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers"}  # attributes that hold no tensor
 raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
 raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
-raw_grad_fn: GetSetDescriptorType = vars(_TensorBase)["grad_fn"]
-RUNS_AT_ONCE = 2**63 - 1  # as a node's number. Of the nodes that are ready, autograd runs the highest first.
+_RUNS_AT_ONCE = 2**63 - 1  # as a node's number. Of the nodes that are ready, autograd runs the highest first.
 
 
 def without_storage(
@@ -204,7 +204,7 @@ def node_number(node: torch.autograd.graph.Node) -> int:
 
 def run_at_once(node: torch.autograd.graph.Node | None) -> None:
     """Have a custom function's backward run as soon as its gradients are there, as a leaf's does."""
-    _set_node_number(node, RUNS_AT_ONCE)
+    _set_node_number(node, _RUNS_AT_ONCE)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Hook:

@@ -80,7 +80,7 @@ class Coordinator:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
-        self.numbers = itertools.count(1)
+        self.numbers, self.holders = itertools.count(1), itertools.count()
         self.meetings = self.refusals = 0
         self.agreed: list[tuple[int, ...]] = []
         self.lock, self.alarm = threading.RLock(), Alarm()

@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import RemovableHandle
 
 from ignite_zero import _torch
@@ -38,12 +38,10 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     @_torch.never_compiled
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        handle, leaf, notes = ctx.handle, ctx.next_functions[0][0], ctx.__dict__
+        handle, leaf = ctx.handle, ctx.next_functions[0][0]
         handle.chunk.context.check_alive()
-        if "repeats" in notes:
-            notes["repeats"].repeated = False
         if gradient is None:
-            if notes.get("repeated"):
+            if vars(ctx).get("arrivals_at_repeat") == handle.sharded.schedule.reducer.arrivals:
                 raise RuntimeError(
                     f"A custom backward ran the module of {handle.member.name!r} again, and gave it no gradient. At "
                     "stage 3 a weight from ctx.saved_tensors is not the one that the module uses then. Keep the "
@@ -86,19 +84,11 @@ def make_alias(parameter: Tensor, handle: ParamHandle, view: Tensor) -> Tensor:
         view = _apply_alias(parameter, handle, [view])  # in a list, or autograd would return a view of it
         _torch.run_at_once(view.grad_fn)
     view.__dict__, view.__class__ = parameter.__dict__, class_for(ParamAlias, type(parameter))
+    handle.member.alias = weakref.ref(view)
     return view
 
 
 _apply_alias = _torch.bare_apply(_Alias)
-
-
-def note_repeats(aliases: Collection[Tensor]) -> None:
-    """Called with aliases made in a custom backward, so that its node cannot return no gradient for them unnoticed."""
-    if isinstance(running := _torch.running_node(), BackwardCFunction):
-        earlier = {getattr(node, "handle", None): node for node, _ in running.next_functions}
-        for node in filter(None, map(_torch.raw_grad_fn.__get__, aliases)):
-            if (first := earlier.get(node.handle)) is not None:
-                node.repeats, first.repeated = first, True
 
 
 def parameter_of(alias: Tensor) -> Tensor:
@@ -117,10 +107,11 @@ class ParamAlias(WholeParameter):
         return id(parameter_of(self))
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        (parameter := parameter_of(self)).requires_grad_(mode)
+        Tensor.requires_grad_(parameter := parameter_of(self), mode)
         if mode != self.requires_grad:
             with _torch.internal_ops(), torch.enable_grad():
                 _torch.swap(self, make_alias(parameter, self._zero, self.detach()))
+            self._zero.member.alias = weakref.ref(self)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:

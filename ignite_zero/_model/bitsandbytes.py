@@ -43,6 +43,10 @@ def keep_layout(model: nn.Module) -> None:
         layer.support_avx512bf16_for_cpu = False
 
 
+def scales_of(model: nn.Module) -> list[object]:
+    return [layer.weight.quant_state for layer in _layers(model)]
+
+
 def move_scales(model: nn.Module, move: Callable[[Tensor], Tensor]) -> None:
     for layer in _layers(model):
         state = layer.weight.quant_state

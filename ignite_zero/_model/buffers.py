@@ -1,5 +1,8 @@
 """A model's buffers: moving them with it, and keeping those that should follow rank 0 equal to rank 0's."""
 
+import functools
+import operator
+
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +19,7 @@ from ignite_zero._sharding.layout import ALIGNMENT, keeps_fp32
 from ignite_zero._sizes import round_up
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PIECE_BYTES = 1 << 20
 _LABEL = "the broadcast of buffers"
 
 
@@ -59,7 +63,7 @@ def _followers(model: nn.Module, setting: bool | None) -> list[Tensor]:
 
 def follow_rank_0(model: nn.Module, context: ChunkContext, have_met: bool = True) -> None:
     """Called on all ranks at once: apply ``broadcast_buffers``. It makes the host wait for nothing on the device."""
-    group, transport, setting = context.group, context.transport, context.config.broadcast_buffers
+    group, setting = context.group, context.config.broadcast_buffers
     buffers = _followers(model, setting) if setting is not False and group.size > 1 else []
     if setting and group.size > 1:  # a buffer that is a cache may have grown on some ranks
         shapes = {f"buffer number {index}": f"shape {tuple(each.shape)}" for index, each in enumerate(buffers)}
@@ -69,16 +73,51 @@ def follow_rank_0(model: nn.Module, context: ChunkContext, have_met: bool = True
         group.vote(_LABEL)
     if not buffers:
         return
-    # A sum in which the others add zeros. Each byte travels as a number, so that every bit pattern survives.
-    sizes = [each.nbytes for each in buffers]
     with context, _torch.internal_ops(), group.connection.transferring():
-        full = torch.zeros(round_up(sum(sizes), ALIGNMENT * group.size), dtype=torch.float32, device=context.device)
-        if group.rank == 0:
-            flats = (each.reshape(-1).contiguous().view(torch.uint8).to(context.device) for each in buffers)
-            full[: sum(sizes)] = torch.cat(list(flats))
-        mine, job = full.new_empty(len(full) // transport.size), context.job(-1, "the buffers", "broadcast")
-        transport.reduce(Contribution.of(full), mine, job).wait()
-        transport.gather(mine, full, job).wait()
-        for buffer, values in zip(buffers, full[: sum(sizes)].split(sizes)) if group.rank else ():
+        flat = torch.cat([each.reshape(-1).contiguous().view(torch.uint8).to(context.device) for each in buffers])
+        for piece in flat.split(_PIECE_BYTES):
+            _from_rank_0(piece, context)
+        for buffer, values in zip(buffers, flat.split([each.nbytes for each in buffers])) if group.rank else ():
             if not buffer.is_inference() and 0 not in buffer.stride():  # those are constants
-                buffer.data.copy_(values.to(torch.uint8).view(buffer.dtype).view(buffer.shape))
+                buffer.data.copy_(values.clone().view(buffer.dtype).view(buffer.shape))
+
+
+def _from_rank_0(piece: Tensor, context: ChunkContext) -> None:
+    """A sum in which the others add zeros. Each byte travels as a number, so that every bit pattern survives."""
+    transport, job = context.transport, context.job(-1, "the buffers", "broadcast")
+    full = torch.zeros(round_up(len(piece), ALIGNMENT * context.group.size), dtype=torch.float32, device=piece.device)
+    if context.group.rank == 0:
+        full[: len(piece)] = piece
+    mine = full.new_empty(len(full) // transport.size)
+    transport.reduce(Contribution.of(full), mine, job).wait()
+    transport.gather(mine, full, job).wait()
+    piece.copy_(full[: len(piece)])
+
+
+class BufferEdits:
+    """The buffers and scales that rank 0 changes inside ``gathered(write=True)``, which are sent with its weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._scales = module, bitsandbytes.scales_of(module)
+        self._before = {name: (each, _torch.version(each)) for name, each in module.named_buffers()}
+
+    def send(self, group: RankGroup, label: str) -> None:
+        module, own = self._module, _each_ranks_own(self._module)
+        buffers = {name: each for name, each in module.named_buffers() if not (id(each) in own or _is_a_weight(each))}
+        changed = [name for name, each in buffers.items() if self._has_changed(name, each)]
+        rescaled = any(map(operator.is_not, bitsandbytes.scales_of(module), self._scales))
+        changed, rescaled = group.share(label, (changed, rescaled))[0]
+        if changed:
+            shapes = {
+                f"the buffer {name!r}": f"shape {tuple(buffers[name].shape)}" for name in changed if name in buffers
+            }
+            group.require_equal(label, shapes, "Add or resize buffers on every rank.")
+        with _torch.internal_ops():
+            for name in changed:
+                broadcast(group, buffers[name])
+            if rescaled:
+                bitsandbytes.move_scales(module, functools.partial(broadcast, group))
+
+    def _has_changed(self, name: str, buffer: Tensor) -> bool:
+        before, version = self._before.get(name, (None, 0))
+        return buffer.layout == torch.strided and (before is not buffer or version != _torch.version(buffer))

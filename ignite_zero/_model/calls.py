@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._model import casting
 from ignite_zero._model.activations import ActivationOffload
-from ignite_zero._model.aliases import ParamAlias, make_alias, make_proxy, note_repeats, parameter_of
+from ignite_zero._model.aliases import ParamAlias, make_alias, make_proxy, parameter_of
 from ignite_zero._model.handles import ParamHandle, handle_of
 from ignite_zero._model.parameters import ShardedParameter, WholeParameter
 from ignite_zero._model.saved import SavedTensorHooks, locate
@@ -99,7 +100,8 @@ class _Call:
                 aliases = {key: make_alias(*pair, view) for (key, pair), view in zip(handles.items(), views)}
         self.aliases = {id(alias): (alias, *handles[key]) for key, alias in aliases.items()}
         if _torch.backward_id() != -1 and not SavedTensorHooks.under_others():
-            note_repeats(aliases.values())
+            for _, handle in handles.values():
+                handle.note_repeat()
         for table, name, parameter in entries:
             table[name] = aliases[id(parameter)]
         self.tables = tables
@@ -196,6 +198,8 @@ def unwind(module: nn.Module | None = None, output: object = None) -> _Call | No
     """Close calls up to that of ``module``, or all. Others are open only if a KeyboardInterrupt skipped their hooks."""
     while _calls.stack:
         call = _calls.stack[-1]
+        if module is None:
+            casting.unwind(call.module)
         try:
             call.close(output)
         finally:

@@ -1,9 +1,11 @@
 """Under ``precision``: a floating input of another dtype is cast where it meets 16-bit weights, and no sooner.
 
 torch's own layers cast their inputs on entry. Other code may use an input for something else first, such as a timestep
-that 16 bits would round. There each operator decides: one that takes mixed dtypes gets them, and any other a cast.
+that 16 bits would round. There each operator decides: one that takes mixed dtypes gets them, a product
+of matrices gets 16 bits, and any other gets the wider dtype.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +17,11 @@ from ignite_zero import _torch
 from ignite_zero._model.proxy import Args, Kwargs
 from ignite_zero._model.search import nodes_behind
 
-OPEN_MODES = "_zero_casting"  # a module's attribute, with the mode of each of its open calls
-# These are known to refuse mixed dtypes. Others are found out by trying, which torch.compile cannot do.
+CASTS = "_zero_casts"  # the attribute under which a model's modules share one ``Casts``
+_CURE = (
+    " Under precision, an input keeps its dtype until one of torch's operators needs another. Cast it for this call."
+)
+# These run in 16 bits. Others that refuse mixed dtypes are found out by trying, which torch.compile cannot do.
 _STRICT = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum"}
 _STRICT |= {f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)}
 _STRICT |= {"scaled_dot_product_attention", "huber_loss"}
@@ -24,7 +29,7 @@ _STRICT |= {"scaled_dot_product_attention", "huber_loss"}
 
 def _floats(value: object) -> set[torch.dtype]:
     if isinstance(value, Tensor):
-        return {value.dtype} if value.is_floating_point() else set()
+        return {value.dtype} if value.dtype.is_floating_point else set()
     inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
     return {dtype for each in inside for dtype in _floats(each)}
 
@@ -32,7 +37,7 @@ def _floats(value: object) -> set[torch.dtype]:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     """Containers are rebuilt only where something in them changes."""
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
+        return value.to(dtype) if value.dtype.is_floating_point else value
     if _floats(value) <= {dtype}:
         return value
     if isinstance(value, Mapping):
@@ -69,7 +74,9 @@ class _CastWhereNeeded(TorchFunctionMode):
         self.used = True
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         target = kwargs.get("out", args[0] if in_place else None)
-        dtype = target.dtype if isinstance(target, Tensor) and target.is_floating_point() else self.dtype
+        dtype = self.dtype if name in _STRICT else max(_floats((args, kwargs)), key=lambda each: each.itemsize)
+        if isinstance(target, Tensor) and target.dtype.is_floating_point:
+            dtype = target.dtype
         return func(*_cast(args, dtype), **_cast(kwargs, dtype))
 
     def _are_mixed(self, args: Args, kwargs: Kwargs) -> bool:
@@ -77,29 +84,59 @@ class _CastWhereNeeded(TorchFunctionMode):
         return self.dtype in dtypes and len(dtypes) > 1
 
     def before_node(self, gradients: object) -> None:
-        self.__enter__()  # autograd puts the thread's modes back after each node
+        if not _is_casting():
+            self.__enter__()  # autograd puts the thread's modes back after each node
+
+
+def _is_casting() -> bool:
+    return any(isinstance(mode, _CastWhereNeeded) for mode in _torch.function_modes())
+
+
+class Casts:
+    """Once any module of a model is given a wider input, operators are watched until the outermost call ends."""
+
+    def __init__(self) -> None:
+        self.calls = 0  # that are open
+        self.mode: _CastWhereNeeded | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Casts, ()
 
 
 def enter(module: nn.Module, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> None:
-    if getattr(module, OPEN_MODES) or _floats((args, kwargs)) - {dtype}:
-        _open(module, dtype)
+    casts = getattr(module, CASTS)
+    casts.calls += 1
+    if casts.mode is None and _floats((args, kwargs)) - {dtype}:
+        _open(casts, dtype)
 
 
 def leave(module: nn.Module, args: Args, output: object) -> None:
-    if getattr(module, OPEN_MODES):
-        _close(module, output)
+    casts = getattr(module, CASTS)
+    casts.calls = max(casts.calls - 1, 0)  # an earlier hook may have failed
+    if not casts.calls and casts.mode is not None:
+        _close(casts, output)
+
+
+def unwind(module: nn.Module) -> None:
+    """After a KeyboardInterrupt, which skips the hooks."""
+    if casts := vars(module).get(CASTS):
+        casts.calls = 0
+        leave(module, (), None)
 
 
 @torch.compiler.disable
-def _open(module: nn.Module, dtype: torch.dtype) -> None:
-    vars(module)[OPEN_MODES] += (_CastWhereNeeded(dtype).__enter__(),)
+def _open(casts: Casts, dtype: torch.dtype) -> None:
+    if not _is_casting():
+        casts.mode = _CastWhereNeeded(dtype).__enter__()
 
 
 @torch.compiler.disable
-def _close(module: nn.Module, output: object) -> None:
-    *outer, mode = vars(module)[OPEN_MODES]
-    vars(module)[OPEN_MODES] = tuple(outer)
+def _close(casts: Casts, output: object) -> None:
+    mode, casts.mode, error = casts.mode, None, sys.exc_info()[1]
+    assert mode is not None
     mode.__exit__(None, None, None)
+    if output is None and isinstance(error, RuntimeError) and "dtype" in str(error) and _CURE not in str(error):
+        error.args = (f"{error}{_CURE}",)  # TorchScript and raw kernels are out of the mode's sight
     # A custom backward, or a checkpoint that runs the code again, needs the same casts.
     for node in nodes_behind(output, mode.first_node) if mode.used else ():
         node.register_prehook(mode.before_node)

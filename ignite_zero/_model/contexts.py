@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._model.aliases import find_kept, replace_later
-from ignite_zero._model.buffers import follow_rank_0
+from ignite_zero._model.buffers import BufferEdits, follow_rank_0
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ShardedParameter, bind
 from ignite_zero._model.saved import locate
@@ -65,6 +65,8 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
     """
     sharded_models = sharded_models_of(module)
     members = {handle: parameter for parameter in stored(module) if (handle := handle_of(parameter))}
+    for sharded in sharded_models:
+        sharded.check_snapshots(forget=False)
     _meet(sharded_models, "the start of gathered()")
     chunks = {handle.chunk: handle.sharded for handle in members}
     with contextlib.ExitStack() as stack:
@@ -78,6 +80,7 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
             if isinstance(parameter, ShardedParameter):
                 bind(parameter, handle, whole=True)
                 stack.callback(_shard_again, parameter, handle)
+        buffers = BufferEdits(module)
         counts = {handle: handle.member.edits.count for handle in members}
         try:
             yield
@@ -89,6 +92,8 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
             members = {key: parameter for key, parameter in members.items() if handle_of(parameter) == key}
             if sharded_models:
                 _keep_edits(sharded_models[0], members, counts, write)
+            if sharded_models and write:
+                buffers.send(sharded_models[0].group, "the end of gathered()")
         finally:
             for handle in counts:
                 handle.member.edits.source = None

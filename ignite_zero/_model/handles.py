@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
@@ -70,10 +71,19 @@ class ParamHandle(_Handle):
                 "Take it from the model again, or clone() it beforehand."
             )
 
+    def note_repeat(self) -> None:
+        """A custom backward may be using the weight anew. Its node must then not return no gradient unnoticed."""
+        if isinstance(running := _torch.running_node(), BackwardCFunction):
+            for node, _ in running.next_functions:
+                if getattr(node, "handle", None) == self:
+                    node.arrivals_at_repeat = self.sharded.schedule.reducer.arrivals
+
     @contextlib.contextmanager
     def whole(self, write: bool) -> Iterator[Tensor]:
         chunk, member = self.chunk, self.member
         self._check()
+        if torch.is_grad_enabled() and _torch.top_saved_hooks() is None:
+            self.note_repeat()
         if write:
             self.sharded.before_change()
         with _torch.internal_ops():

@@ -1,5 +1,6 @@
 """Which of a model's modules get which hooks."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -13,6 +14,7 @@ from ignite_zero._sharding.layout import is_callable, keeps_fp32
 from ignite_zero._sharding.stored import stored
 
 _NO_DDP = "_ddp_params_and_buffers_to_ignore"
+_SAVE = "_save_to_state_dict"
 DDP_ERROR = (
     "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "
     "place of idist.auto_model and idist.auto_optim: pass it the plain model, and leave those out."
@@ -54,12 +56,13 @@ def _enter_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
     casting.enter(module, torch.float16, args, kwargs)
 
 
-def _install_casts(module: nn.Module, precision: str, has_weights: bool) -> None:
-    if has_weights and getattr(module.forward, "__module__", "").startswith("torch.nn.modules."):
+def _install_casts(module: nn.Module, precision: str, has_weights: bool, casts: casting.Casts) -> None:
+    is_torchs = getattr(module.forward, "__module__", "").startswith("torch.nn.modules.")
+    if has_weights and (is_torchs or isinstance(module, nn.RNNBase)):  # those check the dtype themselves
         cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
         module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
     else:
-        vars(module)[casting.OPEN_MODES] = ()
+        vars(module)[casting.CASTS] = casts
         enter = _enter_bf16 if precision == "bf16" else _enter_fp16
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
         _torch.follow_call(module, casting.leave)
@@ -78,7 +81,7 @@ def _copy_first_weight(module: nn.RNNBase, args: Args) -> None:
 def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, every_call: bool) -> None:
     """With ``every_call``, modules that hold no sharded weights are followed too."""
     remove(model)
-    block_set = set(blocks)
+    block_set, casts = set(blocks), casting.Casts()
     for module in model.modules():
         own = [handle for each in stored(module, recurse=False) if (handle := handle_of(each))]
         handles = [handle for each in stored(module) if (handle := handle_of(each))]
@@ -87,6 +90,10 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if own:
             _torch.prepend_state_dict_hook(module, state.after_state_dict)
             module.register_load_state_dict_pre_hook(state.before_load)
+        if any(handle.chunk.lowered for handle in own) and getattr(type(module), _SAVE) is not getattr(
+            nn.Module, _SAVE
+        ):
+            vars(module)[_SAVE] = functools.partial(state.save_from_masters, getattr(type(module), _SAVE), module)
         if own and isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _leave_weights_in_place
             if not module.bias:
@@ -96,7 +103,7 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
         lowered = any(handle.chunk.lowered for handle in own)
         if precision and (module is model or lowered) and not keeps_fp32(module):
-            _install_casts(module, precision, lowered)
+            _install_casts(module, precision, lowered, casts)
         if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
             vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
             enter = calls.enter_block if module in block_set else calls.enter_parent
@@ -111,7 +118,10 @@ def remove(model: nn.Module) -> None:
         )
         vars(module).pop(calls.OPEN_CALLS, None)
         vars(module).pop(calls.COVERED, None)
-        vars(module).pop(casting.OPEN_MODES, None)
+        casting.unwind(module)
+        vars(module).pop(casting.CASTS, None)
+        if isinstance(vars(module).get(_SAVE), functools.partial):
+            del vars(module)[_SAVE]
         if vars(module).get("flatten_parameters") is _leave_weights_in_place:
             del vars(module)["flatten_parameters"]
         if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 import weakref
 from typing import Any, SupportsIndex, TypeVar
 
@@ -95,7 +96,7 @@ class ManagedParameter(nn.Parameter):
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         if other is not self and isinstance(other, ManagedParameter) and self._zero is other._zero:  # an alias
             return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
-        return super().__eq__(other)  # type: ignore[return-value]
+        return Tensor.__eq__(self, other)
 
     __hash__ = Tensor.__hash__
 
@@ -106,7 +107,7 @@ class ManagedParameter(nn.Parameter):
             if handle is None:  # inside Init
                 self._zero.shard_copy(twin)
         else:
-            twin = self.original_class(torch.empty(0), self.requires_grad and self.is_leaf)
+            twin = self.original_class(torch.empty(0), self.requires_grad)
             bind(twin, copy.deepcopy(handle, memo))
         if self.original_class.__deepcopy__ is not nn.Parameter.__deepcopy__:  # that is to copy its attributes too
             memo[id(self)] = twin
@@ -131,7 +132,17 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
         detached = super().detach()
         if handle_of(self) is None:  # inside Init, where ``nn.Parameter(weight)`` insists on getting the same class
             detached.__class__ = type(self)
-        return detached
+            return detached
+        return self._zero.member.edits.hand_out(detached)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        alias = self._zero.member.alias()
+        if isinstance(alias, WholeParameter):  # its module's call is open
+            alias.requires_grad_(mode)
+        return super().requires_grad_(mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
 
 
 class WholeParameter(ManagedParameter):
@@ -151,9 +162,10 @@ class WholeParameter(ManagedParameter):
         _set_data(self, value)
 
     def detach(self) -> Tensor:
-        if not torch.compiler.is_compiling():
-            self._expose()
-        return super().detach()
+        if torch.compiler.is_compiling() or self._zero.member.parameter() is not self:
+            return super().detach()
+        self._expose()
+        return self._zero.member.edits.hand_out(super().detach())
 
     def _expose(self) -> None:
         if (member := self._zero.member).whole and member.parameter() is self:
@@ -166,7 +178,8 @@ class WholeParameter(ManagedParameter):
         source = other.whole() if isinstance(other, FileTensor) else other
         super().copy_(source, non_blocking)
         if chunk.pins == chunk.held_by_all and chunk.lowered and isinstance(source, Tensor):
-            member.edits.source = other if chunk.held_by_all else None
+            if chunk.held_by_all and chunk.context.group.rank == 0:
+                member.edits.source = other if other.is_cpu else other.detach().cpu()
             with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
                 piece.copy_(member.piece_of(source))
             member.edits.edited(self)
@@ -188,8 +201,27 @@ def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
     ):
         handle.member.parameter = lambda: None
         unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
+        return
+    if handle:
+        _note_tie(handle, value)
+    assign(parameter, value)
+
+
+def _note_tie(handle: ParamHandle, value: Tensor) -> None:
+    """In plain PyTorch the two would share memory until either is assigned again, as they are in a swap."""
+    ties, member = handle.sharded.ties, handle.member
+    ties[:] = [pair for pair in ties if member not in pair]
+    other = handle_of(resident_parameters.get(_torch.storage_id(value), value))
+    if other is None or other.member is member:
+        return
+    if other.sharded is handle.sharded:
+        ties.append((member, other.member))
     else:
-        assign(parameter, value)
+        warnings.warn(
+            f"The data of {member.name!r} is assigned from another sharded model's weight. The values are copied, and "
+            "the two do not share memory as they would in plain PyTorch. Write a.data.copy_(b.data) to say so.",
+            stacklevel=4,
+        )
 
 
 @functools.cache
@@ -211,6 +243,8 @@ def take_gradient(parameter: Tensor) -> None:
 def swap_into(parameter: Tensor, replacement: Tensor) -> None:
     """Turn ``parameter`` into ``replacement``. A graph that holds what it was still reaches the same hooks."""
     torch.clear_autocast_cache()  # it holds weak references that would forbid the swap
+    if resident_parameters.get(storage := _torch.storage_id(parameter)) is parameter:
+        del resident_parameters[storage]  # another tensor may get that address
     replacement.requires_grad_(parameter.requires_grad)
     _torch.share_gradient_hooks(parameter, replacement)
     vars(replacement).update(vars(parameter))

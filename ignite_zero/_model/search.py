@@ -36,10 +36,11 @@ def tensors_over(storages: Container[int]) -> list[Tensor]:
 def nodes_behind(output: object, first: int) -> set[Node]:
     """The nodes of its graph that were made since ``_torch.next_node_number()`` was ``first``."""
     found: set[Node] = set()
+    numbers = range(first, _torch.next_node_number())  # each thread counts its own
     waiting = [tensor.grad_fn for tensor in tensors_in(output)]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and first <= _torch.node_number(node) < _torch.RUNS_AT_ONCE:
+        if node is not None and node not in found and _torch.node_number(node) in numbers:
             found.add(node)
             waiting += (earlier for earlier, _ in node.next_functions)
     return found

@@ -17,7 +17,7 @@ from ignite_zero._comm.host import Neighbours, host_capacity
 from ignite_zero._model import bitsandbytes, peft, wrappers
 from ignite_zero._model.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import WholeParameter
-from ignite_zero._model.proxy import ProxyTensor, is_whole, view_in
+from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
 from ignite_zero._model.views import geometry_in
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
@@ -84,10 +84,30 @@ def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
             sources = (vars(each).get("_zero") for each in select(module.state_dict()).values())
         handles &= {each.weights for each in sources if isinstance(each, MasterHandle)}
         _for_adapter.set({id(each.member) for each in handles})
-    shards = [each.chunk.local_shard(each.member) for each in handles if each.member.consolidated is None]
+    shards = [each.chunk.local_shard(each.member) for each in handles if not torch.is_tensor(each.member.consolidated)]
     if nbytes := whole_bytes(shards):
         sharded = next(iter(handles)).sharded
         check_room(nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.neighbours)
+
+
+def save_from_masters(
+    save: _torch.Hook, module: nn.Module, state: dict[str, object], prefix: str, keep_vars: bool
+) -> None:
+    """A module's own way of saving, which would otherwise compute its entries from weights in 16 bits."""
+    table = _torch.own_parameters(module)
+    handles = {name: handle_of(each) for name, each in table.items() if each is not None and not keep_vars}
+    lowered = {name: handle for name, handle in handles.items() if handle and handle.chunk.lowered}
+    parameters = {name: table[name] for name in lowered}
+    try:
+        table.update({name: _unfetched_master(handle) for name, handle in lowered.items()})
+        save(module, state, prefix, keep_vars)
+    finally:
+        table.update(parameters)
+
+
+def _unfetched_master(handle: ParamHandle, geometry: Geometry | None = None) -> Tensor:
+    source = MasterHandle(handle.sharded, handle.chunk, handle.index)
+    return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
 
 
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
@@ -103,14 +123,15 @@ def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, m
 
 def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: Tensor) -> Tensor:
     for parameter in parameters:
-        if (geometry := geometry_in(value, parameter)) is None or (handle := handle_of(parameter)) is None:
+        handle, source = handle_of(parameter), vars(value).get("_zero")
+        is_master = isinstance(source, MasterHandle) and source.weights == handle
+        if handle is None or (geometry := geometry_of(value) if is_master else geometry_in(value, parameter)) is None:
             continue
         member, collecting, wanted = handle.member, needs_collecting(parameter), _for_adapter.get()
         geometry = geometry[0], geometry[1] or member.strides, geometry[2]
         unwanted = collecting and wanted is not None and id(member) not in wanted and peft.selection()
         if _for_checkpoint.get() or unwanted:
-            source = MasterHandle(handle.sharded, handle.chunk, handle.index)
-            return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
+            return _unfetched_master(handle, geometry)
         if not collecting:
             if not handle.chunk.resident:
                 in_state_dicts[value] = None
@@ -124,10 +145,12 @@ def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: 
 def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
     member = handle.member
     handle.chunk.notice_edits()
-    if member.consolidated is not None and not _torch.version(member.consolidated):
+    if isinstance(member.consolidated, Tensor) and not _torch.version(member.consolidated):
         whole = member.consolidated
     elif member.last_saved and (tied := member.last_saved[1]()) is not None and state.get(member.last_saved[0]) is tied:
         return tied
+    elif callable(member.consolidated) and (fetched := member.consolidated()) is not None:
+        whole = fetched
     else:
         whole = handle.master()
     member.last_saved = key, weakref.ref(whole)

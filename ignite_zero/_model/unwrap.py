@@ -1,5 +1,6 @@
 """Making a sharded model an ordinary one again."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -38,6 +39,12 @@ def remove_sharding(
     if not alive:
         return
     group = alive[0].group
+    for name in [each.name for sharded in alive if keep_weights for each in sharded.snapshots if each.edited()][:1]:
+        warnings.warn(
+            f"{name!r} was changed in place in a state_dict(), which for a sharded model is a copy, so the model has "
+            "not changed. Pass the dict to load_state_dict().",
+            stacklevel=3,
+        )
     if communicate:
         check_equal(alive if keep_weights else [], _LABEL)
         group.vote(_LABEL)

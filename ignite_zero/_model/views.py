@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of
-from ignite_zero._model.search import tensors_over
+from ignite_zero._model.search import tensors_in, tensors_over
 
 Views = list[tuple[Tensor, Geometry]]
 
@@ -72,10 +72,11 @@ def _parted(first: str, second: str) -> ValueError:
     )
 
 
-def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
+def find_views(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
     """By a parameter's id, the views of it. Raise for those that cannot follow it.
 
-    One that is on its way to another device leaves its views behind, as it does in plain PyTorch.
+    One that is on its way to another device leaves its views behind, as it does in plain PyTorch. A frozen one
+    is followed only by what the model holds, since the tensor that it was built from is the user's to keep.
     """
     storages = _by_storage(parameters)
     for sharing in storages.values():
@@ -92,20 +93,18 @@ def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[i
     }
     found: dict[int, Views] = {}
     known = set(map(id, parameters.values()))
+    held = set(map(id, tensors_in([vars(each) for each in model.modules()]))) if viewed else set()
     for tensor in tensors_over(viewed) if viewed else ():
         for name, parameter in storages[_torch.storage_id(tensor)].items() if id(tensor) not in known else ():
-            if not _overlap(tensor, parameter):
+            if not (parameter.requires_grad or id(tensor) in held) or not _overlap(tensor, parameter):
                 continue
-            if isinstance(tensor, nn.Parameter):
-                if parameter.requires_grad:
-                    raise _parted(repr(name), "one outside the model")
-            elif geometry := geometry_in(tensor, parameter):
+            if not isinstance(tensor, nn.Parameter) and (geometry := geometry_in(tensor, parameter)):
                 found.setdefault(id(parameter), []).append((tensor, geometry))
             elif parameter.requires_grad:
                 warnings.warn(
-                    f"{name!r} shares its memory with a tensor of shape {tuple(tensor.shape)} that is no view of it "
-                    "alone. Sharding parts them, so that tensor keeps today's values. If it is no longer needed, "
-                    "delete it, or build the Parameter from a clone().",
+                    f"{name!r} shares its memory with a {type(tensor).__name__} of shape {tuple(tensor.shape)} that "
+                    "cannot follow it. Sharding parts them, so that one keeps today's values. Delete it if it is no "
+                    "longer needed, build the weight from a clone(), or tie the two by assigning the Parameter itself.",
                     stacklevel=2,
                 )
                 break

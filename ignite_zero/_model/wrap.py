@@ -110,7 +110,7 @@ def apply_sharding(
             raise problem
         checks.check_shard_size(config, group)
         checks.check_model(model, parameters, device, group.size)
-        earlier.update(views.find_views(parameters, device))
+        earlier.update(views.find_views(model, parameters, device))
         _check_other_optimizers(parameters.values(), config, device)
 
     try:

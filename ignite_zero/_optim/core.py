@@ -4,13 +4,14 @@ import collections
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._comm.holder import Holder
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
@@ -56,7 +57,7 @@ class OptimizerCore:
         offloads: the number of ``offloaded()`` blocks that are open.
         consolidates_weights: whether ``consolidate`` collects the model too.
         consolidated: the whole state, on the rank that it was last consolidated on.
-        consolidated_on: that rank, on all ranks.
+        holder: lets the other ranks fetch it from there. It stays until all have met at the next step.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig, run_method: RunMethod):
@@ -73,7 +74,8 @@ class OptimizerCore:
         self.skip_next = self.reports_norm = self.in_window = False
         self.clipped_norm: Tensor | None = None
         self.consolidated: dict[int, Outline] | None = None
-        self.consolidated_on: int | None = None
+        self.holder: Holder | None = None
+        self._fetch: Callable[[Hashable], Any] | None = None
         self._arrivals = self.offloads = 0
         self._handles: list[ParamHandle] = []
         self._listing: list[list[int]] = []
@@ -198,7 +200,8 @@ class OptimizerCore:
         self.forget_consolidated()
 
     def close(self) -> None:
-        self._state = self.consolidated = None
+        self.forget_consolidated()
+        self._state = self.holder = None
         self.sharded_models = []
         self._finalizer()
 
@@ -244,21 +247,44 @@ class OptimizerCore:
         weights = {member: chunk.local_shard(member) for chunk in chunks for member in chunk.members}
         state: tuple[dict[int, Outline], dict[Member, Any]] = self.state.local_shards(), weights
         whole = assemble(self.group, state, self.group.ranks.index(to), self.config.host_memory)
-        self.consolidated_on = to
-        if whole is not None:
-            self.consolidated = whole[0]
-            for member, tensor in whole[1].items():
-                member.consolidated = tensor
-            for sharded in models:
-                sharded.consolidated = True
+        self.holder = Holder(self.group, self.group.ranks.index(to), functools.partial(_look_up, weakref.ref(self)))
+        self._fetch = functools.partial(self.holder.fetch, label="state_dict(), after consolidate_state_dict()")
+        for number, sharded in enumerate(models):
+            sharded.consolidated = True
+            for chunk in (each for each in chunks if each.context is sharded.context):
+                for index, member in enumerate(chunk.members):
+                    fetch = functools.partial(self._fetch, (number, chunk.index, index))
+                    member.consolidated = fetch if whole is None else whole[1][member]
+        self.consolidated = None if whole is None else whole[0]
+
+    def whole_state(self) -> dict[int, Outline]:
+        """After ``consolidate`` it comes from the chosen rank, which need not be at any meeting."""
+        if self.consolidated is not None:
+            return self.consolidated
+        if self._fetch and (numbers := self._fetch(None)) is not None:
+            fetched = {number: self._fetch(number) for number in numbers}
+            if not any(each is None for each in fetched.values()):
+                return fetched
+        return self.state.whole()
 
     def forget_consolidated(self) -> None:
-        self.consolidated = self.consolidated_on = None
+        self.consolidated = self._fetch = None
         for sharded in self.sharded_models:
             for chunk in sharded.chunks.values() if sharded.consolidated else ():
                 for member in chunk.members:
                     member.consolidated = None
             sharded.consolidated = False
+
+
+def _look_up(reference: weakref.ref[OptimizerCore], key: tuple[int, int, int] | int | None) -> object:
+    """What another rank fetches after ``consolidate``: a weight, one parameter's state, or the numbers of those."""
+    core = reference()
+    if core is None or (state := core.consolidated) is None:
+        return None
+    if not isinstance(key, tuple):
+        return list(state) if key is None else state[key]
+    weight = core.sharded_models[key[0]].chunks[key[1]].members[key[2]].consolidated
+    return weight if isinstance(weight, Tensor) and not _torch.version(weight) else None
 
 
 def _states_in(state: Mapping[Any, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:

@@ -177,15 +177,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
         Call it on every rank, or on one after ``consolidate_state_dict``.
         """
         core = self._core
-        state = core.current()
-        if core.consolidated is None and core.consolidated_on is not None:
-            raise RuntimeError(
-                f"After consolidate_state_dict(to={core.consolidated_on}), only that rank can call state_dict(), until "
-                "the next step or load. To have the state on every rank, leave consolidate_state_dict() out."
-            )
-        return _with_hooks(
-            self, lambda: saving.pack(core.wrapped, state.whole() if core.consolidated is None else core.consolidated)
-        )
+        core.current()
+        return _with_hooks(self, lambda: saving.pack(core.wrapped, core.whole_state()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state, from any world size and stage or from plain PyTorch. Call it on every rank."""

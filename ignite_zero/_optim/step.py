@@ -75,6 +75,7 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
             sharded.schedule.before_step()
         reports_norm = _meet(core, label)
         core.forget_consolidated()
+        core.holder = None
         yield reports_norm
 
 

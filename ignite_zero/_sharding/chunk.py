@@ -222,11 +222,12 @@ class Chunk(abc.ABC):
     def note_rounding(self, member: Member) -> None:
         """Warn if 16-bit values replace those of a master in step after step. Small updates would never add up."""
         edits, step = member.edits, self.context.steps
-        if self.lowered and member.optimizer() and 0 < edits.rounded_in < step:
+        if self.master.dtype != self.dtype and 0 < edits.rounded_in < step:
             warnings.warn(
                 f"Under precision={self.context.config.precision!r} a weight that is read or edited between steps has "
                 "16 bits, and writing it back drops the finer updates that its master holds. To save and restore "
-                "weights exactly, use state_dict() and load_state_dict(); otherwise set precision=None.",
+                "weights exactly, use state_dict() and load_state_dict(). Keep an average in a deepcopy, with lerp_ or "
+                "mul_ and add_. Otherwise set precision=None.",
                 stacklevel=1,
             )
         edits.rounded_in = step

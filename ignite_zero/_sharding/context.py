@@ -40,16 +40,18 @@ class ChunkContext:
         number: the model's, among the services of its process group.
         primary: whether this rank is in the first of the sharding groups that replicate each other.
         chunk_size: the elements that its chunks aim at.
-        steps: how many have ended.
+        steps: how many optimizer steps the process has taken, over all models.
         alive: false once the model is an ordinary one again.
     """
+
+    steps = 0
 
     def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int):
         self.config, self.group, self.device, self.backend, self.number = config, group, device, backend, number
         self.transport = backend.transport
         self.primary = group.rank < self.transport.size
         self.pool = MemoryPool(config, device, group.neighbours)
-        self.chunk_size, self.steps, self.alive = 0, 0, True
+        self.chunk_size, self.alive = 0, True
 
     def __enter__(self) -> None:
         """Act on the model from one thread at a time, and on the compute stream."""

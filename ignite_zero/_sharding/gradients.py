@@ -40,6 +40,7 @@ class Gradients:
         self.edit_digest = 0  # a digest of the user's edits since the shard was last empty
         self.arrived = 0  # members with a contribution since the last reduce or deferral
         self.deferred = 0  # members with one that no_sync has held back
+        self.elsewhere = 0  # members with one that it has held back on any rank
         self.unconfirmed = 0  # members that are in ``reduced`` only because a replayed reduce named them
         self.contributed = 0  # members that this rank has added to such a reduce
         self._norms: Tensor | None = None  # the 2-norms of the pieces, if they were taken before the shard left
@@ -65,7 +66,7 @@ class Gradients:
         return not (narrow and self._sums is None and self._scale == 1)
 
     def exists(self, index: int) -> bool:
-        return bool((self.reduced | self.arrived | self.deferred) >> index & 1)
+        return bool((self.reduced | self.unreduced | self.elsewhere) >> index & 1)
 
     def state_digest(self) -> int:
         return hash((self.reduced, self.edit_digest)) >> 1
@@ -202,7 +203,7 @@ class Gradients:
             member.cleared += 1
         self._drop_contributions()
         self.shard = self._norms = None
-        self.reduced = self.edit_digest = self.unconfirmed = self.contributed = 0
+        self.reduced = self.edit_digest = self.unconfirmed = self.contributed = self.elsewhere = 0
 
     def _drop_contributions(self) -> None:
         self._pending, self._sums, self.arrived, self.deferred = {}, None, 0, 0
@@ -224,7 +225,7 @@ class Gradients:
                     self._sums.view(self._wire, member.offset + member.numel)[member.offset :].zero_()
         kept = ~members
         self.reduced, self.arrived, self.deferred = self.reduced & kept, self.arrived & kept, self.deferred & kept
-        self.contributed, self._norms = self.contributed & kept, None
+        self.contributed, self.elsewhere, self._norms = self.contributed & kept, self.elsewhere & kept, None
         self.context.group.coordinator.note_edit()
         if not self.unreduced:
             self._drop_contributions()

@@ -62,7 +62,7 @@ class ParamLayout:
 
 
 class Member(ParamLayout):
-    """A layout, with what is known of the parameter while it trains. The two callables are weak references."""
+    """A layout, with what is known of the parameter while it trains. The callables are weak references."""
 
     def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
         super().__init__(name, like, offset, shard)
@@ -72,13 +72,15 @@ class Member(ParamLayout):
     def reset(self) -> None:
         """Keep only the layout."""
         self.parameter = lambda: None
+        self.alias: Callable[[], Tensor | None] = lambda: None  # what a module was last given in its place
         self.optimizer: Callable[[], object] = lambda: None
         self.edits = EditTracker()
         self.whole = False  # whether the parameter is a tensor in the full buffer, and no proxy
         self.moved = False  # whether the parameter has gone to another chunk
         self.cleared = 0  # how often the gradient has been dropped
         self.had_graph = -1  # that count, when a gradient last came from ``backward(create_graph=True)``
-        self.consolidated: Tensor | None = None
+        # Its whole master after ``consolidate_state_dict``, or what fetches that from the rank that has it.
+        self.consolidated: Tensor | Callable[[], Tensor | None] | None = None
         self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict
 
 

@@ -21,6 +21,7 @@ from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
+from ignite_zero._sharding.edits import Snapshot
 from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.schedule import Schedule
@@ -44,8 +45,8 @@ class ShardedModel:
     Attributes:
         trained: whether it has ever had an optimizer.
         consolidated: whether any member holds a whole copy of itself.
-        snapshots: for each copy that ``state_dict()`` has handed out, its key, a tensor that follows its version, and
-            that version.
+        snapshots: the copies that ``state_dict()`` has handed out since the model last ran.
+        ties: pairs of which the first was assigned the other's ``.data``.
         kept: for each view that has outlived ``gathered()``, what makes it a proxy.
         replace_kept: does that for the views of chunks that are still gathered.
     """
@@ -58,7 +59,8 @@ class ShardedModel:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.next_index = self._copies = 0
         self.trained = self.consolidated = False
-        self.snapshots: collections.deque[tuple[str, Tensor, int]] = collections.deque(maxlen=100_000)
+        self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=100_000)
+        self.ties: list[tuple[Member, Member]] = []
         self.kept: list[Callable[[], None]] = []
         self.replace_kept: Callable[[ShardedModel], None] = lambda _: None
         _by_context[id(self.context)] = self
@@ -115,23 +117,30 @@ class ShardedModel:
             self.kept.pop()()
 
     def watch(self, name: str, snapshot: Tensor) -> None:
-        self.snapshots.append((name, _torch.version_watch(snapshot), _torch.version(snapshot)))
+        self.snapshots.append(Snapshot(name, snapshot))
 
     def check_snapshots(self, forget: bool = True) -> None:
         """Raise if a copy that ``state_dict()`` handed out has been edited, since that edit would be lost."""
+        if self.ties:
+            first, second = (member.name for member in self.ties.pop())
+            raise RuntimeError(
+                f"{first!r} was assigned the data of {second!r}, but sharded weights cannot share memory. To tie them, "
+                "assign the Parameter itself: b.weight = a.weight. To copy the values, use b.data.copy_(a.data)."
+            )
         snapshots = list(self.snapshots)
         if forget:
             self.snapshots.clear()
-        for name, watch, version in snapshots:
-            if _torch.version(watch) != version:
+        for snapshot in snapshots:
+            if snapshot.edited():
                 self.snapshots.clear()
                 raise RuntimeError(
-                    f"{name!r} was changed in place in a state_dict(), which for a sharded model is a copy, so the "
-                    "model has not changed. Pass the dict to load_state_dict(), or edit the parameter itself."
+                    f"{snapshot.name!r} was changed in place in a state_dict(), which for a sharded model is a copy, "
+                    "so the model has not changed. Pass the dict to load_state_dict(), or edit the parameter itself."
                 )
 
     def __deepcopy__(self, memo: dict[int, object]) -> ShardedModel:
         """A model without chunks, numbered after this one so that a copy on one rank alone confuses no other."""
+        self.check_snapshots(forget=False)
         self._copies += 1
         number = digest(self.context.number, self._copies)
         twin = ShardedModel(self.config, self.group, self.device, self.context.backend, number)

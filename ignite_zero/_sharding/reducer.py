@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -130,6 +132,14 @@ class Reducer:
         small = len(self._in_flight) == 1 and numel + chunk.numel <= 2 * context.chunk_size
         return small and index != chunk.index and context.pool.streams.real and not context.pool.budgeted
 
+    def share_deferred(self) -> None:
+        """Tell each other which gradients ``no_sync`` has held back, so that ``p.grad`` exists on all ranks or none."""
+        mine = {index: chunk.gradients.deferred for index, chunk in self._chunks.items()}
+        everyone = self._context.group.gather("the end of backward", mine)
+        for index, chunk in self._chunks.items():
+            chunk.gradients.elsewhere = functools.reduce(operator.or_, (each.get(index, 0) for each in everyone))
+        self.synced = False
+
     def sync(self, deferred: bool | None = None) -> None:
         """Reduce what ``no_sync`` has held back on any rank, if that is not known already, and finish every reduce."""
         label, group = "the reduce after no_sync", self._context.group
@@ -163,6 +173,6 @@ class Reducer:
         self.norms.clear()
 
     def clear(self, chunk: Chunk, members: int) -> None:
-        if members := members & (chunk.gradients.reduced | chunk.gradients.unreduced):
+        if members := members & (chunk.gradients.reduced | chunk.gradients.unreduced | chunk.gradients.elsewhere):
             self.before_change()
             chunk.gradients.clear(members)

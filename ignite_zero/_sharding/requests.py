@@ -29,6 +29,7 @@ class Action(enum.IntEnum):
     READ_GRADIENT = 3
     NORMS = 4
     SYNC = 5
+    DEFERRED = 6
 
 
 def gather(chunk: Chunk, phase: Phase, ahead: Sequence[Chunk], reduce: Chunk | None) -> Request:
@@ -70,6 +71,11 @@ def norms(context: ChunkContext, order: float) -> Request:
 def sync(context: ChunkContext) -> Request:
     """Wait for every rank's backward, and reduce what ``no_sync`` has held back."""
     return Request(Phase.GRADIENT_READ, 0, context.number, Action.SYNC)
+
+
+def deferred(context: ChunkContext) -> Request:
+    """Say which gradients ``no_sync`` has held back. It comes just before the fence."""
+    return Request(Phase.BACKWARD_END, -1, context.number, Action.DEFERRED)
 
 
 def _awaits_gather(chunk: Chunk) -> bool:
@@ -131,6 +137,8 @@ class Server(Replayable):
                 self._reducer.compute_norms(*struct.unpack("d", struct.pack("q", decision.argument)))
             case Action.SYNC:
                 self._reducer.sync()
+            case Action.DEFERRED:
+                self._reducer.share_deferred()
         return None
 
     def _gather(self, chunk: Chunk, decision: Request) -> None:
@@ -159,6 +167,8 @@ class Server(Replayable):
                 return [self._chunks[request.position]], []
             case Action.READ_GRADIENT:
                 return [], [self._chunks[request.position]]
+            case Action.DEFERRED:
+                return [], []
         return [], self._chunks.in_order()
 
     # As a ``Replayable``

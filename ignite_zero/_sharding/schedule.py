@@ -134,6 +134,9 @@ class Schedule:
         """Backward has ended, for all the models that it has reached."""
         for schedule in schedules:
             schedule._reduce(schedule.reducer.remaining())
+        for schedule in schedules:
+            if schedule.reducer.has_deferred() and not schedule._in_lockstep:
+                schedule._request(requests.deferred(schedule.context), "the end of backward")
         for schedule in {schedule._coordinator: schedule for schedule in schedules}.values():
             schedule._fence(Phase.BACKWARD_END, "the end of backward")
         for schedule in schedules:
@@ -149,6 +152,7 @@ class Schedule:
         self._reduce(self.reducer.remaining())
 
     def after_step(self) -> None:
+        ChunkContext.steps += 1
         self.release_weights()
         self._end_step()
 
@@ -257,7 +261,6 @@ class Schedule:
         self._coordinator.agreed = []
 
     def _end_step(self) -> None:
-        self.context.steps += 1
         self.context.pool.end_step()
         self.context.backend.after_step()
 

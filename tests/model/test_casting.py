@@ -60,6 +60,34 @@ def test_inputs_keep_their_precision_until_an_operator_needs_less(settings):
         torch.testing.assert_close(gradients(model), gradients(seeded(Denoiser)), atol=0.05, rtol=0.03)
 
 
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+class WidensInside(nn.Module):
+    """Its input is whole numbers. The positions in its grid need more than 16 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.scale = nn.Embedding(400, 8), Scale()
+        self.register_buffer("positions", torch.randn(8))
+        self.register_buffer("grid", torch.rand(1, 5, 5, 2))
+
+    def forward(self, tokens):
+        image = nn.functional.linear(self.scale(self.embedding(tokens) + self.positions), self.embedding.weight)
+        return nn.functional.grid_sample(image[None, None], self.grid, align_corners=True)
+
+
+def test_fp32_that_comes_from_a_buffer_is_cast_as_late():
+    plain, model = seeded(WidensInside), zero.shard(seeded(WidensInside), precision="bf16")
+    torch.testing.assert_close(model(torch.arange(4)), plain(torch.arange(4)), atol=0.1, rtol=0.02)
+
+
 class Compiled(nn.Module):
     def __init__(self):
         super().__init__()

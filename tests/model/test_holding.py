@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ignite_zero as zero
+from ignite_zero._model.handles import resident_parameters
 from tests.support.truth import (
     STAGES,
     TIGHT,
@@ -105,9 +106,31 @@ def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
         zero.shard(model)
     both = torch.randn(16, 32)
     model.layers[0].weight, model.layers[1].weight = nn.Parameter(both[:, :16]), nn.Parameter(both[:, 16:])
-    with pytest.warns(UserWarning, match="shares its memory with a tensor of shape .16, 32."):
+    with pytest.warns(UserWarning, match="shares its memory with a Tensor of shape .16, 32."):
         zero.shard(model)
     torch.testing.assert_close(model.layers[1].weight.clone(), both[:, 16:])
+
+
+@on_ranks(2, stages=[2, 3])
+def test_assigning_data_leaves_earlier_views_their_values_and_ties_nothing(settings):
+    def swap_and_restore(model, _):
+        first, second, backup = model.layers[0].weight, model.layers[1].weight, model.last.weight.detach()
+        first.data, second.data = second.data, first.data
+        model.last.weight.data = torch.zeros(3, 16)
+        model.last.weight.data = backup
+
+    pair = Pair(**settings).train(1)
+    pair.both(swap_and_restore)
+    pair.train(1, start=1).check()
+    pair.model.layers[1].weight.data = pair.model.layers[0].weight.data
+    with pytest.raises(RuntimeError, match="'layers.1.weight' was assigned the data of 'layers.0.weight'"):
+        pair.train(1)
+
+
+def test_the_tensor_that_a_frozen_weight_was_built_from_stays_the_users():
+    vectors = torch.randn(20, 4)
+    zero.shard(nn.Embedding.from_pretrained(vectors), param_persistence_threshold=0, precision="bf16")
+    assert type(vectors) is torch.Tensor and vectors.dtype == torch.float32
 
 
 kept = []
@@ -186,6 +209,21 @@ class ChangesItsWeight(Square):
 @on_ranks(1, stages=[3])
 def test_what_a_forward_does_to_its_weight_lasts(settings):
     Pair(with_layers(ChangesItsWeight), **settings).train(5).check()
+
+
+class FreezesAPart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.part = Square()
+
+    def forward(self, x):
+        x = self.part.requires_grad_(False)(x).tanh()
+        return self.part.requires_grad_(True)(x)
+
+
+@on_ranks(2, stages=[3])
+def test_a_block_may_freeze_and_thaw_its_parts(settings):
+    Pair(with_layers(FreezesAPart), **settings).train().check()
 
 
 class Recomputes(torch.autograd.Function):
@@ -309,7 +347,9 @@ class SavesOtherwise(Square):
 
     def _save_to_state_dict(self, state, prefix, keep_vars):
         super()._save_to_state_dict(state, prefix, keep_vars)
-        state[prefix + "weight"] = state[prefix + "weight"].t()
+        state[prefix + "weight"] = (
+            self.weight.detach().t().contiguous() if self.bias[0] > 0 else self.weight.detach().t()
+        )
 
 
 def saves_otherwise(settings, folder):
@@ -331,9 +371,10 @@ def test_a_modules_own_way_of_saving_is_kept(ranks, settings, tmp_path):
 @on_ranks(2, stages=[3])
 def test_an_edited_state_dict_is_noticed_in_a_model_that_never_runs(settings):
     model = zero.shard(Net(), **settings)
-    model.state_dict()["last.bias"].zero_()
-    with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict"):
-        model.state_dict()
+    for edit in (torch.Tensor.zero_, lambda tensor: tensor.data.zero_(), lambda tensor: tensor.numpy().fill(0)):
+        edit(model.state_dict()["last.bias"])
+        with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict"):
+            model.state_dict()
 
 
 # Inside gathered(write=True)
@@ -353,7 +394,8 @@ def test_edits_inside_gathered_count_at_once_and_outlast_an_exception(settings):
 
 @on_ranks(2, stages=[2, 3])
 def test_a_load_on_rank_0_inside_gathered_is_exact_under_precision(settings):
-    pair, other = Pair(**settings, precision="bf16"), seeded(Net, 5)
+    pair, other = Pair(normed, **settings, precision="bf16"), seeded(normed, 5)
+    other.seen += 3
     with zero.gathered(pair.model, write=True):
         if rank() == 0:
             pair.model.load_state_dict(other.state_dict())
@@ -400,3 +442,9 @@ def buffers(settings, broadcast):
 def test_buffers_follow_rank_0_as_asked(ranks, broadcast):
     for settings in (STAGES[3], {"stage": 2, "shard_size": 1, "shared_memory": False}):
         ranks(2).run(buffers, settings, broadcast)
+
+
+def test_a_weight_that_is_no_longer_whole_is_not_known_by_its_old_address():
+    model = Net()
+    zero.ZeroOptimizer(model, sgd(model.parameters())).destroy(keep_weights=False)
+    assert not {id(each) for each in model.parameters()} & {id(each) for each in resident_parameters.values()}

@@ -259,12 +259,11 @@ def test_a_change_on_one_rank_raises(settings):
 
 
 @on_ranks(2, stages=[3])
-def test_only_the_chosen_rank_has_a_consolidated_state(settings):
+def test_other_ranks_get_a_consolidated_state_from_a_rank_that_is_busy(settings):
     pair = Pair(SMALL, **settings).train(1)
     pair.optimizer.consolidate_state_dict(to=1)
     if rank() == 0:
-        with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(to=1\)"):
-            pair.optimizer.state_dict()
+        pair.check()
     dist.barrier()
     pair.train(1).check()
 
