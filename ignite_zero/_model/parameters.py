@@ -96,7 +96,7 @@ class ManagedParameter(nn.Parameter):
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         if other is not self and isinstance(other, ManagedParameter) and self._zero is other._zero:  # an alias
             return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
-        return Tensor.__eq__(self, other)
+        return super().__eq__(other)  # type: ignore[return-value]
 
     __hash__ = Tensor.__hash__
 
