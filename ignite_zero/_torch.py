@@ -28,6 +28,8 @@ try:
     from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
     Operator = torch._ops.OpOverload
+    DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
+    READ_SCALAR = torch.ops.aten._local_scalar_dense.default
     NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
     _TensorBase = torch._C.TensorBase
     _make_wrapper = Tensor._make_wrapper_subclass

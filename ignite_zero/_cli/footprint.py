@@ -1,28 +1,51 @@
 """What one rank would hold under a configuration, from the same chunks that training would make."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, HOST
-from ignite_zero._sharding.footprint import AUTO, Workload, footprint
+from ignite_zero._sharding.footprint import AUTO, Stretch, Workload, footprint, gradient_bytes, largest_of, step_peak
+from ignite_zero._sharding.gatherer import default_cap
 from ignite_zero._sharding.layout import choose_chunk_size, find_blocks, plan
+from ignite_zero._sharding.stored import named_stored
 
 
-def predict(model: nn.Module, config: ZeroConfig, ranks: int, states: int) -> tuple[Counter[str], Counter[str]]:
-    """The bytes of state and of buffers, by tier. The optimizer keeps ``states`` tensors for each parameter."""
+class Prediction(NamedTuple):
+    """Bytes by tier. ``peak`` is that of the compute tier with activations, if a step was given."""
+
+    state: Counter[str]
+    buffers: Counter[str]
+    peak: int | None
+
+
+def predict(
+    model: nn.Module,
+    config: ZeroConfig,
+    ranks: int,
+    states: float,
+    step: Sequence[Stretch] = (),
+    accumulates: bool = False,
+) -> Prediction:
+    """The optimizer's state is ``states`` times the size of the gradient."""
     shards, device = config.shard_size or ranks, torch.device(config.device or "cuda")
     chunk_size = choose_chunk_size(config, model, device)
-    plans = plan(model, dict(model.named_parameters()), config, chunk_size)
+    plans = plan(model, dict(named_stored(model)), config, chunk_size)
     where = {id(each): chunk for chunk in plans if not chunk.kind.resident for each in chunk.parameters.values()}
-    needs = [needed for _, needed in find_blocks(model, where, chunk_size).values()]
-    at_once = max([0, *needs, *(chunk.numel for chunk in where.values())])
-    length = max(chunk.shard_length(shards, ranks // shards) for chunk in plans)
-    largest = length, max(chunk.kind.dtype.itemsize for chunk in plans)
+    blocks = dict(find_blocks(model, where, chunk_size).values())
+    inner = {each for block in blocks for child in block.children() for each in child.modules()}
+    needs = [needed for block, needed in blocks.items() if block not in inner]
+    largest = max((chunk.numel for chunk in where.values()), default=0)
+    lengths = [(chunk.shard_length(shards, ranks // shards), chunk.kind) for chunk in plans]
+    sizes = largest_of((length, kind.dtype.itemsize) for length, kind in lengths)
+    widest = max((gradient_bytes(length, kind) for length, kind in lengths if kind.trainable), default=0)
     trained = sum(chunk.numel * chunk.kind.master_dtype.itemsize for chunk in plans if chunk.kind.trainable)
-    work = Workload(plans, largest, at_once, trained, states, training=True, overlaps=True)
+    work = Workload(plans, sizes, widest, max([largest, *needs]), trained, states, training=True, overlaps=True)
     state, buffers, optional = footprint(config, device, ranks, work)
     buffers[DEVICE] += optional
 
@@ -30,7 +53,14 @@ def predict(model: nn.Module, config: ZeroConfig, ranks: int, states: int) -> tu
     room = int(config.device_memory or 0) if AUTO in (config.offload_optimizer, config.offload_params) else 0
     on_device = min(flexible, max(0, room - state[DEVICE] - buffers[DEVICE]))
     state.update({DEVICE: on_device, HOST: flexible - on_device})
+    own = sum(each.nbytes for each in model.buffers())  # The model's buffers are not the library's, so no budget's.
+    peak = None
+    if step:
+        cap = default_cap(config, device, shards > 1, needs, largest)
+        spare = max(int(config.device_memory) - state[DEVICE], buffers[DEVICE]) if config.device_memory else math.inf
+        peak = state[DEVICE] + own + step_peak(config, ranks, work, step, cap, spare, accumulates)
     if device.type == "cpu":
-        for sizes in (state, buffers):
-            sizes[HOST] += sizes.pop(DEVICE, 0)
-    return state, buffers
+        peak = peak and peak + state[HOST] + buffers[HOST]
+        for each in (state, buffers):
+            each[HOST] += each.pop(DEVICE, 0)
+    return Prediction(state, buffers, peak)

@@ -11,7 +11,7 @@ import sys
 import torch
 from torch import nn
 
-from ignite_zero._cli.pretrained import build_empty
+from ignite_zero._cli.pretrained import build_empty, library
 
 MOST_PARAMETERS = 10**14
 _COUNT = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d*)?(?:e\+?\d+)?) ?([kmbt]?)")
@@ -20,12 +20,19 @@ _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _FORMS = "Give a parameter count such as 7B or 1.3B, a Hugging Face model's name or folder, or module:factory."
 
 
-def build_subject(text: str) -> nn.Module:
-    """``text`` is a parameter count, ``module:factory``, ``file.py:factory`` or a Hugging Face model."""
+def build_subject(text: str, real_layers: bool = False) -> nn.Module:
+    """``text`` is a parameter count, ``module:factory``, ``file.py:factory`` or a Hugging Face model.
+
+    Args:
+        real_layers: a count gives a model that can be adapted and run, instead of one with exactly that count.
+    """
     text = text.strip()
     with torch.device("meta"):
         if count := _COUNT.fullmatch(text.lower()):
-            model = _typical_transformer(text, float(count[1].replace(",", "")) * _SCALES[count[2]])
+            size = float(count[1].replace(",", "")) * _SCALES[count[2]]
+            if not 1 <= size <= MOST_PARAMETERS or abs(size - round(size)) > 0.1:
+                raise ValueError(f"{text!r} is not a parameter count from 1 to 100T. {_FORMS}")
+            model = _typical_llama(size) if real_layers else _typical_transformer(size)
         elif factory := _FACTORY.fullmatch(text):
             model = _from_factory(*factory.groups())
         elif os.path.exists(text) or re.fullmatch(r"(?![\d.]+[a-zA-Z]*$)[\w.-]+(/[\w.-]+)?", text):
@@ -39,10 +46,19 @@ def build_subject(text: str) -> nn.Module:
     return model
 
 
-def _typical_transformer(text: str, size: float) -> nn.Module:
+def _typical_llama(size: float) -> nn.Module:
+    """Of the same width and depth as ``_typical_transformer``. Its feed-forward layers make up the count."""
+    transformers = library("transformers", "Laying out a parameter count as a language model")
+    heads = max(1, round((size * 128 / 12) ** (1 / 3) / 128))
+    width, depth = 128 * heads, min(heads, 256)
+    words = max(2, int(min(32_000, size / 8 / width)))
+    inner = max(1, round(((size - 2 * words * width) / depth / width - 4 * width) / 3))
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "num_attention_heads": heads}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=words, eos_token_id=1, **sizes))
+
+
+def _typical_transformer(size: float) -> nn.Module:
     """Exactly ``size`` parameters. The shape, about 128 times as wide as deep, decides only the buffers."""
-    if not 1 <= size <= MOST_PARAMETERS or abs(size - round(size)) > 0.1:
-        raise ValueError(f"{text!r} is not a parameter count from 1 to 100T. {_FORMS}")
     width = (size * 128 / 12) ** (1 / 3)
     table = int(min(32_000 * width, size / 8))
     depth = max(1, min(round(width / 128), 256))

@@ -20,7 +20,7 @@ from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect, distribute
 from ignite_zero._sharding.connect import connect
-from ignite_zero._sharding.footprint import Workload
+from ignite_zero._sharding.footprint import Workload, gradient_bytes, largest_of
 from ignite_zero._sharding.gatherer import too_small
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
 from ignite_zero._sharding.member import Member
@@ -175,7 +175,7 @@ def _lay_out(
     config, group, context, transport = sharded.config, sharded.group, sharded.context, sharded.context.transport
     if not context.chunk_size:  # budgets may differ by rank, and the layout must not
         context.chunk_size = min(group.gather(_SET_UP, choose_chunk_size(config, model, sharded.device)))
-    earlier = [(chunk.length, chunk.dtype.itemsize) for chunk in sharded.chunks.values()]
+    earlier = {id(chunk): chunk.length for chunk in sharded.chunks.values()}
     persistent = sum(chunk.numel for chunk in sharded.chunks.values() if chunk.resident)
     plans = plan(model, fresh, config, context.chunk_size, persistent)
     holders: dict[int, Chunk | ChunkPlan] = {
@@ -186,17 +186,21 @@ def _lay_out(
     blocks, at_once = _choose_blocks(sharded, model, where)
 
     replicas = group.size // transport.size
-    sizes = [(each.shard_length(transport.size, replicas), each.kind.dtype.itemsize) for each in plans]
-    length, itemsize = map(max, zip((0, 0), *earlier, *sizes))
+    lengths = {id(each): each.shard_length(transport.size, replicas) for each in plans} | earlier
+    chunks: list[Chunk | ChunkPlan] = [*plans, *sharded.chunks.values()]
+    sizes = [(lengths[id(each)], each.kind.dtype.itemsize) for each in chunks]
+    updated = [holders[id(each)] for each in (*model.parameters(), *trained) if each.requires_grad]
+    widest = max((gradient_bytes(lengths[id(each)], each.kind) for each in updated), default=0)
     gradient = sum(
         each.numel() * holders[id(each)].kind.master_dtype.itemsize for each in trained if each.requires_grad
     )
     training = bool(gradient or sharded.optimizers)
-    work = Workload(plans, (length, itemsize), at_once, gradient, states, training, transport.overlaps)
+    work = Workload(plans, largest_of(sizes), widest, at_once, gradient, states, training, transport.overlaps)
     leaving = {each._zero.pool for each in fresh.values() if isinstance(each, ManagedParameter)}
     group.run_local(_SET_UP, lambda: check_budgets(sharded.context, work, leaving))
     leaving.clear()
     holders.clear()
+    del chunks, updated
     where.clear()
 
     for each in plans:

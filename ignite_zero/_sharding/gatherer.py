@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.policy import choose_victim
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._sharding.chunk import ShardedChunk
@@ -23,6 +24,17 @@ def too_small(cap: int, name: str, needed: int) -> ValueError:
     return ValueError(
         f"max_live_parameters={cap:,} is too small: {name} needs {needed:,} at once. Raise it, or lower chunk_size."
     )
+
+
+def default_cap(config: ZeroConfig, device: torch.device, overlaps: bool, needs: Sequence[int], largest: int) -> int:
+    at_once = max([largest, *needs])
+    if not (overlaps or config.offload_params):
+        return at_once
+    if device.type == "cpu":
+        return at_once + largest
+    # Two ordinary blocks are on their way, or one beside the largest, such as an embedding.
+    ordinary = statistics.median_high(needs or [largest])
+    return max(at_once + ordinary, 3 * ordinary)
 
 
 class Gatherer:
@@ -43,13 +55,7 @@ class Gatherer:
     def set_cap(self, context: ChunkContext, needs: Sequence[int], largest: int, total: int) -> None:
         """Called after each layout, with what the blocks need at once, the largest sharded chunk, and all of them."""
         config, at_once = context.config, max([largest, *needs])
-        if not (context.transport.overlaps or config.offload_params):
-            default = at_once
-        elif context.device.type == "cpu":
-            default = at_once + largest
-        else:  # two ordinary blocks are on their way, or one beside the largest, such as an embedding
-            ordinary = statistics.median_high(needs or [largest])
-            default = max(at_once + ordinary, 3 * ordinary)
+        default = default_cap(config, context.device, context.transport.overlaps, needs, largest)
         if self._setting is None:
             self.cap = max(self.cap, default)
         elif self._setting == "auto" and not context.pool.headroom:  # activations cannot be measured, so leave half

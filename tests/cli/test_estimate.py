@@ -1,6 +1,3 @@
-import contextlib
-import io
-import json
 import subprocess
 import sys
 
@@ -10,6 +7,8 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli import main
+from tests.cli import peaks
+from tests.cli.peaks import estimate
 from tests.support import simulated
 
 FACTORY = f"{__name__}:network"
@@ -27,12 +26,6 @@ def network():
     model[-1].weight = model[0].weight
     model[1].requires_grad_(False)
     return model
-
-
-def estimate(words):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main(["estimate", *words.split(), "--json"]) == 0
-    return json.loads(output.getvalue())
 
 
 def row_of(report, stage, optimizer=None, params=None):
@@ -96,7 +89,7 @@ def test_the_recommendation_trains_within_the_sizes_given(ranks, tmp_path, devic
         assert state["device"] <= device * 2**20 and state["host"] <= host * 2**20
 
 
-@pytest.mark.parametrize("precision, stage, per_parameter", [("fp32", 2, 4 + 12 / 8), ("bf16", 3, 18 / 8)])
+@pytest.mark.parametrize("precision, stage, per_parameter", [("fp32", 2, 4 + 12 / 8), ("bf16", 3, 16 / 8)])
 def test_a_count_follows_the_arithmetic(precision, stage, per_parameter):
     row = row_of(estimate(f"70B --ranks 8 --precision {precision}"), stage)
     assert row["state"] == pytest.approx({"device": 70e9 * per_parameter, "host": 0, "disk": 0}, rel=0.001)
@@ -116,6 +109,77 @@ def test_a_hugging_face_model_is_not_allocated(tmp_path):
     config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, architectures=["LlamaForCausalLM"])
     config.save_pretrained(tmp_path)
     assert estimate(str(tmp_path))["parameters"] == 68_976_648_192  # Llama 2 70B
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    peaks.save_config(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "case, choice",
+    [(0, (2, "cpu")), (2, (3,)), (3, (1,)), (7, (3,)), (8, (2,))],
+    ids=lambda value: peaks.CASES[value] if isinstance(value, int) else str(value),
+)
+def test_the_peak_is_that_of_training_on_a_device(ranks, llama, case, choice):
+    row = row_of(estimate(f"{llama} {peaks.CASES[case]}"), *choice)
+    pool = ranks(2, backend=simulated.BACKEND, prepare=simulated.install)
+    assert row["peak"] == pytest.approx(
+        max(pool.run(peaks.measure, llama, peaks.CASES[case], row["settings"])), rel=0.1
+    )
+
+
+def train_on_a_small_device(size, *arguments):
+    simulated.set_limit(torch.sim.memory_allocated() + size)
+    try:
+        return peaks.measure(*arguments)
+    finally:
+        simulated.set_limit(None)
+
+
+def test_the_recommendation_leaves_room_for_activations(ranks, llama):
+    words = "--ranks 2 --length 64 --batch-size 2 --device-memory 56MiB"
+    settings = estimate(f"{llama} {words}")["recommended"]
+    assert settings["offload_optimizer"] == "cpu"
+    ranks(2, simulated.BACKEND, simulated.install).run(train_on_a_small_device, 56 << 20, llama, words, settings)
+
+
+def images():
+    return nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GELU(), nn.Dropout()) for _ in range(6)))
+
+
+def test_activations_of_other_input_are_what_autograd_saves():
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.setdefault(it.data_ptr(), it), lambda it: it):
+        images()(torch.randn(4, 8, 64, 64))
+    whole, recomputed = (
+        estimate(f"{__name__}:images --sample-shape 8,64,64 --batch-size 4 {option}")["activations"]
+        for option in ("", "--recompute")
+    )
+    assert 1 <= whole / sum(each.nbytes for each in saved.values()) < 1.2 and recomputed < 0.65 * whole
+
+
+def test_qlora_of_llama_3_70b_fits_two_cards(tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=128256)
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(tmp_path)
+    words = "--ranks 2 --precision bf16 --lora 16 --quantize nf4 --device-memory 24GiB --activations 1GiB"
+    report = estimate(f"{tmp_path} {words} --length 2048 --recompute")
+    with torch.device("meta"):
+        model = peft.get_peft_model(
+            transformers.LlamaForCausalLM(config), peft.LoraConfig(r=16, target_modules="all-linear")
+        )
+    assert (report["trainable"], report["parameters"]) == model.get_nb_trainable_parameters()
+    layers, tables = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
+    weights = (layers / 2 + 2 * tables + 4 * report["trainable"]) / 2 + layers / 64 * (1 + 4 / 256)
+    training = 12 * report["trainable"] / 2  # the gradient and Adam's two moments
+    held = row_of(report, 3)["state"]["device"] + report["model_buffers"] - training
+    assert held == pytest.approx(weights, rel=0.01) and held <= 21 * 2**30
+    best = next(row for row in report["rows"] if row["settings"] == report["recommended"])
+    assert best["settings"]["stage"] == 3 and best["peak"] <= 23 * 2**30
 
 
 def test_the_text_for_a_factory_beside_the_user(tmp_path):
@@ -160,6 +224,13 @@ def test_it_says_what_it_could_not_check(capsys, words, advice):
         ("torch.nn:ReLU", "no parameters"),
         ("torch.nn:LazyBatchNorm1d", "lazy layers"),
         ("builtins:dict", "returned a dict"),
+        ("7B --lora 0", "--lora=0"),
+        ("7B --quantize nf4", "without --lora"),
+        ("7B --recompute", "without --length or --sample-shape"),
+        ("7B --length 8 --sample-shape 3", "Give one of them"),
+        ("7B --sample-shape 3x4", "such as 3,224,224"),
+        (f"{FACTORY} --lora 4 --lora-targets query", "no linear layer named 'query'"),
+        (f"{FACTORY} --sample-shape 5,5", "cannot run on the meta device"),
     ],
 )
 def test_bad_input_is_one_clear_error(capsys, words, problem):

@@ -22,7 +22,7 @@ def budgets_at_the_estimate(settings):
         zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), config, **budget).destroy(keep_weights=False)
 
     config = zero.ZeroConfig(device="sim", chunk_size=4200, param_persistence_threshold=0, **settings)
-    state, buffers = predict(network(), config, ranks=2, states=2)
+    state, buffers, _ = predict(network(), config, ranks=2, states=2)
     optional = 4 * sum(each.numel() for each in network().parameters()) * (config.stage == 1)  # no_sync's gradient
     for tier, needed in ((state + buffers) - type(state)(device=optional)).items():
         wrap(**{f"{tier}_memory": needed})

@@ -1,0 +1,160 @@
+"""The memory that autograd takes in a step, found by running the model on the meta device and counting its tensors."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ignite_zero import _torch
+from ignite_zero._cli.pretrained import first_line
+from ignite_zero._sharding.footprint import Stretch
+from ignite_zero._sharding.layout import is_callable, keeps_fp32
+
+
+class Batch(NamedTuple):
+    """What one rank computes at a time.
+
+    Args:
+        shape: of the input, with the samples first.
+        tokens: whether the input is token ids, and not floating-point values.
+        fused_attention: whether attention runs in a kernel that keeps no matrix of scores.
+    """
+
+    shape: tuple[int, ...]
+    tokens: bool
+    recompute: bool
+    fused_attention: bool
+
+
+def trace(model: nn.Module, batch: Batch, dtype: torch.dtype | None) -> list[Stretch]:
+    """A forward and a backward, cut at each parameter's gradient. ``dtype`` is that of ``precision``."""
+    model, counter = copy.deepcopy(model).to("meta").train(), _Counter()
+    for module in model.modules() if dtype else ():
+        for parameter in () if keeps_fp32(module) else module.parameters(recurse=False):
+            parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(functools.partial(counter.take_gradient, name))
+    if batch.recompute:
+        _recompute(model)
+    counter.known = {_torch.storage_id(each) for each in (*model.parameters(), *model.buffers())}
+    attention = mock.patch.object(nn.functional, "scaled_dot_product_attention", _fused_attention)
+    try:
+        with attention if batch.fused_attention else contextlib.nullcontext(), counter:
+            with torch.device("meta"):
+                loss = _loss(model, batch)
+            counter.cut(None)
+            loss.backward()
+    except Exception as error:
+        raise ValueError(
+            f"The model cannot run on the meta device with an input of shape {batch.shape} ({first_line(error)}). "
+            "Check --length or --sample-shape, or give the size of the activations with --activations instead."
+        ) from error
+    counter.cut(None)
+    return counter.stretches
+
+
+def _loss(model: Any, batch: Batch) -> Tensor:
+    """A language model's own loss, cross-entropy for other logits of tokens, or else a mean."""
+    floats = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+    inputs = torch.empty(batch.shape, dtype=torch.long if batch.tokens else floats)
+    if batch.tokens and getattr(model, "get_output_embeddings", lambda: None)() is not None:
+        cache = {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
+        return model(input_ids=inputs, labels=inputs, **cache).loss
+    outputs = model(inputs)
+    first = next(it for it in (outputs.values() if isinstance(outputs, Mapping) else _torch.tree_leaves(outputs)))
+    if batch.tokens and first.dim() == 3 and not isinstance(outputs, Mapping):
+        return nn.functional.cross_entropy(first.flatten(0, 1).float(), inputs.flatten())
+    return first.float().mean()
+
+
+def _recompute(model: nn.Module) -> None:
+    layers = list(_layers(model))
+    if not layers:
+        raise ValueError("--recompute finds no layers in a ModuleList or Sequential. Leave it out.")
+    for layer in layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _layers(parent: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that stand in a list and have modules of their own."""
+    for child in parent.children():
+        if isinstance(parent, nn.ModuleList | nn.Sequential) and is_callable(child) and list(child.children()):
+            yield child
+        else:
+            yield from _layers(child)
+
+
+class _Counter(_torch.DispatchMode):
+    """Counts the bytes of each storage that an operator makes, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: set[int] = set()
+        self.stretches: list[Stretch] = []
+        self._held = self._peak = 0
+        self._true: set[int] = set()
+
+    def __torch_dispatch__(self, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _torch.READ_SCALAR and args[0].is_meta:
+            # Models ask whether all of a mask is ordinary, or whether any of it is special. Assume the ordinary.
+            answer = _torch.storage_id(args[0]) in self._true
+            return answer if args[0].dtype == torch.bool else 0.0 if args[0].is_floating_point() else 0
+        result = func(*args, **(kwargs or {}))
+        for tensor in _torch.tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.is_meta and (key := _torch.storage_id(tensor)) not in self.known:
+                storage = tensor.untyped_storage()
+                self.known.add(key)
+                self._held += storage.nbytes()
+                weakref.finalize(storage, self._free, key, storage.nbytes())
+                if func.overloadpacket is torch.ops.aten.all:
+                    self._true.add(key)
+        self._peak = max(self._peak, self._held)
+        return result
+
+    def _free(self, key: int, nbytes: int) -> None:
+        self.known.discard(key)
+        self._true.discard(key)
+        self._held -= nbytes
+
+    def take_gradient(self, name: str, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.cut(name)
+
+    def cut(self, name: str | None) -> None:
+        self.stretches.append(Stretch(self._peak, self._held, name))
+        self._peak = self._held
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    additive = attn_mask.to(query.dtype) if attn_mask is not None else None
+    return _FusedAttention.apply(query, key, value, additive)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """What a GPU's kernels keep and return. On the meta device torch would use plain products."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        output = _heads_inside(query, (*query.shape[:-1], value.shape[-1]))
+        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(query.shape[:-1], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return *(_heads_inside(each, each.shape) for each in ctx.saved_tensors[:3]), None
+
+
+def _heads_inside(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if len(shape) != 4:
+        return like.new_empty(shape)
+    return like.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
