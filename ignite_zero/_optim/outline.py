@@ -45,7 +45,7 @@ def taken_apart(state: State, change: Callable[[object, Any], object], key: obje
         state = {_MARK: _name(kind), "parts": parts, "context": context, "shape": list(state.shape)}
     if isinstance(state, dict):
         return _like(state, {name: taken_apart(value, change, name) for name, value in state.items()})
-    if isinstance(state, list | tuple):
+    if isinstance(state, list | tuple) and type(state) is not torch.Size:
         return _like(state, [taken_apart(value, change, key) for value in state])
     return change(key, state)
 

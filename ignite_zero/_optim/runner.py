@@ -58,6 +58,8 @@ class Runner:
 
     def survey(self) -> float:
         """Try one step, which may refuse the optimizer. Return its state as a multiple of the parameters' size."""
+        if self.first_kind is Kind.REPLICATED and not self.known:  # on the user's word, it takes true steps only
+            return 1.0
         with _torch.internal_ops():
             for loss in (_A_LOSS, None):
                 try:

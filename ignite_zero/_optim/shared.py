@@ -7,6 +7,8 @@ must find the counters as they were before the step, and the step must advance t
 import collections
 import contextlib
 import functools
+import logging
+import operator
 import pickle
 import random
 import types
@@ -23,7 +25,7 @@ from ignite_zero._optim.wrapped import HOOKS, Wrapped
 Place = tuple[str | int, Hashable]  # "self", "state" or the number of a group; and a key there
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, numpy.generic)
-_NOT_ITS_OWN = (nn.Parameter, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_NOT_ITS_OWN = (nn.Parameter, nn.Module, logging.Logger, type, types.ModuleType, types.FunctionType, types.MethodType)
 _SKIPPED: dict[object, set[str]] = {
     "self": {"state", "param_groups", *map(_torch.optimizer_hook_table, HOOKS)},
     "state": set(),
@@ -92,6 +94,10 @@ class Saved:
 
 
 def _refill(container: Any, content: list[Any]) -> None:
+    now = list(container.items() if isinstance(container, dict) else container)
+    same = (lambda a, b: a[0] is b[0] and a[1] is b[1]) if isinstance(container, dict) else operator.is_
+    if len(now) == len(content) and all(map(same, now, content)):  # others may be using it
+        return
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(content)
 

@@ -23,6 +23,7 @@ from ignite_zero._optim.wrapped import Call, Unsupported, Wrapped, absent, as_pa
 from ignite_zero._sharding.shards import FileTensor
 
 _LONGEST = 128  # the size to which each dimension is cut
+_LONGEST_ONCE, _LONGEST_OF_ALL = 512, 16  # the same in two trials of the first step: of larger tensors, and of all
 _SCALES = (1e2, 1e-2, 1.0)  # of the gradients; wide apart, so that a shared norm or limit shows
 _CPU = torch.device("cpu")
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
@@ -45,12 +46,17 @@ class Trial:
         dtypes: those that it has been seen to give its state, each with its key.
     """
 
-    def __init__(self, wrapped: Wrapped, dtype_of: Callable[[Tensor], torch.dtype]) -> None:
-        self._wrapped, self._dtype_of = wrapped, dtype_of
+    def __init__(self, wrapped: Wrapped, dtype_of: Callable[[Tensor], torch.dtype], longest: int = _LONGEST) -> None:
+        self._wrapped, self._dtype_of, self._longest = wrapped, dtype_of, longest
+        self._widened = False
         self._states: dict[Tensor, State] = {}
         self._first: dict[Tensor, State] = {}
         self._steps, self.edits_gradients = 0, False
         self.dtypes: set[tuple[object, torch.dtype | None]] = set()
+
+    def _small(self, tensor: Tensor) -> tuple[int, ...]:
+        longest = self._longest if tensor.dim() <= 2 else min(self._longest, _LONGEST)
+        return tuple(min(size, longest) for size in tensor.shape)
 
     def _alike(self) -> list[list[Tensor]]:
         """The parameters, by all that an optimizer is likely to tell them apart by."""
@@ -58,7 +64,7 @@ class Trial:
         for index, group in enumerate(self._wrapped.optimizer.param_groups):
             for each in (each for each in parameters_of(group) if each.is_floating_point() or each.is_complex()):
                 marks = sorted(name for name in vars(each) if not name.startswith("_"))
-                alike.setdefault((index, _small(each), each.dtype, each.requires_grad, *marks), []).append(each)
+                alike.setdefault((index, self._small(each), each.dtype, each.requires_grad, *marks), []).append(each)
         return list(alike.values())
 
     def sample(self) -> list[Tensor]:
@@ -71,7 +77,9 @@ class Trial:
             self._states.clear()
         for parameter in [each for each in self.sample() if each in states] if states else ():
             with contextlib.suppress(Exception):  # a quantised tensor may not be fit to cut
-                self._states[parameter] = mapped(states[parameter], functools.partial(_cut, parameter))
+                self._states[parameter] = mapped(
+                    states[parameter], functools.partial(_cut, parameter, self._small(parameter))
+                )
 
     def take_first_state(self, states: Mapping[Tensor, State]) -> None:
         """The same for the state that the optimizer has come with, which is kept to start again from."""
@@ -117,8 +125,24 @@ class Trial:
             states = self._compare(call, sample, [])
         if unused:
             self._compare(call, [each for each in sample if not any(each is it for it in unused)], unused)
+        if call.is_step and not self._widened:
+            self._widen(call, sample)
         if keep:
             self._states, self._steps = states, self._steps + 1
+
+    def _widen(self, call: Call, sample: list[Tensor]) -> None:
+        """Look once for a coupling of only the large parameters, or of only some that are not in the sample."""
+        larger, of_all = (Trial(self._wrapped, self._dtype_of, size) for size in (_LONGEST_ONCE, _LONGEST_OF_ALL))
+        trained = [each for same in self._alike() for each in same if each.requires_grad]
+        trials = [(larger, larger.sample())] if any(larger._small(it) != self._small(it) for it in trained) else []
+        for trial, parameters in trials + [(of_all, trained)] * (len(trained) > len(sample)):
+            try:
+                trial._compare(call, parameters, [])
+            except Coupled:
+                raise
+            except Exception:  # these have no state, which it may expect
+                continue
+        self._widened = True
 
     def _compare(self, call: Call, sample: list[Tensor], unused: list[Tensor]) -> dict[Tensor, State]:
         inputs = self._inputs(sample) | {each: (self._inputs([each])[each][0], None) for each in unused}
@@ -160,7 +184,7 @@ class Trial:
         generator = torch.Generator().manual_seed(self._steps)
         inputs: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
         for index, parameter in enumerate(sample):
-            weights, gradient = torch.randn(2, *_small(parameter), generator=generator, device=_CPU)
+            weights, gradient = torch.randn(2, *self._small(parameter), generator=generator, device=_CPU)
             dtype, scale = self._dtype_of(parameter), _SCALES[(index + self._steps) % len(_SCALES)]
             inputs[parameter] = weights.to(dtype), (scale * gradient).to(dtype)
         return inputs
@@ -193,15 +217,10 @@ def _unwatched(work: Callable[[], bool]) -> bool:
         return work()
 
 
-def _small(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(min(size, _LONGEST) for size in tensor.shape)
-
-
-def _cut(parameter: Tensor, value: object) -> object:
+def _cut(parameter: Tensor, small: tuple[int, ...], value: object) -> object:
     """A value of a parameter's state, for the small parameter."""
     if not isinstance(value, Tensor):
         return copied(value)
-    small = _small(parameter)
     sizes = {parameter.numel(): math.prod(small), **dict(zip(parameter.shape, small))}
     whole = value.whole() if isinstance(value, FileTensor) else value
     return whole[tuple(slice(sizes.get(size, size)) for size in value.shape)].to(_CPU, copy=True)

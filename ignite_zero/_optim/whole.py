@@ -21,7 +21,7 @@ from ignite_zero._optim.shared import Calls, Coupled, Snapshot
 from ignite_zero._optim.standin import StandIn, as_leaf, makes_new
 from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.update import Work
-from ignite_zero._optim.wrapped import Call, Unsupported, absent, as_parameter, standing_in, watch_versions
+from ignite_zero._optim.wrapped import Call, Unsupported, absent, as_parameter, standing_in, watch_values
 from ignite_zero._sharding.chunk import Chunk
 
 _Left = dict[Entry, tuple[Tensor, Tensor | None]]  # the weights and the gradient, as a call has left them
@@ -33,7 +33,8 @@ def _call(call: Call, tensors: Mapping[Entry, Tensor], states: dict[Entry, State
     given = {entry.parameter: state for entry, state in states.items() if not is_empty(state)}
     with standing_in({entry.parameter: tensor for entry, tensor in tensors.items()}):
         try:
-            return call(given, watch_versions([entry.parameter for entry in tensors]))
+            real = [entry.parameter for entry in tensors if not isinstance(entry.parameter, StandIn)]
+            return call(given, watch_values(real if call.loss else []))
         finally:
             states.update((entry, given.get(entry.parameter, {})) for entry in list(states))
             left.update((entry, (entry.parameter.detach(), entry.parameter.grad)) for entry in tensors)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._optim.outline import State
+from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.stored import is_wrapper_class
 
 HOOKS = [f"{call}_{when}" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")]
@@ -154,7 +155,12 @@ def absent(parameter: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
     return as_parameter(parameter, torch.empty((0,) * max(parameter.dim(), 1), dtype=dtype, device=device))
 
 
-def watch_versions(parameters: list[Tensor]) -> Callable[[], bool]:
-    """Tells whether any of them has been changed in place since."""
-    versions = list(map(_torch.version, parameters))
-    return lambda: list(map(_torch.version, parameters)) != versions
+def watch_values(tensors: list[Tensor]) -> Callable[[], bool]:
+    """Tells whether any of them has changed since. A version would miss a change through ``.data``."""
+
+    def checksums() -> list[int]:
+        with _torch.internal_ops():
+            return [checksum(each.detach()) for each in tensors]
+
+    before = checksums()
+    return lambda: checksums() != before

@@ -175,6 +175,25 @@ class ReadsFrozen(Momentum):
         return 10 / sum(each.norm() for each in group["params"])
 
 
+class CouplesTwo(Normalised):
+    """Neither is the first or the last of its shape."""
+
+    def factor(self, group):
+        chosen = [each for each in group["params"][4:7:2] if each.grad is not None]
+        return 1 / joint_norm({"params": chosen}) if chosen else 1
+
+
+class CouplesLarge(Normalised):
+    def factor(self, group):
+        large = [each for each in group["params"] if each.grad is not None and len(each) > 200]
+        return 1 / joint_norm({"params": large}) if large else 1
+
+
+def test_a_coupling_of_some_parameters_only():
+    for build, make in ((Net, CouplesTwo), (functools.partial(Net, 1, 256), CouplesLarge)):
+        assert kind_of(Pair(build, make, stage=2).train(1).check()) == "replicated"
+
+
 class Draws(Momentum):
     def factor(self, group):
         return random.random()

@@ -38,6 +38,7 @@ class KeepsMore:
         self.state["k"], self.count = torch.tensor([2]), 0
         for parameter in self.param_groups[0]["params"]:
             self.state[parameter].update(mask=parameter > 0, queue=collections.deque([parameter.detach().clone()], 2))
+            self.state[parameter]["shape"] = parameter.shape
 
     def factor(self, group):
         self.count += 1
@@ -298,6 +299,17 @@ def test_a_step_that_raises(settings):
         pair.optimizer.step()
     pair.both(lambda _, optimizer: setattr(optimizer, "started", True))
     assert kind_of(pair.train(2).check()) == "recorded"
+
+
+def test_a_replicated_optimizer_is_called_once_for_each_step():
+    calls = []
+    pair = Pair(
+        SMALL, type("Logs", (Probes,), {"factor": lambda *_: calls.append(1) or 1}), optimizer_sharding="replicated"
+    )
+    pair.train(2).check()
+    assert len(calls) == 4  # on both sides
+    with pytest.raises(ValueError, match="Logs calls its closure again, or at other weights"):
+        pair.optimizer.step(lambda: 1.0)
 
 
 def test_a_half_taken_step_is_named_until_a_load():
