@@ -278,8 +278,12 @@ class OptimizerCore:
 
 def _look_up(reference: weakref.ref[OptimizerCore], key: tuple[int, int, int] | int | None) -> object:
     """What another rank fetches after ``consolidate``: a weight, one parameter's state, or the numbers of those."""
-    core = reference()
-    if core is None or (state := core.consolidated) is None:
+    if (core := reference()) is None:
+        return RuntimeError(
+            "The rank that consolidate_state_dict() was given has dropped its optimizer, so it cannot serve this "
+            "state_dict(). Call that on the one rank only, or leave consolidate_state_dict() out."
+        )
+    if (state := core.consolidated) is None:
         return None
     if not isinstance(key, tuple):
         return list(state) if key is None else state[key]

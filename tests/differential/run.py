@@ -231,6 +231,8 @@ class Run:
             self.perform(operations)
 
     def edit_on_rank_0(self, index, how):
+        if how == "assign":  # which parts the views of rank 0 alone from the weight
+            self.views.clear()
         change(pick(self.plain.parameters(), index), how)
         with zero.gathered(self.model, write=True):
             if rank() == 0:
