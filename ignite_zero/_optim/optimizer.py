@@ -53,7 +53,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
             default = dataclasses.replace(default, max_grad_norm=None, optimizer_sharding="auto")
         self.config = merge(config, settings, default)
-        if not isinstance(optimizer, torch.optim.Optimizer):
+        if not (isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")):  # a wrapper may lack it
             refuse_unsupported(optimizer)
         self._core = core = OptimizerCore(model, optimizer, self.config, run_method)
         self._inner = optimizer

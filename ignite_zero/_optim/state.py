@@ -123,6 +123,11 @@ class ShardedState:
         everyone = self.group.gather(_LABEL, ((self.layout, self.edits), mine))
         if len({digests for digests, _ in everyone}) > 1:
             raise RuntimeError(STATE_DIFFERS)
+        if self.kind is Kind.REPLICATED and len({tuple(each) for _, each in everyone}) > 1:
+            raise RuntimeError(
+                "The optimizer is replicated, and keeps state for other parameters on each rank, so no rank has all of "
+                "it. Use its form for one process."
+            )
         outlines = {}
         for number in sorted({number for _, each in everyone for number in each}):
             # In the longest piece, state that has the parameter's shape is least like a single number.

@@ -97,7 +97,7 @@ class Trial:
     def measure(self, call: Call) -> float:
         """The bytes of state that one step leaves, as a multiple of the parameters' bytes."""
         inputs = self._inputs(self.sample())
-        with self._taken_back() as before, _Watch([], strict=False):
+        with self._taken_back() as before, _Watch(self._wrapped.name, [], strict=False):
             outcome = self._run(call, inputs, before)
         held = weight = 0.0
         for parameter, (weights, _, state) in outcome.parameters.items():
@@ -203,7 +203,7 @@ class Trial:
 
         with standing_in(tensors):
             own = [(each, each.grad, *values_in(states.get(each))) for each in inputs if watched]
-            watch = _Watch([list(filter(torch.is_tensor, each)) for each in own])
+            watch = _Watch(self._wrapped.name, [list(filter(torch.is_tensor, each)) for each in own])
             with watch if watched else contextlib.nullcontext():
                 result = call(states, lambda: _unwatched(moved))
             if watch.finding:  # the optimizer has caught it
@@ -248,8 +248,9 @@ class _Watch(_torch.DispatchMode):
         strict: if false, it only keeps the optimizer from communicating.
     """
 
-    def __init__(self, tensors: Sequence[Sequence[Tensor]], strict: bool = True) -> None:
+    def __init__(self, name: str, tensors: Sequence[Sequence[Tensor]], strict: bool = True) -> None:
         super().__init__()
+        self._name = name
         self._owners = {_torch.storage_id(each): owner for owner, own in enumerate(tensors) for each in own}
         self._weights, self._strict = {_torch.storage_id(own[0]) for own in tensors}, strict
         self._read: list[int] = []  # the owners of the values that Python has seen, in order
@@ -265,7 +266,10 @@ class _Watch(_torch.DispatchMode):
     def __torch_dispatch__(self, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in func.namespace:
-            self._found("communicates with other ranks")
+            raise Unsupported(
+                f"{self._name} communicates with other ranks itself, so its state may differ between them. Use its "
+                "form for one process. If every rank keeps the same state, set optimizer_sharding='replicated'."
+            )
         result = func(*args, **kwargs)
         if not self._strict or (makes_new(func) and result.numel() == 1):  # a constant is nobody's
             return result

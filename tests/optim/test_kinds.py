@@ -262,6 +262,8 @@ SAMPLE = {
     "pytorch_optimizer.FlashAdamW": "per_tensor",
     "pytorch_optimizer.Ranger21": "replicated",
     "pytorch_optimizer.AdaHessian": "refused",
+    "pytorch_optimizer.DistributedMuon": "refused",
+    "pytorch_optimizer.SafeFP16Optimizer": "refused",
 }
 
 
