@@ -39,7 +39,10 @@ def is_whole(folder: Location, names: Collection[str]) -> bool:
 
 def content(url: Url) -> Url | None:
     """The folder with the checkpoint's files, be they whole, damaged or foreign. ``None`` if there is none."""
-    inside = url.listing()
+    return _content(url, url.listing())
+
+
+def _content(url: Url, inside: dict[str, int | None]) -> Url | None:
     for name in revisions(inside):
         if is_whole(url / name, (url / name).listing()):
             return url / name
@@ -66,18 +69,22 @@ def _mark(folder: Url) -> Url:
 
 def begin(url: Url) -> Url:
     """Return the marker in the folder to which the ranks are to write."""
-    tidy(url)
-    current = content(url)
+    current = None
+    if url.listing():
+        tidy(url)
+        current = content(url)
     if current is not None or url.is_file():
         number = _REVISION.fullmatch(current.name) if current and current != url else None
         url /= f"revision-{int(number[1]) + 1 if number else 1}"
-    make_folder(url)
+    with contextlib.suppress(PermissionError):
+        url.call("makedirs", exist_ok=True)
     return _mark(url)
 
 
 def tidy(url: Url) -> None:
     """Remove all that is not the checkpoint itself: unfinished uploads, replaced revisions and markers."""
-    current, inside = content(url), url.listing()
+    inside = url.listing()
+    current = _content(url, inside)
     if current is None:
         if _is_marked(inside) or revisions(inside):
             _erase(url)
@@ -89,7 +96,7 @@ def tidy(url: Url) -> None:
         _remove_files(url, inside)
         if url.is_file():
             url.unlink()
-    kept = current.listing()
+    kept = inside if current == url else current.listing()
     if MANIFEST in kept:
         _remove_files(current, {name: size for name, size in kept.items() if name.startswith(MARKER)})
 

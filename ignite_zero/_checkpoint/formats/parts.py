@@ -11,11 +11,12 @@ from ignite_zero._checkpoint import storage, uploads
 from ignite_zero._checkpoint.formats.manifest import Facts
 from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._memory.tiers import HOST
+from ignite_zero._memory.tiers import DISK, HOST
 
 _SMALLEST, _USUAL = 256 << 10, 8 << 20
 _MOST_PARTS = 30_000  # They are at least half full, so the manifest stays within its limit.
-_SPARE = 2  # parts that are held beside those on their way: the one being filled, and the driver's copy
+_PARTS, _PARTS_FROM_DISK = 18, 48  # for a rank whose share is small
+_SPARE = 3  # A part on its way is held twice, by us and by the driver. These are for the one being filled.
 
 
 class Writable(Protocol):
@@ -35,12 +36,14 @@ class Parts(Protocol):
 
 def part_size(folder: Url, total: int, ranks: int, pools: Sequence[MemoryPool]) -> int:
     """The bytes in one object of a checkpoint of ``total`` bytes, within what ``host_memory`` leaves."""
-    held, least = folder.store.concurrency + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
+    held, least = 2 * folder.store.concurrency + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
     needed = min(held * least, total // ranks)
     if pools and pools[0].free(HOST) < needed:
         pools[0].lease(HOST, "buffers", needed, lasting=True)  # This makes room, or refuses with the size.
     room = pools[0].limit(HOST) - pools[0].used(HOST) if pools else math.inf
-    return max(least, int(min(_USUAL, total / ranks / 8 / held, room / held)))
+    # Each request has a cost, so parts are few. State that is on disk for lack of memory gets smaller ones.
+    count = _PARTS_FROM_DISK if any(each.held[DISK, "total"] for each in pools) else _PARTS
+    return max(least, int(min(_USUAL, total / ranks / count, room / held)))
 
 
 @contextlib.contextmanager
