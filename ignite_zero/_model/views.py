@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of
-from ignite_zero._model.search import tensors_in, tensors_over
+from ignite_zero._model.search import tensors_over
 
 Views = list[tuple[Tensor, Geometry]]
 
@@ -72,11 +73,10 @@ def _parted(first: str, second: str) -> ValueError:
     )
 
 
-def find_views(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
+def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
     """By a parameter's id, the views of it. Raise for those that cannot follow it.
 
-    One that is on its way to another device leaves its views behind, as it does in plain PyTorch. A frozen one
-    is followed only by what the model holds, since the tensor that it was built from is the user's to keep.
+    One that is on its way to another device leaves its views behind, as it does in plain PyTorch.
     """
     storages = _by_storage(parameters)
     for sharing in storages.values():
@@ -93,10 +93,9 @@ def find_views(model: nn.Module, parameters: Mapping[str, Tensor], device: torch
     }
     found: dict[int, Views] = {}
     known = set(map(id, parameters.values()))
-    held = set(map(id, tensors_in([vars(each) for each in model.modules()]))) if viewed else set()
     for tensor in tensors_over(viewed) if viewed else ():
         for name, parameter in storages[_torch.storage_id(tensor)].items() if id(tensor) not in known else ():
-            if not (parameter.requires_grad or id(tensor) in held) or not _overlap(tensor, parameter):
+            if not _overlap(tensor, parameter):
                 continue
             if not isinstance(tensor, nn.Parameter) and (geometry := geometry_in(tensor, parameter)):
                 found.setdefault(id(parameter), []).append((tensor, geometry))
@@ -116,6 +115,17 @@ def handed_out(parameter: Tensor) -> Views:
     edits = vars(parameter)["_zero"].member.edits
     views = (view for reference in edits.handed_out if (view := reference()) is not None)
     return [(view, geometry) for view in views if (geometry := geometry_in(view, parameter))]
+
+
+def follow_when_changed(views: Views, parameter: Tensor) -> None:
+    """A frozen weight may never change. Until it does, the tensor that it was built from stays an ordinary one."""
+    references, weight = [(weakref.ref(tensor), geometry) for tensor, geometry in views], weakref.ref(parameter)
+
+    def follow_now() -> None:
+        if (now := weight()) is not None:
+            follow([(tensor, geometry) for each, geometry in references if (tensor := each()) is not None], now)
+
+    vars(parameter)["_zero"].chunk.on_change.append(follow_now)
 
 
 def follow(views: Views, parameter: Tensor) -> None:

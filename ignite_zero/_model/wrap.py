@@ -16,6 +16,8 @@ from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrap
 from ignite_zero._model.buffers import move_buffers
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ManagedParameter, bind
+from ignite_zero._model.proxy import ProxyTensor
+from ignite_zero._model.search import tensors_in
 from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect, distribute
@@ -110,7 +112,7 @@ def apply_sharding(
             raise problem
         checks.check_shard_size(config, group)
         checks.check_model(model, parameters, device, group.size)
-        earlier.update(views.find_views(model, parameters, device))
+        earlier.update(views.find_views(parameters, device))
         _check_other_optimizers(parameters.values(), config, device)
 
     try:
@@ -137,6 +139,8 @@ def apply_sharding(
         aliases.count_holders()
     for sharded in sharded_models_of(fresh.values()):
         sharded.before_change()
+        for chunk in sharded.chunks.in_order():
+            chunk.note_change()
     earlier |= {id(each): views.handed_out(each) for each in fresh.values() if handle_of(each)}
     with fitting[0].context, _torch.internal_ops():
         _lay_out(fitting[0], model, fresh, trained, states, earlier)
@@ -203,10 +207,13 @@ def _lay_out(
     del chunks, updated
     where.clear()
 
+    held = set(tensors_in([vars(each) for each in model.modules()])) if any(viewed.values()) else set()
     for each in plans:
         _fill(sharded, each)
         for parameter in each.parameters.values():
-            views.follow(viewed.pop(id(parameter), []), parameter)
+            if found := viewed.pop(id(parameter), None):
+                now = parameter.requires_grad or any(isinstance(it, ProxyTensor) or it in held for it, _ in found)
+                (views.follow if now else views.follow_when_changed)(found, parameter)
     if not earlier or fresh:
         move_buffers(model, sharded.device, group)
     every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)

@@ -54,6 +54,7 @@ class Chunk(abc.ABC):
         pins: the number of uses of the full buffer that are going on.
         uncounted: the number of reasons why ``max_live_parameters`` does not count it.
         held_by_all: the number of ``gathered()`` blocks around it, inside which every rank is known to hold it.
+        on_change: called once, when its values first change.
         job: describes a transfer of this chunk, given its verb.
         persistent: whether it holds stage 3's small parameters. Those are from all over the model.
     """
@@ -73,6 +74,7 @@ class Chunk(abc.ABC):
         self.present = self.resident
         self.pins = self.uncounted = self.held_by_all = 0
         self._digest: int | None = None
+        self.on_change: list[Callable[[], None]] = []
         self.weights = self._allocate_weights()
         self.master: TieredBuffer = self.weights
         if self.weights.dtype != self.master_dtype and not self.frozen:
@@ -166,8 +168,13 @@ class Chunk(abc.ABC):
         if self.master.dtype != self.master_dtype:
             self._renew_master()
 
+    def note_change(self) -> None:
+        while self.on_change:
+            self.on_change.pop()()
+
     def thaw(self) -> None:
         """Before an update: have the master where a trainable chunk has it."""
+        self.note_change()
         frozen, self.frozen = self.frozen, False
         if frozen and self.lowered:
             self._renew_master()
@@ -198,6 +205,7 @@ class Chunk(abc.ABC):
                 self.widen()
             with self._edit_master(member, read=False) as target:
                 target.copy_(piece)
+        self.note_change()
         member.edits.digest, member.consolidated, self._digest = edit_digest, None, None
         self.context.group.coordinator.note_edit()
 

@@ -127,10 +127,12 @@ def test_assigning_data_leaves_earlier_views_their_values_and_ties_nothing(setti
         pair.train(1)
 
 
-def test_the_tensor_that_a_frozen_weight_was_built_from_stays_the_users():
+def test_the_tensor_that_a_frozen_weight_was_built_from_stays_the_users_until_that_changes():
     vectors = torch.randn(20, 4)
-    zero.shard(nn.Embedding.from_pretrained(vectors), param_persistence_threshold=0, precision="bf16")
+    model = zero.shard(nn.Embedding.from_pretrained(vectors), param_persistence_threshold=0, precision="bf16")
     assert type(vectors) is torch.Tensor and vectors.dtype == torch.float32
+    model.weight.zero_()
+    assert not vectors.any()
 
 
 kept = []
