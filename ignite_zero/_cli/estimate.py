@@ -191,7 +191,8 @@ def _predict(
     }
     settings = {name: value for name, value in settings.items() if value is not None}
     config = ZeroConfig(device=args.device, **settings)
-    return settings, predict(model, config, args.ranks, _STATES[args.optimizer], step, args.accumulate)
+    states, whole_tensors = _STATES[args.optimizer], args.optimizer.endswith("8bit")
+    return settings, predict(model, config, args.ranks, states, step, args.accumulate, whole_tensors)
 
 
 def _describe(report: dict[str, Any], args: argparse.Namespace, room: dict[str, int]) -> Iterator[str]:

@@ -10,7 +10,16 @@ from torch import nn
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, HOST
-from ignite_zero._sharding.footprint import AUTO, Stretch, Workload, footprint, gradient_bytes, largest_of, step_peak
+from ignite_zero._sharding.footprint import (
+    AUTO,
+    Stretch,
+    Workload,
+    footprint,
+    gradient_bytes,
+    largest_of,
+    step_peak,
+    whole_update_peak,
+)
 from ignite_zero._sharding.gatherer import default_cap
 from ignite_zero._sharding.layout import choose_chunk_size, find_blocks, plan
 from ignite_zero._sharding.stored import named_stored
@@ -31,8 +40,9 @@ def predict(
     states: float,
     step: Sequence[Stretch] = (),
     accumulates: bool = False,
+    whole_tensors: bool = False,
 ) -> Prediction:
-    """The optimizer's state is ``states`` times the size of the gradient."""
+    """The optimizer's state is ``states`` times the size of the gradient. 8-bit state needs ``whole_tensors``."""
     shards, device = config.shard_size or ranks, torch.device(config.device or "cuda")
     chunk_size = choose_chunk_size(config, model, device)
     plans = plan(model, dict(named_stored(model)), config, chunk_size)
@@ -47,7 +57,8 @@ def predict(
     trained = sum(chunk.numel * chunk.kind.master_dtype.itemsize for chunk in plans if chunk.kind.trainable)
     work = Workload(plans, sizes, widest, max([largest, *needs]), trained, states, training=True, overlaps=True)
     state, buffers, optional = footprint(config, device, ranks, work)
-    buffers[DEVICE] += optional
+    update = whole_update_peak(config, ranks, work) * whole_tensors
+    buffers[DEVICE] = max(buffers[DEVICE] + optional, update)
 
     flexible = state.pop(AUTO, 0)
     room = int(config.device_memory or 0) if AUTO in (config.offload_optimizer, config.offload_params) else 0
@@ -58,7 +69,7 @@ def predict(
     if step:
         cap = default_cap(config, device, shards > 1, needs, largest)
         spare = max(int(config.device_memory) - state[DEVICE], buffers[DEVICE]) if config.device_memory else math.inf
-        peak = state[DEVICE] + own + step_peak(config, ranks, work, step, cap, spare, accumulates)
+        peak = state[DEVICE] + own + max(step_peak(config, ranks, work, step, cap, spare, accumulates), update)
     if device.type == "cpu":
         peak = peak and peak + state[HOST] + buffers[HOST]
         for each in (state, buffers):

@@ -143,6 +143,12 @@ def step_peak(
     return peak
 
 
+def whole_update_peak(config: ZeroConfig, ranks: int, work: Workload) -> int:
+    """What an optimizer that needs whole tensors adds: a chunk's masters and gradients, and their way back."""
+    shards = config.shard_size or ranks
+    return work.widest * ((2 + (shards > 1)) * shards + 1)
+
+
 def _gathered(config: ZeroConfig, shards: int, work: Workload, cap: int) -> int:
     """The bytes of the full buffers that a pass keeps filled, and of the offloaded shards that it uploads ahead."""
     sharded = [plan for plan in work.plans if not plan.kind.resident]

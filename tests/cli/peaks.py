@@ -101,6 +101,18 @@ def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=
     return kernel(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
+def as_one_kernel(peaks, reset):
+    """torchao compiles its update into a kernel without temporaries. Here it runs uncompiled, so they are left out."""
+    from torchao.optim import adam
+
+    def update(*arguments, uncompiled=adam.single_param_adam):
+        peaks.append(torch.sim.max_memory_allocated())
+        uncompiled(*arguments)
+        reset()
+
+    return mock.patch.object(adam, "single_param_adam", update)
+
+
 def measure(folder, words, settings):
     """The device's peak in the second step, the first with optimizer state and with weights fetched ahead."""
     gc.collect()
@@ -118,7 +130,8 @@ def measure(folder, words, settings):
 
     noting = mock.patch.object(torch.sim, "reset_peak_memory_stats", note_and_reset)
     eager = torch.compiler.set_stance("force_eager")  # the quantising libraries would compile for minutes
-    with noting, eager, contextlib.nullcontext() if "--plain-attention" in words else attention:
+    kernel = as_one_kernel(peaks, reset) if "8bit" in words else contextlib.nullcontext()
+    with noting, eager, kernel, contextlib.nullcontext() if "--plain-attention" in words else attention:
         for _ in range(2):
             reset()
             peaks.clear()

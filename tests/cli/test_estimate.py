@@ -119,7 +119,7 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case, choice",
-    [(0, (2, "cpu")), (2, (3,)), (3, (1,)), (7, (3,)), (8, (2,))],
+    [(0, (2, "cpu")), (2, (3,)), (3, (1,)), (4, (3,)), (7, (3,)), (8, (2,))],
     ids=lambda value: peaks.CASES[value] if isinstance(value, int) else str(value),
 )
 def test_the_peak_is_that_of_training_on_a_device(ranks, llama, case, choice):
