@@ -110,8 +110,9 @@ class Communicator:
             finally:
                 # gloo has waited on the host. Another backend may only have held up the stream.
                 if watched and self._runtime and self._backend != "gloo":
-                    watched.asks_device = True
-                    watched.ended = torch.accelerator.current_stream(self._device.index).record_event().query
+                    event = self._runtime.Event()
+                    event.record(torch.accelerator.current_stream(self._device.index))
+                    watched.asks_device, watched.ended = True, event.query
                 elif watched:
                     watched.ended = lambda: True
         group.connection.raise_if_failed()  # an abort may have ended the wait

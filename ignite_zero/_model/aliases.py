@@ -21,7 +21,7 @@ from ignite_zero._model.handles import ParamHandle
 from ignite_zero._model.parameters import ManagedParameter, WholeParameter, class_for
 from ignite_zero._model.proxy import Args, Geometry, Kwargs, ProxyTensor
 from ignite_zero._model.saved import locate
-from ignite_zero._model.search import tensors_over
+from ignite_zero._model.search import keep_for_numpy, tensors_over
 from ignite_zero._sharding.chunk import ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 
@@ -178,7 +178,7 @@ def replace_kept(sharded: ShardedModel) -> None:
         if _torch.version(tensor) and (found := locate(tensor)):
             with _torch.internal_ops():
                 found[0].chunk.keep_edit(found[0].member, found[0].chunk.view_of(found[0].member))
-        make_proxy(tensor)
+        make_proxy(keep_for_numpy(tensor))
 
 
 def replace_later(tensor: Tensor) -> Callable[[], None]:
@@ -196,6 +196,6 @@ def replace_later(tensor: Tensor) -> Callable[[], None]:
                 f"A view of {owner.members[index].name!r} from inside gathered() was changed after leaving it, so the "
                 "model has not changed. Make the edit inside `with gathered(model, write=True)`, or on the parameter."
             )
-        make_proxy(kept, (ParamHandle(ShardedModel.of(owner), owner, index), geometry))
+        make_proxy(keep_for_numpy(kept), (ParamHandle(ShardedModel.of(owner), owner, index), geometry))
 
     return replace

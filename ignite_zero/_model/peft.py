@@ -14,7 +14,7 @@ Select = Callable[[dict[str, object]], dict[str, Tensor]]
 def selection() -> Select | None:
     """If it is peft that asks for the state: the function with which it will pick an adapter's entries."""
     pick = getattr(sys.modules.get("peft"), "get_peft_model_state_dict", None)
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(1)  # a frame that refers to itself would keep its callers' variables
     while pick and frame:
         if frame.f_code.co_name == pick.__name__ and frame.f_globals.get("__name__") == pick.__module__:
             return _bound(pick, frame)

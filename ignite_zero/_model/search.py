@@ -7,10 +7,12 @@ from collections.abc import Container, Iterator, Mapping
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ignite_zero import _torch
 from ignite_zero._sharding.stored import parts_of
 
+_memory_of = WeakIdKeyDictionary()
 _WITHOUT_TENSORS = (int, float, str, types.NoneType, nn.Module, type)  # a module's own are searched separately
 
 
@@ -29,8 +31,16 @@ def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
 
 def tensors_over(storages: Container[int]) -> list[Tensor]:
     """Every tensor object of the process that is over one of those. This takes a tenth of a second."""
+    own = set(map(id, _memory_of.values()))
     tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
-    return [each for each in tensors if _torch.storage_id(each) in storages]
+    return [each for each in tensors if _torch.storage_id(each) in storages and id(each) not in own]
+
+
+def keep_for_numpy(tensor: Tensor) -> Tensor:
+    """Before a tensor that was found is pointed elsewhere: it may be all that keeps a NumPy array's memory alive."""
+    if tensor.is_cpu and not tensor.untyped_storage().resizable():  # as after ``numpy()``
+        _memory_of[tensor] = tensor.data
+    return tensor
 
 
 def nodes_behind(output: object, first: int) -> set[Node]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of
-from ignite_zero._model.search import tensors_over
+from ignite_zero._model.search import keep_for_numpy, tensors_over
 
 Views = list[tuple[Tensor, Geometry]]
 
@@ -98,7 +98,7 @@ def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[i
             if not _overlap(tensor, parameter):
                 continue
             if not isinstance(tensor, nn.Parameter) and (geometry := geometry_in(tensor, parameter)):
-                found.setdefault(id(parameter), []).append((tensor, geometry))
+                found.setdefault(id(parameter), []).append((keep_for_numpy(tensor), geometry))
             elif parameter.requires_grad:
                 warnings.warn(
                     f"{name!r} shares its memory with a {type(tensor).__name__} of shape {tuple(tensor.shape)} that "

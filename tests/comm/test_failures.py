@@ -88,7 +88,7 @@ def lose_a_rank(transport, how):
     with using(transport) as choice:
         pair = Pair(timeout=3, **TIGHT, **choice).train(2)
     if rank() == world() - 2:
-        pair.model.layers[2].register_forward_pre_hook(
+        pair.model.layers[0].register_forward_pre_hook(  # early, so that not all that follows has been prefetched
             lambda *_: os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else time.sleep(4.5)
         )
     start = time.monotonic()

@@ -119,6 +119,7 @@ def keep_a_view(forked):
     with zero.gathered(pair.model.layers[3]):
         view = pair.model.layers[3].weight.detach()[::2] if rank() else None
     assert not rank() or NAME in mapping_of(view)
+    view = torch.from_numpy(view.numpy()) if rank() else None  # unlike a tensor, an array cannot follow the weight
     before = view.clone() if rank() else None
     reader, writer = os.pipe()
     if child := forked and rank() and os.fork():

@@ -99,6 +99,14 @@ def test_views_from_before_sharding_follow_the_weight(settings):
     torch.testing.assert_close(pair.model.layers[1].back, pair.plain.layers[1].back)
 
 
+def test_an_array_from_before_sharding_keeps_its_memory():
+    model = nn.Linear(512, 512)
+    array, before = model.weight.detach().numpy(), model.weight.detach().clone()
+    zero.shard(model)
+    others = [torch.zeros(512, 512) for _ in range(4)]  # they would get that memory
+    assert torch.equal(torch.from_numpy(array), before + others[0])
+
+
 def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
     model = Net()
     model.layers[1].weight = nn.Parameter(model.layers[0].weight.t())
