@@ -115,7 +115,9 @@ def test_a_missing_rank_is_named(transport, how):
         assert "rank 2 died, or did not come within timeout=3 s" in message
         assert "the gather of 'layers." in message
         assert seconds < 4.5  # before the rank that stays away comes back
-    assert all(name.startswith("sem.") for name in set(os.listdir(segment.FOLDER)) - segments)  # Python's own
+    left = set(os.listdir(segment.FOLDER)) - segments
+    time.sleep(2 * bool(left))  # another test's segment has its name for a moment
+    assert all(name.startswith("sem.") for name in left & set(os.listdir(segment.FOLDER)))  # Python's own
 
 
 def break_the_promise_of_lockstep(transport):
