@@ -27,6 +27,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_step(run):
     [(ddp, ours)] = run("step.py ddp stage-3-sockets --width 64 --depth 1 --steps 2")
     assert ours["loss"] == pytest.approx(ddp["loss"], rel=1e-5)
@@ -35,6 +36,7 @@ def test_step(run):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.long
 def test_gpu(run, device):
     sizes = "--width 64 --depth 1 --tokens 8 --steps 1 --largest-width 64 --largest-depths 2 1 --largest-tokens 8"
     rows = run(f"gpu.py --device {device} --systems plain fsdp2-offload ours {sizes}")
@@ -45,6 +47,7 @@ def test_gpu(run, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.long
 def test_llama(run, device):
     systems = ["ddp", "fsdp2", "stage-3"] + ["fsdp2-kept", "stage-2"] * (device == "cuda")
     sizes = "--size tiny --sequence 32 --recompute --warm-up 1 --steps 15"
@@ -58,11 +61,13 @@ def test_llama(run, device):
         assert row["loss"] < row["first_loss"] - 0.03
 
 
+@pytest.mark.long
 def test_llama_reports_a_system_that_runs_out_of_memory(run):
     report = run("llama.py --device cpu --size tiny --ranks 1 --systems stage-2 --set host_memory=1KiB", as_text=True)
     assert "| System | Step, ms | Tokens/s |" in report and "| stage-2 | out of memory |" in report
 
 
+@pytest.mark.long
 def test_disk(run, tmp_path):
     [figures] = run("disk.py --width 64 --depth 2 --steps 1 --checkpoint")
     assert figures["resumed_loss"] == figures["loss"] and figures["resumed_steps"] == 1
@@ -70,6 +75,7 @@ def test_disk(run, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_70b_parameters_on_1024_ranks(run):
     default, figures = run("scale.py ranks")
     assert figures["parameters"] > 70e9 and figures["ratio"] == pytest.approx(1, abs=0.02)
@@ -78,6 +84,7 @@ def test_70b_parameters_on_1024_ranks(run):
     assert default["state"] - figures["state"] == pytest.approx(4 * small, rel=0.01)
 
 
+@pytest.mark.long
 def test_growth_and_steady_memory(run):
     growth, steady = run(
         "scale.py growth steady --ranks 1 --stages 3 --layers 2 --hidden 20 --timed-steps 1 --steps 30"

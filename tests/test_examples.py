@@ -67,11 +67,13 @@ def test_quickstart(tmp_path):
     assert len((EXAMPLES / "quickstart.py").read_text().splitlines()) < 60
 
 
+@pytest.mark.long
 def test_vision(tmp_path):
     output = run("vision.py", "--epochs", 2, folder=tmp_path)
     assert numbers("in a plain model: accuracy #", output)[0] > 0.7  # Chance is 0.25.
 
 
+@pytest.mark.long
 def test_dpo(tiny_model, tmp_path):
     output = run("dpo.py", "--model", tiny_model, "--steps", 3, "--max-live-parameters", 700_000, folder=tmp_path)
     assert numbers("step 1: loss #", output) == [pytest.approx(math.log(2), abs=1e-4)]  # The two models start equal.
@@ -81,6 +83,7 @@ def test_dpo(tiny_model, tmp_path):
         assert 0 < peak <= 700_000 < total
 
 
+@pytest.mark.long
 def test_finetune_lm_trains_and_resumes_under_torchrun_at_another_stage(tiny_model, tmp_path):
     (tmp_path / "notes.txt").write_text(topics["assignment"], encoding="utf-16", newline="\r\n")
     shared = ["--model", tiny_model, "--text", "notes.txt", "--sequence-length", 32, "--validation-rows", 5]
@@ -246,6 +249,7 @@ def test_finetune_chat_reports_a_bad_line_by_its_number(line, reason, chat_token
         finetune_chat.read_chats(tmp_path / "chats", chat_tokenizer, 64)
 
 
+@pytest.mark.long
 def test_finetune_chat_trains_qlora_and_exports_what_it_has_trained(chat_tokenizer, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=400, **sizes)).save_pretrained(tmp_path / "base")

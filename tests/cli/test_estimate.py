@@ -122,6 +122,7 @@ def llama(tmp_path_factory):
     [(0, (2, "cpu")), (2, (3,)), (3, (1,)), (4, (3,)), (7, (3,)), (8, (2,))],
     ids=lambda value: peaks.CASES[value] if isinstance(value, int) else str(value),
 )
+@pytest.mark.long
 def test_the_peak_is_that_of_training_on_a_device(ranks, llama, case, choice):
     row = row_of(estimate(f"{llama} {peaks.CASES[case]}"), *choice)
     pool = ranks(2, backend=simulated.BACKEND, prepare=simulated.install)
@@ -160,6 +161,7 @@ def test_activations_of_other_input_are_what_autograd_saves():
     assert 1 <= whole / sum(each.nbytes for each in saved.values()) < 1.2 and recomputed < 0.65 * whole
 
 
+@pytest.mark.long
 def test_qlora_of_llama_3_70b_fits_two_cards(tmp_path):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}

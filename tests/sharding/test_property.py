@@ -91,5 +91,6 @@ def check_seeds(seeds, folder):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.long
 def test_random_models_train_as_in_plain_pytorch(ranks, tmp_path, size):
     ranks(size).run(check_seeds, range(100 * size, 100 * size + 25), tmp_path)

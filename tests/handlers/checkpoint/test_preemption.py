@@ -226,6 +226,7 @@ if os.environ.get("ALL_LAUNCHES"):
 
 
 @pytest.mark.parametrize(("launcher", "target"), LAUNCHES)
+@pytest.mark.long
 def test_under_a_launcher(launcher, target, ranks, tmp_path):
     """torchrun passes the signal on to each rank and its workers. The launcher of ``idist.Parallel`` just dies."""
     port, script = str(free_port()), [preempted.__file__, tmp_path]
