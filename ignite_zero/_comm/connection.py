@@ -1,6 +1,7 @@
 """The library's own connection between the ranks of a process group, and what happens when a rank is lost."""
 
 import contextlib
+import gc
 import itertools
 import os
 import threading
@@ -32,6 +33,8 @@ _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
 def _fail_in_child() -> None:
     """A forked process has the sockets without their threads, and its messages would pass for this rank's."""
+    if _connections:
+        gc.freeze()  # To free a connection that the rank has dropped, gloo would wait for those threads for ever.
     for connection in _connections:
         connection._explaining = threading.RLock()
         connection.failure = (
