@@ -70,6 +70,8 @@ except (AttributeError, ImportError) as error:
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
+SAVE_METHOD, DDP_IGNORES = "_save_to_state_dict", "_ddp_params_and_buffers_to_ignore"  # attributes of a module
+
 NO_MEMORY = (
     "A sharded weight or gradient has no memory here that could be shared. Copy the values instead, as in "
     "`a.data.copy_(b)` in place of `a.data = b.data`, or work inside `with gathered(model)`."
@@ -282,6 +284,12 @@ def surround_call(module: nn.Module, before: Hook, after: Hook, with_kwargs: boo
 
 def prepend_state_dict_hook(module: nn.Module, hook: Hook) -> None:
     module._state_dict_hooks.move_to_end(module.register_state_dict_post_hook(hook).id, last=False)  # type: ignore[attr-defined]
+
+
+def own_way_of_saving(module: nn.Module) -> Hook | None:
+    """The function that puts a module's entries into a state dict, if its class has one of its own."""
+    save = type(module)._save_to_state_dict
+    return None if save is nn.Module._save_to_state_dict else save
 
 
 def follow_call(module: nn.Module, hook: Hook) -> None:

@@ -13,8 +13,6 @@ from ignite_zero._model.proxy import Args, Kwargs
 from ignite_zero._sharding.layout import is_callable, keeps_fp32
 from ignite_zero._sharding.stored import stored
 
-_NO_DDP = "_ddp_params_and_buffers_to_ignore"
-_SAVE = "_save_to_state_dict"
 DDP_ERROR = (
     "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "
     "place of idist.auto_model and idist.auto_optim: pass it the plain model, and leave those out."
@@ -36,7 +34,7 @@ class _RefuseDDP:
 
 def left_alone_by_ddp(model: nn.Module) -> list[str]:
     """The names of the parameters and buffers that the user has marked as each rank's own."""
-    names = getattr(model, _NO_DDP, ())
+    names = getattr(model, _torch.DDP_IGNORES, ())
     return names.names if isinstance(names, _RefuseDDP) else list(names)
 
 
@@ -90,10 +88,9 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if own:
             _torch.prepend_state_dict_hook(module, state.after_state_dict)
             module.register_load_state_dict_pre_hook(state.before_load)
-        if any(handle.chunk.lowered for handle in own) and getattr(type(module), _SAVE) is not getattr(
-            nn.Module, _SAVE
-        ):
-            vars(module)[_SAVE] = functools.partial(state.save_from_masters, getattr(type(module), _SAVE), module)
+        lowered = any(handle.chunk.lowered for handle in own)
+        if lowered and (save := _torch.own_way_of_saving(module)):
+            vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)
         if own and isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _leave_weights_in_place
             if not module.bias:
@@ -101,14 +98,13 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         if not is_callable(module):
             continue
         # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
-        lowered = any(handle.chunk.lowered for handle in own)
         if precision and (module is model or lowered) and not keeps_fp32(module):
             _install_casts(module, precision, lowered, casts)
         if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
             vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
             enter = calls.enter_block if module in block_set else calls.enter_parent
             _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
-    vars(model)[_NO_DDP] = _RefuseDDP(left_alone_by_ddp(model))
+    vars(model)[_torch.DDP_IGNORES] = _RefuseDDP(left_alone_by_ddp(model))
 
 
 def remove(model: nn.Module) -> None:
@@ -120,11 +116,11 @@ def remove(model: nn.Module) -> None:
         vars(module).pop(calls.COVERED, None)
         casting.unwind(module)
         vars(module).pop(casting.CASTS, None)
-        if isinstance(vars(module).get(_SAVE), functools.partial):
-            del vars(module)[_SAVE]
+        if isinstance(vars(module).get(_torch.SAVE_METHOD), functools.partial):
+            del vars(module)[_torch.SAVE_METHOD]
         if vars(module).get("flatten_parameters") is _leave_weights_in_place:
             del vars(module)["flatten_parameters"]
-        if isinstance(vars(module).get(_NO_DDP), _RefuseDDP) or vars(module).get(_NO_DDP) == ():
+        if isinstance(vars(module).get(_torch.DDP_IGNORES), _RefuseDDP) or vars(module).get(_torch.DDP_IGNORES) == ():
             names = left_alone_by_ddp(module)
-            del vars(module)[_NO_DDP]
-            vars(module).update({_NO_DDP: names} if names else {})
+            del vars(module)[_torch.DDP_IGNORES]
+            vars(module).update({_torch.DDP_IGNORES: names} if names else {})
