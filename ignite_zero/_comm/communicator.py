@@ -28,6 +28,7 @@ from ignite_zero._comm.watchdog import Watchdog
 
 _SET_UP = "set-up"
 _REPORT_SECONDS = 2.0  # torch looks at NCCL's work ten times a second
+_RELEASE_SECONDS = 1.0
 # They outlive the models that use them, because each takes seconds to connect, and memory on the device.
 _known: weakref.WeakKeyDictionary[Connection, dict[str, Communicator]] = weakref.WeakKeyDictionary()
 
@@ -73,8 +74,22 @@ class Communicator:
 
     def all_gather(self, full: Tensor, shard: Tensor, group: RankGroup, label: str) -> Transfer:
         """Fill ``full`` with all ranks' shards. ``shard`` may be this rank's slice of it."""
-        # As bytes, since backends do not carry every dtype.
-        return self._launch(_torch.all_gather, full.view(torch.uint8), shard.view(torch.uint8), group, label)
+        full, shard = full.view(torch.uint8), shard.view(torch.uint8)  # backends do not carry every dtype
+        if self._backend != "gloo":
+            return self._launch(_torch.all_gather, full, shard, group, label)
+        # gloo's thread drops its views a moment after the work has ended. Until then they would count as the user's and
+        # keep the chunk from being evicted, so they are made of another storage object, whose users can be waited for.
+        start = int(full.storage_offset())
+        alias = full.new_empty(0).set_(full.untyped_storage()[start : start + len(full)])
+        transfer = self._launch(_torch.all_gather, alias, shard, group, label)
+
+        def finish() -> None:
+            transfer.wait()
+            deadline = time.monotonic() + _RELEASE_SECONDS
+            while not _torch.is_sole_user(alias) and time.monotonic() < deadline:
+                time.sleep(0)
+
+        return Transfer(finish)
 
     def reduce_scatter(self, out: Tensor, full: Tensor, group: RankGroup, label: str) -> Transfer:
         """Set ``out`` to this rank's shard of the sum of all ranks' ``full``."""

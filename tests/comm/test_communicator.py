@@ -307,3 +307,17 @@ def meshes(transport):
 def test_only_sockets_make_a_second_mesh(ranks):
     assert ranks(2).run(meshes, "shared") == [1, 1]
     assert ranks(2).run(meshes, "sockets") == [2, 2]
+
+
+def gather_and_count_users():
+    group = own_group()
+    communicator, full = Communicator.of(group, [0, 1], torch.device("cpu")), torch.zeros(10)
+    users = _torch.storage_users(full)
+    for step in range(500):
+        communicator.all_gather(full[2:], torch.full((4,), step + rank() / 2), group, "a gather").wait()
+        assert _torch.storage_users(full) == users
+        assert full.tolist() == [0] * 2 + [step] * 4 + [step + 0.5] * 4
+
+
+def test_the_backend_holds_no_view_of_a_finished_gather(ranks):
+    ranks(2).run(gather_and_count_users)
