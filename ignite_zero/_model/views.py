@@ -120,12 +120,16 @@ def handed_out(parameter: Tensor) -> Views:
 def follow_when_changed(views: Views, parameter: Tensor) -> None:
     """A frozen weight may never change. Until it does, the tensor that it was built from stays an ordinary one."""
     references, weight = [(weakref.ref(tensor), geometry) for tensor, geometry in views], weakref.ref(parameter)
+    handle = vars(parameter)["_zero"]
+    sources, member = handle.sharded.sources, handle.member
+    sources[member] = [(_torch.version_watch(tensor), _torch.version(tensor)) for tensor, _ in views]
 
     def follow_now() -> None:
+        sources.pop(member, None)
         if (now := weight()) is not None:
             follow([(tensor, geometry) for each, geometry in references if (tensor := each()) is not None], now)
 
-    vars(parameter)["_zero"].chunk.on_change.append(follow_now)
+    handle.chunk.on_change.append(follow_now)
 
 
 def follow(views: Views, parameter: Tensor) -> None:

@@ -212,7 +212,9 @@ def _lay_out(
         _fill(sharded, each)
         for parameter in each.parameters.values():
             if found := viewed.pop(id(parameter), None):
-                now = parameter.requires_grad or any(isinstance(it, ProxyTensor) or it in held for it, _ in found)
+                ordinary = each.kind.resident and not each.kind.lowered  # following leaves them their dtype and memory
+                now = ordinary or parameter.requires_grad
+                now = now or any(isinstance(it, ProxyTensor) or it in held for it, _ in found)
                 (views.follow if now else views.follow_when_changed)(found, parameter)
     if not earlier or fresh:
         move_buffers(model, sharded.device, group)

@@ -47,6 +47,7 @@ class ShardedModel:
         consolidated: whether any member holds a whole copy of itself.
         snapshots: the copies that ``state_dict()`` has handed out since the model last ran.
         ties: pairs of which the first was assigned the other's ``.data``.
+        sources: for a frozen weight, watches on the tensors that it was built from, each with its version then.
         kept: for each view that has outlived ``gathered()``, what makes it a proxy.
         replace_kept: does that for the views of chunks that are still gathered.
     """
@@ -61,6 +62,7 @@ class ShardedModel:
         self.trained = self.consolidated = False
         self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=100_000)
         self.ties: list[tuple[Member, Member]] = []
+        self.sources: dict[Member, list[tuple[Tensor, int]]] = {}
         self.kept: list[Callable[[], None]] = []
         self.replace_kept: Callable[[ShardedModel], None] = lambda _: None
         _by_context[id(self.context)] = self
@@ -120,13 +122,20 @@ class ShardedModel:
         self.snapshots.append(Snapshot(name, snapshot))
 
     def check_snapshots(self, forget: bool = True) -> None:
-        """Raise if a copy that ``state_dict()`` handed out has been edited, since that edit would be lost."""
+        """Raise if a copy that the user takes for a weight has been edited, since that edit would be lost."""
         if self.ties:
             first, second = (member.name for member in self.ties.pop())
             raise RuntimeError(
                 f"{first!r} was assigned the data of {second!r}, but sharded weights cannot share memory. To tie them, "
                 "assign the Parameter itself: b.weight = a.weight. To copy the values, use b.data.copy_(a.data)."
             )
+        for member, watches in self.sources.items():
+            if any(_torch.version(watch) != version for watch, version in watches):
+                del self.sources[member]
+                raise RuntimeError(
+                    f"The tensor that the frozen {member.name!r} was built from has been changed in place. The shards "
+                    "are a copy, so the model has not changed. Edit the parameter itself, or build it from a clone()."
+                )
         snapshots = list(self.snapshots)
         if forget:
             self.snapshots.clear()

@@ -150,14 +150,21 @@ class Run:
 
     def backward(self, forwards, no_sync):
         self.batches += 2
+        reached = set()
         for each in range(world()):
             rounded = self._rounded()
-            (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
+            with contextlib.ExitStack() as hooks:
+                for weight in filter(lambda weight: weight.requires_grad, rounded.parameters()):
+                    hooks.enter_context(weight.register_hook(lambda _, each=each: reached.add(each)))
+                (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
             for master, weight in zip(self.plain.parameters(), rounded.parameters()) if self.precision else ():
                 if weight.grad is not None:
                     master.grad = weight.grad.float() / world() + (0 if master.grad is None else master.grad)
         with self.optimizer.no_sync() if no_sync else contextlib.nullcontext():
             self._loss(self.model, forwards, rank()).backward()
+        if 0 < len(reached) < world():  # a rank that has reached no parameter has gradients once it meets the others
+            with zero.join(self.model):
+                pass
 
     def step(self):
         if self.optimizer.config.max_grad_norm:

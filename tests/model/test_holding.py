@@ -143,6 +143,24 @@ def test_the_tensor_that_a_frozen_weight_was_built_from_stays_the_users_until_th
     assert not vectors.any()
 
 
+def test_a_whole_frozen_weight_and_its_source_show_each_others_edits_at_once():
+    vectors = torch.ones(20, 4)
+    model = zero.shard(nn.Embedding.from_pretrained(vectors))  # so small a weight stays whole
+    model.weight.mul_(2)
+    vectors.add_(1)
+    assert vectors.eq(3).all() and model(torch.tensor([1])).eq(3).all()
+
+
+def test_an_edit_of_a_sharded_frozen_weights_source_is_not_lost_in_silence():
+    vectors = torch.ones(20, 4)
+    model = zero.shard(nn.Embedding.from_pretrained(vectors), param_persistence_threshold=0)
+    vectors.mul_(2)
+    with pytest.raises(RuntimeError, match="frozen 'weight' was built from has been changed in place"):
+        model(torch.tensor([1]))
+    model.weight.copy_(vectors)
+    assert model(torch.tensor([1])).eq(2).all()
+
+
 kept = []
 
 
