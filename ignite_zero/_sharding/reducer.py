@@ -116,7 +116,7 @@ class Reducer:
 
     def reduce(self, chunk: Chunk, members: int, contribute: bool, wide: bool) -> None:
         self.norms.clear()
-        self.served += not contribute
+        self.served, self.synced = self.served + (not contribute), False
         if contribute:
             self._waiting.pop(chunk.index, None)
         while self._in_flight and not self._has_room_for(chunk):
