@@ -23,6 +23,7 @@ import torch
 from ignite.engine import Engine
 from ignite.handlers import DiskSaver
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import ignite_zero as zero
 from tests.support.ranks import Ranks
@@ -112,8 +113,8 @@ def seed(step):
 class Run:
     """A model and its optimizer: sharded under ``settings``, or else in plain PyTorch."""
 
-    def __init__(self, cls, settings=None, noise=0.0):
-        self.model, self.noise = seed(0) or Small(), noise
+    def __init__(self, cls, settings=None, noise=0.0, contiguous=False):
+        self.model, self.noise, self.contiguous = seed(0) or Small(), noise, contiguous
         seed(0)
         self.inner = self.optimizer = build(cls, self.model)
         self.ranks = range(world()) if settings is None else [rank()]
@@ -141,6 +142,8 @@ class Run:
             else:
                 self.backward(step)
                 self.optimizer.step()
+            for state in self.optimizer.state.values() if self.contiguous else ():
+                state.update(tree_map_only(torch.Tensor, torch.Tensor.contiguous, dict(state)))
         getattr(self.optimizer, "eval", bool)()
         return self
 
@@ -148,9 +151,9 @@ class Run:
         return torch.cat([each.flatten() for each in self.model.state_dict().values()])
 
 
-def plain(cls, noise=0.0):
+def plain(cls, **options):
     """The weights after an unbroken run, and after one that was resumed. Some optimizers save too little."""
-    first, second = Run(cls, noise=noise).train(range(SAVED_AT)), Run(cls, noise=noise)
+    first, second = Run(cls, **options).train(range(SAVED_AT)), Run(cls, **options)
     second.model.load_state_dict(first.model.state_dict())
     second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
     return [run.train(range(SAVED_AT, STEPS)).weights() for run in (first, second)]
@@ -199,6 +202,8 @@ def try_one(name, folder, stages=(1, 2, 3)):
             assert truths, f"plain PyTorch raised {problem!r}"
             error, moved = min(distance(found, truth) for truth in truths), distance(truths[0], start)
             allowed = 1e-4 * moved + 2e-7
+            if error > allowed:  # sharded state is contiguous, and a transposed matrix may be rounded otherwise
+                error = min(error, *(distance(found, truth) for truth in plain(cls, contiguous=True)))
             if error > allowed:  # it may be so sensitive that rounding shows, as a loss with another last bit tells
                 allowed += min(4 * max(map(distance, truths, plain(cls, noise=2e-7))), 0.05 * moved)
             assert moved > 0 and error <= allowed, f"at stage {stage} it is {error:.1e} off, not {allowed:.1e}"
