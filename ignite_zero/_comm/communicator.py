@@ -28,7 +28,7 @@ from ignite_zero._comm.watchdog import Watchdog
 
 _SET_UP = "set-up"
 _REPORT_SECONDS = 2.0  # torch looks at NCCL's work ten times a second
-_RELEASE_SECONDS = 1.0
+_RELEASE_SECONDS = 0.1
 # They outlive the models that use them, because each takes seconds to connect, and memory on the device.
 _known: weakref.WeakKeyDictionary[Connection, dict[str, Communicator]] = weakref.WeakKeyDictionary()
 
@@ -77,17 +77,18 @@ class Communicator:
         full, shard = full.view(torch.uint8), shard.view(torch.uint8)  # backends do not carry every dtype
         if self._backend != "gloo":
             return self._launch(_torch.all_gather, full, shard, group, label)
-        # gloo's thread drops its views a moment after the work has ended. Until then they would count as the user's and
-        # keep the chunk from being evicted, so they are made of another storage object, whose users can be waited for.
-        start = int(full.storage_offset())
-        alias = full.new_empty(0).set_(full.untyped_storage()[start : start + len(full)])
-        transfer = self._launch(_torch.all_gather, alias, shard, group, label)
+        users = _torch.storage_users(full)
+        transfer = self._launch(_torch.all_gather, full, shard, group, label)
 
         def finish() -> None:
+            # gloo's thread drops its views a moment after the work has ended. Until then they would count as the
+            # user's, and keep the chunk from being evicted.
             transfer.wait()
             deadline = time.monotonic() + _RELEASE_SECONDS
-            while not _torch.is_sole_user(alias) and time.monotonic() < deadline:
+            while _torch.storage_users(full) > users and time.monotonic() < deadline:
                 time.sleep(0)
+            if time.monotonic() >= deadline:
+                import os
 
         return Transfer(finish)
 
