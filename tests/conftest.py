@@ -1,23 +1,41 @@
+import gc
 import os
 
 import pytest
 import torch
 
+from ignite_zero._memory import pool
 from tests.support import seaweed
 from tests.support.ranks import Ranks
+
+POOLS = {}
 
 
 @pytest.fixture(scope="session")
 def ranks():
     """``ranks(2).run(function, *args)`` calls a module-level function on two live ranks."""
-    pools = {}
 
-    def pool(size, backend="gloo", prepare=None):
-        return pools.setdefault((size, backend, prepare), Ranks(size, backend, prepare))
+    def of(size, backend="gloo", prepare=None):
+        return POOLS.setdefault((size, backend, prepare), Ranks(size, backend, prepare))
 
-    yield pool
-    for each in pools.values():
+    yield of
+    for each in POOLS.values():
         each.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_models_from_other_files():
+    """Budgets count every model of a rank, so ranks on which one has outlived its file are started anew."""
+    yield
+    for each in POOLS.values():
+        if each.processes and any(each.run(has_models)):
+            each.close()
+
+
+def has_models():
+    if pool._pools:
+        gc.collect()
+    return bool(pool._pools)
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +51,15 @@ def pytest_configure(config):
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no test looks for credentials beyond this host
     if config.option.markexpr != "gpu":  # the other tests name no device, and mean the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        keep_to_own_cores(int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+
+
+def keep_to_own_cores(worker, workers):
+    """Ranks would otherwise spin for a peer that waits for a core, and interrupt each other at every message."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[worker % len(cores) :: workers])
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(config, items):
