@@ -87,8 +87,6 @@ class Communicator:
             deadline = time.monotonic() + _RELEASE_SECONDS
             while _torch.storage_users(full) > users and time.monotonic() < deadline:
                 time.sleep(0)
-            if time.monotonic() >= deadline:
-                import os
 
         return Transfer(finish)
 
