@@ -286,6 +286,10 @@ def prepend_state_dict_hook(module: nn.Module, hook: Hook) -> None:
     module._state_dict_hooks.move_to_end(module.register_state_dict_post_hook(hook).id, last=False)  # type: ignore[attr-defined]
 
 
+def has_state_dict_hook(module: nn.Module, hook: Hook) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
 def own_way_of_saving(module: nn.Module) -> Hook | None:
     """The function that puts a module's entries into a state dict, if its class has one of its own."""
     save = type(module)._save_to_state_dict

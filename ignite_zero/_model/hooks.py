@@ -85,8 +85,8 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
         handles = [handle for each in stored(module) if (handle := handle_of(each))]
         if handles:
             module.register_state_dict_pre_hook(state.before_state_dict)
-        if own:
             _torch.prepend_state_dict_hook(module, state.after_state_dict)
+        if own:
             module.register_load_state_dict_pre_hook(state.before_load)
         lowered = any(handle.chunk.lowered for handle in own)
         if lowered and (save := _torch.own_way_of_saving(module)):

@@ -31,6 +31,7 @@ def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
 
 def tensors_over(storages: Container[int]) -> list[Tensor]:
     """Every tensor object of the process that is over one of those. This takes a tenth of a second."""
+    gc.unfreeze()  # After a script's gc.freeze(), the older objects would not be listed.
     own = set(map(id, _memory_of.values()))
     tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
     return [each for each in tensors if _torch.storage_id(each) in storages and id(each) not in own]

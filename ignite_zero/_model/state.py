@@ -110,14 +110,24 @@ def _unfetched_master(handle: ParamHandle, geometry: Geometry | None = None) -> 
     return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
 
 
+def _served_by(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, and those below it without the hook. A parametrization moves a weight into such a new module."""
+    yield module
+    for child in module.children():
+        if not _torch.has_state_dict_hook(child, after_state_dict):
+            yield from _served_by(child)
+
+
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
     """Replace the entries that are views of this module's weights. It runs before the user's own hooks."""
-    own = [each for each in stored(module, recurse=False) if handle_of(each)]
+    modules = list(_served_by(module))
+    own = [each for it in modules for each in stored(it, recurse=False) if handle_of(each)]
+    themselves = {id(each) for it in modules for each in _torch.own_parameters(it).values()}
     for key in reversed(state) if own else ():
         if not key.startswith(prefix):
             break
         value = state[key]
-        if isinstance(value, Tensor) and not any(value is each for each in _torch.own_parameters(module).values()):
+        if isinstance(value, Tensor) and id(value) not in themselves:
             state[key] = with_parts(value, functools.partial(_entry, own, state, key))
 
 

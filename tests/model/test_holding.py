@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import signal
 import warnings
 
@@ -97,6 +98,19 @@ def test_views_from_before_sharding_follow_the_weight(settings):
     pair.train(1, start=2).check().optimizer.destroy()
     pair.both(lambda model, _: halve(model))
     torch.testing.assert_close(pair.model.layers[1].back, pair.plain.layers[1].back)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_views_follow_the_weight_after_the_script_has_frozen_the_collector(settings):
+    def build():
+        model = with_layers(TiedByViews)()
+        gc.freeze()
+        return model
+
+    try:
+        Pair(build, **settings).train(2).check()
+    finally:
+        gc.unfreeze()
 
 
 def test_an_array_from_before_sharding_keeps_its_memory():
@@ -394,6 +408,29 @@ def saves_otherwise(settings, folder):
 @pytest.mark.parametrize("settings", [TIGHT, {"stage": 2}, {"stage": 2, "precision": "bf16"}], ids=str)
 def test_a_modules_own_way_of_saving_is_kept(ranks, settings, tmp_path):
     ranks(2).run(saves_otherwise, settings, tmp_path)
+
+
+def move_into_new_modules(model, _):
+    nn.utils.parametrize.register_parametrization(model.last, "weight", nn.Identity())
+    model.layers.append(Square())
+    model.layers[-1].weight, model.layers[-1].bias = model.layers[0].weight, model.layers[0].bias
+    del model.layers[0]
+
+
+def saves_moved_parameters(settings, folder):
+    pair = Pair(**settings, precision="bf16")
+    pair.both(move_into_new_modules)
+    torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
+    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(folder))
+    checkpoint(Engine(lambda *_: None))
+    halve(pair.model)
+    zero.Checkpoint.load_objects({"model": pair.model}, checkpoint.last_checkpoint)
+    torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_parameter_that_has_moved_to_a_new_module_is_saved_from_its_master(ranks, stage, tmp_path):
+    ranks(2).run(saves_moved_parameters, STAGES[stage], tmp_path)
 
 
 @on_ranks(2, stages=[3])
