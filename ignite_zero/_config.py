@@ -13,11 +13,12 @@ from typing import Any, TypeGuard
 import torch
 import torch.distributed as dist
 
-from ignite_zero._deepspeed import read_settings
+from ignite_zero._deepspeed import Section, read_settings
 from ignite_zero._sizes import SoftCap, parse_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
+Setting = float | str | os.PathLike[str] | torch.device | dist.ProcessGroup | None
 OF_THE_STEP = ("max_grad_norm", "skip_nonfinite", "optimizer_sharding")  # may differ between a model's optimizers
 
 
@@ -87,7 +88,7 @@ class ZeroConfig:
         _check_together(self)
 
     @classmethod
-    def from_deepspeed(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> ZeroConfig:
+    def from_deepspeed(cls, source: str | os.PathLike[str] | Section) -> ZeroConfig:
         """Read a DeepSpeed configuration: the path of a ``ds_config.json``, or its content as a dict.
 
         Keys that have no meaning here are listed in one warning.

@@ -8,11 +8,15 @@ import numbers
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, Union
 
 from ignite_zero._sizes import SoftCap
 
+T = TypeVar("T")
+Value = Union[float, str, os.PathLike[str], None, Sequence["Value"], "Section"]  # noqa: UP007
+Section = Mapping[str, Value]
+_Settings = dict[str, float | str | None]
 MAX_FILE_BYTES = 2**20
 _ZERO = "zero_optimization"
 _STRING = r'"(?:[^"\\\n]|\\.?)*"?'  # Matches an unfinished string too, which keeps the search linear.
@@ -36,7 +40,7 @@ _ELSEWHERE = {
 }
 
 
-def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+def read_settings(source: str | os.PathLike[str] | Section) -> dict[str, Any]:
     """The ``ZeroConfig`` settings in a DeepSpeed configuration, given as a path or as a dict."""
     if isinstance(source, Mapping):
         keys = _Keys(source, "the DeepSpeed configuration")
@@ -45,8 +49,8 @@ def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[st
     else:
         raise TypeError(f"Give the path of a DeepSpeed configuration or a dict, not {type(source).__name__}.")
 
-    settings = {"stage": _stage(keys)}
-    settings |= _precision(keys) | _limits(keys) | _clipping(keys) | _offload(keys, settings["stage"])
+    stage = _stage(keys)
+    settings = {"stage": stage} | _precision(keys) | _limits(keys) | _clipping(keys) | _offload(keys, stage)
     if not keys.found and not keys.tree.keys() & _ELSEWHERE.keys():
         raise ValueError(f"Found none of DeepSpeed's keys, such as {_ZERO!r}, at the top level of {keys.origin}.")
     if lines := keys.report():
@@ -55,7 +59,7 @@ def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[st
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _parse(path: str) -> dict[str, Any]:
+def _parse(path: str) -> Section:
     with open(path, "rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
@@ -81,7 +85,7 @@ def _parse(path: str) -> dict[str, Any]:
     return tree
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Value]]) -> Section:
     for key, count in collections.Counter(key for key, _ in pairs).items():
         if count > 1:
             raise ValueError(f"the key {key!r} appears {count} times in one section; keep one")
@@ -91,7 +95,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Keys:
     """Hands out values by dotted name and remembers which were asked for, so that the rest can be listed."""
 
-    def __init__(self, tree: Mapping[str, Any], origin: str) -> None:
+    def __init__(self, tree: Section, origin: str) -> None:
         self.tree, self.origin = tree, origin
         self.asked: set[tuple[str, ...]] = set()
         self.found: list[str] = []
@@ -101,7 +105,7 @@ class _Keys:
     def error(self, problem: str) -> ValueError:
         return ValueError(f"In {self.origin}, {problem}")
 
-    def get(self, spellings: Mapping[str, Callable[[Any], Any]]) -> Any:
+    def get(self, spellings: Mapping[str, Callable[[Value], T]]) -> T | None:
         """The value that the spellings of one key agree on; ``None`` if it is absent, null or "auto"."""
         values = {}
         for name, convert in spellings.items():
@@ -117,10 +121,10 @@ class _Keys:
             raise self.error(f"{' and '.join(values)} are the same setting with different values. Keep one.")
         return next(iter(values.values()), None)
 
-    def _look_up(self, name: str) -> Any:
+    def _look_up(self, name: str) -> Value:
         path = tuple(name.split("."))
         self.asked.add(path)
-        value: Any = self.tree
+        value: Value = self.tree
         for depth, key in enumerate(path):
             if not isinstance(value, Mapping):
                 raise self.error(f"{'.'.join(path[:depth])} is {value!r}. It must be a section, {{{key!r}: ...}}.")
@@ -130,7 +134,7 @@ class _Keys:
         self.found.append(name)
         return value
 
-    def _unused(self, section: Mapping[str, Any], above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    def _unused(self, section: Section, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         for key, value in section.items():
             path = (*above, str(key))
             if isinstance(value, Mapping) and any(asked[: len(path)] == path for asked in self.asked):
@@ -156,7 +160,7 @@ class _Keys:
         return lines
 
 
-def _number(value: Any) -> float:
+def _number(value: Value) -> float:
     try:
         number = float(value) if isinstance(value, str | numbers.Real) and not isinstance(value, bool) else math.nan
     except (ValueError, OverflowError):
@@ -166,46 +170,46 @@ def _number(value: Any) -> float:
     return number
 
 
-def _count(value: Any) -> int:
+def _count(value: Value) -> int:
     if _number(value) % 1:
         raise ValueError("a whole number")
     return value if isinstance(value, int) else int(_number(value))
 
 
-def _switch(value: Any) -> bool:
+def _switch(value: Value) -> bool:
     if str(value).lower() not in _SWITCHES:
         raise ValueError("true or false")
     return _SWITCHES[str(value).lower()]
 
 
-def _device(value: Any) -> str | None:
+def _device(value: Value) -> str | None:
     if str(value).lower() not in _DEVICES:
         raise ValueError("'none', 'cpu' or 'nvme'")
     return _DEVICES[str(value).lower()]
 
 
-def _folder(value: Any) -> str:
+def _folder(value: Value) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("the path of a folder")
     return os.fspath(value)
 
 
-def _stage_number(value: Any) -> int:
+def _stage_number(value: Value) -> int:
     if _count(value) not in (1, 2, 3):
         raise ValueError("1, 2 or 3. Nothing here turns sharding off, but stage 1 computes the same as stage 0")
     return _count(value)
 
 
 def _stage(keys: _Keys) -> int:
-    if isinstance(keys.tree.get(_ZERO), bool):  # The oldest spelling, from when there was only stage 1.
-        keys.tree = {**keys.tree, _ZERO: {"stage": int(keys.tree[_ZERO])}}
+    if isinstance(enabled := keys.tree.get(_ZERO), bool):  # The oldest spelling, from when there was only stage 1.
+        keys.tree = {**keys.tree, _ZERO: {"stage": int(enabled)}}
     stage = keys.get({f"{_ZERO}.stage": _stage_number})
     if stage is None and not keys.automatic:
         keys.notes.append(f"without {_ZERO}.stage DeepSpeed shards nothing; stage 1 is used, which computes the same")
     return stage or (2 if keys.automatic else 1)
 
 
-def _precision(keys: _Keys) -> dict[str, Any]:
+def _precision(keys: _Keys) -> _Settings:
     undecided = len(keys.automatic)
     fp16, bf16 = keys.get({"fp16.enabled": _switch}), keys.get({"bf16.enabled": _switch, "bfloat16.enabled": _switch})
     if fp16 and bf16:
@@ -218,7 +222,7 @@ def _precision(keys: _Keys) -> dict[str, Any]:
     return {"precision": "fp16" if fp16 else "bf16" if bf16 else None, "loss_scale": scale if fp16 and scale else None}
 
 
-def _limits(keys: _Keys) -> dict[str, Any]:
+def _limits(keys: _Keys) -> _Settings:
     settings = {
         name: keys.get({f"{_ZERO}.stage3_{name}": _count, f"{_ZERO}.{name}": _count})
         for name in ("max_live_parameters", "param_persistence_threshold", "model_persistence_threshold")
@@ -229,10 +233,10 @@ def _limits(keys: _Keys) -> dict[str, Any]:
     elif settings["max_live_parameters"]:  # DeepSpeed bounds only its prefetch by it, and never refuses a model
         settings["max_live_parameters"] = SoftCap(settings["max_live_parameters"])
     group = keys.get({f"{_ZERO}.mics_shard_size": lambda value: 0 if value in (-1, "-1") else _count(value)})
-    return settings | {"shard_size": group or None}
+    return {**settings, "shard_size": group or None}
 
 
-def _clipping(keys: _Keys) -> dict[str, Any]:
+def _clipping(keys: _Keys) -> _Settings:
     norm = keys.get({"gradient_clipping": _number})
     if norm is None:
         keys.notes.append(
@@ -242,8 +246,8 @@ def _clipping(keys: _Keys) -> dict[str, Any]:
     return {"max_grad_norm": norm or None}
 
 
-def _offload(keys: _Keys, stage: int) -> dict[str, Any]:
-    settings = {"offload_activations": keys.get({"activation_checkpointing.cpu_checkpointing": _switch})}
+def _offload(keys: _Keys, stage: int) -> _Settings:
+    settings: _Settings = {"offload_activations": keys.get({"activation_checkpointing.cpu_checkpointing": _switch})}
     for setting, section, switches in (
         ("offload_optimizer", f"{_ZERO}.offload_optimizer", ["cpu_offload"]),
         ("offload_params", f"{_ZERO}.offload_param", ["cpu_offload_param", "cpu_offload_params"]),

@@ -15,6 +15,9 @@ from torch import Tensor, nn
 T = TypeVar("T", bound=Tensor)
 Hook = Callable[..., Any]
 F = TypeVar("F", bound=Hook)
+Args = Sequence[Any]  # of an operator
+Kwargs = dict[str, Any]
+Result = Tensor | Sequence[Tensor | None] | complex | None  # of an operator
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
@@ -48,9 +51,8 @@ try:
     _profiling = torch._C._autograd._profiler_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
-    DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
     default_store = dist.distributed_c10d._get_default_store
-    _new_group: Callable[..., Any] = dist.distributed_c10d._new_process_group_helper
+    _new_group: Hook = dist.distributed_c10d._new_process_group_helper
     _world = dist.distributed_c10d._world
     in_functional_transform = torch._C._are_functorch_transforms_active
     backward_id = torch._C._current_graph_task_id

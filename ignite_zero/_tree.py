@@ -3,12 +3,20 @@
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
-Keys = tuple[Any, ...]
+Keys = tuple[Hashable, ...]
 StateDict = Mapping[str, Any]
+
+
+class Stateful(Protocol):
+    """What a checkpoint can hold."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 @functools.lru_cache(maxsize=128)

@@ -24,8 +24,9 @@ from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
 from ignite_zero._optim.optimizer import ZeroOptimizer, sharded_state_dict
+from ignite_zero._optim.outline import Outline
 from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes
-from ignite_zero._tree import Keys, StateDict, dotted, find, leaves, rebuild
+from ignite_zero._tree import Keys, StateDict, Stateful, dotted, find, leaves, rebuild
 
 SAVING = "the saving of a checkpoint"
 
@@ -61,7 +62,7 @@ class Capture:
         self._modules = {keys: obj for keys, obj in local.items() if isinstance(obj, nn.Module)}
         self._left_out: dict[str, frozen.Digests] = {}
 
-    def _shards_of(self, optimizer: ZeroOptimizer) -> Any:
+    def _shards_of(self, optimizer: ZeroOptimizer) -> dict[int, Outline]:
         self.group.vote("saving the optimizer")
         return optimizer._core.current().local_shards()
 
@@ -165,7 +166,7 @@ class Capture:
         return _without_numpy(obj.state_dict()) if self.is_saving_rank else {}
 
 
-def local_state(obj: Any) -> StateDict:
+def local_state(obj: Stateful) -> StateDict:
     """An object's state with a ``LocalShard`` for each sharded tensor."""
     if isinstance(obj, nn.Module) and sharded_models_of(obj):
         return local_state_dict(obj)

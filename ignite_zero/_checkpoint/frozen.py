@@ -38,7 +38,7 @@ class Part(NamedTuple):
 Parts = dict[str, list[Part]]
 
 
-def in_parts(state: StateDict) -> dict[str, Any]:
+def in_parts(state: StateDict) -> StateDict:
     """The state with a key for each tensor inside a quantised weight, as a sharded model's state has."""
     found: dict[str, Any] = {}
     for key, value in state.items():
@@ -84,8 +84,9 @@ def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
 
 
 def _part(tensor: LocalShard | Tensor, like: object) -> Part:
-    floats = isinstance(like, torch.dtype) and like.is_floating_point and tensor.dtype.is_floating_point
-    dtype: Any = like if floats else tensor.dtype
+    dtype = tensor.dtype
+    if isinstance(like, torch.dtype) and like.is_floating_point and dtype.is_floating_point:
+        dtype = like
     if isinstance(tensor, LocalShard):
         span, after = (tensor.start, tensor.stop), math.prod(tensor.shape) - tensor.stop
         values = tensor.read() if tensor.start < tensor.stop else torch.empty(0)

@@ -5,7 +5,7 @@ import pickle
 import random
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy
 import torch
@@ -18,8 +18,9 @@ from ignite_zero._tree import StateDict, leaves, rebuild
 
 # A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
 LIMIT = 1 << 20
-GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
-_GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
+Generator = torch.Generator | random.Random | numpy.random.RandomState | numpy.random.Generator
+GENERATORS = get_args(Generator)
+_GLOBAL: dict[str, Generator | ModuleType] = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
 
 
 def _generators() -> dict[str, tuple[ModuleType, torch.device]]:
@@ -40,21 +41,23 @@ def _packed(words: Sequence[int]) -> Tensor:
     return torch.from_numpy(numpy.array(words, dtype=numpy.int64))
 
 
-def generator_state(generator: Any) -> Any:
+def generator_state(generator: Generator | ModuleType) -> Any:
     """The state of one of ``GENERATORS``, as tensors and plain values."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if generator is random or isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
         return version, _packed(words), gauss
-    modern = isinstance(generator, numpy.random.Generator)
-    state = generator.bit_generator.state if modern else generator.get_state(legacy=False)
+    if isinstance(generator, numpy.random.Generator):
+        state = generator.bit_generator.state
+    else:
+        state = generator.get_state(legacy=False)
     if "key" in state["state"] and state["bit_generator"] == "MT19937":
         state["state"]["key"] = _packed(state["state"]["key"])
     return rebuild(state, lambda _, leaf: leaf.tolist() if isinstance(leaf, numpy.ndarray) else leaf)
 
 
-def set_generator_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Generator | ModuleType, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state)
         return

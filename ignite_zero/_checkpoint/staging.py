@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._sizes import format_bytes, round_up
 from ignite_zero._tree import Keys, StateDict, leaves, rebuild
 
+T = TypeVar("T")
 Tensors = dict[Hashable, LocalShard | Tensor]
 _ALIGNMENT = 64
 _TRANSIENT = ("gradients", "gathered", "activations")
@@ -79,7 +80,7 @@ def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer:
             copies[key] = own_storage(target).view(source.shape).copy_(source)
         offset += size_of(value)
 
-    def copied(_: Keys, leaf: Any) -> Any:
+    def copied(_: Keys, leaf: T) -> T | Tensor | LocalShard | None:
         if isinstance(leaf, LocalShard):
             return copies.get(leaf, leaf)
         if not is_saving_rank or leaf is None:

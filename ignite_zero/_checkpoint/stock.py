@@ -11,12 +11,12 @@ from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_zero import _ignite
-from ignite_zero._tree import StateDict, rebuild, without
+from ignite_zero._tree import StateDict, Stateful, rebuild, without
 
 _FUNCTION = "lambda_obj"
 
 
-def state_of(obj: Any) -> StateDict:
+def state_of(obj: Stateful) -> StateDict:
     _complete_wrappers(obj)
     # ReduceLROnPlateauScheduler lists a method of its own as state, and with it the whole optimizer.
     state = without(obj.state_dict(), inspect.ismethod)
@@ -27,7 +27,7 @@ def state_of(obj: Any) -> StateDict:
     return state
 
 
-def load_state(obj: Any, state: Any) -> None:
+def load_state(obj: Stateful, state: StateDict) -> None:
     _complete_wrappers(obj)
     if isinstance(obj, LambdaStateScheduler) and isinstance(state.get(_FUNCTION), Mapping):
         for name, value in state[_FUNCTION].items():

@@ -15,9 +15,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ignite_zero._checkpoint.credentials import secrets_of, without_credentials
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,7 +78,7 @@ class Store:
         self.root, self._process = root.rstrip("/"), os.getpid()
 
     @property
-    def driver(self) -> Any:
+    def driver(self) -> AbstractFileSystem:
         if self._process != os.getpid():  # Connections do not survive a fork.
             self._connect()
         return self._driver
@@ -231,7 +235,7 @@ class Download(io.RawIOBase):
         self._position = offset + (self._url.stat().st_size if whence == os.SEEK_END else whence * self._position)
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         target, start, counts = memoryview(buffer).cast("B"), self._position, []
 
         def fill(offset: int) -> None:

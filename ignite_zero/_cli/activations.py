@@ -16,6 +16,7 @@ from ignite_zero import _torch
 from ignite_zero._cli.pretrained import first_line
 from ignite_zero._sharding.footprint import Stretch
 from ignite_zero._sharding.layout import is_callable, keeps_fp32
+from ignite_zero._torch import Args, Kwargs, Result
 
 
 class Batch(NamedTuple):
@@ -61,7 +62,7 @@ def trace(model: nn.Module, batch: Batch, dtype: torch.dtype | None) -> list[Str
     return counter.stretches
 
 
-def _loss(model: Any, batch: Batch) -> Tensor:
+def _loss(model: nn.Module, batch: Batch) -> Tensor:
     """A language model's own loss, cross-entropy for other logits of tokens, or else a mean."""
     floats = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
     inputs = torch.empty(batch.shape, dtype=torch.long if batch.tokens else floats)
@@ -102,7 +103,9 @@ class _Counter(_torch.DispatchMode):
         self._held = self._peak = 0
         self._true: set[int] = set()
 
-    def __torch_dispatch__(self, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         if func is _torch.READ_SCALAR and args[0].is_meta:
             # Models ask whether all of a mask is ordinary, or whether any of it is special. Assume the ordinary.
             answer = _torch.storage_id(args[0]) in self._true
@@ -134,7 +137,7 @@ class _Counter(_torch.DispatchMode):
 
 
 def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: float, **__: float | None
 ) -> Tensor:
     additive = attn_mask.to(query.dtype) if attn_mask is not None else None
     return _FusedAttention.apply(query, key, value, additive)

@@ -6,7 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import nn
@@ -26,16 +26,39 @@ _NEEDS: dict[str, tuple[str, ...]] = dict.fromkeys(("lora_targets", "quantize"),
 _NEEDS |= dict.fromkeys(("batch_size", "recompute", "accumulate", "plain_attention"), ("length", "sample_shape"))
 _STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "adamw8bit": 0.51, "adam8bit": 0.51}
 _SLIGHT = 0.001  # of a device, below which the model's buffers do not change the budget that is shown
-Json = dict[str, Any]
+_Choice = tuple[int, str | None, str | None]
+_Settings = dict[str, Any]
 _COLUMNS = ("stage", "offload_optimizer", "offload_params")
 # From fastest to slowest. Each step down moves more bytes, or moves them over a slower path.
-_CHOICES = [
+_CHOICES: list[_Choice] = [
     *[(stage, place, None) for place in (None, "cpu") for stage in (1, 2, 3)],
     (3, "auto", "auto"),
     (3, "cpu", "cpu"),
     *[(stage, "disk", None) for stage in (1, 2, 3)],
     (3, "disk", "disk"),
 ]
+
+
+class _Row(TypedDict):
+    """One choice of settings, and the bytes that a rank holds under it, by tier."""
+
+    settings: _Settings
+    state: dict[str, int]
+    buffers: dict[str, int]
+    peak: int | None
+    excess: dict[str, int]
+    fits: bool | None
+
+
+class _Report(TypedDict):
+    """What ``--json`` prints."""
+
+    parameters: int
+    trainable: int
+    rows: list[_Row]
+    recommended: _Settings | None
+    model_buffers: int
+    activations: int | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,12 +97,15 @@ def run(args: argparse.Namespace) -> int:
         batch = _batch(args)
         step = trace(model, batch, PRECISIONS.get(args.precision)) if batch else []
     possible = {"auto": DEVICE in room, "cpu": args.device != "cpu"}
-    rows = [_row(model, step, args, room, *choice) for choice in _CHOICES if possible.get(choice[1] or "", True)]
-    best = next((row["settings"] for row in rows if row["fits"]), None)
-    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    report = {"parameters": parameters, "trainable": trainable, "rows": rows, "recommended": best}
-    report["model_buffers"] = sum(each.nbytes for each in model.buffers())
-    report["activations"] = max((each.peak for each in step), default=None)
+    rows = [_row(model, step, args, room, choice) for choice in _CHOICES if possible.get(choice[1] or "", True)]
+    report = _Report(
+        parameters=parameters,
+        trainable=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        rows=rows,
+        recommended=next((row["settings"] for row in rows if row["fits"]), None),
+        model_buffers=sum(each.nbytes for each in model.buffers()),
+        activations=max((each.peak for each in step), default=None),
+    )
     print(json.dumps(report, indent=2) if args.json else "\n".join(_describe(report, args, room)))
     return 0
 
@@ -153,7 +179,9 @@ def _compute_tier(args: argparse.Namespace) -> str:
     return HOST if args.device == "cpu" else DEVICE
 
 
-def _row(model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int], *choice: Any) -> Json:
+def _row(
+    model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int], choice: _Choice
+) -> _Row:
     """``settings`` are what the user would pass. Budgets are among them, since they bear on the size of chunks."""
     compute, budgets = _compute_tier(args), dict(room)
     # The budgets bound what the library holds, so they leave out the activations and the model's own buffers.
@@ -170,9 +198,14 @@ def _row(model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: 
     if compute in room and peak is not None:
         excess[compute] = peak - room[compute] if peak > room[compute] else excess[compute]
     excess = {tier: over for tier, over in excess.items() if over > 0}
-    sizes = {"state": {tier: state[tier] for tier in TIERS}, "buffers": {it: buffers[it] for it in (DEVICE, HOST)}}
-    fits = False if excess else True if compute in room else None
-    return {"settings": settings, **sizes, "peak": peak, "excess": excess, "fits": fits}
+    return _Row(
+        settings=settings,
+        state={tier: state[tier] for tier in TIERS},
+        buffers={tier: buffers[tier] for tier in (DEVICE, HOST)},
+        peak=peak,
+        excess=excess,
+        fits=False if excess else True if compute in room else None,
+    )
 
 
 def _whole_mebibytes(size: int) -> int:
@@ -180,9 +213,9 @@ def _whole_mebibytes(size: int) -> int:
 
 
 def _predict(
-    model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: tuple[Any, ...]
-) -> tuple[Json, Prediction]:
-    settings: Json = dict(zip(_COLUMNS, choice)) | {
+    model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: _Choice
+) -> tuple[_Settings, Prediction]:
+    settings: _Settings = dict(zip(_COLUMNS, choice)) | {
         "offload_dir": "offload" if "disk" in choice else None,
         "precision": None if args.precision == "fp32" else args.precision,
         "shard_size": args.shard_size,
@@ -195,7 +228,7 @@ def _predict(
     return settings, predict(model, config, args.ranks, states, step, args.accumulate, whole_tensors)
 
 
-def _describe(report: dict[str, Any], args: argparse.Namespace, room: dict[str, int]) -> Iterator[str]:
+def _describe(report: _Report, args: argparse.Namespace, room: dict[str, int]) -> Iterator[str]:
     trainable = f" ({report['trainable']:,} trainable)" if report["trainable"] != report["parameters"] else ""
     ranks = f"{args.ranks:,} rank{'s' * (args.ranks > 1)}"
     yield f"{args.model}: {report['parameters']:,} parameters{trainable}, {args.precision}, {args.optimizer}, {ranks}"
@@ -214,13 +247,13 @@ def _describe(report: dict[str, Any], args: argparse.Namespace, room: dict[str, 
         yield "Activations come on top of these figures. Give --length to count them, or --activations."
 
 
-def _table(rows: list[dict[str, Any]], args: argparse.Namespace) -> list[str]:
+def _table(rows: list[_Row], args: argparse.Namespace) -> list[str]:
     tiers = [tier for tier in TIERS if tier != DEVICE or args.device != "cpu"]
     has_peak = rows[0]["peak"] is not None
     cells = [[*_COLUMNS, *tiers, *["peak"] * has_peak, "fits"]]
     for row in rows:
         sizes = [_cell(row["state"][tier], row["buffers"].get(tier, 0)) for tier in tiers]
-        sizes += [format_bytes(row["peak"])] if has_peak else []
+        sizes += [] if row["peak"] is None else [format_bytes(row["peak"])]
         answer = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
         cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, answer])
     widths = [max(map(len, column)) for column in zip(*cells)]
@@ -231,7 +264,7 @@ def _cell(state: int, buffers: int) -> str:
     return f"{format_bytes(state)} (+{format_bytes(buffers)})" if buffers else format_bytes(state) if state else "-"
 
 
-def _advice(rows: list[dict[str, Any]], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
+def _advice(rows: list[_Row], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
     if _compute_tier(args) not in room:
         return [f"Give --{_compute_tier(args)}-memory to get a recommendation."]
     best = next((row for row in rows if row["fits"]), None)
@@ -247,7 +280,9 @@ def _advice(rows: list[dict[str, Any]], args: argparse.Namespace, room: dict[str
     return lines
 
 
-def _as_setting(name: str, value: Any) -> str | int:
+def _as_setting(name: str, value: str | int) -> str | int:
     """The value, with a size in bytes in its shortest exact spelling."""
-    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6} if name.endswith("_memory") else {}
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6}
+    if isinstance(value, str) or not name.endswith("_memory"):
+        return value
     return next((f"{value // scale}{unit}" for unit, scale in units.items() if value % scale == 0), value)

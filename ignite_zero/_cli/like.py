@@ -3,7 +3,7 @@
 import collections
 import json
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from ignite_zero._cli import pretrained
 from ignite_zero._cli.adapter import adapter_of, is_peft
 from ignite_zero._cli.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Json, Pretrained
 from ignite_zero._tree import StateDict
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # What fine-tuning changes when it gives a model another head or more tokens.
 _HEAD = ("architectures", "id2label", "label2id", "problem_type", "vocab_size", "pad_token_id", "tie_word_embeddings")
@@ -93,7 +96,7 @@ def _fit(model: Pretrained, config: Json, state: StateDict, extras: Extras, key:
     return _without_ties(empty, state), candidate
 
 
-def _frozen_weights(model: Pretrained, settings: Any, left_out: frozen.Digests) -> StateDict:
+def _frozen_weights(model: Pretrained, settings: "PreTrainedConfig", left_out: frozen.Digests) -> StateDict:
     dtypes = {name: getattr(torch, digests[0][0]) for name, digests in left_out.items()}
     widest = max(filter(lambda it: it.is_floating_point, dtypes.values()), key=lambda it: it.itemsize, default=None)
     base = model.weights(settings, widest)
@@ -105,7 +108,7 @@ def _frozen_weights(model: Pretrained, settings: Any, left_out: frozen.Digests) 
     return {name: base[name] if base[name].dtype == dtype else base[name].to(dtype) for name, dtype in dtypes.items()}
 
 
-def _build(model: Pretrained, config: Json) -> tuple[Any, nn.Module]:
+def _build(model: Pretrained, config: Json) -> tuple["PreTrainedConfig", nn.Module]:
     import transformers
 
     try:

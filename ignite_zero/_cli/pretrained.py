@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from torch import Tensor
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.urls import is_url
 from ignite_zero._sizes import format_bytes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -45,7 +48,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def class_of(config: Any) -> type | None:
+def class_of(config: "PreTrainedConfig") -> "type[PreTrainedModel] | None":
     """The class of transformers that a configuration names, if this release of it has that class."""
     import transformers
 
@@ -53,7 +56,7 @@ def class_of(config: Any) -> type | None:
     return next((it for it in classes if isinstance(it, type) and issubclass(it, transformers.PreTrainedModel)), None)
 
 
-def build_empty(config: Any) -> Any:
+def build_empty(config: "PreTrainedConfig") -> "PreTrainedModel":
     """The model of a configuration, on the meta device."""
     import transformers
 
@@ -110,11 +113,11 @@ class Pretrained:
                 raise ValueError(f"{path} cannot be read ({first_line(error)}). Save or fetch it again.") from None
         return dict(open_checkpoint(path).state) if (path := folder / "adapter_model.bin").is_file() else {}
 
-    def weights(self, config: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    def weights(self, config: "PreTrainedConfig", dtype: torch.dtype | None) -> dict[str, Tensor]:
         """The model's state as transformers loads it, which knows the names of older releases."""
         import transformers
 
-        kind: Any = class_of(config) or transformers.AutoModel
+        kind = class_of(config) or transformers.AutoModel
         place = self.folder if self._is_local else self.name
         options = {"dtype": dtype or "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
         try:

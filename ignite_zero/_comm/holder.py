@@ -6,7 +6,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -14,13 +14,14 @@ from ignite_zero._comm.coordinator import Coordinator
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import PeerLost
 
+K = TypeVar("K", bound=Hashable)
 _TAG = 2**31 - 3
 _PERIOD = 0.02  # seconds between two looks at the store
 _exiting = threading.Event()
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class Holder:
+class Holder(Generic[K]):
     """Made on all ranks at once. On the rank ``index`` a thread answers, until the first meeting after this is dropped.
 
     A rank asks through the store, because a receive on the link cannot be given up without closing that.
@@ -29,14 +30,14 @@ class Holder:
         look_up: called on that rank with a key. It returns the value, or an error for the rank that asks to raise.
     """
 
-    def __init__(self, group: RankGroup, index: int, look_up: Callable[[Any], object]) -> None:
+    def __init__(self, group: RankGroup, index: int, look_up: Callable[[K], object]) -> None:
         self._group, self._index, self._name = group, index, f"holder/{next(group.coordinator.holders)}"
         if group.connection.store and group.rank == index:
             arguments = weakref.ref(self), weakref.ref(group.coordinator), self._name, group.timeout, look_up
             _threads.add(thread := threading.Thread(target=_answer, args=arguments, daemon=True))
             thread.start()
 
-    def fetch(self, key: Hashable, label: str) -> Any:
+    def fetch(self, key: K, label: str) -> Any:
         if (store := self._group.connection.store) is None:
             return None
         link, length = self._group.connection.link, torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -51,11 +52,11 @@ class Holder:
 
 
 def _answer(
-    holder: weakref.ref[Holder],
+    holder: weakref.ref[Holder[K]],
     reference: weakref.ref[Coordinator],
     name: str,
     timeout: float,
-    look_up: Callable[[Any], object],
+    look_up: Callable[[K], object],
 ) -> None:
     answered, meetings = 0, None  # at the time when the holder was dropped
     with contextlib.suppress(RuntimeError, PeerLost):  # a rank that has asked then names this one as missing

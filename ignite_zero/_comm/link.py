@@ -4,9 +4,9 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -41,7 +41,7 @@ def _wrap(data: bytearray) -> Tensor:
 class _Pickler(pickle.Pickler):
     """torch pickles every tensor through ``torch.save``, which is slow for an optimizer's many step counts."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> tuple[Callable[[float], Tensor], tuple[float]]:
         if type(value) is Tensor and value.dim() == 0 and value.is_cpu and not value.requires_grad:
             return functools.partial(torch.tensor, dtype=value.dtype, device="cpu"), (value.item(),)
         return NotImplemented

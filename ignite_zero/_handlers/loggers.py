@@ -1,7 +1,6 @@
 """Sending named numbers to any of Ignite's loggers. Each has its own calls, but all can log an engine's metrics."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import FBResearchLogger, ProgressBar, TensorboardLogger
@@ -37,12 +36,12 @@ class Outlet:
         if numbers and self._print:
             self._print(f"{self._tag} [{step}] " + "  ".join(f"{name}: {it:.4g}" for name, it in numbers.items()))
         elif numbers:
-            grouped: dict[str, Any] = {}
+            state = self._engine.state
+            state.metrics, state.iteration = {}, int(step)
             for name, value in numbers.items():
                 group, _, rest = name.partition("/")
                 if rest:
-                    grouped.setdefault(group, {})[rest] = value
+                    state.metrics.setdefault(group, {})[rest] = value
                 else:
-                    grouped[group] = value
-            self._engine.state.metrics, self._engine.state.iteration = grouped, int(step)
+                    state.metrics[group] = value
             self._engine.fire_event(Events.COMPLETED)

@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol, TypeVar
 
 import numpy
 import torch
@@ -14,13 +14,19 @@ from torch import Tensor
 from ignite_zero import _ignite
 from ignite_zero._tree import StateDict
 
-Share = Callable[[Any], list[Any]]
+T = TypeVar("T")
 _NUMBERS = (int, numpy.int64, float, numpy.float32, numpy.float64)  # from the narrowest to the widest
+
+
+class Share(Protocol):
+    """An all-gather."""
+
+    def __call__(self, value: T, /) -> list[T]: ...
 
 
 @contextlib.contextmanager
 def aligned_metrics(engine: Engine, share: Share) -> Iterator[None]:
-    """Give the metrics' state one shape on all ranks during ``EPOCH_COMPLETED``. ``share`` is an all-gather."""
+    """Give the metrics' state one shape on all ranks during ``EPOCH_COMPLETED``."""
     metrics = attached_metrics(engine)
     everyone = share([(type(metric).__name__, _outline(metric)) for metric in metrics])
     with contextlib.ExitStack() as stack:
@@ -57,9 +63,9 @@ def _outline(metric: Metric) -> StateDict:
     state = vars(metric)
     if _keeps_rows(metric):
         return {"rows": sum(map(len, _ignite.predictions.get(metric)))}
-    outline: dict[str, Any] = {name: type(value) for name, value in state.items() if type(value) in _NUMBERS}
-    outline |= {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
-    return outline | {name: state[name] for name in _ignite.LEARNED_FROM_DATA if state.get(name)}
+    numbers = {name: type(value) for name, value in state.items() if type(value) in _NUMBERS}
+    tensors = {name: (value.shape, value.dtype) for name, value in state.items() if isinstance(value, Tensor)}
+    return numbers | tensors | {name: state[name] for name in _ignite.LEARNED_FROM_DATA if state.get(name)}
 
 
 def _widen(metric: Metric, outlines: list[StateDict]) -> None:

@@ -135,14 +135,14 @@ class ZeroUpdate:
             return [1.0] * group.size
         mine = self.loss_weight(engine)
         is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1)
-        weights: list[Any] = group.share("loss_weight", float(mine) if is_number else repr(mine))
+        weights: list[float | str] = group.share("loss_weight", float(mine) if is_number else repr(mine))
         for rank, weight in zip(group.ranks, weights):
             if isinstance(weight, str) or not 0 <= weight < math.inf:
                 raise ValueError(
                     f"loss_weight returned {weight} on rank {rank}, at iteration {engine.state.iteration}. Return one "
                     "finite number of at least 0, such as the batch's number of counted tokens."
                 )
-        return weights
+        return list(map(float, weights))
 
     def _loss(self, output: Any) -> Tensor:
         loss = self.output_transform(output)

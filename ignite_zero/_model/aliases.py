@@ -19,11 +19,12 @@ from torch.utils.hooks import RemovableHandle
 from ignite_zero import _torch
 from ignite_zero._model.handles import ParamHandle
 from ignite_zero._model.parameters import ManagedParameter, WholeParameter, class_for
-from ignite_zero._model.proxy import Args, Geometry, Kwargs, ProxyTensor
+from ignite_zero._model.proxy import Geometry, ProxyTensor
 from ignite_zero._model.saved import locate
 from ignite_zero._model.search import keep_for_numpy, tensors_over
 from ignite_zero._sharding.chunk import ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._torch import Args, Kwargs
 
 _unshared: dict[bool, int] = {}  # the ``_torch.holders`` of a gradient that only autograd has, for a view and otherwise
 

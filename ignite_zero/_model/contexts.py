@@ -133,7 +133,9 @@ def _keep_edits(
                 whole = broadcast(group, chunk.view_of(member))
                 if member.name in everyone[0][1]:  # the masters get what rank 0 has loaded, before it was rounded
                     exact = torch.empty(member.shape, dtype=chunk.master_dtype, device="cpu")
-                    exact = broadcast(group, exact.copy_(read_whole(member.edits.source)) if group.rank == 0 else exact)
+                    if (source := member.edits.source) is not None:  # on rank 0 alone
+                        exact.copy_(read_whole(source))
+                    exact = broadcast(group, exact)
                     with chunk.edit(member, 1, read=False) as piece:
                         piece.copy_(member.piece_of(exact))
                 chunk.keep_edit(member, whole, by_hand=member.name in anywhere and member.name not in everyone[0][1])

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +14,14 @@ from torch.autograd.function import BackwardCFunction
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._model.proxy import Args, Kwargs, ProxyTensor, aten, is_whole
+from ignite_zero._model.proxy import ProxyTensor, aten, is_whole
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._sharding.stored import stored
+from ignite_zero._torch import Args, Kwargs, Result
 
 resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
@@ -119,7 +119,7 @@ class ParamHandle(_Handle):
         edit_digest = edit_digest if overwrite else digest(self.member.edits.digest, edit_digest)
         return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         if func is aten.copy_.default and args[1].dtype == self.chunk.dtype and not isinstance(args[1], ProxyTensor):
             self.chunk.note_rounding(self.member)
         return NotImplemented
@@ -134,7 +134,7 @@ class ParamHandle(_Handle):
         self.chunk.notice_edits()
         return self.chunk.local_shard(self.member)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ParamHandle":
+    def __deepcopy__(self, memo: dict[int, Chunk]) -> "ParamHandle":
         twin = copy.deepcopy(self.sharded, memo)
         if id(self.chunk) not in memo:
             memo[id(self.chunk)] = twin.copy_chunk(self.chunk)
@@ -163,7 +163,7 @@ class MasterHandle(_Handle):
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         return self.whole(write=True)
 
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         return NotImplemented
 
 
@@ -207,7 +207,7 @@ class GradHandle(_Handle):
         self.sharded.schedule.reducer.before_change()
         return self.chunk.gradients.edit(self.index, edit_digest, read=not overwrite)
 
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """What torch's clipping and its ``GradScaler`` do to gradients, done on the pieces."""
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             _unscale(*args)

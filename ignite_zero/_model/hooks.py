@@ -9,9 +9,9 @@ from torch import nn
 from ignite_zero import _torch
 from ignite_zero._model import calls, casting, state
 from ignite_zero._model.handles import handle_of
-from ignite_zero._model.proxy import Args, Kwargs
 from ignite_zero._sharding.layout import is_callable, keeps_fp32
 from ignite_zero._sharding.stored import stored
+from ignite_zero._torch import Args, Kwargs
 
 DDP_ERROR = (
     "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "

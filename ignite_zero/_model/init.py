@@ -12,7 +12,6 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +19,20 @@ from torch.nn.modules import module as registration
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._config import ZeroConfig
+from ignite_zero._config import Setting, ZeroConfig
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
 from ignite_zero._model import checks, wrappers
 from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, class_for, swap_into
-from ignite_zero._model.proxy import Args, Kwargs, ProxyTensor
+from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._model.wrap import apply_sharding, stage_3
 from ignite_zero._sharding.collect import broadcast, collect, distribute
 from ignite_zero._sharding.layout import is_persistent
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._sharding.stored import is_wrapper_class, parts_of, stored
+from ignite_zero._torch import Args, Kwargs
 
 _MOST_WHOLE = 1 << 22  # elements that stay whole while the constructor may still be filling them
 _WORTH_TRIMMING = 1 << 16
@@ -230,7 +230,7 @@ class Init:
         ...     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 2))
     """
 
-    def __init__(self, config: ZeroConfig | None = None, **settings: Any) -> None:
+    def __init__(self, config: ZeroConfig | None = None, **settings: Setting) -> None:
         self.config = stage_3(config, settings, None, "Init")
         self._entries: list[tuple[_Build | None, contextlib.ExitStack]] = []
 

@@ -21,12 +21,11 @@ from ignite_zero._comm.request import digest
 from ignite_zero._model import peft
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.member import Member
+from ignite_zero._torch import Args, Kwargs, Result
 
 aten = torch.ops.aten
 R = TypeVar("R", bound="ProxyTensor")
 Geometry = tuple[Sequence[int], Sequence[int], int | torch.SymInt]  # a view's shape, strides and offset
-Args = Sequence[Any]  # of any operator
-Kwargs = dict[str, Any]
 _OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor}
 
 
@@ -50,7 +49,7 @@ class ProxySource(Protocol):
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         """This rank's piece, to change in place."""
 
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """The result of an operator that needs no whole tensor, or ``NotImplemented``."""
 
 
@@ -121,7 +120,9 @@ class ProxyTensor(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         kwargs = kwargs or {}
         # Inference mode and other subclasses' dispatch hand over composite operators whole, and some of those only
         # sometimes return a view.
@@ -178,7 +179,7 @@ def _kind(func: _torch.Operator) -> str:
     )
 
 
-def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     kind = _kind(func)
     first = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
     if kind == "foreach" and len(args[0]) > 1 and not any(isinstance(each, Tensor) and each.dim() for each in args):
@@ -205,7 +206,7 @@ def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> obje
     return result
 
 
-def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs) -> object:
+def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs) -> Result:
     def proxy(like: Tensor) -> ProxyTensor:
         if like.is_conj() or like.is_neg():
             raise RuntimeError(f"{tensor!r} cannot be conjugated lazily. Use torch.conj_physical, or clone() it first.")
@@ -226,7 +227,7 @@ def is_whole(tensor: ProxyTensor) -> bool:
     return geometry_of(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
 
 
-def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> object:
+def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> Result:
     """An elementwise edit, which every rank makes to its own piece without communicating."""
     member = target._zero.member
     if isinstance(args[0], list | tuple) and len(args[0]) > 1:
@@ -266,7 +267,7 @@ def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype, start: int = 0) ->
     return flat.as_strided(like[0], like[1], flat.storage_offset() + start + like[2])
 
 
-def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
+def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     sources = dict.fromkeys(each._zero for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, ProxyTensor))
     collective = func.namespace == "c10d"  # these do not declare what they write, and finish later
     declared = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, ProxyTensor)}

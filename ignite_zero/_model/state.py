@@ -25,6 +25,7 @@ from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.stored import parts_of, stored, with_parts
 from ignite_zero._sizes import format_bytes
+from ignite_zero._tree import StateDict
 
 T = TypeVar("T")
 in_state_dicts = WeakIdKeyDictionary()
@@ -178,7 +179,7 @@ def before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: objec
 # For checkpoints
 
 
-def local_state_dict(module: nn.Module) -> dict[str, Any]:
+def local_state_dict(module: nn.Module) -> StateDict:
     """``module.state_dict()`` with a ``LocalShard`` for each managed parameter, and for each part of a wrapper.
 
     It communicates only where a module's own code computes an entry from a weight.

@@ -3,14 +3,14 @@
 import dataclasses
 import gc
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._config import OF_THE_STEP, ZeroConfig, merge
+from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
 from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
 from ignite_zero._model.buffers import move_buffers
@@ -34,7 +34,7 @@ M = TypeVar("M", bound=nn.Module)
 _SET_UP = "sharding the model"
 
 
-def shard(model: M, config: ZeroConfig | None = None, **settings: Any) -> M:
+def shard(model: M, config: ZeroConfig | None = None, **settings: Setting) -> M:
     """Shard a model's weights without an optimizer: a reference model, a teacher, inference. Call it on every rank.
 
     Args:
@@ -54,7 +54,7 @@ def shard(model: M, config: ZeroConfig | None = None, **settings: Any) -> M:
 
 
 def stage_3(
-    config: ZeroConfig | None, settings: Mapping[str, object], default: ZeroConfig | None, name: str
+    config: ZeroConfig | None, settings: Mapping[str, Setting], default: ZeroConfig | None, name: str
 ) -> ZeroConfig:
     if default is None or default.stage != 3:
         default = ZeroConfig(stage=3)

@@ -291,7 +291,7 @@ def _look_up(reference: weakref.ref[OptimizerCore], key: tuple[int, int, int] | 
     return weight if isinstance(weight, Tensor) and not _torch.version(weight) else None
 
 
-def _states_in(state: Mapping[Any, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:
+def _states_in(state: Mapping[Tensor, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:
     return {each: state[each] for each in parameters if each in state and not is_empty(state[each])} if state else {}
 
 

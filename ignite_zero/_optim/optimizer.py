@@ -7,13 +7,14 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import StateDict
 
 from ignite_zero import _torch
-from ignite_zero._config import ZeroConfig, merge
+from ignite_zero._config import Setting, ZeroConfig, merge
 from ignite_zero._model import calls
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
@@ -25,6 +26,8 @@ from ignite_zero._optim.outline import Outline
 from ignite_zero._optim.step import run_method, run_step
 from ignite_zero._optim.wrapped import HOOKS
 from ignite_zero._sharding.reducer import scaled_loss
+
+Loss = TypeVar("Loss")
 
 
 class ZeroOptimizer(torch.optim.Optimizer):
@@ -47,7 +50,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Any
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Setting
     ) -> None:
         default = config_of(model) or ZeroConfig()
         if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
@@ -137,7 +140,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     # The step
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the weights. Call it on every rank. Under fp16, all ranks skip a step whose gradients overflowed."""
         self._core.check_open()
         if self._core.offloads:
@@ -171,7 +174,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             raise ValueError(f"to={to!r} is not a rank of the process group. Choose one of {ranks}.")
         self._core.consolidate(to)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The whole state on the CPU, in the wrapped optimizer's own format.
 
         Call it on every rank, or on one after ``consolidate_state_dict``.
@@ -180,7 +183,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         core.current()
         return _with_hooks(self, lambda: saving.pack(core.wrapped, core.whole_state()))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a whole state, from any world size and stage or from plain PyTorch. Call it on every rank."""
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre").values():
             state_dict = hook(self, dict(state_dict)) or state_dict
@@ -234,12 +237,12 @@ def _warn_of_separate_clipping(core: OptimizerCore) -> None:
         )
 
 
-def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> dict[str, Any]:
+def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> StateDict:
     """Called on all ranks at once: the state dict around ``shards``, with this rank's ``LocalShard`` of each tensor."""
     return _with_hooks(optimizer, lambda: saving.pack_shards(optimizer._core.wrapped, optimizer._core.state, shards()))
 
 
-def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], StateDict]) -> StateDict:
     optimizer._core.runner.check_intact()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_pre").values():
         hook(optimizer)

@@ -14,6 +14,7 @@ from ignite_zero._sharding.stored import is_wrapper_class, own_parts
 
 State = Any  # as the optimizer keeps it: usually a dict of tensors and numbers
 Outline = Any  # the same with a ``Slot`` for each large tensor, and a marked dict for each deque and tensor subclass
+Change = Callable[[Any], object]  # gives what takes the place of one value
 IsLarge = Callable[[object, Tensor], bool]  # of a key and its value
 
 _MARK = "__ignite_zero_type__"
@@ -50,7 +51,7 @@ def taken_apart(state: State, change: Callable[[object, Any], object], key: obje
     return change(key, state)
 
 
-def put_together(outline: Outline, change: Callable[[Any], object], trusted: bool = True) -> State:
+def put_together(outline: Outline, change: Change, trusted: bool = True) -> State:
     """The reverse. Unless it is ``trusted``, it may name only classes that ``torch.load`` would build."""
     if isinstance(outline, list | tuple):
         return _like(outline, [put_together(value, change, trusted) for value in outline])
@@ -76,7 +77,7 @@ def from_file(saved: Outline) -> State:
     return put_together(saved, lambda value: value, trusted=False)
 
 
-def mapped(state: State, change: Callable[[Any], object]) -> State:
+def mapped(state: State, change: Change) -> State:
     """A copy of the containers, with ``change(value)`` in place of each value."""
     return put_together(taken_apart(state, lambda _, value: value), change)
 
@@ -100,7 +101,7 @@ def split(state: State, is_large: IsLarge) -> tuple[Outline, list[Tensor]]:
     return taken_apart(state, take), tensors
 
 
-def filled(outline: Outline, tensors: Sequence[object], small: Callable[[Any], object] = lambda value: value) -> State:
+def filled(outline: Outline, tensors: Sequence[object], small: Change = lambda value: value) -> State:
     """The reverse of ``split``. All other values go through ``small``."""
     return put_together(outline, lambda value: tensors[value.index] if type(value) is Slot else small(value))
 

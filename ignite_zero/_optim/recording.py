@@ -21,6 +21,7 @@ from ignite_zero._optim.outline import Outline, copied, filled, is_empty, split,
 from ignite_zero._optim.shared import Snapshot
 from ignite_zero._optim.standin import NeedsValues, StandIn, as_leaf, aten, makes_new, name_of, rows
 from ignite_zero._optim.wrapped import Call, standing_in
+from ignite_zero._torch import Args, Kwargs, Result
 
 _UNTAGGED = {"copy", "_to_copy", "clone", "zero", "fill", "masked_fill", "where", "lerp", "softplus", "clamp", "sign"}
 _CONSTANTS = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
@@ -39,8 +40,8 @@ class Value:
 
 class Operation(NamedTuple):
     func: _torch.Operator
-    args: list[Any]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     result: Value | None
     used: list[Value]
 
@@ -67,7 +68,7 @@ class Program:
         return StandIn.of(Value(self, dtype), _record, self.entry.member.shape, dtype, self.device)
 
     def run(self, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-        tensors: dict[Value, Any] = dict(zip(self.inputs, inputs))
+        tensors: dict[Value, Tensor | None] = dict(zip(self.inputs, inputs))
         last = {value: operation for operation in self.operations for value in operation.used}
 
         def real(argument: object) -> object:
@@ -176,7 +177,7 @@ def _is_elementwise(func: _torch.Operator) -> bool:
     return any(torch.Tag.pointwise in each.tags for each in overloads) and name not in ("max", "min")
 
 
-def _record(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _record(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     if func in _RESHAPES and tuple(args[1]) == args[0].shape:
         return args[0].alias()
     if not _is_elementwise(func):
@@ -189,7 +190,7 @@ def _record(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) 
     return None if name_of(func).endswith("_") else [each[0] if isinstance(each, list) else each for each in results]
 
 
-def _record_one(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _record_one(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Tensor | list[Tensor] | None:
     operands = [each[0] if type(each) is list and each else each for each in (*args, *kwargs.values())]
     used: list[Value] = [each.subject for each in operands if isinstance(each, StandIn)]
     if not used:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import handle_of
 from ignite_zero._optim import inner, recording, update, whole
+from ignite_zero._optim.bucket import Bucket
 from ignite_zero._optim.clipping import Factor
 from ignite_zero._optim.kinds import Kind, known_kind
 from ignite_zero._optim.recording import Program
@@ -22,6 +23,8 @@ from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.trial import Trial
 from ignite_zero._optim.wrapped import Call, Unsupported, Wrapped, standing_in
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _A_LOSS = (torch.tensor(1.0, device="cpu"),)
 
 
@@ -116,10 +119,10 @@ class Runner:
             self._warn(state, choice)
         return result
 
-    def _changing(self, state: ShardedState, action: Callable[..., Any], *args: object) -> Any:
+    def _changing(self, state: ShardedState, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             with state.group.connection.transferring():
-                return action(*args)
+                return action(*args, **kwargs)
         except BaseException as error:
             self.failure = f"{type(error).__name__}: {error}"
             raise
@@ -212,7 +215,7 @@ class Runner:
 
 
 def _replay(state: ShardedState, programs: Sequence[Program]) -> None:
-    due: dict[Any, list[Program]] = {}
+    due: dict[Bucket, list[Program]] = {}
     buckets = {entry: bucket for bucket, entry in state.entries}
     for program in programs:
         if program.is_idle:

@@ -2,16 +2,27 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict as OptimizerState
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._optim.inner import settings_of
-from ignite_zero._optim.outline import Outline, State, copied, from_file, mapped, put_together, taken_apart, values_in
+from ignite_zero._optim.outline import (
+    Change,
+    Outline,
+    State,
+    copied,
+    from_file,
+    mapped,
+    put_together,
+    taken_apart,
+    values_in,
+)
 from ignite_zero._optim.runner import Runner
 from ignite_zero._optim.shared import Snapshot
 from ignite_zero._optim.standin import NeedsValues, StandIn, as_leaf, aten, makes_new
@@ -19,12 +30,14 @@ from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.wrapped import Call, Unsupported, Wrapped, standing_in
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.shards import FileTensor, LocalShard, read_whole
+from ignite_zero._torch import Args, Kwargs, Result
+from ignite_zero._tree import StateDict
 
 _CPU = torch.device("cpu")
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
 
 
-def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Callable[[Any], object] = lambda it: it) -> Any:
+def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Change = lambda it: it) -> OptimizerState:
     """The state dict around the states of the parameters with these numbers, whose values go through ``change``."""
     parameters = wrapped.parameters()
     states = {parameters[number]: put_together(outline, change) for number, outline in outlines.items()}
@@ -39,10 +52,10 @@ def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Callable[[An
     return {**packed, "param_groups": [mapped(group, copied) for group in packed["param_groups"]]}
 
 
-def pack_shards(wrapped: Wrapped, state: ShardedState, shards: Mapping[int, Outline]) -> Any:
+def pack_shards(wrapped: Wrapped, state: ShardedState, shards: Mapping[int, Outline]) -> OptimizerState:
     """Called on all ranks at once: the same, in plain containers and with this rank's shard of each tensor."""
 
-    def unchanged(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    def unchanged(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Tensor:
         if func not in _COPIES or kwargs.get("dtype", args[0].dtype) != args[0].dtype:
             raise NeedsValues
         return args[0].alias()
@@ -83,7 +96,9 @@ class _Unread(FileTensor):
         return self.kept
 
     @classmethod
-    def __torch_dispatch__(cls, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         kwargs = kwargs or {}
         if func in _COPIES[:2] and args[0].kept is None:
             frozen = FileTensor(tuple(args[0].shape), args[0].dtype, args[0].read)
@@ -102,7 +117,7 @@ def _unread(value: object) -> object:
     return unread if value.numel() > 1 else unread.whole()
 
 
-def load(runner: Runner, state: ShardedState, saved: Mapping[str, Any]) -> bool:
+def load(runner: Runner, state: ShardedState, saved: StateDict) -> bool:
     """Load a whole state dict, or else change nothing. Return whether any parameter has state."""
     wrapped, groups = runner.wrapped, runner.wrapped.optimizer.param_groups
     found, expected = ([len(group["params"]) for group in each] for each in (saved["param_groups"], groups))
@@ -139,13 +154,13 @@ def load(runner: Runner, state: ShardedState, saved: Mapping[str, Any]) -> bool:
     return bool(loaded)
 
 
-def _own_load(wrapped: Wrapped, state: ShardedState, saved: Mapping[str, Any]) -> dict[Tensor, State]:
-    def shape_only(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _own_load(wrapped: Wrapped, state: ShardedState, saved: StateDict) -> dict[Tensor, State]:
+    def shape_only(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Tensor:
         if not makes_new(func):
             raise NeedsValues
         return func(torch.empty(args[0].shape, dtype=args[0].dtype, device=_CPU), *args[1:], **kwargs)
 
-    def attempt(given: Mapping[str, Any]) -> dict[Tensor, State]:
+    def attempt(given: StateDict) -> dict[Tensor, State]:
         tensors = {
             it.parameter: as_leaf(
                 StandIn.of(None, shape_only, it.member.shape, b.chunk.master_dtype, _CPU), it.parameter

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._torch import Args, Kwargs, Result
 
-Handler = Callable[[_torch.Operator, Sequence[Any], dict[str, Any]], Any]
+Handler = Callable[[_torch.Operator, Args, Kwargs], Result]
 _KEY = "_zero_stands_for"
 aten = torch.ops.aten
 
@@ -59,7 +60,9 @@ class StandIn(Tensor):
         return self.clone()
 
     @classmethod
-    def __torch_dispatch__(cls, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         first = args[0] if args else None
         if not isinstance(first, StandIn):
             first = next(each for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, StandIn))
@@ -75,7 +78,7 @@ def as_leaf(stand_in: Tensor, parameter: Tensor, gradient: Tensor | None = None)
     return stand_in
 
 
-def rows(args: Sequence[Any]) -> list[list[Any]]:
+def rows(args: Args) -> list[Args]:
     """The arguments of a ``_foreach_`` operator, for each of its tensors alone."""
     return [[[each[row]] if isinstance(each, list | tuple) else each for each in args] for row in range(len(args[0]))]
 

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from ignite_zero._optim.shared import Calls, Coupled, Snapshot, describe, facts
 from ignite_zero._optim.standin import aten, makes_new, name_of, rows
 from ignite_zero._optim.wrapped import Call, Unsupported, Wrapped, absent, as_parameter, parameters_of, standing_in
 from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._torch import Args, Kwargs, Result
 
 _LONGEST = 128  # the size to which each dimension is cut
 _LONGEST_ONCE, _LONGEST_OF_ALL = 512, 16  # the same in two trials of the first step: of larger tensors, and of all
@@ -230,7 +230,7 @@ def _same(first: State, second: State) -> bool:
     """Objects of other classes than tensors and numbers are left out: they show in the weights."""
     ours, theirs = ([] if is_empty(each) else values_in(each) for each in (first, second))
 
-    def close(a: Any, b: Any) -> bool:
+    def close(a: State, b: State) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False
@@ -263,7 +263,9 @@ class _Watch(_torch.DispatchMode):
         self.finding = finding
         raise Coupled(finding)
 
-    def __torch_dispatch__(self, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         kwargs = kwargs or {}
         if "c10d" in func.namespace:
             raise Unsupported(

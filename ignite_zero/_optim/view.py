@@ -1,13 +1,15 @@
 """What ``optimizer.state`` is while the state is sharded."""
 
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
 from torch import Tensor
 
+from ignite_zero._optim.outline import State
 
-class StateElsewhere(MutableMapping[Any, Any]):
+
+class StateElsewhere(MutableMapping[Hashable, State]):
     """It would otherwise seem empty or hold one rank's pieces. A parameter's state can be dropped, but not read.
 
     Args:
@@ -15,7 +17,7 @@ class StateElsewhere(MutableMapping[Any, Any]):
         drop: drops the state of one parameter, or of all. It is held weakly.
     """
 
-    def __init__(self, loose: dict[Any, Any], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
+    def __init__(self, loose: dict[Any, State], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
         self._loose, self._drop, self.stepped = loose, weakref.WeakMethod(drop), stepped
 
     def _refuse(self) -> NoReturn:
@@ -24,10 +26,10 @@ class StateElsewhere(MutableMapping[Any, Any]):
             "ZeroOptimizer's state_dict() and load_state_dict()."
         )
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: Hashable) -> State:
         return self._refuse() if isinstance(key, Tensor) else self._loose[key]
 
-    def __setitem__(self, key: object, value: object) -> None:
+    def __setitem__(self, key: Hashable, value: object) -> None:
         if not isinstance(key, Tensor):
             self._loose[key] = value
         elif isinstance(value, dict) and not value:
@@ -35,7 +37,7 @@ class StateElsewhere(MutableMapping[Any, Any]):
         else:
             self._refuse()
 
-    def __delitem__(self, key: object) -> None:
+    def __delitem__(self, key: Hashable) -> None:
         if isinstance(key, Tensor):
             (self._drop() or self._refuse())(key)
         else:
@@ -46,7 +48,7 @@ class StateElsewhere(MutableMapping[Any, Any]):
         self._loose.clear()
         self.stepped = False
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return self._refuse() if self.stepped else iter(self._loose)
 
     def __len__(self) -> int:

@@ -23,6 +23,7 @@ from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.update import Work
 from ignite_zero._optim.wrapped import Call, Unsupported, absent, as_parameter, standing_in, watch_values
 from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._torch import Args, Kwargs, Result
 
 _Left = dict[Entry, tuple[Tensor, Tensor | None]]  # the weights and the gradient, as a call has left them
 _Run = Callable[[Mapping[Entry, Tensor], dict[Entry, State]], _Left]
@@ -193,7 +194,7 @@ class _Frozen:
         tensor = StandIn.of((bucket, entry), self._run, entry.member.shape, bucket.chunk.master_dtype, bucket.device)
         return as_leaf(tensor, entry.parameter)
 
-    def _run(self, func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         written = _torch.written_arguments(func, args, kwargs)
 
         def whole(tensor: StandIn) -> Tensor:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.outline import State
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.stored import is_wrapper_class
@@ -28,7 +29,7 @@ class Unsupported(ValueError):
     """The optimizer does something that no way of running it can serve."""
 
 
-def parameters_of(group: Mapping[str, Any]) -> list[Tensor]:
+def parameters_of(group: ParamGroup) -> list[Tensor]:
     """Without quantised wrappers, which are frozen. Those stay as they are in every call."""
     return [parameter for parameter in group["params"] if not is_wrapper_class(type(parameter))]
 

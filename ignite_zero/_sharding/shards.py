@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ignite_zero import _torch, _tree
+from ignite_zero._torch import Args, Kwargs, Result
 
 T = TypeVar("T")
 
@@ -56,12 +57,14 @@ class FileTensor(Tensor):
         return f"FileTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: _torch.Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Result:
         args, kwargs = _torch.tree_map_only(FileTensor, FileTensor.whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def read_whole(tree: Any) -> Any:
+def read_whole(tree: T) -> T:
     """The tree with real tensors in place of those that are still in a file."""
     return _tree.rebuild(tree, lambda _, leaf: leaf.whole() if isinstance(leaf, FileTensor) else leaf)
 

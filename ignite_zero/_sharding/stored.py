@@ -30,7 +30,7 @@ def parts_of(tensor: Tensor) -> dict[str, Tensor]:
     return found
 
 
-def tables_of(wrapper: Tensor) -> list[dict[str, Any]]:
+def tables_of(wrapper: Tensor) -> list[dict[str, Tensor | None]]:
     """The attributes that hold a wrapper's parts."""
     inner = (part for part in own_parts(wrapper).values() if is_wrapper_class(type(part)))
     return [vars(wrapper), *(table for part in inner for table in tables_of(part))]

@@ -11,7 +11,7 @@ import struct
 import sys
 import zipfile
 import zlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 import torch
@@ -24,6 +24,9 @@ from ignite_zero._checkpoint.formats.common import Checksum, OpenCheckpoint, dam
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._memory.tiers import host_tensor
 from ignite_zero._sharding.shards import FileTensor
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, ValueError, RuntimeError, EOFError, OverflowError)
@@ -47,7 +50,7 @@ class _FileRange(io.RawIOBase):
         self._position = max(0, (0, self._position, self._length)[whence] + offset)
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         if self._position >= self._length:
             return 0
         self._file.seek(self._start + self._position)

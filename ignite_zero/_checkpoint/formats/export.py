@@ -6,9 +6,9 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ignite_zero._sharding.shards import FileTensor
 from ignite_zero._sizes import format_bytes
 from ignite_zero._tree import Keys, StateDict, find, rebuild
 
+T = TypeVar("T")
 Progress = Callable[[int], object]
 
 _FREE_BYTES, _MOST_GROWTH, _MOST_TIES = 64 << 20, 20, 200
@@ -31,7 +32,7 @@ _SAFETENSORS_TYPES = {
 }
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
@@ -67,7 +68,7 @@ def write_safetensors(state: StateDict, path: Location, dtype: torch.dtype | Non
             raise ValueError(f"safetensors cannot hold {name!r}, which is no plain tensor. Export to a .pt file.")
     # The widest come first, which aligns every tensor without the gaps that the format forbids.
     names = sorted(state, key=lambda name: -_dtype(state[name], dtype).itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, dict[str, str | Sequence[int]]] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name in names:
         kind = _dtype(state[name], dtype)
@@ -89,7 +90,7 @@ def write_pt(state: StateDict, path: Location, dtype: torch.dtype | None, progre
     """Have torch write the file without the tensors' values, and then fill in the values and their checksums."""
     sources: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def placeholder(keys: Keys, leaf: Any) -> Any:
+    def placeholder(keys: Keys, leaf: T) -> T | Tensor:
         if not _is_plain(leaf):
             return leaf
         if id(leaf) in sources:

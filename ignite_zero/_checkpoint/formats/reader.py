@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from ignite_zero._checkpoint.formats import archive, boxes, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, OpenCheckpoint, damaged
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import read_whole
+
+T = TypeVar("T")
 
 
 def open_checkpoint(path: Location) -> OpenCheckpoint:
@@ -47,7 +49,7 @@ def _open_sharded(folder: Location) -> OpenCheckpoint:
             raise damaged(folder / METADATA, f"it points at bytes of {span.file} that the manifest does not cover")
     tied: dict[Hashable, Tensor] = {}
 
-    def restored(keys: _tree.Keys, leaf: Any) -> Any:
+    def restored(keys: _tree.Keys, leaf: T) -> T | Tensor:
         entry = entries.get(_tree.dotted(keys)) if leaf is None else None
         if entry is None or entry.dtype is None:
             return leaf

@@ -10,7 +10,7 @@ import json
 import math
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def _splits(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(shards_in(value))
 
 
-def is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> TypeGuard[Tensor]:
     plain = type(value) in (Tensor, torch.nn.Parameter)
     return plain and value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 

@@ -1,6 +1,6 @@
 """What a MONAI trainer keeps outside any ``state_dict``: its best score so far, and the rows in its metrics."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from ignite.engine import Engine
@@ -10,10 +10,13 @@ from ignite_zero._checkpoint.objects import is_from
 from ignite_zero._handlers.metrics import attached_metrics
 from ignite_zero._tree import StateDict
 
+if TYPE_CHECKING:
+    from monai.metrics import Cumulative
+
 _BEST = ("best_metric", "best_metric_epoch")
 
 
-def _cumulatives(engine: Engine) -> list[Any]:
+def _cumulatives(engine: Engine) -> list["Cumulative"]:
     handlers = (each for each in attached_metrics(engine) if is_from(each, "monai", "IgniteMetricHandler"))
     return [vars(each)["metric_fn"] for each in handlers]
 

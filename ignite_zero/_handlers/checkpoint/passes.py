@@ -7,8 +7,8 @@ not be exact, a *replay* puts everything as it was when the pass began, and drop
 import collections
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import Generic, NoReturn, TypedDict, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -17,6 +17,8 @@ from ignite_zero._checkpoint.capture import portable, why_not_loadable
 from ignite_zero._checkpoint.rank_state import fingerprint
 from ignite_zero._handlers.checkpoint.pipeline import ROOT, Order, Pipeline
 from ignite_zero._tree import StateDict
+
+T = TypeVar("T")
 
 
 class DataPass(TypedDict, total=False):
@@ -70,17 +72,17 @@ def loadable(order: Order) -> Order:
     return order | Order(states=states)
 
 
-class Pass:
+class Pass(Generic[T]):
     """One pass over some data. It does not hold the iterator, whose workers are to stop when the engine drops it."""
 
-    def __init__(self, data: _ignite.Data, record: DataPass) -> None:
+    def __init__(self, data: Iterable[T], record: DataPass) -> None:
         self.data, self.record = data, record
         self.resumed = self._may_start_empty = False
         self._loaded: DataPass | None = None  # what this pass was resumed from
         self._epochs: dict[str, int] | None = None  # those to set while the next batch is read
 
     @classmethod
-    def begin(cls, data: _ignite.Data, last: "Pass | None") -> "Pass":
+    def begin(cls, data: Iterable[T], last: "Pass[T] | None") -> "Pass[T]":
         """Called right before ``iter(data)``."""
         if last and last.resumed:
             Pipeline(last.data).end_resumed_pass()
@@ -88,7 +90,7 @@ class Pass:
         made._may_start_empty = bool(last and last.resumed and last.data is data and not isinstance(data, Iterator))
         return made
 
-    def next(self, batches: Iterator[Any]) -> Any:
+    def next(self, batches: Iterator[T]) -> T:
         """The next batch. It keeps the record up to date."""
         record = self.record
         pipeline = Pipeline(self.data) if self._epochs or not record["count"] else None
@@ -105,7 +107,7 @@ class Pass:
             record["after_first"] = _fingerprints(pipeline.states())
         return batch
 
-    def _next_in_epoch(self, pipeline: Pipeline, batches: Iterator[Any]) -> Any:
+    def _next_in_epoch(self, pipeline: Pipeline, batches: Iterator[T]) -> T:
         """A generator reads its epoch at the first batch, and this pass may have begun in an earlier epoch."""
         epochs, self._epochs, now = self._epochs or {}, None, pipeline.epochs()
         now = {name: epoch for name, epoch in now.items() if epochs.get(name, epoch) != epoch}
@@ -115,7 +117,7 @@ class Pass:
         finally:
             pipeline.set_epochs(now)
 
-    def begin_again(self) -> Iterator[Any] | None:
+    def begin_again(self) -> Iterator[T] | None:
         """Called when the data has run out. What was loaded with its state at the end may answer with an empty pass."""
         again, self._may_start_empty = self._may_start_empty and not self.record["count"], False
         if not again:
@@ -152,7 +154,7 @@ class Pass:
         begun = self.record["count"] >= max(pipeline.workers, 1)  # Until it is read, a stream reports the last pass.
         return begun and not (pipeline.loses_samples or counts_passes or unknown)
 
-    def resume(self, order: Order | None, finished: bool = False) -> Iterator[Any]:
+    def resume(self, order: Order | None, finished: bool = False) -> Iterator[T]:
         """The batches that this pass had left at the save. ``order``, which is that of the save, is restored too."""
         pipeline, saved = Pipeline(self.data), self.record
         self.resumed, self._loaded = True, saved.copy()
@@ -178,7 +180,7 @@ class Pass:
         pipeline.restore(order, inside=False)
         return iter(()) if batches is None or saved["dropped"] else batches
 
-    def open_again(self) -> Iterator[Any]:
+    def open_again(self) -> Iterator[T]:
         """The iterator that ``iter`` would have given if the persistent workers of the last pass had not died."""
         _torch.forget_workers(self.data)
         if _is_persistent(self.data) and self.record["later"]:
@@ -186,7 +188,7 @@ class Pass:
         self._rewind(Pipeline(self.data), states=False)
         return iter(self.data)
 
-    def reopen(self) -> Iterator[Any]:
+    def reopen(self) -> Iterator[T]:
         """A new iterator at the same batch, in place of one whose workers have died."""
         record, order = self.save(None, dropped=False)
         _torch.forget_workers(self.data)
@@ -195,7 +197,7 @@ class Pass:
         self.resumed, self._loaded = True, record
         return batches
 
-    def _jump(self, pipeline: Pipeline, order: Order) -> Iterator[Any] | None:
+    def _jump(self, pipeline: Pipeline, order: Order) -> Iterator[T] | None:
         saved, source = self.record, pipeline[self.record.get("source", ROOT)]
         pipeline.restore(saved["at_iter"], inside=False)
         pipeline.restore_generators(order, inside=True)
@@ -214,7 +216,7 @@ class Pass:
             self._epochs = epochs
         return batches
 
-    def _replay(self, pipeline: Pipeline, order: Order, cut_short: bool) -> Iterator[Any] | None:
+    def _replay(self, pipeline: Pipeline, order: Order, cut_short: bool) -> Iterator[T] | None:
         data, saved = self.data, self.record
         if _is_persistent(data) and saved["later"]:
             iter(data)  # Only the start of the workers draws a seed, and this pass did not start them.
@@ -225,7 +227,7 @@ class Pass:
             pipeline.adopt_states(order)  # A handler may have changed one during the pass.
             return repeated
         self._rewind(pipeline, states=True)
-        batches = None
+        batches: Iterator[T] | None = None
         if _is_persistent(data):
             iter(data)
         elif (
@@ -238,7 +240,7 @@ class Pass:
             # No batch needs loading. But the sampler has yet to run out, and torch's draws once more when it does.
             indices = iter(data.sampler if data.batch_sampler is None else data.batch_sampler)
             pipeline.restore(saved["at_first"])
-            batches = filter(lambda _: False, _drop(indices, saved["count"]))
+            batches = _nothing_of(_drop(indices, saved["count"]))
         pipeline.restore_generators(order, inside=True)
         pipeline.load_states(order)
         return batches
@@ -251,7 +253,7 @@ class Pass:
             pipeline.load_states(at_iter)
         pipeline.forget_loaded()
 
-    def _repeat(self, pipeline: Pipeline) -> Iterator[Any]:
+    def _repeat(self, pipeline: Pipeline) -> Iterator[T]:
         """Some objects need the state that they had before the pass. Others would take it for a place to go on from,
         as it is that of the last pass's end. Their state after one batch tells which."""
         saved, first = self.record, min(self.record["count"], 1)
@@ -279,6 +281,12 @@ def _is_indexed(data: _ignite.Data) -> bool:
     return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
-def _drop(items: Iterator[Any], count: int) -> Iterator[Any]:
+def _nothing_of(items: Iterator[object]) -> Iterator[NoReturn]:
+    """No items. When it is first asked for one, it runs ``items`` out."""
+    collections.deque(items, maxlen=0)
+    yield from ()
+
+
+def _drop(items: Iterator[T], count: int) -> Iterator[T]:
     collections.deque(itertools.islice(items, count), maxlen=0)
     return items

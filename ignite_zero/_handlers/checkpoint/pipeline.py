@@ -10,8 +10,8 @@ import functools
 import logging
 import random
 import types
-from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, TypedDict, TypeVar
 
 import numpy
 from ignite.engine import Engine
@@ -24,8 +24,9 @@ from ignite_zero._checkpoint.capture import portable
 from ignite_zero._checkpoint.objects import is_from
 from ignite_zero._checkpoint.rank_state import fingerprint
 from ignite_zero._ignite import Data
-from ignite_zero._tree import StateDict, leaves
+from ignite_zero._tree import StateDict, Stateful, leaves
 
+T = TypeVar("T")
 ROOT = "data"
 _MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer list is taken to hold samples.
 _MOST_BYTES = 64 << 20  # So is a larger state.
@@ -59,7 +60,7 @@ class Pipeline:
 
     def __init__(self, data: Data | None) -> None:
         self.data, self._parts = data, {}
-        self.stateful: dict[str, Any] = {}
+        self.stateful: dict[str, Stateful] = {}
         self._inside: set[str] = set()  # the parts that the state of one of ``stateful`` may cover
         for name, part, inside in _walk(data):
             self._parts[name] = part
@@ -92,7 +93,7 @@ class Pipeline:
         order = Order(random=rank_state.capture_random(), generators=generators, epochs=self.epochs())
         return order | Order(states=self.states()) if states else order
 
-    def _generators(self) -> dict[str, Any]:
+    def _generators(self) -> dict[str, rank_state.Generator]:
         return {name: each for name, each in self._parts.items() if _is_generator(each)}
 
     @property
@@ -105,7 +106,7 @@ class Pipeline:
         found = {name: _epoch_of(each) for name, each in self._parts.items() if hasattr(type(each), "set_epoch")}
         return {name: epoch for name, epoch in found.items() if isinstance(epoch, int)}
 
-    def states(self) -> dict[str, Any]:
+    def states(self) -> dict[str, StateDict]:
         found = {}
         for name, each in self.stateful.items():
             with contextlib.suppress(Exception):  # Nobody asked for this state, and the method may need arguments.
@@ -144,7 +145,7 @@ class Pipeline:
         """Load the states that differ from the present ones. An object that does not then report the loaded state has
         kept it for its next pass, so it gets its own back."""
 
-        def differing() -> dict[str, Any]:
+        def differing() -> dict[str, StateDict]:
             wanted, now = order.get("states", {}), self.states()
             return {name: it for name, it in now.items() if fingerprint(wanted.get(name, it)) != fingerprint(it)}
 
@@ -209,7 +210,7 @@ def _epoch_of(part: object) -> object:
     return getattr(part, "epoch", getattr(part, "_epoch", None))
 
 
-def _saved_for(name: str, saved: StateDict) -> Any:
+def _saved_for(name: str, saved: Mapping[str, T]) -> T | None:
     names = (name, *_FIRST_NAMES.get(name.removesuffix(".generator"), ()))
     return next((saved[each] for each in names if each in saved), None)
 
@@ -242,7 +243,7 @@ def _children(part: object) -> dict[Any, Any]:
     return _shared_generators(type(part)) | attributes if isinstance(attributes, dict) else {}
 
 
-def _shared_generators(kind: type) -> dict[str, Any]:
+def _shared_generators(kind: type) -> dict[str, rank_state.Generator]:
     """The generators that are attributes of a class, as MONAI's transforms have until they are seeded."""
     return {name: getattr(kind, name) for name in _generator_attributes(kind)}  # type: ignore[arg-type]
 

@@ -7,7 +7,7 @@ over. A ``PositionTracker`` watches the engine from the time that a ``Checkpoint
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 from ignite.engine import DeterministicEngine, Engine, Events
 
@@ -16,7 +16,9 @@ from ignite_zero._handlers.checkpoint import passes, repeated_events
 from ignite_zero._handlers.checkpoint.pipeline import Order, Pipeline
 from ignite_zero._handlers.checkpoint.workers import WorkerGuard
 from ignite_zero._handlers.engine import add_first, extension_of, is_running, track
-from ignite_zero._tree import StateDict, leaves
+from ignite_zero._tree import StateDict, Stateful, leaves
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -60,13 +62,13 @@ class Position:
         return self.closed or self.done == engine.state.epoch_length
 
 
-class _Batches(Iterator[Any]):
+class _Batches(Iterator[T]):
     """The engine's iterator, which keeps the record of its pass up to date."""
 
-    def __init__(self, current: passes.Pass, batches: Iterator[Any], tracker: "PositionTracker") -> None:
+    def __init__(self, current: passes.Pass[T], batches: Iterator[T], tracker: "PositionTracker") -> None:
         self.current, self._batches, self._tracker = current, batches, tracker
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T:
         try:
             return self.current.next(self._batches)
         except StopIteration:
@@ -96,8 +98,8 @@ class PositionTracker:
         self._epoch_closed = False
         self._pass: passes.Pass | None = None
         self._pending: Position | None = None
-        self._paused: tuple[Position, list[Any]] | None = None
-        self._loaded: list[Any] = []  # the objects that were resumed with the engine
+        self._paused: tuple[Position, list[Stateful]] | None = None
+        self._loaded: list[Stateful] = []  # the objects that were resumed with the engine
         self._undo: Callable[[Engine], None] | None = None
         add_first(engine, Events.STARTED, self._on_start)
         add_first(engine, Events.EPOCH_STARTED, self._on_epoch_start)
@@ -132,7 +134,7 @@ class PositionTracker:
         if (batches := _ignite.data_iterator.get(engine)) is not None:
             self._follow(engine, current, batches)
 
-    def _follow(self, engine: Engine, current: passes.Pass, batches: Iterator[Any]) -> None:
+    def _follow(self, engine: Engine, current: passes.Pass[T], batches: Iterator[T]) -> None:
         self._pass = current
         _ignite.data_iterator.set(engine, _Batches(current, batches, self))
 
@@ -173,7 +175,7 @@ class PositionTracker:
             _torch.forget_workers(engine.state.dataloader)
             self.go_to(engine, *paused)
 
-    def go_to(self, engine: Engine, position: Position, loaded: list[Any]) -> None:
+    def go_to(self, engine: Engine, position: Position, loaded: list[Stateful]) -> None:
         """Restore a position, after the engine's own state. Most of it waits for the run, when the data is known."""
         running, self._paused = is_running(engine), None
         if running and engine.last_event_name != Events.STARTED:

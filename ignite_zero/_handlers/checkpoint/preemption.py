@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 from ignite.engine import Engine, Events
 from torch.optim import Optimizer
@@ -24,6 +23,7 @@ from ignite_zero._handlers.engine import extension_of, follow_events, surround_r
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tree import StateDict, find
 
+_Handler = Callable[[int, FrameType | None], None]
 Signals = int | Iterable[int]
 _LABEL = "the check for a signal"
 _ORPHAN_SECONDS = 0.5
@@ -94,7 +94,7 @@ class SignalWatch:
     def _on_signal(self, *_: object) -> None:
         self._alarm.raised = self._guard.signalled = True
 
-    def _on_interrupt(self, earlier: Any) -> Callable[[int, FrameType | None], None]:
+    def _on_interrupt(self, earlier: _Handler | int | None) -> _Handler:
         """The launcher of ``idist.Parallel`` passes no signal on. It dies, and its ranks then get SIGINT."""
         launcher = os.getppid()
 

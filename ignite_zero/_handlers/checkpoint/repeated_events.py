@@ -24,7 +24,7 @@ from ignite_zero._checkpoint.rank_state import fingerprint
 from ignite_zero._handlers.checkpoint import monai
 from ignite_zero._handlers.engine import extension_of
 from ignite_zero._model.handles import sharded_models_of
-from ignite_zero._tree import StateDict
+from ignite_zero._tree import StateDict, Stateful
 
 _SMALL_BYTES = 64 << 10
 _STEPPED = (BaseParamScheduler, ParamGroupScheduler, LRScheduler, EarlyStopping, Metric)
@@ -46,7 +46,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, Tensor) and _is_small(value)
 
 
-def _small_states(objects: list[Any]) -> list[tuple[Any, StateDict]]:
+def _small_states(objects: list[Stateful]) -> list[tuple[Stateful, StateDict]]:
     """Schedulers, metrics and the like, each with a copy of its state. Data is left to the resuming of its pass."""
     others = nn.Module | Optimizer | Checkpoint | Iterable
     states = ((it, stock.state_of(it)) for it in objects if isinstance(it, Sampler) or not isinstance(it, others))
@@ -71,7 +71,7 @@ def fingerprints(objects: StateDict) -> dict[str, int]:
     return found
 
 
-def snapshot(engine: Engine, objects: list[Any], keep_new_rates: bool = False) -> Callable[[Engine], None]:
+def snapshot(engine: Engine, objects: list[Stateful], keep_new_rates: bool = False) -> Callable[[Engine], None]:
     """Return a function that restores the engine's own keys, learning rates, schedulers, metrics and the like.
 
     ``STARTED`` and ``EPOCH_STARTED`` fire again for the handlers that set things up, and must not change loaded state.
@@ -103,11 +103,11 @@ def snapshot(engine: Engine, objects: list[Any], keep_new_rates: bool = False) -
     return undo
 
 
-def has_stopped_early(engine: Engine, objects: list[Any]) -> bool:
+def has_stopped_early(engine: Engine, objects: list[Stateful]) -> bool:
     return any(isinstance(it, EarlyStopping) and it.trainer is engine and it.counter >= it.patience for it in objects)
 
 
-def set_scheduled_values(engine: Engine, objects: list[Any]) -> None:
+def set_scheduled_values(engine: Engine, objects: list[Stateful]) -> None:
     """A ``StateParamScheduler`` saves its count, but not the value that it last gave the engine's state."""
     for each in objects:
         if isinstance(each, StateParamScheduler) and each.event_index and hasattr(engine.state, each.param_name):

@@ -11,12 +11,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
 from ignite_zero._handlers.checkpoint.pipeline import Pipeline
 from ignite_zero._ignite import Data
+
+T = TypeVar("T")
 
 
 class WorkerGuard:
@@ -35,7 +37,7 @@ class WorkerGuard:
         """Surrounds the run. Any loader may be at work when the signal comes, such as that of a validation."""
         original = DataLoader.__iter__
 
-        def start(loader: DataLoader) -> Any:
+        def start(loader: DataLoader[T]) -> Iterator[T]:
             with self.starting(loader) if loader.num_workers else contextlib.nullcontext():
                 return original(loader)
 
