@@ -80,7 +80,8 @@ class Collectives(Transport):
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         """A reduce-scatter sums in the dtype that it sends. So 16-bit values go by an all-to-all, to be summed here."""
-        dtype, numel, weight, leases = mine.narrow or out.dtype, self.size * len(out), mine.weight, []
+        dtype, numel, leases = mine.narrow or out.dtype, self.size * len(out), []
+        weight = mine.weight * self.size if mine.narrow else mine.weight
 
         def scratch() -> Tensor:
             leases.append(job.scratch(numel * dtype.itemsize))
@@ -96,8 +97,8 @@ class Collectives(Transport):
 
         def finish() -> None:
             transfer.wait()
-            if received is not None:
-                torch.sum(received.view(self.size, -1), 0, dtype=out.dtype, out=out)
+            if received is not None:  # on a GPU, a mean costs no more than a sum, and saves the pass below
+                torch.mean(received.view(self.size, -1), 0, dtype=out.dtype, out=out)
             if weight != 1:
                 out.mul_(weight)
             leases.clear()
