@@ -52,7 +52,7 @@ try:
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
-    _new_group: Hook = dist.distributed_c10d._new_process_group_helper
+    _new_group: Callable[..., Any] = dist.distributed_c10d._new_process_group_helper
     _world = dist.distributed_c10d._world
     in_functional_transform = torch._C._are_functorch_transforms_active
     backward_id = torch._C._current_graph_task_id

@@ -5,7 +5,7 @@ import pickle
 import random
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy
 import torch
@@ -19,7 +19,6 @@ from ignite_zero._tree import StateDict, leaves, rebuild
 # A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
 LIMIT = 1 << 20
 Generator = torch.Generator | random.Random | numpy.random.RandomState | numpy.random.Generator
-GENERATORS = get_args(Generator)
 _GLOBAL: dict[str, Generator | ModuleType] = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
 
 
@@ -42,7 +41,7 @@ def _packed(words: Sequence[int]) -> Tensor:
 
 
 def generator_state(generator: Generator | ModuleType) -> Any:
-    """The state of one of ``GENERATORS``, as tensors and plain values."""
+    """The state of a random generator, as tensors and plain values."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if generator is random or isinstance(generator, random.Random):

@@ -6,7 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from torch import nn
 from ignite_zero._cli.activations import Batch, trace
 from ignite_zero._cli.adapting import add_adapters, quantise
 from ignite_zero._cli.footprint import Prediction, predict
+from ignite_zero._cli.pretrained import Json
 from ignite_zero._cli.subject import build_subject
 from ignite_zero._config import PRECISIONS, ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
@@ -27,7 +28,6 @@ _NEEDS |= dict.fromkeys(("batch_size", "recompute", "accumulate", "plain_attenti
 _STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "adamw8bit": 0.51, "adam8bit": 0.51}
 _SLIGHT = 0.001  # of a device, below which the model's buffers do not change the budget that is shown
 _Choice = tuple[int, str | None, str | None]
-_Settings = dict[str, Any]
 _COLUMNS = ("stage", "offload_optimizer", "offload_params")
 # From fastest to slowest. Each step down moves more bytes, or moves them over a slower path.
 _CHOICES: list[_Choice] = [
@@ -42,7 +42,7 @@ _CHOICES: list[_Choice] = [
 class _Row(TypedDict):
     """One choice of settings, and the bytes that a rank holds under it, by tier."""
 
-    settings: _Settings
+    settings: Json
     state: dict[str, int]
     buffers: dict[str, int]
     peak: int | None
@@ -56,7 +56,7 @@ class _Report(TypedDict):
     parameters: int
     trainable: int
     rows: list[_Row]
-    recommended: _Settings | None
+    recommended: Json | None
     model_buffers: int
     activations: int | None
 
@@ -214,8 +214,8 @@ def _whole_mebibytes(size: int) -> int:
 
 def _predict(
     model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: _Choice
-) -> tuple[_Settings, Prediction]:
-    settings: _Settings = dict(zip(_COLUMNS, choice)) | {
+) -> tuple[Json, Prediction]:
+    settings: Json = dict(zip(_COLUMNS, choice)) | {
         "offload_dir": "offload" if "disk" in choice else None,
         "precision": None if args.precision == "fp32" else args.precision,
         "shard_size": args.shard_size,

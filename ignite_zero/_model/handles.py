@@ -6,6 +6,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -134,7 +135,7 @@ class ParamHandle(_Handle):
         self.chunk.notice_edits()
         return self.chunk.local_shard(self.member)
 
-    def __deepcopy__(self, memo: dict[int, Chunk]) -> "ParamHandle":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParamHandle":
         twin = copy.deepcopy(self.sharded, memo)
         if id(self.chunk) not in memo:
             memo[id(self.chunk)] = twin.copy_chunk(self.chunk)

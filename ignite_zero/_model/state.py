@@ -111,17 +111,17 @@ def _unfetched_master(handle: ParamHandle, geometry: Geometry | None = None) -> 
     return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
 
 
-def _served_by(module: nn.Module) -> Iterator[nn.Module]:
+def _with_unhooked_children(module: nn.Module) -> Iterator[nn.Module]:
     """The module, and those below it without the hook. A parametrization moves a weight into such a new module."""
     yield module
     for child in module.children():
         if not _torch.has_state_dict_hook(child, after_state_dict):
-            yield from _served_by(child)
+            yield from _with_unhooked_children(child)
 
 
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
     """Replace the entries that are views of this module's weights. It runs before the user's own hooks."""
-    modules = list(_served_by(module))
+    modules = list(_with_unhooked_children(module))
     own = [each for it in modules for each in stored(it, recurse=False) if handle_of(each)]
     themselves = {id(each) for it in modules for each in _torch.own_parameters(it).values()}
     for key in reversed(state) if own else ():

@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import StateDict
 
 from ignite_zero import _torch
 from ignite_zero._config import Setting, ZeroConfig, merge
@@ -23,6 +22,7 @@ from ignite_zero._optim import clipping, offload, saving
 from ignite_zero._optim.core import OptimizerCore
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.outline import Outline
+from ignite_zero._optim.saving import OptimizerState
 from ignite_zero._optim.step import run_method, run_step
 from ignite_zero._optim.wrapped import HOOKS
 from ignite_zero._sharding.reducer import scaled_loss
@@ -174,7 +174,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             raise ValueError(f"to={to!r} is not a rank of the process group. Choose one of {ranks}.")
         self._core.consolidate(to)
 
-    def state_dict(self) -> StateDict:
+    def state_dict(self) -> OptimizerState:
         """The whole state on the CPU, in the wrapped optimizer's own format.
 
         Call it on every rank, or on one after ``consolidate_state_dict``.
@@ -183,7 +183,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         core.current()
         return _with_hooks(self, lambda: saving.pack(core.wrapped, core.whole_state()))
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
+    def load_state_dict(self, state_dict: OptimizerState) -> None:
         """Load a whole state, from any world size and stage or from plain PyTorch. Call it on every rank."""
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre").values():
             state_dict = hook(self, dict(state_dict)) or state_dict
@@ -237,12 +237,12 @@ def _warn_of_separate_clipping(core: OptimizerCore) -> None:
         )
 
 
-def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> StateDict:
+def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> OptimizerState:
     """Called on all ranks at once: the state dict around ``shards``, with this rank's ``LocalShard`` of each tensor."""
     return _with_hooks(optimizer, lambda: saving.pack_shards(optimizer._core.wrapped, optimizer._core.state, shards()))
 
 
-def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], StateDict]) -> StateDict:
+def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], OptimizerState]) -> OptimizerState:
     optimizer._core.runner.check_intact()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_pre").values():
         hook(optimizer)

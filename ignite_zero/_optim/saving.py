@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import StateDict as OptimizerState
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
@@ -33,6 +32,7 @@ from ignite_zero._sharding.shards import FileTensor, LocalShard, read_whole
 from ignite_zero._torch import Args, Kwargs, Result
 from ignite_zero._tree import StateDict
 
+OptimizerState = dict[str, Any]  # as ``Optimizer.state_dict`` returns it
 _CPU = torch.device("cpu")
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
 

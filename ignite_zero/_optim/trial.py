@@ -230,7 +230,7 @@ def _same(first: State, second: State) -> bool:
     """Objects of other classes than tensors and numbers are left out: they show in the weights."""
     ours, theirs = ([] if is_empty(each) else values_in(each) for each in (first, second))
 
-    def close(a: State, b: State) -> bool:
+    def close(a: object, b: object) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ class StateElsewhere(MutableMapping[Hashable, State]):
         drop: drops the state of one parameter, or of all. It is held weakly.
     """
 
-    def __init__(self, loose: dict[Any, State], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
+    def __init__(self, loose: dict[Hashable, State], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
         self._loose, self._drop, self.stepped = loose, weakref.WeakMethod(drop), stepped
 
     def _refuse(self) -> NoReturn:

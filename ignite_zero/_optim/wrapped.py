@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,7 +44,9 @@ class Wrapped:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer, self.name = optimizer, type(optimizer).__name__
-        self.loose = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+        self.loose: dict[Hashable, State] = {
+            key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
+        }
         self.replaced: dict[str, object] = {}
         closure = [*inspect.signature(type(optimizer).step).parameters.values()][1:2]
         self.takes_closure = any(each.name == "closure" or each.kind is each.VAR_POSITIONAL for each in closure)
@@ -67,7 +69,7 @@ class Wrapped:
         tables = [name for name in map(_torch.optimizer_hook_table, HOOKS) if name in attributes]
         before = {name: attributes.pop(name) for name in ("state", *tables, *self.replaced) if name in attributes}
         attributes.update({name: collections.OrderedDict() for name in tables})
-        attributes["state"] = given = (kind or collections.defaultdict)(dict, {**states, **self.loose})
+        attributes["state"] = given = (kind or collections.defaultdict)(dict, states | self.loose)
         try:
             yield
             if attributes["state"] is not given:

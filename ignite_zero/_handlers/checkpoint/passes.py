@@ -240,7 +240,7 @@ class Pass(Generic[T]):
             # No batch needs loading. But the sampler has yet to run out, and torch's draws once more when it does.
             indices = iter(data.sampler if data.batch_sampler is None else data.batch_sampler)
             pipeline.restore(saved["at_first"])
-            batches = _nothing_of(_drop(indices, saved["count"]))
+            batches = _exhaust_when_read(_drop(indices, saved["count"]))
         pipeline.restore_generators(order, inside=True)
         pipeline.load_states(order)
         return batches
@@ -281,7 +281,7 @@ def _is_indexed(data: _ignite.Data) -> bool:
     return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
-def _nothing_of(items: Iterator[object]) -> Iterator[NoReturn]:
+def _exhaust_when_read(items: Iterator[object]) -> Iterator[NoReturn]:
     """No items. When it is first asked for one, it runs ``items`` out."""
     collections.deque(items, maxlen=0)
     yield from ()

@@ -203,7 +203,7 @@ def _keeps_state(part: object) -> bool:
 
 
 def _is_generator(part: object) -> bool:
-    return isinstance(part, rank_state.GENERATORS) and not isinstance(part, random.SystemRandom)
+    return isinstance(part, rank_state.Generator) and not isinstance(part, random.SystemRandom)
 
 
 def _epoch_of(part: object) -> object:
@@ -251,4 +251,4 @@ def _shared_generators(kind: type) -> dict[str, rank_state.Generator]:
 @functools.lru_cache(maxsize=256)
 def _generator_attributes(kind: type) -> list[str]:
     found = ((name, value) for each in kind.__mro__ for name, value in vars(each).items())
-    return [name for name, value in found if issubclass(type(value), rank_state.GENERATORS)]
+    return [name for name, value in found if issubclass(type(value), rank_state.Generator)]

@@ -139,7 +139,7 @@ class SignalWatch:
 
 
 @contextlib.contextmanager
-def _handled(number: signal.Signals, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def _handled(number: signal.Signals, handler: _Handler) -> Iterator[None]:
     rank, earlier = os.getpid(), signal.getsignal(number)
     earlier = signal.SIG_DFL if earlier is None else earlier  # None: it was set outside Python.
 
