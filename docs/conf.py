@@ -18,11 +18,15 @@ autodoc_typehints_format = "short"
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
 
 _DOCS = Path(__file__).resolve().parent
-_OUTSIDE = {"index": _DOCS.parent / "README.md", "contributing": _DOCS.parent / "CONTRIBUTING.md"}
+_OUTSIDE = {
+    "index": _DOCS.parent / "README.md",
+    "contributing": _DOCS.parent / "CONTRIBUTING.md",
+    "changelog": _DOCS.parent / "CHANGELOG.md",
+}
 
 
 def _fill_in(app, name, source):
-    """The README and the notes for contributors are pages too, and the reference has every public name."""
+    """Fill in the pages that stand for files outside this folder, and list every public name in the reference."""
     source[0] = _relinked(source[0], _DOCS)
     if name in _OUTSIDE:
         contents = source[0].partition("\n")[2] if name == "index" else ""
