@@ -17,7 +17,7 @@ from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.state import assemble, check_equal
 from ignite_zero._model.wrap import apply_sharding
-from ignite_zero._optim import clipping, inner, saving
+from ignite_zero._optim import clipping, inner, paging, saving
 from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.outline import Outline, State, is_empty, put_together, taken_apart, values_in
@@ -66,6 +66,8 @@ class OptimizerCore:
         self.runner = Runner(self.wrapped, config)
         earlier = _states_in(optimizer.state, self.wrapped.parameters())
         self._shard(optimizer.param_groups, earlier)
+        if self.wrapped.was_paged:
+            paging.turn_paging_off(optimizer, config)
         self.state_view = StateElsewhere(self.wrapped.loose, self._drop_state, stepped=bool(earlier))
         self._state: ShardedState | None = ShardedState(self.runner.first_kind, self.group, config.host_memory)
         self.scaler = LossScaler(config.loss_scale) if config.precision == "fp16" else None
@@ -348,6 +350,8 @@ def _give_back(wrapped: Wrapped, handles: list[ParamHandle]) -> None:
         attributes.update({name: original} if original else {})
     if wrapped.replaced:
         attributes["state"] = collections.defaultdict(dict, wrapped.loose)
+    if wrapped.was_paged:
+        attributes["is_paged"] = True
     for handle in handles:
         handle.member.optimizer = lambda: None
     for chunk in {handle.chunk for handle in handles}:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.outline import State
+from ignite_zero._optim.paging import is_paged
 from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.stored import is_wrapper_class
 
@@ -48,6 +49,7 @@ class Wrapped:
             key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
         }
         self.replaced: dict[str, object] = {}
+        self.was_paged = is_paged(optimizer)
         closure = [*inspect.signature(type(optimizer).step).parameters.values()][1:2]
         self.takes_closure = any(each.name == "closure" or each.kind is each.VAR_POSITIONAL for each in closure)
         self.needs_closure = any(each.name == "closure" and each.default is each.empty for each in closure)
