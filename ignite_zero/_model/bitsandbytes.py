@@ -43,6 +43,31 @@ def keep_layout(model: nn.Module) -> None:
         layer.support_avx512bf16_for_cpu = False
 
 
+def install_bias_cast(module: nn.Module) -> None:
+    """Have a 4-bit layer compute with a cast copy of its bias.
+
+    Left to itself, the layer assigns ``bias.data`` in the dtype that it computes in, which a shard cannot follow.
+    """
+    if _has_scales(module) and getattr(module, "bias", None) is not None and hasattr(module, "compute_dtype"):
+        module.register_forward_pre_hook(_shadow_bias)
+        module.register_forward_hook(_unshadow_bias, always_call=True)
+
+
+def _shadow_bias(layer: Any, args: tuple[Tensor, ...]) -> None:
+    if args and not layer.compute_type_is_set:
+        layer.set_compute_type(args[0])
+        layer.compute_type_is_set = True
+    dtype = layer.compute_dtype
+    if dtype is None and args:
+        dtype = args[0].dtype
+    if dtype is not None and layer.bias.dtype != dtype:
+        vars(layer)["bias"] = layer.bias.to(dtype)  # an attribute hides the parameter of the same name
+
+
+def _unshadow_bias(layer: nn.Module, args: object, output: object) -> None:
+    vars(layer).pop("bias", None)
+
+
 def scales_of(model: nn.Module) -> list[object]:
     return [layer.weight.quant_state for layer in _layers(model)]
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ignite_zero import _torch
-from ignite_zero._model import calls, casting, state
+from ignite_zero._model import bitsandbytes, calls, casting, state
 from ignite_zero._model.handles import handle_of
 from ignite_zero._sharding.layout import is_callable, keeps_fp32
 from ignite_zero._sharding.stored import stored
@@ -88,6 +88,7 @@ def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, ev
             _torch.prepend_state_dict_hook(module, state.after_state_dict)
         if own:
             module.register_load_state_dict_pre_hook(state.before_load)
+            bitsandbytes.install_bias_cast(module)
         lowered = any(handle.chunk.lowered for handle in own)
         if lowered and (save := _torch.own_way_of_saving(module)):
             vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)

@@ -16,7 +16,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_, to_nf4
 import ignite_zero as zero
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.stored import parts_of
-from tests.support.truth import Pair, rank, seeded, sgd, world
+from tests.support.truth import Pair, batch, rank, seeded, sgd, world
 
 SHARDED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 50_000}
 EXACT = {"atol": 0, "rtol": 0}
@@ -102,6 +102,26 @@ def quantised(kind, most_bytes, base, folder):
 @pytest.mark.parametrize(("kind", "most_bytes"), [("bitsandbytes", 0.53), ("int8", 1.1), ("nf4", 0.6)])
 def test_a_quantised_base_is_sharded_as_it_is_stored(ranks, base, tmp_path, kind, most_bytes):
     ranks(2).run(quantised, kind, most_bytes, base, tmp_path)
+
+
+def four_bit_layers_with_biases(compute_dtype):
+    layers = [bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=compute_dtype).to("cpu") for _ in range(2)]
+    layers[0].bias.requires_grad_(False)
+    return nn.Sequential(nn.Linear(8, 64), *layers)
+
+
+def biases_in_another_dtype(compute_dtype, settings):
+    pair = Pair(lambda: four_bit_layers_with_biases(compute_dtype), sgd, trainable, **settings).train(2)
+    inputs = batch(9, 0)
+    torch.testing.assert_close(pair.model(inputs).float(), pair.plain(inputs), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("compute_dtype", "settings"),
+    [(torch.bfloat16, SHARDED), (torch.bfloat16, {"stage": 2}), (torch.float32, SHARDED | {"precision": "bf16"})],
+)
+def test_a_four_bit_layer_may_compute_in_another_dtype_than_its_bias(ranks, compute_dtype, settings):
+    ranks(2).run(biases_in_another_dtype, compute_dtype, settings)
 
 
 def test_formats_that_cannot_be_served_are_refused_by_name():
