@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import ignite
+import ignite.distributed as idist
 from ignite.engine import CallableEventWithFilter, DeterministicEngine, Engine, EventEnum, State
 from ignite.handlers import Checkpoint, DiskSaver, param_scheduler
 from ignite.metrics import EpochMetric, Metric, Precision
@@ -120,6 +122,21 @@ class HookedCheckpoint(Checkpoint):
     @classmethod
     def zero_has_hook(cls) -> bool:
         return cls._setup_checkpoint is not HookedCheckpoint._setup_checkpoint
+
+
+def set_up_distributed() -> None:
+    """Have ``ignite.distributed`` notice the process group, and leave ``LOCAL_RANK`` as the launcher has set it.
+
+    Call it before any part of Ignite that asks for the rank. The first call takes every rank of the world. In a Slurm
+    job, Ignite would replace ``LOCAL_RANK`` with ``SLURM_LOCALID``, which is 0 for all ranks under ``srun torchrun``.
+    """
+    srun_gives_local_rank = "SLURM_LOCALID" in os.environ and "LOCAL_RANK" not in os.environ
+    job = None if srun_gives_local_rank else os.environ.pop("SLURM_JOB_ID", None)
+    try:
+        idist.get_rank()
+    finally:
+        if job is not None:
+            os.environ["SLURM_JOB_ID"] = job
 
 
 def length_of(data: Data | None) -> int | None:

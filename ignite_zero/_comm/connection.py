@@ -1,7 +1,6 @@
 """The library's own connection between the ranks of a process group, and what happens when a rank is lost."""
 
 import contextlib
-import gc
 import itertools
 import os
 import threading
@@ -15,12 +14,14 @@ from typing import Protocol
 import torch.distributed as dist
 
 from ignite_zero import _torch
+from ignite_zero._comm.forks import keep_in_forks
 from ignite_zero._comm.host import Neighbours, machine_identity, memory_limits
 from ignite_zero._comm.link import Link, PeerLost
 from ignite_zero._comm.missing import by_value, find_present, in_background, missing_message
 from ignite_zero._comm.request import digest
 
 _ABORT_SECONDS = 5.0
+_POLL_SECONDS = 0.005
 _serial = itertools.count()
 _NO_STORE = (
     " The process group's store does not answer either, so the cause may lie elsewhere: with the network, or with "
@@ -33,8 +34,6 @@ _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
 def _fail_in_child() -> None:
     """A forked process has the sockets without their threads, and its messages would pass for this rank's."""
-    if _connections:
-        gc.freeze()  # To free a connection that the rank has dropped, gloo would wait for those threads for ever.
     for connection in _connections:
         connection._explaining = threading.RLock()
         connection.failure = (
@@ -72,7 +71,8 @@ class Connection:
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None, timeout: float | None) -> None:
-        self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
+        self.rank = process_group.rank() if process_group else 0
+        self.size = process_group.size() if process_group else 1
         self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
         self.backend = str(dist.get_backend(process_group)) if process_group else "gloo"
         pairs = dist.get_backend_config(process_group).split(",") if process_group else []
@@ -89,6 +89,7 @@ class Connection:
         self.link = self._open_link("host", timeout)
         if self.link.real:
             _connections.add(self)
+            keep_in_forks(self)  # Its aborts hold the backends of the communicators.
         with self.waiting_for("set-up", timeout) as seconds:
             everyone = self.link.gather_objects((machine_identity(), list(memory_limits())), seconds)
         self.machines = [machine for machine, _ in everyone]
@@ -132,7 +133,8 @@ class Connection:
         """End the transfers in flight. See Note [Fail, then abort]."""
         # All at once, since NCCL's abort of one communicator may wait for the kernels of another.
         with self._explaining:
-            aborts, self.aborts = self.aborts, []
+            aborts = self.aborts
+            self.aborts = []
             futures.wait([in_background(abort) for abort in aborts], _ABORT_SECONDS)
 
     @contextlib.contextmanager
@@ -165,21 +167,32 @@ class Connection:
             channel.close()
 
     def _open_store(self, timeout: float) -> dist.Store:
-        """A part of the default store, once every rank has come. gloo would wait for one without naming it."""
-        prefix, world = f"ignite_zero/{digest(self.ranks)}", _torch.default_store()
-        counter = f"{prefix}/connections/{dist.get_rank()}"
-        self.name = f"{prefix}/{world.add(counter, 1)}"
-        store = dist.PrefixStore(self.name, world)
-        store.set(f"here/{self.rank}", "")
+        """Wait for every rank, and return a part of the default store that no earlier connection has used.
+
+        gloo would wait for a missing rank without naming it. The store may hold the keys of ranks that have died, since
+        torchrun keeps it over restarts. So each rank adds one to a count of arrivals, and signs in under the latest
+        count until all ranks have signed in under the same. That count includes this rank's own arrival, so no key
+        under it can be an old one.
+        """
+        world = _torch.default_store()
+        prefix = f"ignite_zero/{digest(self.ranks)}"
+        count = world.add(f"{prefix}/arrivals", 1)
         deadline = time.monotonic() + 0.9 * timeout
-        while not store.check([f"here/{rank}" for rank in range(self.size)]):
-            if time.monotonic() > deadline:
-                missing = [self.ranks[rank] for rank in range(self.size) if not store.check([f"here/{rank}"])]
-                store.delete_key(f"here/{self.rank}")
-                world.add(counter, -1)
-                raise RuntimeError(missing_message(missing, "set-up", timeout))
-            time.sleep(0.005)
-        return store
+        while True:
+            self.name = f"{prefix}/{count}"
+            store = dist.PrefixStore(self.name, world)
+            store.set(f"here/{self.rank}", "")
+            signed_under = count
+            while count == signed_under:
+                if store.check([f"here/{rank}" for rank in range(self.size)]):
+                    return store
+                if time.monotonic() > deadline:
+                    missing = [self.ranks[rank] for rank in range(self.size) if not store.check([f"here/{rank}"])]
+                    if missing:
+                        raise RuntimeError(missing_message(missing, "set-up", timeout))
+                time.sleep(_POLL_SECONDS)
+                count = int(world.get(f"{prefix}/arrivals"))
+            store.delete_key(f"here/{self.rank}")
 
     def _open_link(self, name: str, timeout: float) -> Link:
         link = Link(self.store and dist.PrefixStore(name, self.store), self.rank, self.size, timeout)

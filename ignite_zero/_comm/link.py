@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ignite_zero._comm.forks import keep_in_forks
+
 T = TypeVar("T")
 _PASSED_ON, _NEVER_SENT = 2**31 - 2, 2**31 - 1  # tags
 
@@ -74,6 +76,8 @@ class Link:
         self.rank, self.size, self.real = rank, size, store is not None
         self._expected: dict[int, tuple[bytearray, Message]] = {}
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)) if store else None
+        if self._gloo is not None:
+            keep_in_forks(self._gloo)
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
         return self._post("send", tensor, peer, tag)

@@ -51,6 +51,7 @@ class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc
     ) -> None:
         if "://" in str(dirname):
             raise ValueError("ModelCheckpoint writes to a local folder. For a URL, use Checkpoint with a ShardedSaver.")
+        _ignite.set_up_distributed()
         saver = DiskSaver(dirname, atomic, create_dir, require_empty, save_on_rank, **kwargs)
         scoring = (score_function, score_name, n_saved, global_step_transform)
         super().__init__({}, saver, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal)
