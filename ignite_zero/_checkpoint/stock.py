@@ -6,11 +6,13 @@ from typing import Any
 
 import ignite.distributed as idist
 import torch
+from ignite.engine import Engine
 from ignite.handlers import LambdaStateScheduler
 from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_zero import _ignite
+from ignite_zero._checkpoint import held
 from ignite_zero._tree import StateDict, Stateful, rebuild, without
 
 _FUNCTION = "lambda_obj"
@@ -18,8 +20,11 @@ _FUNCTION = "lambda_obj"
 
 def state_of(obj: Stateful) -> StateDict:
     _complete_wrappers(obj)
+    if isinstance(obj, Metric):
+        _ignite.set_up_distributed()
+    state = held.engine_state(obj) if isinstance(obj, Engine) else obj.state_dict()
     # ReduceLROnPlateauScheduler lists a method of its own as state, and with it the whole optimizer.
-    state = without(obj.state_dict(), inspect.ismethod)
+    state = without(state, inspect.ismethod)
     if isinstance(obj, LambdaStateScheduler) and type(obj.lambda_obj) not in torch.serialization.get_safe_globals():
         # As in torch's LambdaLR, the script supplies the function, and the checkpoint has only its attributes.
         attributes = getattr(obj.lambda_obj, "__dict__", {})
@@ -34,6 +39,7 @@ def load_state(obj: Stateful, state: StateDict) -> None:
             setattr(obj.lambda_obj, name, value)
         state = {**state, _FUNCTION: obj.lambda_obj}
     if isinstance(obj, Metric) and isinstance(state, Mapping) and len(state) == 1:
+        _ignite.set_up_distributed()
         device = _ignite.metric_device.get(obj)
         state = rebuild(state, lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
         (ranks,) = state.values()

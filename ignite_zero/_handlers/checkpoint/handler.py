@@ -19,13 +19,14 @@ from ignite_zero import _ignite, _tree
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, why_not_loadable
 from ignite_zero._checkpoint.formats import common
+from ignite_zero._checkpoint.held import with_held_objects
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
-from ignite_zero._handlers.checkpoint.load import LOADING, continues_a_run, load, open_verified, restore_run
+from ignite_zero._handlers.checkpoint.load import LOADING, continues_a_run, load, log_resume, open_verified, restore_run
 from ignite_zero._handlers.checkpoint.position import tracker_of
 from ignite_zero._handlers.checkpoint.preemption import Signals, SignalWatch, checked_signals
 from ignite_zero._handlers.checkpoint.retention import Plan, Retention
@@ -83,6 +84,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
     ) -> None:
         if not isinstance(trainable_only, bool):
             raise ValueError(f"trainable_only={trainable_only!r} is not allowed. Give True or False.")
+        to_save = with_held_objects(to_save)
         rank = _saving_rank(to_save, save_handler, save_on_rank)
         if isinstance(save_handler, str | Path):  # Ignite would insist on an empty folder, where nothing can resume.
             save_handler = _saver_at(location(save_handler), rank)
@@ -172,7 +174,10 @@ class Checkpoint(_ignite.HookedCheckpoint):
 
     def _save(self, engine: Engine, event: _ignite.Event, always: bool = False) -> None:
         self._delay.cancel()
+        self.to_save = with_held_objects(self.to_save)
         group = group_for(self.to_save)
+        if isinstance(self.save_handler, DiskSaver) and group.size > 1:
+            _ignite.set_up_distributed()  # The saver would do so on the saving rank alone, and wait for the others.
         saving = self._agree_on_saving_rank(group)
         self._saver._join_write()
         if self.score_function and not self._knows_folder and continues_a_run(self.to_save):
@@ -331,6 +336,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
             raise ValueError(
                 "resume has no objects to load into. Build a Checkpoint with to_save, or call load_objects."
             )
+        self.to_save = with_held_objects(self.to_save)
         folder, retention, group = self._folder("resume"), Retention(self), group_for(self.to_save)
         saving = self._agree_on_saving_rank(group)
         names = group.run_local(LOADING, lambda: retention.newest_first(folder) if group.rank == saving else [])[saving]
@@ -347,6 +353,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
                 if other.score_function and other.to_save:
                     other._resume_scores(group)
             restore_run(self.to_save, opened.extras, str(path), group)
+            log_resume(self.to_save, path, group.rank == saving)
             return path
         return None
 
@@ -394,6 +401,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if not isinstance(to_load, Mapping):
             raise TypeError(f"to_load must be a dictionary, such as {{'model': model}}, not {type(to_load).__name__}.")
         _ignite.check_objects(to_load, "load_state_dict")
+        to_load = with_held_objects(to_load)
         group = group_for(to_load) if sharded_models_in(to_load) else None
         if isinstance(checkpoint, Mapping):
             source = "The checkpoint"
@@ -421,6 +429,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
 def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
     if isinstance(folder, Url):
         return ShardedSaver(folder)
+    _ignite.set_up_distributed()
     return DiskSaver(folder, require_empty=False, save_on_rank=rank)
 
 

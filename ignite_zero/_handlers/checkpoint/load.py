@@ -3,7 +3,7 @@
 ``group`` is ``None`` where no object is sharded, and a rank may then load alone.
 """
 
-import sys
+import logging
 import warnings
 import weakref
 
@@ -12,7 +12,7 @@ from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_zero._checkpoint import rank_state, restore, storage
+from ignite_zero._checkpoint import held, rank_state, restore, storage
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.objects import unwrapped
@@ -68,6 +68,7 @@ def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
 def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGroup | None, options: StateDict) -> None:
     """Load each object's state. ``options`` go to the modules."""
     rank, size = _rank_and_size(group)
+    objects = held.without_unsaved(objects, opened.state)
     _refuse_moving_streams(objects, opened.extras, size, source)
     matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
     if len(opened.extras.get("ranks") or ()) not in (0, size):
@@ -78,7 +79,7 @@ def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGro
     def work() -> None:
         restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
         for _, engine, state in engines:
-            _load_engine(engine, read_whole(state))
+            tracker_of(engine).load_state(engine, held.complete_state(engine, read_whole(state)))
 
     if group is None:
         work()
@@ -98,22 +99,15 @@ def _refuse_moving_streams(objects: StateDict, extras: Extras, size: int, source
             )
 
 
-def _load_engine(engine: Engine, state: StateDict) -> None:
-    """Load an engine's state, even from the first epoch over data of unknown length, which Ignite refuses.
-
-    An engine that has a limit before it has run, as MONAI's have, keeps it: the script may ask for more than it did.
-    """
-    for limit, reached in (("max_epochs", _epochs_begun(state)), ("max_iters", state.get("iteration", 0))):
-        if state.get(limit) and getattr(engine.state, limit) and not engine.state.iteration:
-            state = {**state, limit: max(getattr(engine.state, limit), min(reached, state[limit]))}
-    unknown = state.get("epoch_length") is None and state.get("iteration")
-    engine.load_state_dict({**state, "epoch_length": state["iteration"] + 1} if unknown else state)
-    if unknown:
-        engine.state.epoch_length = None
-
-
-def _epochs_begun(state: StateDict) -> int:
-    return state.get("epoch") or -(-state.get("iteration", 0) // (state.get("epoch_length") or sys.maxsize))
+def log_resume(objects: StateDict, path: Location, is_saving_rank: bool) -> None:
+    """Log what ``resume`` has loaded. The saving rank uses the lowest level that Python shows by default."""
+    places = [
+        f" {name!r} is at iteration {engine.state.iteration}, in epoch {tracker_of(engine).position(engine).epoch}."
+        for name, engine in find(objects, Engine).items()
+    ]
+    level = logging.WARNING if is_saving_rank else logging.INFO
+    names = ", ".join(map(repr, objects))
+    logging.getLogger("ignite_zero").log(level, "Resumed %s from %s.%s", names, path, "".join(places))
 
 
 def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup | None) -> None:
@@ -139,8 +133,7 @@ def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup 
         warnings.warn(
             f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's buffers, "
             "its metrics, its random state and its exact place in the data cannot carry over: the ranks get the saving "
-            "rank's buffers, keep their present metrics and random state, and skip as many batches as had been used. "
-            "The engine keeps its epoch_length, so keep the global batch size.",
+            "rank's buffers, keep their present metrics and random state, and skip as much data as had been used.",
             stacklevel=3,
         )
     elif any(position.done for position in positions.values()):

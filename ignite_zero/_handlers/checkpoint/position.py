@@ -6,6 +6,7 @@ over. A ``PositionTracker`` watches the engine from the time that a ``Checkpoint
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -174,6 +175,24 @@ class PositionTracker:
         if paused and paused[0].iteration == engine.state.iteration:
             _torch.forget_workers(engine.state.dataloader)
             self.go_to(engine, *paused)
+
+    def load_state(self, engine: Engine, saved: StateDict) -> None:
+        """Load the engine's state, even from the first epoch over data of unknown length, which Ignite refuses.
+
+        An engine that has a limit before it has run, as MONAI's have, keeps it: the script may now ask for more.
+        """
+        state = dict(saved)
+        iteration = state.get("iteration", 0)
+        epochs_begun = state.get("epoch") or -(-iteration // (state.get("epoch_length") or sys.maxsize))
+        for limit, reached in (("max_epochs", epochs_begun), ("max_iters", iteration)):
+            if state.get(limit) and getattr(engine.state, limit) and not engine.state.iteration:
+                state[limit] = max(getattr(engine.state, limit), min(reached, state[limit]))
+        unknown_length = state.get("epoch_length") is None and iteration
+        if unknown_length:
+            state["epoch_length"] = iteration + 1
+        engine.load_state_dict(state)
+        if unknown_length:
+            engine.state.epoch_length = None
 
     def go_to(self, engine: Engine, position: Position, loaded: list[Stateful]) -> None:
         """Restore a position, after the engine's own state. Most of it waits for the run, when the data is known."""

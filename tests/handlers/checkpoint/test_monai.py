@@ -7,13 +7,13 @@ import pytest
 import torch
 from ignite.engine import Events
 from monai import data, handlers, transforms
-from monai.engines import SupervisedTrainer
+from monai.engines import AdversarialTrainer, SupervisedTrainer
 from monai.engines.utils import IterationEvents
 from torch import nn
 
 import ignite_zero as zero
 from examples import segmentation
-from tests.checkpoint.common import TIGHT, listing, no_warnings
+from tests.checkpoint.common import TIGHT, both_savers, listing, no_warnings, rank_and_size, saver
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -68,6 +68,50 @@ def test_transforms_metrics_and_the_best_score_go_on(event, tmp_path):
 def test_a_trainer_that_is_built_with_more_epochs_goes_on_to_them(tmp_path):
     fit(tmp_path / "cut", epochs=1)
     assert fit(tmp_path / "cut")[1:] == fit(tmp_path / "whole")[1:]
+
+
+def fit_adversarial(handler, epochs, listed):
+    """Train a GAN whose trainer holds the networks and optimizers. Those in ``listed`` are also in ``to_save``."""
+    torch.manual_seed(0)
+    parts = {"generator": nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 4)), "critic": nn.Linear(4, 1)}
+    for name, network in list(parts.items()):
+        optimizer = torch.optim.AdamW(network.parameters(), 0.01)
+        parts[f"{name} optimizer"] = zero.ZeroOptimizer(network, optimizer, stage=3, **TIGHT)
+    torch.manual_seed(rank_and_size()[0])
+    loader = data.DataLoader([{"image": x, "label": x.sin()} for x in torch.randn(6, 4)], batch_size=2, shuffle=True)
+    trainer = AdversarialTrainer(
+        "cpu",
+        epochs,
+        loader,
+        g_network=parts["generator"],
+        g_optimizer=parts["generator optimizer"],
+        g_loss_function=nn.Softplus(),
+        recon_loss_function=nn.MSELoss(),
+        d_network=parts["critic"],
+        d_optimizer=parts["critic optimizer"],
+        d_loss_function=lambda real, fake: (real - 1).square() + fake.square(),
+    )
+    checkpoint = zero.Checkpoint({"trainer": trainer} | {name: parts[name] for name in listed}, handler)
+    checkpoint.attach(trainer)
+    with no_warnings():
+        checkpoint.resume()
+    first_iteration = trainer.state.iteration
+    trainer.run()
+    assert trainer.state.g_network is parts["generator"]
+    weights = [value.tolist() for name in ("generator", "critic") for value in parts[name].state_dict().values()]
+    return first_iteration, weights
+
+
+def adversarial_run_resumes(kind, folder, listed):
+    _, expected = fit_adversarial(saver(kind, folder / "whole"), 2, listed)
+    fit_adversarial(saver(kind, folder / "cut"), 1, listed)
+    assert fit_adversarial(saver(kind, folder / "cut"), 2, listed) == (3, expected)
+
+
+@both_savers
+@pytest.mark.parametrize("listed", [[], ["generator", "critic optimizer"]], ids=["trainer alone", "some listed"])
+def test_an_adversarial_trainer_resumes_with_the_objects_that_it_holds(kind, listed, ranks, tmp_path):
+    ranks(2).run(adversarial_run_resumes, kind, tmp_path, listed)
 
 
 def example(folder, epochs):

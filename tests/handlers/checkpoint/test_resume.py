@@ -230,6 +230,13 @@ def test_a_finished_run_does_nothing_unless_it_is_extended_or_reset(tmp_path):
         assert [iteration for _, iteration, _ in run.seen] == iterations
 
 
+def test_a_resume_logs_what_it_has_loaded(tmp_path, caplog):
+    Run("shuffled").crash_after(Events.ITERATION_COMPLETED(once=6), saver("disk", tmp_path))
+    path = zero.Checkpoint(Run("shuffled").to_save, tmp_path).resume()
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "ignite_zero"]
+    assert f"'optimizer', 'model' from {path}. 'trainer' is at iteration 6, in epoch 2." in message
+
+
 def test_an_epoch_end_without_results_is_a_warning(tmp_path):
     Run("shuffled").crash_after(Events.ITERATION_COMPLETED(once=4), saver("disk", tmp_path))
     run = Run("shuffled")
