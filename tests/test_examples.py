@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import json
 import math
 import os
 import re
@@ -16,7 +15,7 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from examples import finetune_chat, finetune_lm
+from examples import finetune_lm
 from tests.handlers.common import read_events
 from tests.support.ranks import free_port
 
@@ -206,55 +205,3 @@ def test_a_checkpoint_of_another_text_is_not_resumed(tiny_model, tmp_path):
     (tmp_path / "text").write_text(topics["class"])
     with pytest.raises(ValueError, match="another --text.*Choose another --output"):
         finetune_lm.claim_output(args, *finetune_lm.load_blocks(args))
-
-
-TEMPLATE = (
-    "{% for each in messages %}{{ each.role }}: {{ each.content }}<|endoftext|>{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-
-
-def chat(*contents):
-    roles = ("user", "assistant") * len(contents)
-    return json.dumps({"messages": [{"role": role, "content": text} for role, text in zip(roles, contents)]})
-
-
-@pytest.fixture(scope="module")
-def chat_tokenizer(tiny_model):
-    return transformers.AutoTokenizer.from_pretrained(tiny_model, chat_template=TEMPLATE)
-
-
-def test_finetune_chat_counts_the_answers_only(chat_tokenizer, tmp_path):
-    lines = [chat("Why?", "Déjà\u2028vu.", "So?", "No."), "", chat("a", "b")]
-    (tmp_path / "chats").write_text("\r\n".join(lines).replace("\\u2028", "\u2028"), "utf-8-sig")
-    (_, labels), _ = finetune_chat.read_chats(tmp_path / "chats", chat_tokenizer, 64)
-    assert chat_tokenizer.decode(labels[labels >= 0]) == " Déjà\u2028vu.<|endoftext|> No.<|endoftext|>"
-
-
-@pytest.mark.parametrize(
-    ("line", "reason"),
-    [
-        (b'{"messages": [', "not JSON"),
-        (b'{"text": "a"}', 'needs "messages"'),
-        (b'{"messages": [{"role": "user", "content": 3}]}', "text as its"),
-        ('"é"'.encode("cp1252"), "not UTF-8"),
-        (chat("a").encode(), "no answer"),
-        (chat("a", "<|endoftext|>").encode(), "control token"),
-        (chat("a", "b " * 99).encode(), "raise --max-length"),
-    ],
-)
-def test_finetune_chat_reports_a_bad_line_by_its_number(line, reason, chat_tokenizer, tmp_path):
-    (tmp_path / "chats").write_bytes(chat("a", "b").encode() + b"\n\n" + line)
-    with pytest.raises(ValueError, match=f"line 3: .*{reason}"):
-        finetune_chat.read_chats(tmp_path / "chats", chat_tokenizer, 64)
-
-
-@pytest.mark.long
-def test_finetune_chat_trains_qlora_and_exports_what_it_has_trained(chat_tokenizer, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=400, **sizes)).save_pretrained(tmp_path / "base")
-    chat_tokenizer.save_pretrained(tmp_path / "base")
-    (tmp_path / "chats").write_text("\n".join(chat(f"{each}?", "yes " * each) for each in range(1, 9)))
-    output = run("finetune_chat.py", "chats", "--model", "base", "--method", "qlora", "--lr", 0.01, folder=tmp_path)
-    assert numbers("step 2: loss #", output) < numbers("step 1: loss #", output)
-    assert float(re.search(r"within (\S+) of", output).group(1)) < 1e-4
