@@ -7,10 +7,12 @@ connection fails first: every later launch, wait and meeting raises, on this ran
 
 from __future__ import annotations
 
+import collections
 import functools
+import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent import futures
 
 import torch
@@ -21,7 +23,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.connection import Connection
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import disconnect
-from ignite_zero._comm.missing import in_background
+from ignite_zero._comm.missing import in_background, name_ranks
 from ignite_zero._comm.request import digest
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.watchdog import Watchdog
@@ -41,6 +43,7 @@ class Communicator:
 
     Attributes:
         one_host: whether all of its ranks are on one machine, whatever their containers.
+        connects_lazily: whether the backend connects each of its algorithms only when that is first used.
     """
 
     def __init__(self, group: RankGroup, ranks: list[int], device: torch.device, name: str) -> None:
@@ -50,7 +53,11 @@ class Communicator:
         self._runtime = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
         self._timeout = group.timeout
         self._reports = False  # whether the backend tells when a transfer has ended on the device
-        group.gather(_SET_UP, None)  # a backend would wait for a missing rank without naming it
+        self.connects_lazily = self._backend == "nccl"
+        self._used: set[tuple[str, int]] = set()
+        # This also meets the other ranks first. A backend would wait for a missing one without naming it.
+        gpus = group.gather(_SET_UP, _gpu_identity(device) if self._backend == "nccl" else None)
+        _check_own_gpus(dict(zip(group.ranks, gpus)), device)
         self._watchdog = Watchdog(connection, [rank for rank in ranks if rank != group.rank], group.timeout)
         # On another thread, because nothing can interrupt a backend that is connecting.
         connecting = in_background(functools.partial(self._connect, group, ranks, name))
@@ -94,11 +101,23 @@ class Communicator:
         """Set ``out`` to this rank's shard of the sum of all ranks' ``full``."""
         if out.is_complex():
             out, full = out.view(out.real.dtype), full.view(out.real.dtype)
-        return self._launch(_torch.reduce_scatter, out, full, group, label)
+        transfer = self._launch(_torch.reduce_scatter, out, full, group, label)
+        if self._backend == "gloo" and out.is_cuda:
+            # gloo sums into a clone from this stream's memory, and copies from that inside ``wait``, on the stream that
+            # is current then. On a side stream, the clone would be handed to the next kernel while it is still read.
+            transfer.wait()
+        return transfer
 
     def all_to_all(self, received: Tensor, sent: Tensor, group: RankGroup, label: str) -> Transfer:
         """Send an equal part of ``sent`` to each rank, and fill ``received`` with theirs. They must not overlap."""
         return self._launch(dist.all_to_all_single, received.view(torch.uint8), sent.view(torch.uint8), group, label)
+
+    def is_first_use(self, collective: str, nbytes: int) -> bool:
+        """Return whether the backend may have yet to connect for a collective of about that size, and note the use."""
+        use = (collective, nbytes.bit_length())
+        is_first = self.connects_lazily and use not in self._used
+        self._used.add(use)
+        return is_first
 
     def _launch(
         self, collective: Callable[..., dist.Work | None], target: Tensor, source: Tensor, group: RankGroup, label: str
@@ -132,7 +151,7 @@ class Communicator:
         group.connection.raise_if_failed()  # an abort may have ended the wait
 
     def _connect(self, group: RankGroup, ranks: list[int], name: str) -> None:
-        """Make the process group, and run each collective once: NCCL connects and takes memory at the first of each."""
+        """Make the process group, and run a small gather and reduce: NCCL connects and takes memory only then."""
         connection, device = group.connection, self._device
         if self._runtime and device.index is not None:
             self._runtime.set_device(device)
@@ -147,11 +166,9 @@ class Communicator:
             connection.aborts.append(functools.partial(disconnect, _torch.backend_of(process_group, device)))
         else:
             connection.aborts.append(process_group.abort)
-        shard, full, received = (torch.zeros(4 * count, device=device) for count in (1, len(ranks), len(ranks)))
-        calls = [(_torch.all_gather, full, shard), (_torch.reduce_scatter, shard, full)]
-        if self.one_host:  # it takes buffers for every peer, and is too slow across hosts to be used there
-            calls.append((dist.all_to_all_single, received, full))
-        for collective, target, source in calls:
+        shard = torch.zeros(4, device=device)
+        full = torch.zeros(4 * len(ranks), device=device)
+        for collective, target, source in ((_torch.all_gather, full, shard), (_torch.reduce_scatter, shard, full)):
             if (work := collective(target, source, group=process_group, async_op=True)) is not None:
                 work.wait()
         if self._runtime:
@@ -163,6 +180,27 @@ class Communicator:
         if timeout > self._timeout:
             self._timeout = timeout
             _torch.set_group_timeout(self._process_group, _backend_timeout(timeout))
+
+
+def _gpu_identity(device: torch.device) -> tuple[str, str, int]:
+    """Return what is equal for two ranks on one GPU. The instances of a partitioned GPU may share a UUID."""
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    return uuid, os.environ.get("CUDA_VISIBLE_DEVICES", ""), device.index
+
+
+def _check_own_gpus(gpus: Mapping[int, Hashable], device: torch.device) -> None:
+    """Raise if two ranks have the same GPU, which NCCL cannot serve. ``gpus`` has each rank's, or ``None``."""
+    sharers = collections.defaultdict(list)
+    for rank, gpu in gpus.items():
+        if gpu is not None:
+            sharers[gpu].append(rank)
+    for ranks in sharers.values():
+        if len(ranks) > 1:
+            raise ValueError(
+                f"NCCL needs a GPU for each rank, and {name_ranks(ranks)} have the same one (this rank has {device}). "
+                "Call torch.cuda.set_device(local_rank) before the model is built, as idist.Parallel does, and start "
+                "no more ranks on a host than it has GPUs."
+            )
 
 
 def _backend_timeout(timeout: float) -> float:

@@ -48,6 +48,9 @@ class Transport(abc.ABC):
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         """Set ``out`` to this rank's shard of the sum of all contributions. It may be that part of ``mine``."""
 
+    def warm_up(self, length: int, dtype: torch.dtype, reduces: bool, job: Job) -> None:  # noqa: B027
+        """Prepare to gather shards of ``length`` elements, and if it ``reduces``, to reduce their gradients."""
+
 
 class Alone(Transport):
     overlaps = False
@@ -105,6 +108,27 @@ class Collectives(Transport):
 
         return Transfer(finish)
 
+    def warm_up(self, length: int, dtype: torch.dtype, reduces: bool, job: Job) -> None:
+        """NCCL picks an algorithm by size, and connects it and allocates for it at its first use.
+
+        In the first step that would wait for other ranks without a timeout, and need memory that activations hold.
+        """
+        communicator = self._communicator
+        collectives = [(communicator.all_gather, dtype, self.size, 1)]
+        if reduces:
+            collectives.append((communicator.reduce_scatter, torch.float32, 1, self.size))
+        if reduces and self.narrows and dtype.itemsize == 2:
+            collectives.append((communicator.all_to_all, dtype, self.size, self.size))
+        for collective, sent_dtype, target_shards, source_shards in collectives:
+            nbytes = length * sent_dtype.itemsize
+            if not communicator.is_first_use(collective.__name__, nbytes):
+                continue
+            target = job.scratch(target_shards * nbytes)
+            source = job.scratch(source_shards * nbytes)
+            zeros = source.view(sent_dtype, source_shards * length).zero_()
+            collective(target.view(sent_dtype, target_shards * length), zeros, self.group, job.label).wait()
+            del target, source, zeros
+
 
 class Replicated(Transport):
     """Shards within a group. Gradients are then summed across the groups, which hold the same shards."""
@@ -123,3 +147,8 @@ class Replicated(Transport):
             within.wait()
             self._across.reduce(Contribution.of(out), own, job).wait()
             return self._across.gather(own, out, job)
+
+    def warm_up(self, length: int, dtype: torch.dtype, reduces: bool, job: Job) -> None:
+        self._within.warm_up(length, dtype, reduces, job)
+        if reduces:
+            self._across.warm_up(length // self._across.size, torch.float32, reduces, job)

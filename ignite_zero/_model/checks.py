@@ -1,12 +1,9 @@
 """What must hold of a model, and be the same on all ranks, before it is sharded."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-import ignite.distributed as idist
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ignite_zero._comm.group import RankGroup
@@ -18,23 +15,6 @@ from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._sharding.edits import checksum
 
 _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
-
-
-def compute_device(config: ZeroConfig, group: RankGroup, parameters: Iterable[Tensor] = ()) -> torch.device:
-    """The device to compute on. Called on all ranks at once."""
-    device = config.device
-    if device is None and group.connection.backend == "fake":
-        device = "meta" if any(parameter.is_meta for parameter in parameters) else None
-    elif device is None and (not dist.is_initialized() or group.size == dist.get_world_size()):
-        # Ignite's first call in a process group takes every rank of the world, and knows only some backends.
-        with contextlib.suppress(RuntimeError, ValueError):
-            device = idist.device()
-    if device is None and torch.cuda.is_available():
-        device = "cuda"
-    try:
-        return torch.empty(0, device=device or "cpu").device  # with its index
-    except (AssertionError, RuntimeError, ImportError) as error:
-        raise ValueError(f"device={str(device)!r} is not available here: {error}. Choose another.") from error
 
 
 def check_shard_size(config: ZeroConfig, group: RankGroup) -> int:

@@ -24,6 +24,7 @@ from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
 from ignite_zero._model import checks, wrappers
+from ignite_zero._model.device import compute_device
 from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, class_for, swap_into
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._model.wrap import apply_sharding, stage_3
@@ -114,7 +115,7 @@ class _Build:
     def __init__(self, config: ZeroConfig) -> None:
         self.config, self.group = config, RankGroup.of(config.process_group, config.timeout)
         self.group.vote("the start of Init")
-        self.pool = MemoryPool(config, checks.compute_device(config, self.group), self.group.neighbours)
+        self.pool = MemoryPool(config, compute_device(config, self.group), self.group.neighbours)
         self.shards = checks.check_shard_size(config, self.group)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._recent: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}

@@ -14,14 +14,15 @@ from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
 from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
 from ignite_zero._model.buffers import move_buffers
+from ignite_zero._model.device import compute_device
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ManagedParameter, bind
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._model.search import tensors_in
 from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.collect import collect, distribute
-from ignite_zero._sharding.connect import connect
+from ignite_zero._sharding.collect import distribute, reshard
+from ignite_zero._sharding.connect import connect, warm_up
 from ignite_zero._sharding.footprint import Workload, gradient_bytes, largest_of
 from ignite_zero._sharding.gatherer import too_small
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
@@ -105,7 +106,7 @@ def apply_sharding(
     known = {id(each) for each in (*model.parameters(), *parameters.values())}
     parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
     earlier: dict[int, views.Views] = {}
-    device = group.run_collective(_SET_UP, lambda: checks.compute_device(config, group, parameters.values()))
+    device = group.run_collective(_SET_UP, lambda: compute_device(config, group, parameters.values()))
 
     def check() -> None:
         if problem:
@@ -207,6 +208,7 @@ def _lay_out(
     del chunks, updated
     where.clear()
 
+    warm_up(context, plans)
     held = set(tensors_in([vars(each) for each in model.modules()])) if any(viewed.values()) else set()
     for each in plans:
         _fill(sharded, each)
@@ -247,7 +249,7 @@ def _choose_blocks(
 
 
 def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
-    """Make one chunk from rank 0's values. Only one parameter is in transit at a time."""
+    """Make one chunk from rank 0's values, or from earlier shards. Only one parameter is in transit at a time."""
     group, shards = sharded.group, sharded.context.transport.size
     length = layout.shard_length(shards, group.size // shards)
     ranges = [range(rank % shards * length, (rank % shards + 1) * length) for rank in range(group.size)]
@@ -260,9 +262,11 @@ def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
     chunk = group.run_collective(_SET_UP, lambda: sharded.add_chunk(sharded.next_index, members, layout.kind))
 
     def piece(member: Member, parameter: Tensor) -> tuple[Member, Tensor]:
-        whole, dtype = _on_rank_0(parameter, group)
-        flat = None if whole is None else member.flatten(whole)
-        return member, distribute(group, flat, [member.span_in(each) for each in ranges], dtype)
+        spans = [member.span_in(shard) for shard in ranges]
+        if isinstance(parameter, ManagedParameter):
+            return member, reshard(group, parameter._zero.local_shard(), spans, _SET_UP)
+        flat = member.flatten(parameter.detach()) if group.rank == 0 else None
+        return member, distribute(group, flat, spans, parameter.dtype)
 
     chunk.fill(map(piece, members, layout.parameters.values() if sharded.device.type != "meta" else ()))
     chunk.refresh()
@@ -276,11 +280,3 @@ def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
             previous.free()
         if gradient is not None:
             sharded.schedule.reducer.add_earlier(chunk, index, gradient.to(sharded.device))
-
-
-def _on_rank_0(parameter: Tensor, group: RankGroup) -> tuple[Tensor | None, torch.dtype]:
-    """A parameter's whole values on rank 0 and ``None`` elsewhere, with their dtype."""
-    if not isinstance(parameter, ManagedParameter):
-        return parameter.detach() if group.rank == 0 else None, parameter.dtype
-    shard = parameter._zero.local_shard()
-    return collect(group, [shard], group.rank == 0, _SET_UP).get(shard), shard.dtype

@@ -1,6 +1,7 @@
 """Whole tensors from the ranks' shards and back, over the hosts' link. This is for state, not for the training step."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -51,6 +52,62 @@ def distribute(group: RankGroup, flat: Tensor | None, spans: Sequence[range], dt
             pieces = {rank: flat[each.start : each.stop] for rank, each in enumerate(spans) if rank and each}
             link.finish([link.send(as_bytes(piece), rank, _TAG) for rank, piece in pieces.items()], seconds)
         return flat[span.start : span.stop]
+
+
+def piece_of_rank_0(group: RankGroup, flat: Tensor, spans: Sequence[range], label: str) -> Tensor:
+    """Return this rank's span of rank 0's ``flat``. Called on all ranks at once, each with a ``flat`` of its own.
+
+    Ranks that have loaded the same file or drawn the same numbers have that span already, and receive nothing.
+    """
+
+    def crc(span: range) -> int:
+        return zlib.crc32(as_bytes(flat[span.start : span.stop].cpu()).numpy()) if span else 0
+
+    span = spans[group.rank]
+    own = flat[span.start : span.stop]
+    if not group.connection.link.real:
+        return own
+    everyone = group.gather(label, list(map(crc, spans)) if group.rank == 0 else [crc(span)])
+    differing = [rank for rank in range(1, group.size) if everyone[rank][0] != everyone[0][rank]]
+    if not differing:
+        return own
+    to_send = [spans[rank] if rank in differing else range(0) for rank in range(group.size)]
+    received = distribute(group, flat, to_send, flat.dtype)
+    return received if group.rank in differing else own
+
+
+def reshard(group: RankGroup, shard: LocalShard, spans: Sequence[range], label: str) -> Tensor:
+    """Return this rank's span of a tensor that is sharded in another way. Called on all ranks at once.
+
+    Each element goes straight from the rank that holds it to the rank that needs it.
+    """
+    held = group.gather(label, range(shard.start, shard.stop))
+    link = group.connection.link
+    own = shard.read()
+    result = host_tensor(len(spans[group.rank]), shard.dtype)
+
+    def part(tensor: Tensor, span: range, other: range) -> Tensor:
+        """Return the elements of ``tensor``, which holds ``span``, that are in ``other`` too."""
+        start = max(span.start, other.start)
+        stop = max(min(span.stop, other.stop), start)
+        return tensor[start - span.start : stop - span.start]
+
+    if not link.real and group.size > 1:  # the peers of torch's fake process group send nothing
+        result.zero_()
+    with group.waiting_for(label) as seconds:
+        messages = []
+        for rank in range(group.size):
+            outgoing = part(own, held[group.rank], spans[rank])
+            incoming = part(result, spans[group.rank], held[rank])
+            if rank == group.rank:
+                incoming.copy_(outgoing)
+                continue
+            if outgoing.numel():
+                messages.append(link.send(as_bytes(outgoing), rank, _TAG))
+            if incoming.numel():
+                messages.append(link.receive(as_bytes(incoming), rank, _TAG))
+        link.finish(messages, seconds)
+    return result
 
 
 def broadcast(group: RankGroup, tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The choice of a backend. This is the one place where the code for CPU ranks is plugged in."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -13,7 +14,8 @@ from ignite_zero._cpu.mapped import mapped_shard
 from ignite_zero._cpu.segment import Segment
 from ignite_zero._cpu.shared_memory import SLOT_BYTES, SharedMemory
 from ignite_zero._cpu.sockets import Sockets
-from ignite_zero._sharding.context import Backend
+from ignite_zero._sharding.context import Backend, ChunkContext
+from ignite_zero._sharding.layout import ChunkPlan
 
 _REQUEST_BYTES = 256
 
@@ -33,6 +35,16 @@ def connect(group: RankGroup, device: torch.device, config: ZeroConfig) -> Backe
     # Small gradients would sit in the holes that large ones leave in the heap, and prevent their reuse.
     mapped = functools.partial(mapped_shard, within, config)
     return Backend(transport, mapped, HeapWatch().after_step, sums_small_gradients=True)
+
+
+def warm_up(context: ChunkContext, plans: Sequence[ChunkPlan]) -> None:
+    """Have the transport ready for the transfers of these chunks. Called on every rank, before they take any memory."""
+    transport = context.transport
+    job = context.job(-1, "the transport", "warm-up")
+    for plan in plans:
+        length = plan.shard_length(transport.size, context.group.size // transport.size)
+        with context.group.connection.transferring():
+            transport.warm_up(length, plan.kind.dtype, plan.kind.trainable, job)
 
 
 def needs_collectives(device: torch.device) -> bool:
