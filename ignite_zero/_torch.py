@@ -249,6 +249,10 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     return module._parameters  # type: ignore[return-value]
 
 
+def set_own_parameters(module: nn.Module, table: dict[str, Tensor | None]) -> None:
+    vars(module)["_parameters"] = table
+
+
 def all_modules(module: nn.Module) -> list[nn.Module]:
     """``module.modules()``, which builds names and nests generators, in a tenth of the time. ``module`` comes first."""
     found, seen = [module], {id(module)}

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import mmap
-import sys
 import warnings
 from types import ModuleType
 
@@ -19,12 +18,11 @@ DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
 _MAPPED_BYTES = 256 << 10
 _MOST_READERS = 8
-_MADV_PAGEOUT = 21
 
 
 def host_tensor(numel: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     """Flat host memory that is quick to fill and goes back to the system when dropped, which the heap's does not."""
-    if numel * dtype.itemsize < _MAPPED_BYTES or sys.platform != "linux":
+    if numel * dtype.itemsize < _MAPPED_BYTES:
         return torch.empty(numel, dtype=dtype, device="cpu")
     return _map(numel * dtype.itemsize, dtype, inherited)
 
@@ -42,14 +40,6 @@ def trim_heap() -> None:
     """Return the free pages of the C library's heap to the system. Those that are needed again cost a fault each."""
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def drop_file_pages(tensor: Tensor) -> None:
-    """Weights that a loader has mapped from a file would stay resident until it closes the file. No value changes."""
-    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes and not tensor.untyped_storage().resizable():
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        length = tensor.data_ptr() + tensor.nbytes - start
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 def _register(raw: Tensor, index: int) -> bool:
@@ -101,7 +91,7 @@ class Allocation:
         self._users = _torch.SOLE_USER if raw is None else _torch.storage_users(raw)
 
     def _pinned(self, device: torch.device) -> Tensor:
-        if device.type == "cuda" and sys.platform == "linux":
+        if device.type == "cuda":
             # torch's pinned allocator rounds up to a power of two and keeps what is freed.
             # A forked DataLoader worker must not share the pages, or our next write would move away from the device's.
             raw = _map(self.nbytes, torch.uint8, inherited=False)

@@ -37,12 +37,10 @@ class ActivationOffload:
             return earlier
         with _torch.internal_ops():
             order = memory_order(tensor.shape, tensor.stride())
-            if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())):
-                return None  # expanded: the copy would be the larger
-            dense = tensor.detach().permute(order)
-            if not dense.is_contiguous() and dense.shape[-1] % 8:
-                return None  # its rows may be padded for a kernel that insists on that, as attention's masks are
-            dense = dense.contiguous()
+            permuted = tensor.detach().permute(order)
+            if _may_overlap(permuted):  # as after expand() or unfold(), where the copy would be the larger
+                return None
+            dense = permuted.contiguous()
             new = _Offloaded(self._pool, tensor, dense, order, self._newest)
             self._leaving.append((dense, new.download))
             self.finish(leave=_IN_FLIGHT)
@@ -57,11 +55,29 @@ class ActivationOffload:
             self._leaving.popleft()
 
 
+def _may_overlap(tensor: Tensor) -> bool:
+    """Return whether two elements may lie at one address. The dimensions must be in their order in memory."""
+    extent = 1  # of the dimensions inside the current one
+    for size, stride in reversed(list(zip(tensor.shape, tensor.stride()))):
+        if size > 1 and stride < extent:
+            return True
+        extent += (size - 1) * stride
+    return False
+
+
 class _Offloaded:
-    """An activation on the host, copied from ``dense``, ``tensor`` permuted by ``order``. A call returns it."""
+    """An activation on the host, copied from ``dense``, which is ``tensor`` permuted by ``order`` and without gaps.
+
+    A call returns it with the strides that it was saved with. Compiled and Triton kernels are built for those.
+    """
 
     def __init__(self, pool: MemoryPool, tensor: Tensor, dense: Tensor, order: tuple[int, ...], before: _Ref) -> None:
-        self._pool, self._before, self._shape, self._dtype = pool, before, dense.shape, dense.dtype
+        self._pool = pool
+        self._before = before
+        self._shape = dense.shape
+        self._dtype = dense.dtype
+        self._strides = tensor.stride()
+        self._has_gaps = not tensor.permute(order).is_contiguous()
         self._back = [order.index(dim) for dim in range(len(order))]
         self._buffer = pool.lease(HOST, "activations", dense.nbytes)
         self._coming: tuple[Tensor, Transfer] | None = None
@@ -93,7 +109,10 @@ class _Offloaded:
             if (before := self._before()) is not None:
                 before._fetch()
             upload.wait()
-            return tensor.permute(self._back)
+            dense = tensor.permute(self._back)
+            if self._has_gaps:  # a slice, such as the queries of a projection that also makes keys and values
+                return dense.new_empty_strided(dense.shape, self._strides).copy_(dense)
+            return dense.as_strided(dense.shape, self._strides)
 
     def __del__(self) -> None:
         if getattr(self, "_coming", None):  # fetched ahead and never used: the copy must end before its target does

@@ -1,17 +1,14 @@
 """Building a model that no rank can hold.
 
-Constructors run unchanged, on the CPU, so they draw the same random numbers as in an ordinary build. Only the newest
-few parameters are whole. Of older ones, rank 0's values are spread over the ranks, and an operator that comes back to
-one, such as a parent's initialisation, fetches it for the moment. On leaving, they are all cut into chunks.
+Constructors run unchanged, so they draw the same random numbers as in an ordinary build. Only the newest few parameters
+are whole, and each older one is an ``InitShard``. On leaving, they are all cut into chunks.
 """
 
 import contextlib
-import functools
 import gc
-import os
 import threading
 import weakref
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,192 +18,200 @@ from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import Setting, ZeroConfig
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._memory.tiered import TieredBuffer
-from ignite_zero._memory.tiers import HOST, drop_file_pages, trim_heap
-from ignite_zero._model import checks, wrappers
+from ignite_zero._memory.tiers import HOST
+from ignite_zero._model import checks, loaders, wrappers
 from ignite_zero._model.device import compute_device
-from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, class_for, swap_into
+from ignite_zero._model.init_shard import InitContext, InitShard
+from ignite_zero._model.parameters import ManagedParameter, swap_into
 from ignite_zero._model.proxy import ProxyTensor
+from ignite_zero._model.watched import ModuleWatcher
 from ignite_zero._model.wrap import apply_sharding, stage_3
-from ignite_zero._sharding.collect import broadcast, collect, distribute
+from ignite_zero._sharding.collect import broadcast
+from ignite_zero._sharding.connect import connect, needs_collectives
 from ignite_zero._sharding.layout import is_persistent
-from ignite_zero._sharding.member import Member
-from ignite_zero._sharding.shards import LocalShard
-from ignite_zero._sharding.stored import is_wrapper_class, parts_of, stored
-from ignite_zero._torch import Args, Kwargs
+from ignite_zero._sharding.stored import is_wrapper_class, parts_of
 
 _MOST_WHOLE = 1 << 22  # elements that stay whole while the constructor may still be filling them
-_WORTH_TRIMMING = 1 << 16
-_SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' loader threads read the whole model ahead
 _open: list["Init"] = []
 
 
-class InitShard:
-    """A parameter's shard while the model is being built. It is the ``ProxySource`` of the parameter."""
+class _Whole(NamedTuple):
+    """A parameter that has not been sharded yet, with the id of its module."""
 
-    def __init__(self, parameter: Tensor, values: Tensor, build: "_Build", placement: str | None) -> None:
-        """Shard ``values``, and make ``parameter`` stand for them."""
-        self._build, self._placement, self._device, self._moved = build, placement, values.device, False
-        self.pool = build.pool
-        length = -(-values.numel() // build.shards)
-        starts = [rank % build.shards * length for rank in range(build.group.size)]
-        self._shards = [range(start, start + length) for start in starts]
-        name = f"a parameter of shape {tuple(values.shape)}"
-        self.member = Member(name, values, 0, self._shards[build.group.rank])
-        with _torch.internal_ops():
-            build.group.require_equal("Init", {"the model": name}, "Build the same one on every rank.")
-            make = functools.partial(TieredBuffer, self.pool, "weights", len(self.member.span), values.dtype, placement)
-            self.buffer = build.group.run_collective("Init", make)
-            self._keep(self.member.flatten(values.detach()))
-            drop_file_pages(values)
-            swap_into(parameter, class_for(ShardedParameter, type(parameter)).over(self, values.dtype, values.device))
-        vars(parameter)["_zero"], self.member.parameter = self, weakref.ref(parameter)
-        if self.member.numel >= _WORTH_TRIMMING:
-            trim_heap()
+    parameter: weakref.ref[Tensor]
+    numel: int
+    module: int
 
-    def _keep(self, flat: Tensor) -> None:
-        spans = [self.member.span_in(shard) for shard in self._shards]
-        with self.buffer.edit(0, self.buffer.numel, read=False) as piece:
-            piece.copy_(distribute(self._build.group, flat, spans, flat.dtype))
 
-    def local_shard(self) -> LocalShard:
-        primary = self._build.group.rank < self._build.shards
-        return self.member.local_shard(self.buffer.dtype, lambda: self.buffer.read(0, self.buffer.numel), primary)
+class _SharedRandomState:
+    """Has every rank draw rank 0's numbers, on the CPU or on an accelerator. See Note [Every rank builds]."""
 
-    def replace(self, parameter: Tensor, values: Tensor) -> None:
-        """``parameter.data = values`` of another dtype, device or shape, as in ``model.half()``."""
-        values = values.clone() if isinstance(values, ProxyTensor) else values
-        self.free()
-        InitShard(parameter, values, self._build, self._placement)
+    def __init__(self, group: RankGroup, device: torch.device) -> None:
+        self._group = group
+        self._device = device
+        self._own = self._get()
+        self._set(broadcast(group, self._get()))
+        self._was_different = not torch.equal(self._own, self._get())
 
-    def shard_copy(self, twin: Tensor) -> None:
-        InitShard(twin, twin, self._build, self._placement)
+    def give_back(self) -> None:
+        """Restore this rank's own state, or ranks that were seeded differently would share their dropout."""
+        rank_0s = broadcast(self._group, self._get())
+        seeded_meanwhile = not torch.equal(rank_0s, self._get())
+        if self._was_different and not seeded_meanwhile:
+            self._set(self._own)
 
-    def free(self) -> None:
-        self.buffer.free()
-        self._moved = True
+    def _get(self) -> Tensor:
+        if self._device.type == "cpu":
+            return torch.get_rng_state()
+        return torch.get_device_module(self._device).get_rng_state(self._device)
 
-    @contextlib.contextmanager
-    def whole(self, write: bool) -> Iterator[Tensor]:
-        if self._moved:
-            raise RuntimeError(
-                f"This view of {self.member.name} was made while the model was being built, and the parameter has "
-                "moved since. Take the view in forward, or clone() it."
-            )
-        group, shard = self._build.group, self.local_shard()
-        with _torch.internal_ops():
-            group.vote("a use of a parameter inside Init")
-            flat = self.member.flatten(collect(group, [shard], True, "Init")[shard]).to(self._device)
-        yield flat
-        if write:
-            with _torch.internal_ops():
-                self._keep(flat)
-
-    def has_piece(self) -> bool:
-        return False  # the operands may differ by rank, and rank 0's count
-
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> object:
-        return NotImplemented
+    def _set(self, state: Tensor) -> None:
+        if self._device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(self._device).set_rng_state(state, self._device)
 
 
 class _Build:
-    """What one ``with Init():`` has seen."""
+    """What one ``with Init():`` has seen. Closing ``cleanup`` ends its watch on the process."""
 
-    def __init__(self, config: ZeroConfig) -> None:
-        self.config, self.group = config, RankGroup.of(config.process_group, config.timeout)
-        self.group.vote("the start of Init")
-        self.pool = MemoryPool(config, compute_device(config, self.group), self.group.neighbours)
-        self.shards = checks.check_shard_size(config, self.group)
-        self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._recent: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
-        self._persistent = 0
+    def __init__(self, config: ZeroConfig, cleanup: contextlib.ExitStack) -> None:
+        self._config = config
+        self._cleanup = cleanup
+        self._depth = len(_open)
         self._thread = threading.get_ident()
-        # Every rank draws rank 0's numbers, so that initialisers whose course depends on them stay in step.
-        self._random_state = torch.get_rng_state()
-        torch.set_rng_state(broadcast(self.group, torch.get_rng_state()))
-        self._reseeded = not torch.equal(self._random_state, torch.get_rng_state())
+        self._whole: dict[int, _Whole] = {}  # by the parameter's id, the oldest first
+        self._persistent = 0  # elements
+        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # of new parameters
+        self._split_ties: list[tuple[weakref.ref[Tensor], InitShard]] = []
 
-    def return_random_state(self) -> None:
-        """Give each rank its own random state back, or ranks that were seeded differently would share their dropout."""
-        first = broadcast(self.group, torch.get_rng_state())
-        if self._reseeded and torch.equal(first, torch.get_rng_state()):
-            torch.set_rng_state(self._random_state)
+        group = self._group = RankGroup.of(config.process_group, config.timeout)
+        group.vote("the start of Init")
+        device = compute_device(config, group)
+        pool = MemoryPool(config, device, group.neighbours)
+        self._context = InitContext(group, pool, checks.check_shard_size(config, group))
+        self._random_states = [_SharedRandomState(group, torch.device("cpu"))]
+        if device.type not in ("cpu", "meta"):
+            self._random_states.append(_SharedRandomState(group, device))
+        if needs_collectives(device):  # NCCL takes memory as it connects, which a loader may not leave
+            connect(group, device, config)
 
-    def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if threading.get_ident() == self._thread:
-            self.modules[id(parent)] = parent
+        self._watcher = ModuleWatcher(self._on_parameter)
+        cleanup.callback(self._watcher.close)
+        cleanup.callback(registration.register_module_parameter_registration_hook(self._on_registration).remove)
+        cleanup.callback(registration.register_module_module_registration_hook(self._on_registration).remove)
+        loaders.load_serially(cleanup)
 
-    def on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if threading.get_ident() != self._thread:
+    def _is_in_charge(self) -> bool:
+        """Return whether the running code builds for this ``Init``, and not for an inner one or on another thread."""
+        is_innermost = all(inner.config == self._config for inner in _open[self._depth :])
+        return is_innermost and threading.get_ident() == self._thread
+
+    def _on_registration(self, module: nn.Module, name: str, member: object) -> None:
+        """``module`` is about to get a parameter or a child."""
+        if self._is_in_charge():
+            self._watcher.watch(module)
+            loaders.skip_warm_ups(self._cleanup)  # a loader may be imported as late as its first call
+
+    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if not self._is_in_charge():
             return
-        self.modules[id(module)] = module
         if isinstance(parameter, ProxyTensor) and parameter._zero.member.parameter() is not parameter:
-            # Made from a sharded one, as in ``Parameter(weight.data)``: it gets values of its own.
-            swap_into(parameter, nn.Parameter(parameter.detach().clone()))
-            del vars(parameter)["_zero"]
-        if is_wrapper_class(type(parameter)) and not parameter.requires_grad:
-            wrappers.check(name, parameter)
-            wrappers.detach_parts(parameter)
-        for each in parts_of(parameter).values() if not parameter.requires_grad else ():
-            self._add_recent(each, id(module))
-        self._add_recent(parameter, id(module))
+            self._give_own_values(parameter)
+        if isinstance(parameter, ManagedParameter) and not isinstance(parameter._zero, InitShard):
+            return  # it belongs to a finished model
+        self._owners[id(module)] = module
+        if not parameter.requires_grad:
+            if is_wrapper_class(type(parameter)):
+                wrappers.check(name, parameter)
+                wrappers.detach_parts(parameter)
+            for part in parts_of(parameter).values():
+                self._add_whole(part, module)
+        self._add_whole(parameter, module)
 
-    def _add_recent(self, parameter: Tensor, module: int) -> Tensor:
-        special = checks.has_own_dispatch(parameter) or isinstance(parameter, ManagedParameter)
-        if _has_values(parameter) and not special:
-            reference = weakref.ref(parameter)
-            self._recent[id(parameter)] = reference, parameter.numel(), module
-            # Copies of a layer register nothing, and nn.TransformerEncoder is made of them.
-            vars(parameter)["__deepcopy__"] = functools.partial(self._copy, reference)
-        self._shard_oldest(spare=module)
-        return parameter
+    def _give_own_values(self, parameter: ProxyTensor) -> None:
+        """Make an ordinary parameter of one that was made from a sharded one, as in ``Parameter(weight.data)``."""
+        source = parameter._zero
+        swap_into(parameter, nn.Parameter(parameter.detach().clone()))
+        del vars(parameter)["_zero"]
+        if isinstance(source, InitShard):
+            self._split_ties.append((weakref.ref(parameter), source))
 
-    def _copy(self, reference: weakref.ref[Tensor], memo: dict[int, object]) -> Tensor:
-        parameter = reference()
-        assert parameter is not None
-        return self._add_recent(type(parameter).__deepcopy__(parameter, memo), module=0)
+    def _add_whole(self, parameter: Tensor, module: nn.Module) -> None:
+        is_special = checks.has_own_dispatch(parameter) or isinstance(parameter, ManagedParameter)
+        if _has_values(parameter) and not is_special:
+            self._whole[id(parameter)] = _Whole(weakref.ref(parameter), parameter.numel(), id(module))
+        self._shard_oldest(spare=id(module))
 
     def _shard_oldest(self, spare: int) -> None:
         """Shard the oldest whole parameters. The module ``spare`` keeps its own, as it has yet to initialise them."""
-        size = min(self.config.chunk_size or _MOST_WHOLE, _MOST_WHOLE)
-        total = sum(numel for _, numel, _ in self._recent.values())
-        for key, (reference, numel, module) in list(self._recent.items()):
-            parameter = reference()
-            if total <= size:
+        allowed = min(self._config.chunk_size or _MOST_WHOLE, _MOST_WHOLE)
+        total = sum(whole.numel for whole in self._whole.values())
+        for key, whole in list(self._whole.items()):
+            if total <= allowed:
                 break
-            if parameter is not None and module == spare and total <= 4 * max(size, numel):
+            parameter = whole.parameter()
+            if parameter is not None and whole.module == spare and total <= 4 * max(allowed, whole.numel):
                 continue
-            total -= numel
+            total -= whole.numel
             # A parameter of which the constructor holds a view stays whole, or a write to the view would be lost.
             if parameter is None or not _is_viewed(parameter):
-                del self._recent[key]
+                del self._whole[key]
                 if parameter is not None:
                     self._shard(parameter)
 
     def _shard(self, parameter: Tensor) -> None:
-        vars(parameter).pop("__deepcopy__", None)
         if isinstance(parameter, ManagedParameter) or not parameter.numel():
             return
-        persistent = is_persistent(parameter.numel(), self._persistent, self.config)
-        self._persistent += parameter.numel() * persistent
-        reserve = self.pool.reserve  # room for the chunks that the parameters will move into
+        placement = self._config.offload_params
+        if is_persistent(parameter.numel(), self._persistent, self._config):
+            self._persistent += parameter.numel()
+            placement = None
+        reserve = self._context.pool.reserve  # room for the chunks that the parameters will move into
         reserve[HOST] = max(reserve[HOST], 4 * parameter.nbytes)
-        InitShard(parameter, parameter, self, None if persistent else self.config.offload_params)
+        InitShard(parameter, parameter, self._context, placement)
 
-    def close(self) -> None:
-        for reference, _, _ in self._recent.values():
-            getattr(reference(), "__dict__", {}).pop("__deepcopy__", None)
+    def finish(self) -> None:
+        """Cut the models that were built into chunks."""
+        self._context.last_used = None
+        roots = self._roots()
+        # A module that was dropped in a reference cycle may have been collected on some ranks and not on others.
+        if len(set(self._group.share("the end of Init", len(roots)))) > 1 or len(roots) > 1:
+            del roots
+            gc.collect()
+            roots = self._roots()
+        for random_state in reversed(self._random_states):
+            random_state.give_back()
+        self._refuse_split_ties(roots)
+        for root in roots:
+            apply_sharding(root, self._config)
+        device = self._context.pool.device
+        if roots and device.type not in ("cpu", "meta"):
+            # The blocks that the parameters had are of no use to chunks, and would only be cut up by activations.
+            torch.get_device_module(device).empty_cache()
 
-    def roots(self) -> list[nn.Module]:
-        """The models that were built: modules with new parameters, which no other such module contains."""
-
-        def is_new(parameter: Tensor) -> bool:
-            return id(parameter) in self._recent or isinstance(vars(parameter).get("_zero"), InitShard)
-
-        built = [each for each in self.modules.values() if any(map(is_new, stored(each)))]
-        built = [each for each in built if all(map(_has_values, each.parameters()))]
-        inner = {id(below) for module in built for child in module.children() for below in child.modules()}
+    def _roots(self) -> list[nn.Module]:
+        """Return the models that were built: modules with new parameters, which no other such module contains."""
+        built = [
+            module
+            for module in self._watcher.modules.values()
+            if any(id(part) in self._owners for part in module.modules()) and all(map(_has_values, module.parameters()))
+        ]
+        inner = {id(part) for module in built for child in module.children() for part in child.modules()}
         return [module for module in built if id(module) not in inner]
+
+    def _refuse_split_ties(self, roots: list[nn.Module]) -> None:
+        """Raise if two parameters would share memory in plain PyTorch. One that has replaced the other is no tie."""
+        names = {id(parameter): name for root in roots for name, parameter in root.named_parameters()}
+        for reference, source in self._split_ties:
+            first = names.get(id(source.member.parameter()))
+            second = names.get(id(reference()))
+            if first and second and not source.moved:
+                raise ValueError(
+                    f"{first!r} and {second!r} are different Parameters in the same memory, and sharding would part "
+                    "them. To tie weights, assign the Parameter itself: b.weight = a.weight. To start from the same "
+                    "values, use nn.Parameter(a.weight.clone())."
+                )
 
 
 def _has_values(parameter: Tensor) -> bool:
@@ -220,7 +225,7 @@ def _is_viewed(parameter: Tensor) -> bool:
 class Init:
     """Context in which models are built already sharded. Enter it on every rank, and build the same model on each.
 
-    The weights are those that an ordinary CPU build on rank 0 gives. A rank holds its shard and a few whole parameters.
+    The weights are those that an ordinary build on rank 0 gives. A rank holds its shard and a few whole parameters.
 
     Args:
         config: by default stage 3.
@@ -238,20 +243,8 @@ class Init:
     def __enter__(self) -> "Init":
         cleanup = contextlib.ExitStack()
         # Inside another with the same settings there is nothing to add, and parents may still initialise the children.
-        build = None if _open and _open[-1].config == self.config else _Build(self.config)
-        if build is not None:
-            depth = len(_open)
-
-            def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-                if not any(each.config != self.config for each in _open[depth:]):
-                    build.on_parameter(module, name, parameter)
-
-            cleanup.callback(build.close)
-            cleanup.callback(registration.register_module_parameter_registration_hook(on_parameter).remove)
-            cleanup.callback(registration.register_module_module_registration_hook(build.on_module).remove)
-        if _SERIAL_LOADING not in os.environ:
-            os.environ[_SERIAL_LOADING] = "1"
-            cleanup.callback(os.environ.pop, _SERIAL_LOADING, None)
+        is_repeated = bool(_open) and _open[-1].config == self.config
+        build = None if is_repeated else _Build(self.config, cleanup)
         _open.append(self)
         cleanup.callback(_open.pop)
         self._entries.append((build, cleanup))
@@ -260,14 +253,5 @@ class Init:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         build, cleanup = self._entries.pop()
         cleanup.close()
-        if build is None or error is not None:
-            return
-        roots = build.roots()
-        # A module that was dropped in a reference cycle may have been collected on some ranks and not on others.
-        if len(set(build.group.share("the end of Init", len(roots)))) > 1 or len(roots) > 1:
-            del roots
-            gc.collect()
-            roots = build.roots()
-        build.return_random_state()
-        for root in roots:
-            apply_sharding(root, self.config)
+        if build is not None and error is None:
+            build.finish()

@@ -1,0 +1,47 @@
+"""Letting go of the pages of weight files that a loader has mapped and read.
+
+They would count as this process's memory until the loader closes the files, which is after the last weight.
+"""
+
+import ctypes
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_LEAST_GROWTH = 8 << 20  # bytes
+# A private mapping of a file in /proc/self/smaps, with the kilobytes of it that this process has written to.
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) r.-p \S+ \S+ \d+ +(/.*)\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB", re.M)
+
+
+class FilePages:
+    """Drops the pages whenever enough have been added. No value changes, since a page that is used is read again."""
+
+    def __init__(self) -> None:
+        self._kept = _resident_bytes("RssFile")
+
+    def trim(self) -> None:
+        # Listing the mappings takes time in proportion to all of the process's memory.
+        worthwhile = max(_LEAST_GROWTH, _resident_bytes("RssAnon") // 64)
+        if _resident_bytes("RssFile") - self._kept < worthwhile:
+            return
+        for addresses in _unwritten_mappings():
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), mmap.MADV_DONTNEED
+            )
+        self._kept = _resident_bytes("RssFile")
+
+
+def _resident_bytes(field: str) -> int:
+    """Return a field of the process's status, or 0 in a sandbox that does not report it."""
+    found = re.search(rf"^{field}:\s+(\d+) kB".encode(), Path("/proc/self/status").read_bytes(), re.M)
+    return int(found[1]) << 10 if found else 0
+
+
+def _unwritten_mappings() -> Iterator[range]:
+    """Yield the addresses of each private mapping of a data file that still equals the file."""
+    for start, stop, path, written in _MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
+        is_library = re.search(rb"\.so($|\.)", path)
+        if not int(written) and not is_library and os.path.isfile(path):
+            yield range(int(start, 16), int(stop, 16))
