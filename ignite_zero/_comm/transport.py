@@ -121,7 +121,7 @@ class Collectives(Transport):
             collectives.append((communicator.all_to_all, dtype, self.size, self.size))
         for collective, sent_dtype, target_shards, source_shards in collectives:
             nbytes = length * sent_dtype.itemsize
-            if not communicator.is_first_use(collective.__name__, nbytes):
+            if not communicator.is_first_use(collective.__name__, self.size * nbytes):
                 continue
             target = job.scratch(target_shards * nbytes)
             source = job.scratch(source_shards * nbytes)

@@ -1,4 +1,9 @@
-"""How much of the device is left to the library at each moment of a step, once activations have their share."""
+"""How much of the device is left to the library at each moment of a step, once activations have their share.
+
+Note [Free memory may be in pieces]: torch's allocator cuts its cached blocks up, and can return a block to the device
+only when all of it is free. A weight that is kept in what was the block of the logits leaves a *hole* beside it, which
+the next logits do not fit. So holes count as taken, and the library gives memory back until enough is really free.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +11,24 @@ import bisect
 import math
 import weakref
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
-_MARGIN = 0.1  # of the device, for fragmentation and for what no step has shown yet
+_MARGIN = 0.1  # the share of the device that is left for holes, and for what no step has shown yet
+_MARGIN_BESIDE_HOLES = 0.05  # the share that is left however large the holes are
 _MEASURED_STEPS = 2  # the second has the optimizer's state, which the first lacks
 _NOISE = 1.05  # growth below this is not worth measuring
+_LEAST_SAMPLE = 1 / 256  # activations of less than this share of the device say nothing about the rest of the step
 _headrooms: weakref.WeakSet[Headroom] = weakref.WeakSet()
+
+
+class _Usage(NamedTuple):
+    """What the device's allocator reports, in bytes."""
+
+    current: int
+    peak: int
+    holes: int
 
 
 class Headroom:
@@ -24,57 +40,63 @@ class Headroom:
     """
 
     def __init__(self, device: torch.device, runtime: ModuleType) -> None:
-        self._device, self._runtime = device, runtime
+        self._device = device
+        self._runtime = runtime
         self.measuring = False
-        self._capacity = math.inf
+        self._capacity = math.inf  # what the allocator can get of the device
+        self._holes = 0  # see Note [Free memory may be in pieces]
         self._moments: list[int] = []  # those in the profile, in order
-        self._held: dict[int, int] = {}  # the most that others have held at each
-        self._most: dict[int, int] = {}  # and the most since the moment before it
-        self._base = 0  # what they hold all through a step
+        self._held: dict[int, int] = {}  # by moment, the most that others have held at it
+        self._most: dict[int, int] = {}  # by moment, the most that others have held since the moment before
+        self._base = 0  # what others hold all through a step
         self._growth = 1.0  # how much larger this step's activations are turning out
         self._inputs: dict[bool, int] = {}  # the elements of the largest input, with gradients and without
-        self._steps = self._spike = self._peak = self._ours = 0
+        self._steps = 0
         self._started = False  # whether this step has had a moment
+        self._spike = 0  # the most that others have held since the last moment
+        self._last_peak = 0  # the allocator's peak at the last sample
+        self._last_ours = 0  # the library's bytes at the last sample
         _headrooms.add(self)
 
     def expect(self, input_numel: int) -> None:
-        """A forward begins. A larger input than any before tells of growth before any of it is allocated."""
-        largest = self._inputs.get(training := torch.is_grad_enabled(), 0)
+        """Note that a forward begins. A larger input than any before tells of growth before any of it is allocated."""
+        training = torch.is_grad_enabled()
+        largest = self._inputs.get(training, 0)
         self._inputs[training] = max(largest, input_numel)
         if largest and self._steps:
             self._growth = max(self._growth, input_numel / largest)
 
     def sample(self, ours: int) -> int:
         """Return what others hold. While measuring, call it before each change of ``ours``."""
-        if hasattr(self._runtime, "memory_stats_as_nested_dict"):  # the two calls below each flatten all statistics
-            counts = self._runtime.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-            allocated, peak = counts["current"], counts["peak"]
-        else:
-            allocated = self._runtime.memory_allocated(self._device)
-            peak = self._runtime.max_memory_allocated(self._device)
+        usage = self._usage()
+        self._holes = usage.holes
         if self.measuring:
             self._runtime.reset_peak_memory_stats(self._device)
-            for each in _headrooms:
-                if each._device == self._device:
-                    each._spike, each._peak = max(each._spike, peak - ours), allocated
+            for headroom in _headrooms:
+                if headroom._device == self._device:
+                    headroom._spike = max(headroom._spike, usage.peak - ours)
+                    headroom._last_peak = usage.current
         else:
-            self._spike = max(self._spike, peak - max(ours, self._ours) if peak > self._peak else 0)
-            self._peak = peak
-        self._ours = ours
-        return allocated - ours
+            if usage.peak > self._last_peak:
+                self._spike = max(self._spike, usage.peak - max(ours, self._last_ours))
+            self._last_peak = usage.peak
+        self._last_ours = ours
+        return usage.current - ours
+
+    def count_holes(self) -> None:
+        """Look at the holes again, after the library has freed memory."""
+        self._holes = self._usage().holes
 
     def observe(self, moment: int, ours: int) -> None:
+        """Add a moment to the profile."""
         others = self.sample(ours)
-        spike, self._spike = self._spike if self._steps or self._started else 0, 0
+        spike = self._spike if self._steps or self._started else 0  # a spike before the first step is set-up's
+        self._spike = 0
         if moment not in self._held:
             bisect.insort(self._moments, moment)
         expected = self._held.get(moment, others)
-        if self._steps and others > expected and not self._started:  # something new stays on the device
-            self._base += others - expected
-            for profile in (self._held, self._most):
-                profile.update({each: nbytes + others - expected for each, nbytes in profile.items()})
-        elif self._steps and others > expected > self._base:
-            self._growth = max(self._growth, (others - self._base) / (expected - self._base))
+        if self._steps and others > expected:
+            self._note_growth(expected, others)
         self._started = True
         self._held[moment] = max(expected, others)
         self._most[moment] = max(self._most.get(moment, 0), others, spike)
@@ -82,20 +104,54 @@ class Headroom:
             self.measuring = True
             self._runtime.reset_peak_memory_stats(self._device)
 
+    def _note_growth(self, expected: int, found: int) -> None:
+        """Others hold more at this moment than they have in any earlier step."""
+        excess = found - expected
+        if self._started:
+            self._growth = max(self._growth, 1 + excess / max(expected - self._base, _LEAST_SAMPLE * self._capacity))
+            return
+        self._base += excess  # it is there before any activation, so it stays all through the step
+        for profile in (self._held, self._most):
+            for moment in profile:
+                profile[moment] += excess
+
     def restart(self) -> None:
-        """A step has ended."""
-        self._steps, self._growth, self._started = self._steps + 1, 1.0, False
+        """Note that a step has ended."""
+        self._steps += 1
+        self._growth = 1.0
+        self._started = False
         self._base = min(self._held.values(), default=0)
         self.measuring = self.measuring and self._steps < _MEASURED_STEPS
-        free = self._runtime.mem_get_info(self._device)[0]
-        self._capacity = (1 - _MARGIN) * (free + self._runtime.memory_reserved(self._device))
+        free, total = self._runtime.mem_get_info(self._device)
+        self._capacity = free + self._runtime.memory_reserved(self._device)
+        if hasattr(self._runtime, "get_per_process_memory_fraction"):
+            self._capacity = min(self._capacity, total * self._runtime.get_per_process_memory_fraction(self._device))
 
     def at(self, moment: int) -> float:
-        """The room from ``moment`` until the one after next."""
+        """Return the library's room from ``moment`` until the one after next."""
         first = bisect.bisect_right(self._moments, moment)
-        coming = [self._most[each] for each in self._moments[first : first + 2] or self._moments[:2]]
-        now = self._most.get(moment, 0)  # it has been observed, so it has grown already
-        return self._capacity - max(now, self._base + self._growth * (max(coming, default=0) - self._base))
+        coming = self._moments[first : first + 2] or self._moments[:2]
+        recorded = max((self._most[later] for later in coming), default=0)
+        expected = self._base + self._growth * (recorded - self._base)
+        observed = self._most.get(moment, 0)  # this step is in it, so it has grown already
+        return self._usable() - max(observed, expected)
 
     def least(self) -> float:
-        return self._capacity - max(self._most.values(), default=0)
+        """Return the room that the library has all through a step."""
+        return self._usable() - max(self._most.values(), default=0)
+
+    def _usable(self) -> float:
+        return min((1 - _MARGIN) * self._capacity, (1 - _MARGIN_BESIDE_HOLES) * self._capacity - self._holes)
+
+    def _usage(self) -> _Usage:
+        runtime = self._runtime
+        if not hasattr(runtime, "memory_stats_as_nested_dict"):
+            return _Usage(runtime.memory_allocated(self._device), runtime.max_memory_allocated(self._device), 0)
+        stats = runtime.memory_stats_as_nested_dict(self._device)
+        allocated = stats["allocated_bytes"]["all"]
+        # A block may be 1 MiB larger than was asked for, by chance. cudaMallocAsync does not report what was asked for.
+        requested = stats["requested_bytes"]["all"] if stats["requested_bytes"]["all"]["current"] else allocated
+        rounding = max(allocated["current"] - requested["current"], 0)
+        return _Usage(
+            requested["current"], requested["peak"], stats["inactive_split_bytes"]["all"]["current"] + rounding
+        )

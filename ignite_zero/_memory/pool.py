@@ -263,7 +263,14 @@ class MemoryPool:
         return (DEVICE, HOST) if tier == DEVICE and self.in_host_memory else (tier,)
 
     def _make_room(self, tier: str, horizon: float) -> bool:
-        """Free one thing, if anything can go: first a cached buffer, then the policy's victim."""
+        """Free one thing, and return whether anything could go."""
+        freed = self._free_one(tier, horizon)
+        if freed and self.headroom and tier == DEVICE:
+            self.headroom.count_holes()
+        return freed
+
+    def _free_one(self, tier: str, horizon: float) -> bool:
+        """Free a cached buffer, or else the policy's victim."""
         parts = [(pool, each) for pool in self._sharing(tier) for each in pool.counted_in(tier)]
         for pool, each in parts:
             if pool.idle[each]:

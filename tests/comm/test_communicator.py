@@ -100,23 +100,41 @@ def test_collectives_keep_the_order_of_the_ranks(run):
     run(each_collective)
 
 
-def first_calls(machine):
-    calls = []
+def collectives_by_size(machines, precision):
+    """The collectives of set-up and of a step, each with its size to a power of two, as if the backend were NCCL."""
+    calls = set()
 
     def noting(owner, name):
-        real = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *args, **options: calls.append(name) or real(*args, **options))
+        collective = getattr(owner, name)
 
-    with mock.patch.object(connection, "machine_identity", lambda: machine[rank()]):
+        def note(target, source, **options):
+            calls.add((name, max(target.nbytes, source.nbytes).bit_length()))
+            return collective(target, source, **options)
+
+        return mock.patch.object(owner, name, note)
+
+    with (
+        mock.patch.object(connection, "machine_identity", lambda: machines[rank()]),
+        noting(_torch, "all_gather"),
+        noting(_torch, "reduce_scatter"),
+        noting(dist, "all_to_all_single"),
+    ):
         process_group = dist.new_group()
-        with noting(_torch, "all_gather"), noting(_torch, "reduce_scatter"), noting(dist, "all_to_all_single"):
-            group = RankGroup.of(process_group)
-            return Communicator.of(group, [0, 1, 2], torch.device(SIM)).one_host, calls
+        Communicator.of(RankGroup.of(process_group), [0, 1, 2], torch.device(SIM)).connects_lazily = True
+        pair = Pair(device=SIM, process_group=process_group, precision=precision, **TIGHT)
+        at_set_up = set(calls)
+        calls.clear()
+        net_loss(pair.model, 0, rank()).backward()
+        pair.optimizer.step()
+    return at_set_up, calls
 
 
-def test_set_up_runs_each_collective_that_will_be_used(run):
-    assert run(first_calls, "aaa") == [(True, ["all_gather", "reduce_scatter", "all_to_all_single"])] * 3
-    assert run(first_calls, "aab") == [(False, ["all_gather", "reduce_scatter"])] * 3
+@pytest.mark.parametrize(("machines", "precision"), [("aaa", None), ("aaa", "bf16"), ("aab", "bf16")])
+def test_set_up_runs_each_collective_that_a_step_will_use_and_no_other(run, machines, precision):
+    for at_set_up, in_a_step in run(collectives_by_size, machines, precision):
+        assert in_a_step <= at_set_up
+        uses_all_to_all = machines == "aaa" and precision == "bf16"
+        assert any(name == "all_to_all_single" for name, _ in at_set_up) == uses_all_to_all
 
 
 def options_for_nccl():
