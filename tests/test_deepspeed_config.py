@@ -217,3 +217,55 @@ def test_a_source_that_is_no_file(tmp_path):
         read(tmp_path / "absent.json")
     with pytest.raises(TypeError, match="path"):
         read(3)
+
+
+# The shape of the section that `accelerate config` writes.
+ACCELERATE = {
+    "gradient_accumulation_steps": 4,
+    "gradient_clipping": 0.5,
+    "offload_optimizer_device": "nvme",
+    "offload_optimizer_nvme_path": "/fast",
+    "offload_param_device": "cpu",
+    "zero3_init_flag": True,
+    "zero_stage": 3,
+}
+FROM_ACCELERATE = ZeroConfig(
+    stage=3, max_grad_norm=0.5, offload_optimizer="disk", offload_params="cpu", offload_dir="/fast"
+)
+
+
+def test_accelerates_section_is_read():
+    config, warning = read(ACCELERATE)
+    assert config == FROM_ACCELERATE
+    assert "accumulation_steps to ZeroUpdate" in warning and "zero.Init" in warning and "mixed_precision" in warning
+
+
+@pytest.mark.parametrize(("mixed", "precision"), [("bf16", "bf16"), ("no", None), (False, None)])
+def test_accelerates_whole_file_also_gives_the_precision(mixed, precision):
+    config, warning = read({"deepspeed_config": ACCELERATE, "mixed_precision": mixed, "num_processes": 8})
+    assert config == dataclasses.replace(FROM_ACCELERATE, precision=precision)
+    assert "accumulation_steps to ZeroUpdate" in warning and "no meaning here: num_processes" in warning
+
+
+def test_accelerates_default_stage_is_2():
+    assert read({"zero3_init_flag": False})[0].stage == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ({"deepspeed_config": {"deepspeed_config_file": "ds.json"}}, "names 'ds.json'. Give that file"),
+        ({"distributed_type": "FSDP", "deepspeed_config": {}}, "accelerate's, deepspeed_config is absent or empty"),
+        ({"deepspeed_config": ACCELERATE, "mixed_precision": "fp8"}, "mixed_precision is 'fp8'"),
+        ({"zero_stage": 0}, "zero_stage is 0"),
+        ({"zero_stage": 3, "offload_param_device": "nvme"}, "offload_param_nvme_path must name a folder"),
+    ],
+)
+def test_what_cannot_be_read_of_accelerates_is_refused_by_name(source, problem):
+    with pytest.raises(ValueError, match=problem):
+        read(source)
+
+
+def test_accelerates_yaml_is_named(saved):
+    with pytest.raises(ValueError, match="YAML file of accelerate.*yaml.safe_load"):
+        read(saved("compute_environment: LOCAL_MACHINE\ndeepspeed_config:\n  zero_stage: 3\n"))
