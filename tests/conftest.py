@@ -19,17 +19,17 @@ def ranks():
         return POOLS.setdefault((size, backend, prepare), Ranks(size, backend, prepare))
 
     yield of
-    for each in POOLS.values():
-        each.close()
+    for group in POOLS.values():
+        group.close()
 
 
 @pytest.fixture(scope="module", autouse=True)
 def no_models_from_other_files():
     """Budgets count every model of a rank, so ranks on which one has outlived its file are started anew."""
     yield
-    for each in POOLS.values():
-        if each.processes and any(each.run(has_models)):
-            each.close()
+    for group in POOLS.values():
+        if group.processes and any(group.run(has_models)):
+            group.close()
 
 
 def has_models():
@@ -49,10 +49,39 @@ def s3_port(tmp_path_factory):
 
 def pytest_configure(config):
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no test looks for credentials beyond this host
-    if config.option.markexpr != "gpu":  # the other tests name no device, and mean the CPU
+    if not selects_only_gpu_tests(config):  # the other tests name no device, and mean the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         keep_to_own_cores(int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+
+
+def selects_only_gpu_tests(config):
+    """Return whether ``-m`` asks for the ``gpu`` mark, alone or as in ``-m "gpu and long"``."""
+    expression = " ".join(config.option.markexpr.split())
+    return "gpu" in expression.split(" and ") and " or " not in expression
+
+
+class ModuleWithOptionalImports(pytest.Module):
+    """A file of tests that is skipped if it imports a package that is not installed."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if not isinstance(cause, ModuleNotFoundError):
+                raise
+            package = cause.name.partition(".")[0]
+            if package in ("ignite_zero", "tests", "examples", "torch", "ignite"):
+                raise
+            pytest.skip(f"needs {package}", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Let the GPU tests run without the optional packages. In any other run, a missing package is an error."""
+    if selects_only_gpu_tests(parent.config):
+        return ModuleWithOptionalImports.from_parent(parent, path=module_path)
+    return None
 
 
 def keep_to_own_cores(worker, workers):
@@ -63,10 +92,10 @@ def keep_to_own_cores(worker, workers):
 
 
 def pytest_collection_modifyitems(config, items):
+    has_gpu = torch.cuda.is_available()
     for item in items:
         if item.get_closest_marker("long") and "long" not in config.option.markexpr:
-            item.add_marker(pytest.mark.skip(reason="runs with `-m long`"))
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `-m gpu`"))
+            selection = '"gpu and long"' if item.get_closest_marker("gpu") else "long"
+            item.add_marker(pytest.mark.skip(reason=f"runs with `-m {selection}`"))
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `-m gpu`"))

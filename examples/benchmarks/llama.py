@@ -52,15 +52,18 @@ class Shape(NamedTuple):
     vocabulary: int = 128_256
 
 
-SIZES = {  # Llama 3's, but the output layer is never tied to the embedding
+SIZES = {  # From 1b up these are Llama 3's, but the output layer is never tied to the embedding.
     "tiny": Shape(64, 2, 4, 2, 128, 256),
+    "100m": Shape(768, 8, 12, 4, 2048, 32_000),
+    "400m": Shape(1024, 22, 16, 4, 4096, 32_000),
     "1b": Shape(2048, 16, 32, 8, 8192),
     "3b": Shape(3072, 28, 24, 8, 8192),
     "8b": Shape(4096, 32, 32, 8, 14336),
     "70b": Shape(8192, 80, 64, 8, 28672),
 }
 SYSTEMS = ["ddp", "fsdp2-kept", "fsdp2", "stage-1", "stage-2", "stage-3"]
-MAX_NORM, LEARNING_RATE = 1.0, 1e-4
+MAX_NORM = 1.0
+LEARNING_RATE = 1e-4
 # NCCL, cuBLAS and torch's allocator for the CPU each have their own words for it.
 OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|can't allocate memory")
 
@@ -73,12 +76,18 @@ def rotate(heads, cos, sin):
 class Layer(nn.Module):
     def __init__(self, shape, recompute):
         super().__init__()
-        self.head_width, self.recompute = shape.width // shape.heads, recompute
-        linear, keys = functools.partial(nn.Linear, bias=False), shape.key_heads * self.head_width
-        self.attention_norm, self.feed_norm = nn.RMSNorm(shape.width, 1e-5), nn.RMSNorm(shape.width, 1e-5)
-        self.query, self.key, self.value = (linear(shape.width, each) for each in (shape.width, keys, keys))
+        self.head_width = shape.width // shape.heads
+        self.recompute = recompute
+        linear = functools.partial(nn.Linear, bias=False)
+        key_width = shape.key_heads * self.head_width
+        self.attention_norm = nn.RMSNorm(shape.width, 1e-5)
+        self.feed_norm = nn.RMSNorm(shape.width, 1e-5)
+        self.query = linear(shape.width, shape.width)
+        self.key = linear(shape.width, key_width)
+        self.value = linear(shape.width, key_width)
         self.out = linear(shape.width, shape.width)
-        self.gate, self.up = linear(shape.width, shape.hidden), linear(shape.width, shape.hidden)
+        self.gate = linear(shape.width, shape.hidden)
+        self.up = linear(shape.width, shape.hidden)
         self.down = linear(shape.hidden, shape.width)
 
     def forward(self, hidden):
@@ -88,15 +97,16 @@ class Layer(nn.Module):
         # Not an argument, since FSDP2 would round it to bf16 and DDP would not.
         cos, sin = rotations(hidden.size(1), self.head_width, hidden.device)
         normed = self.attention_norm(hidden)
-        query, key, value = (
-            each(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
-            for each in (self.query, self.key, self.value)
-        )
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        query = rotate(self.split_heads(self.query(normed)), cos, sin)
+        key = rotate(self.split_heads(self.key(normed)), cos, sin)
+        value = self.split_heads(self.value(normed))
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
         normed = self.feed_norm(hidden)
         return hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+    def split_heads(self, projected):
+        return projected.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
 
 
 @functools.cache
@@ -142,10 +152,8 @@ def set_up(system, options, device):
         model = nn.parallel.DistributedDataParallel(build(), gradient_as_bucket_view=True)
         forward = torch.autocast(device.type, torch.bfloat16)(model.__call__)
     else:
-        mesh, policy = (
-            init_device_mesh(device.type, (options.ranks,)),
-            MixedPrecisionPolicy(torch.bfloat16, torch.float32),
-        )
+        mesh = init_device_mesh(device.type, (options.ranks,))
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy)
         forward = model = shard(build(shard=functools.partial(shard, reshard_after_forward=system == "fsdp2")))
     clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), MAX_NORM)
@@ -226,10 +234,14 @@ def version_of(package):
     return "(not installed)"
 
 
-def conditions(options):
-    """What a reader needs in order to repeat the run."""
+def count_parameters(shape):
     with torch.device("meta"):
-        parameters = sum(each.numel() for each in Llama(options.shape).parameters())
+        return sum(parameter.numel() for parameter in Llama(shape).parameters())
+
+
+def conditions(options):
+    """Return what a reader needs in order to repeat the run, by heading."""
+    parameters = count_parameters(options.shape)
     processor = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     ranks = f"{options.ranks} on the CPU, over gloo"
@@ -243,9 +255,9 @@ def conditions(options):
             ranks += "; the host has NVLink" if re.search(r"\bNV\d", topology) else "; the host has no NVLink"
         versions += [f"CUDA {torch.version.cuda}", f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"]
         drivers = nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader").split()
-        versions += [f"driver {each}" for each in drivers[:1]]
+        versions += [f"driver {driver}" for driver in drivers[:1]]
     return {
-        "Command": f"`{shlex.join(['python', 'examples/benchmarks/llama.py', *sys.argv[1:]])}`",
+        "Command": f"`{shlex.join(['python', 'examples/benchmarks/llama.py', *options.arguments])}`",
         "Model": f"{parameters:,} parameters in {options.shape.layers} layers of width {options.shape.width}, "
         f"{'with' if options.recompute else 'without'} recomputation",
         "Work": f"{options.batch} x {options.sequence:,} tokens a rank; {options.steps} timed steps after "
@@ -278,7 +290,7 @@ def setting(text):
     return name, value
 
 
-def parse():
+def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="1b")
     parser.add_argument("--layers", type=count, help="in place of the size's own number")
@@ -286,7 +298,7 @@ def parse():
     parser.add_argument("--batch", type=count, default=1, help="sequences for each rank in a step")
     parser.add_argument("--recompute", action="store_true", help="run each layer again in backward, in all systems")
     parser.add_argument(
-        "--systems", nargs="+", choices=SYSTEMS, default=[each for each in SYSTEMS if each != "stage-1"]
+        "--systems", nargs="+", choices=SYSTEMS, default=[name for name in SYSTEMS if name != "stage-1"]
     )
     parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="for ZeroConfig")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -295,7 +307,8 @@ def parse():
     parser.add_argument("--steps", type=count, default=10)
     parser.add_argument("--minutes", type=float, default=15, help="the limit for each system")
     parser.add_argument("--json", action="store_true", help="one object a line: the conditions, and then each system")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
+    options.arguments = arguments
 
     gpus = torch.cuda.device_count()
     if options.device == "cuda" and not gpus:
@@ -313,7 +326,7 @@ def parse():
 
 
 def main():
-    options = parse()
+    options = parse(sys.argv[1:])
     if options.json:
         print(json.dumps(conditions(options)), flush=True)
         for system in options.systems:
