@@ -7,7 +7,7 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -18,7 +18,7 @@ from ignite_zero._sizes import SoftCap, parse_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
-Setting = float | str | os.PathLike[str] | torch.device | dist.ProcessGroup | None
+Setting = float | str | os.PathLike[str] | torch.device | dist.ProcessGroup | Collection[str | type] | None
 OF_THE_STEP = ("max_grad_norm", "skip_nonfinite", "optimizer_sharding")  # may differ between a model's optimizers
 
 
@@ -28,7 +28,9 @@ class ZeroConfig:
 
     Args:
         stage: 1 shards optimizer state, 2 also gradients, 3 also weights.
-        precision: ``"bf16"`` or ``"fp16"`` weights and compute over fp32 masters. ``None`` keeps each dtype.
+        precision: ``"bf16"`` or ``"fp16"`` compute over fp32 masters. Parameters keep their own dtype.
+        fp32_modules: names or classes of modules that compute in fp32 under ``precision``. By default those that a
+            transformers model declares in ``_keep_in_fp32_modules_strict``.
         loss_scale: ``"dynamic"`` or a fixed number; fp16 only.
         max_grad_norm: clip the global gradient norm to this inside ``step()``.
         skip_nonfinite: skip, on all ranks, a step in which any gradient holds a NaN or an infinity.
@@ -60,6 +62,7 @@ class ZeroConfig:
 
     stage: int = 2
     precision: str | None = None
+    fp32_modules: Collection[str | type] | None = None
     loss_scale: float | str = "dynamic"
     max_grad_norm: float | None = None
     skip_nonfinite: bool = False
@@ -133,6 +136,18 @@ def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name}={value!r} is not allowed. Choose one of {', '.join(map(repr, choices))}.")
 
 
+def _module_choice(value: object) -> tuple[str | type, ...]:
+    """Return ``fp32_modules`` in an order that is the same on all ranks."""
+    entries = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    for entry in entries:
+        if not (isinstance(entry, str) or (isinstance(entry, type) and issubclass(entry, torch.nn.Module))):
+            raise ValueError(
+                f"fp32_modules has a {type(entry).__name__}, which is not allowed. Give names or classes of modules, "
+                "as in ['mlp.gate', torch.nn.LayerNorm]."
+            )
+    return tuple(sorted(set(entries), key=repr))
+
+
 def _normalised(config: ZeroConfig) -> dict[str, object]:
     """Check each setting alone, and return those that have several spellings in one."""
     given = {name: value for name, value in vars(config).items() if value is not None}
@@ -161,6 +176,8 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
         result[name] = _positive(name, given[name], "None")
     for name in given.keys() & {"device_memory", "host_memory"}:
         result[name] = parse_bytes(name, given[name])
+    if config.fp32_modules is not None:
+        result["fp32_modules"] = _module_choice(config.fp32_modules)
     if config.loss_scale != "dynamic":
         result["loss_scale"] = _positive("loss_scale", config.loss_scale, "'dynamic'")
     if config.offload_dir is not None:
@@ -178,6 +195,8 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
 def _check_together(config: ZeroConfig) -> None:
     if config.loss_scale != "dynamic" and config.precision != "fp16":
         raise ValueError(f"loss_scale={config.loss_scale} applies to fp16 only. Set precision='fp16', or leave it out.")
+    if config.fp32_modules and not config.precision:
+        raise ValueError("fp32_modules makes exceptions to a precision. Set precision, or leave fp32_modules out.")
     if config.offload_params and config.stage != 3:
         raise ValueError(
             f"offload_params={config.offload_params!r} needs sharded weights, and stage={config.stage} keeps them "

@@ -1,14 +1,15 @@
-"""Aliases: what a module finds in a sharded parameter's place during its call, and what becomes of those it keeps.
+"""Aliases: what a module finds in a parameter's place during its call, and what becomes of one that it keeps.
 
 Note [State belongs to the call]: each call gets its own alias of each weight, from an autograd function whose backward
 hands the gradient to the reducer. A leaf would wait for every forward in the graph before it let go of any. In all else
 that function acts as a leaf does: it runs as soon as its gradient is there, and copies one that somebody else holds.
+
+A recast parameter also has one *lasting* alias, which stands in for it throughout the model's call: see lowering.py.
 """
 
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Collection
 from typing import Any, SupportsIndex
 
 import torch
@@ -17,13 +18,11 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import RemovableHandle
 
 from ignite_zero import _torch
-from ignite_zero._model.handles import ParamHandle
-from ignite_zero._model.parameters import ManagedParameter, WholeParameter, class_for
-from ignite_zero._model.proxy import Geometry, ProxyTensor
-from ignite_zero._model.saved import locate
-from ignite_zero._model.search import keep_for_numpy, tensors_over
-from ignite_zero._sharding.chunk import ShardedChunk
-from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._model.handles import ParamHandle, resident_parameters
+from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, WholeParameter, class_for
+from ignite_zero._model.proxy import ProxyTensor, assign
+from ignite_zero._sharding.edits import EditTracker
+from ignite_zero._sharding.member import LastingAlias
 from ignite_zero._torch import Args, Kwargs
 
 _unshared: dict[bool, int] = {}  # the ``_torch.holders`` of a gradient that only autograd has, for a view and otherwise
@@ -40,6 +39,8 @@ class _Alias(torch.autograd.Function):
     @_torch.never_compiled
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         handle, leaf = ctx.handle, ctx.next_functions[0][0]
+        if not hasattr(leaf, "variable"):  # a lasting alias lies between
+            leaf = leaf.next_functions[0][0]
         handle.chunk.context.check_alive()
         if gradient is None:
             if vars(ctx).get("arrivals_at_repeat") == handle.sharded.schedule.reducer.arrivals:
@@ -79,17 +80,43 @@ def count_holders() -> None:
         (2 * _Probe.apply(leaf) + 2 * _Probe.apply(leaf).t()).square().sum().backward()
 
 
-def make_alias(parameter: Tensor, handle: ParamHandle, view: Tensor) -> Tensor:
-    """Turn a view of the full buffer into an alias, which shares the parameter's attributes. Gradients must be on."""
+def _as_alias(tensor: Tensor, parameter: Tensor, handle: ParamHandle, kind: type[ManagedParameter]) -> Tensor:
+    """Link ``tensor`` to ``parameter`` in the graph, and give it that one's attributes. Gradients must be on."""
     if parameter.requires_grad:
-        view = _apply_alias(parameter, handle, [view])  # in a list, or autograd would return a view of it
-        _torch.run_at_once(view.grad_fn)
-    view.__dict__, view.__class__ = parameter.__dict__, class_for(ParamAlias, type(parameter))
-    handle.member.alias = weakref.ref(view)
-    return view
+        tensor = _apply_alias(parameter, handle, [tensor])  # in a list, or autograd would return a view of it
+        _torch.run_at_once(tensor.grad_fn)
+    tensor.__dict__ = parameter.__dict__
+    tensor.__class__ = class_for(kind, type(parameter))
+    return tensor
 
 
 _apply_alias = _torch.bare_apply(_Alias)
+
+
+def make_alias(parameter: Tensor, handle: ParamHandle, view: Tensor) -> Tensor:
+    """Turn a view of the full buffer into an alias for one call. Gradients must be on."""
+    alias = _as_alias(view, parameter, handle, RecastAlias if handle.member.recast else ParamAlias)
+    handle.member.alias = weakref.ref(alias)
+    handle.member.alias_edits.seen = 0
+    return alias
+
+
+def make_lasting_alias(parameter: Tensor, handle: ParamHandle) -> LastingAlias:
+    """Make a recast parameter's lasting alias: a view of a resident full buffer, or else a proxy for the buffer."""
+    chunk, member = handle.chunk, handle.member
+    with _torch.internal_ops(), torch.enable_grad():
+        if chunk.resident:
+            if member.resident_view is None:
+                member.resident_view = chunk.view_of(member)
+                member.alias_edits.follow(member.resident_view)
+                resident_parameters[_torch.storage_id(member.resident_view)] = member.resident_view
+            alias = _as_alias(member.resident_view.detach(), parameter, handle, RecastAlias)
+        else:
+            proxy = ProxyTensor.over(handle.for_compute, chunk.dtype, handle.sharded.device)
+            alias = _as_alias(proxy, parameter, handle, ProxyAlias)
+    lasting = LastingAlias(alias, _torch.version(parameter))
+    member.lasting = weakref.ref(lasting)
+    return lasting
 
 
 def parameter_of(alias: Tensor) -> Tensor:
@@ -97,8 +124,14 @@ def parameter_of(alias: Tensor) -> Tensor:
     return alias if parameter is None else parameter
 
 
-class ParamAlias(WholeParameter):
-    """What a module finds in a parameter's place for the length of a call. Lasting changes go to the parameter."""
+def hidden_by(alias: Tensor) -> Tensor:
+    """Return what a module finds in the place of a block's alias outside that block, while the model runs."""
+    lasting = vars(alias)["_zero"].member.lasting()
+    return parameter_of(alias) if lasting is None or lasting.tensor is None else lasting.tensor
+
+
+class _AnyAlias(ManagedParameter):
+    """What a module finds in a parameter's place during a call. Lasting changes go to the parameter."""
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
@@ -108,12 +141,21 @@ class ParamAlias(WholeParameter):
         return id(parameter_of(self))
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        Tensor.requires_grad_(parameter := parameter_of(self), mode)
-        if mode != self.requires_grad:
-            with _torch.internal_ops(), torch.enable_grad():
-                _torch.swap(self, make_alias(parameter, self._zero, self.detach()))
-            self._zero.member.alias = weakref.ref(self)
+        parameter = parameter_of(self)
+        if parameter is not self:
+            parameter.requires_grad_(mode)
+        self.follow_requires_grad(mode)
         return self
+
+    def follow_requires_grad(self, mode: bool) -> None:
+        """Become a new alias in place, because the parameter is frozen or thawed during the call."""
+        if mode == self.requires_grad:
+            return
+        parameter = parameter_of(self)
+        Tensor.requires_grad_(parameter, mode)
+        kind = next(kind for kind in (ProxyAlias, RecastAlias, ParamAlias) if isinstance(self, kind))
+        with _torch.internal_ops(), torch.enable_grad():
+            _torch.swap(self, _as_alias(Tensor.detach(self), parameter, vars(self)["_zero"], kind))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
@@ -125,12 +167,112 @@ class ParamAlias(WholeParameter):
         return parameter_of(self).register_post_accumulate_grad_hook(hook)
 
 
-class _KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
-    """An alias that has outlived its call. Every function is given the parameter in its place."""
+class ParamAlias(_AnyAlias, WholeParameter):
+    """An alias in a full buffer."""
+
+
+class _EditsTheMaster(Tensor):
+    """A 16-bit alias, or its ``.data``, whose arithmetic in place is done on the master. Small steps then add up."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
+    _zero: Any
+
+
+def _on_the_master(name: str) -> _torch.Hook:
+    @torch.compiler.disable
+    def edit(self: _EditsTheMaster, *args: Any, **kwargs: Any) -> Tensor:
+        handle = vars(self)["_zero"]
+        parameter = handle.member.parameter()
+        if parameter is None:
+            return getattr(Tensor, name)(self, *args, **kwargs)
+        keep_alias_edit(handle)
+        # Through the parameter itself, the edit counts as a version, and is refused if gradients are on.
+        getattr(parameter if isinstance(self, nn.Parameter) else parameter.data, name)(*args, **kwargs)
+        handle.chunk.notice_edits()
+        torch.autograd.graph.increment_version(self)
+        if not isinstance(self, ProxyTensor):
+            handle.member.alias_edits.seen += 1  # the master has it
+        return self
+
+    return edit
+
+
+for _name in ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "copy"):
+    setattr(_EditsTheMaster, f"{_name}_", _on_the_master(f"{_name}_"))
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(_EditsTheMaster, f"__i{_name}__", _on_the_master(f"__i{_name}__"))
+
+
+def keep_alias_edit(handle: ParamHandle) -> None:
+    """Carry into the master what has been written to the alias of the block that is running."""
+    chunk, member = handle.chunk, handle.member
+    alias = member.alias()
+    if isinstance(alias, ParamAlias) and member.alias_edits.edited(alias):
+        with _torch.internal_ops():
+            chunk.keep_edit(member, chunk.view_of(member).copy_(alias))
+
+
+class RecastAlias(_EditsTheMaster, ParamAlias):  # type: ignore[misc]
+    """An alias in a full buffer whose dtype is not the parameter's."""
+
+    @property
+    def _edits(self) -> EditTracker:
+        return self._zero.member.alias_edits
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        data = super().data
+        data.__class__ = _AliasData
+        vars(data)["_zero"] = self._zero
+        return data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, _AliasData) and value._zero is self._zero:  # the end of ``p.data += x``
+            return
+        if value.dtype == self._zero.member.original_dtype:
+            parameter_of(self).data = value
+        else:
+            assign(self, value)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        return _copy_into_alias(self, other, non_blocking)
+
+
+class _AliasData(_EditsTheMaster):
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        return _copy_into_alias(self, other, non_blocking)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+def _copy_into_alias(alias: _EditsTheMaster, source: Tensor, non_blocking: bool) -> Tensor:
+    """Copy a 16-bit source into the alias, so that the elements which it leaves equal keep the master's precision."""
+    is_wider = isinstance(source, Tensor) and source.element_size() > alias.element_size()
+    return (_EditsTheMaster if is_wider else Tensor).copy_(alias, source, non_blocking)
+
+
+class ProxyAlias(_EditsTheMaster, _AnyAlias, ShardedParameter):  # type: ignore[misc]
+    """The lasting alias of a sharded parameter, for the code of the model that uses it outside its block."""
+
+    @property
+    def _zero(self) -> ParamHandle:  # type: ignore[override]
+        return vars(self)["_zero"].for_compute
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        return _copy_into_alias(self, other, non_blocking)
+
+
+class KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
+    """An alias that has outlived its call. Every function is given what it hid in its place."""
 
     @classmethod
     def __torch_function__(cls, func: _torch.Hook, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        args, kwargs = _torch.tree_map_only(_KeptAlias, parameter_of, (args, kwargs or {}))
+        args, kwargs = _torch.tree_map_only(KeptAlias, hidden_by, (args, kwargs or {}))
         return _torch.NO_TORCH_FUNCTION(func, (), args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -141,62 +283,3 @@ class _KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
         return nn.Parameter(self.detach().clone(), self.requires_grad).__reduce_ex__(protocol)
 
     __repr__, data = ProxyTensor.__repr__, ProxyTensor.data  # type: ignore[assignment]
-
-
-class _ToProxy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, tensor: Tensor, handle: ParamHandle, geometry: Geometry) -> Tensor:
-        return ProxyTensor.over(handle, tensor.dtype, tensor.device, geometry)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, None, None
-
-
-def make_proxy(tensor: Tensor, found: tuple[ParamHandle, Geometry] | None = None) -> None:
-    """Gathered weights that outlive the call become a proxy in place, with the same node in the graph."""
-    if not isinstance(tensor, ProxyTensor) and (found := found or locate(tensor)):
-        cls = type(tensor)
-        with torch.inference_mode(False), torch.enable_grad():
-            _torch.swap(tensor, _ToProxy.apply(tensor, *found))
-        tensor.__dict__ = vars(tensor) | {"_zero": found[0]}
-        if issubclass(cls, ParamAlias):
-            tensor.__class__ = class_for(_KeptAlias, cls)
-
-
-def find_kept(chunks: Collection[ShardedChunk]) -> list[Tensor]:
-    """The views of those full buffers, wherever user code has put them."""
-    flats = {_torch.storage_id(chunk.flat): chunk.flat for chunk in chunks if chunk.flat is not None}
-    found = [each for each in tensors_over(flats) if each is not flats[_torch.storage_id(each)] and locate(each)]
-    # The library's own tensors are of the whole buffer, or of the allocation's bytes.
-    return [each for each in found if not any(each is chunk.lease.allocation.raw for chunk in chunks if chunk.lease)]
-
-
-def replace_kept(sharded: ShardedModel) -> None:
-    """Before weights change: the views that no search of a call has found would be left with the old values."""
-    chunks = [chunk for chunk in sharded.schedule.gatherer.held() if chunk.is_kept]
-    for tensor in find_kept(chunks) if chunks else ():
-        if _torch.version(tensor) and (found := locate(tensor)):
-            with _torch.internal_ops():
-                found[0].chunk.keep_edit(found[0].member, found[0].chunk.view_of(found[0].member))
-        make_proxy(keep_for_numpy(tensor))
-
-
-def replace_later(tensor: Tensor) -> Callable[[], None]:
-    """For a view from inside ``gathered()``: what makes it a proxy. Until then one rank can read it alone."""
-    reference, found, version = weakref.ref(tensor), locate(tensor), _torch.version(tensor)
-    assert found is not None
-    chunk, index, geometry = weakref.ref(found[0].chunk), found[0].index, found[1]  # see Note [Who owns what]
-
-    def replace() -> None:
-        kept, owner = reference(), chunk()
-        if kept is None or owner is None:
-            return
-        if _torch.version(kept) != version:
-            raise RuntimeError(
-                f"A view of {owner.members[index].name!r} from inside gathered() was changed after leaving it, so the "
-                "model has not changed. Make the edit inside `with gathered(model, write=True)`, or on the parameter."
-            )
-        make_proxy(keep_for_numpy(kept), (ParamHandle(ShardedModel.of(owner), owner, index), geometry))
-
-    return replace

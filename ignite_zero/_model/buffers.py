@@ -15,7 +15,8 @@ from ignite_zero._model.hooks import left_alone_by_ddp
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.context import ChunkContext
-from ignite_zero._sharding.layout import ALIGNMENT, keeps_fp32
+from ignite_zero._sharding.fp32 import keeps_fp32
+from ignite_zero._sharding.layout import ALIGNMENT
 from ignite_zero._sizes import round_up
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -1,4 +1,4 @@
-"""A module's call at stage 3: give it aliases of its gathered weights, and put the parameters back afterwards.
+"""A module's call: give it aliases of the weights that it computes with, and put the parameters back afterwards.
 
 The hooks hold nothing and look at the module anew each time, so they survive copying, pickling and editing a model.
 """
@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model import casting
 from ignite_zero._model.activations import ActivationOffload
-from ignite_zero._model.aliases import ParamAlias, make_alias, make_proxy, parameter_of
+from ignite_zero._model.aliases import ParamAlias, ProxyAlias, hidden_by, make_alias, parameter_of
+from ignite_zero._model.escaped import make_proxy
 from ignite_zero._model.handles import ParamHandle, handle_of
+from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward
 from ignite_zero._model.parameters import ShardedParameter, WholeParameter
 from ignite_zero._model.saved import SavedTensorHooks, locate
 from ignite_zero._model.search import nodes_behind, tensors_in
@@ -37,21 +39,25 @@ _NO_TRANSFORMS = (
 
 def _is_sharded(parameter: object) -> TypeGuard[ShardedParameter]:
     """``isinstance`` is slow on a Parameter's subclasses. Inside ``Init``, one may have no handle yet."""
-    return issubclass(type(parameter), ShardedParameter) and type(parameter.__dict__["_zero"]) is ParamHandle
+    if not issubclass(type(parameter), ShardedParameter):
+        return False
+    handle = parameter.__dict__["_zero"]
+    return type(handle) is ParamHandle and not handle.chunk.resident
 
 
 def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-    """During a call ``parameters()`` still gives the leaves. Hand-written checkpointing takes them, runs the module
-    again in backward and asks for their gradients, which this call's aliases would not get."""
+    """During a call ``parameters()`` gives what the block's aliases hide. Hand-written checkpointing takes them, runs
+    the module again in backward and asks for their gradients, which this call's aliases would not get."""
     for name, parameter in type(module).named_parameters(module, *args, **kwargs):
         is_alias = not torch.compiler.is_compiling() and isinstance(parameter, ParamAlias)
-        yield name, parameter_of(parameter) if is_alias else parameter
+        yield name, hidden_by(parameter) if is_alias else parameter
 
 
 class _Call:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.outermost: ShardedModel | None = None  # set on the call of the whole model
+        self.lowering: Lowering | None = None
         self.offload: ActivationOffload | None = None
         self.pushed, self.first_node = False, _torch.next_node_number()
         self.chunks: dict[Chunk, Schedule] = {}
@@ -67,6 +73,10 @@ class _Call:
             sharded.check_copies()
             if sharded.config.offload_activations and not sharded.pool.in_host_memory:
                 self.offload = ActivationOffload(sharded.pool)
+        if self.module.__dict__.get(LOWERED) is False:
+            _refuse_tracing()
+            self.lowering = Lowering()
+            self.lowering.apply(self.module)
         if with_aliases and not _torch.in_functional_transform():  # there, each operator fetches what it needs
             self._install_aliases()
         if with_aliases or self.offload:
@@ -83,21 +93,25 @@ class _Call:
             for inner in tables_of(each)  # type: ignore[arg-type]
         ]
         entries = [(table, name, each) for table in tables for name, each in table.items() if _is_sharded(each)]
-        handles: dict[int, tuple[Tensor, ParamHandle]] = {id(each): (each, each._zero) for _, _, each in entries}
+        handles: dict[int, tuple[Tensor, ParamHandle]] = {
+            id(entry): (entry, entry.__dict__["_zero"]) for _, _, entry in entries
+        }
         if not handles:
             return
-        if torch.jit.is_tracing():
-            raise RuntimeError(
-                "A model with sharded weights cannot be traced. Trace it after unshard(model) or optimizer.destroy(), "
-                "which make it an ordinary one."
-            )
+        _refuse_tracing()
+        # When a block runs again, hand-written checkpointing asks for the gradients of what ``parameters()`` gave.
+        linked = {key: parameter for key, (parameter, _) in handles.items()}
+        if _torch.backward_id() == -1:
+            for key, parameter in linked.items():
+                if issubclass(type(parameter), ProxyAlias):
+                    linked[key] = parameter_of(parameter)
         with _torch.internal_ops():
             for chunk, schedule in {handle.chunk: handle.sharded.schedule for _, handle in handles.values()}.items():
                 schedule.before_use(chunk)
                 self.chunks[chunk] = schedule
             views = [handle.chunk.view_of(handle.member) for _, handle in handles.values()]
             with torch.enable_grad():  # also under no_grad, which the module may turn off again
-                aliases = {key: make_alias(*pair, view) for (key, pair), view in zip(handles.items(), views)}
+                aliases = {key: make_alias(linked[key], handles[key][1], view) for key, view in zip(handles, views)}
         self.aliases = {id(alias): (alias, *handles[key]) for key, alias in aliases.items()}
         if _torch.backward_id() != -1 and not SavedTensorHooks.under_others():
             for _, handle in handles.values():
@@ -126,6 +140,9 @@ class _Call:
                 if id(entry) in self.aliases:
                     table[name] = self.aliases[id(entry)][1]
         entry = None
+        if self.lowering:
+            self.lowering.undo()
+            lower_in_backward(self.module, output)
         try:
             self._collect_aliases(output)
         finally:
@@ -137,11 +154,11 @@ class _Call:
         while self.aliases:
             alias, _, handle = self.aliases.popitem()[1]
             member, chunk = handle.member, handle.chunk
-            member.edits.seen = 0
-            if member.edits.edited(alias):
+            edits = member.alias_edits
+            if edits.edited(alias):
                 with _torch.internal_ops():
                     chunk.keep_edit(member, chunk.view_of(member).copy_(alias))
-            member.edits.data = None
+            edits.data = None
             kept_aliases.append(weakref.ref(alias))
             del alias
         if not self._has_views():
@@ -162,6 +179,14 @@ class _Call:
         for tensor in tensors_in(places, depth=5):
             if not isinstance(tensor, WholeParameter) and (found := locate(tensor)) and found[0].chunk.pins == 1:
                 make_proxy(tensor, found)
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "A model with sharded weights cannot be traced. Trace it after unshard(model) or optimizer.destroy(), "
+            "which make it an ordinary one."
+        )
 
 
 class _OpenCalls(threading.local):
@@ -190,8 +215,13 @@ def _close(module: nn.Module, output: object) -> None:
         error.args = (f"{error}{_NO_TRANSFORMS}",)  # torch.func's refusal, which says nothing of the cause
     call = unwind(module, output)
     if call and (sharded := call.outermost) and _torch.backward_id() == -1:
-        gathers = any(isinstance(parameter, ShardedParameter) for parameter in stored(module))
+        gathers = any(map(_is_gathered_in_calls, stored(module)))
         sharded.schedule.after_forward(gathers, ends_step=not (sharded.optimizers or torch.is_grad_enabled()))
+
+
+def _is_gathered_in_calls(parameter: Tensor) -> bool:
+    handle = handle_of(parameter)
+    return handle is not None and not (handle.chunk.resident or handle.member.whole)
 
 
 def unwind(module: nn.Module | None = None, output: object = None) -> _Call | None:
@@ -224,6 +254,12 @@ def enter_block(module: nn.Module, *inputs: object) -> None:
 
 def enter_parent(module: nn.Module, *inputs: object) -> None:
     _open(module, inputs, with_aliases=False)
+
+
+def enter_resident(module: nn.Module, *inputs: object) -> None:
+    """For a module whose recast weights are all resident. Inside another module's call it has their aliases."""
+    if not getattr(module, LOWERED) or getattr(module, OPEN_CALLS):
+        _open(module, inputs, with_aliases=False)
 
 
 def leave(module: nn.Module, args: object, output: object) -> None:

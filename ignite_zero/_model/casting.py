@@ -52,6 +52,16 @@ def cast_inputs(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, K
     return _cast(args, dtype), _cast(kwargs, dtype)
 
 
+def widened(value: Any) -> Any:
+    """Return an input of a module that computes in fp32. A list or a dict stays the caller's own."""
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in (torch.bfloat16, torch.float16) else value
+    if isinstance(value, tuple) and _floats(value):
+        items = [widened(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
 class _CastWhereNeeded(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -93,20 +103,25 @@ def _is_casting() -> bool:
 
 
 class Casts:
-    """Once any module of a model is given a wider input, operators are watched until the outermost call ends."""
+    """Once any module of a model is given a wider input, operators are watched until the outermost call ends.
 
-    def __init__(self) -> None:
+    Args:
+        mixed: whether some modules compute in fp32. Their outputs are wider, so operators are watched from the start.
+    """
+
+    def __init__(self, mixed: bool = False) -> None:
+        self.mixed = mixed
         self.calls = 0  # that are open
         self.mode: _CastWhereNeeded | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Casts, ()
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return Casts, (self.mixed,)
 
 
 def enter(module: nn.Module, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> None:
     casts = getattr(module, CASTS)
     casts.calls += 1
-    if casts.mode is None and _floats((args, kwargs)) - {dtype}:
+    if casts.mode is None and (casts.mixed or _floats((args, kwargs)) - {dtype}):
         _open(casts, dtype)
 
 

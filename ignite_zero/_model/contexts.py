@@ -7,17 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.aliases import find_kept, replace_later
 from ignite_zero._model.buffers import BufferEdits, follow_rank_0
+from ignite_zero._model.escaped import find_kept, replace_later
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ShardedParameter, bind
+from ignite_zero._model.proxy import ProxyTensor, geometry_of
 from ignite_zero._model.saved import locate
+from ignite_zero._model.search import tensors_over
 from ignite_zero._model.state import in_state_dicts
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import read_whole
-from ignite_zero._sharding.stored import stored
+from ignite_zero._sharding.stored import parts_of, stored
+
+Gatherable = nn.Module | Tensor
 
 
 @contextlib.contextmanager
@@ -49,13 +53,13 @@ def _meet(sharded_models: list[ShardedModel], label: str) -> None:
 
 
 @contextlib.contextmanager
-def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
-    """Context in which a module's weights are ordinary, whole tensors. Enter it on every rank.
+def gathered(module: Gatherable | Iterable[Gatherable], write: bool = False) -> Iterator[None]:
+    """Context in which weights are ordinary, whole tensors. Enter it on every rank.
 
     They do not count against ``max_live_parameters``, and calls inside it need not match between ranks.
 
     Args:
-        module: a sharded model, or any part of one.
+        module: a sharded model, any part of one, a parameter, or a list of modules and parameters.
         write: keep rank 0's edits. Without it, an edit raises on leaving.
 
     Examples:
@@ -63,8 +67,9 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
         >>> with gathered(model, write=True), torch.no_grad():
         ...     _ = model.weight.mul_(2)
     """
-    sharded_models = sharded_models_of(module)
-    members = {handle: parameter for parameter in stored(module) if (handle := handle_of(parameter))}
+    modules, parameters = _modules_and_parameters(module)
+    members = {handle: parameter for parameter in parameters if (handle := handle_of(parameter))}
+    sharded_models = sharded_models_of(parameters)
     for sharded in sharded_models:
         sharded.check_snapshots(forget=False)
     _meet(sharded_models, "the start of gathered()")
@@ -75,12 +80,13 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
             if write:
                 sharded.before_change()
             stack.enter_context(sharded.schedule.held_by_all(chunk))
-        stack.callback(_note_kept_views, chunks)
+        copies: dict[ParamHandle, Tensor] = {}
+        stack.callback(_note_kept_views, chunks, copies)
         for handle, parameter in members.items():
-            if isinstance(parameter, ShardedParameter):
+            if isinstance(parameter, ShardedParameter) and handle.member.parameter() is parameter:
                 bind(parameter, handle, whole=True)
-                stack.callback(_shard_again, parameter, handle)
-        buffers = BufferEdits(module)
+                stack.callback(_shard_again, parameter, handle, copies)
+        buffers = [BufferEdits(module) for module in modules]
         counts = {handle: handle.member.edits.count for handle in members}
         try:
             yield
@@ -93,26 +99,54 @@ def gathered(module: nn.Module, write: bool = False) -> Iterator[None]:
             if sharded_models:
                 _keep_edits(sharded_models[0], members, counts, write)
             if sharded_models and write:
-                buffers.send(sharded_models[0].group, "the end of gathered()")
+                for edits in buffers:
+                    edits.send(sharded_models[0].group, "the end of gathered()")
         finally:
             for handle in counts:
                 handle.member.edits.source = None
 
 
-def _note_kept_views(chunks: Iterable[Chunk]) -> None:
-    kept = [each for each in chunks if isinstance(each, ShardedChunk) and each.pins == 1 and each.has_views]
-    for tensor in find_kept(kept) if kept else ():
-        if not isinstance(tensor, nn.Parameter) and (found := locate(tensor)):
-            if tensor in in_state_dicts:  # it is a copy from now on, as any other state dict is
-                found[0].sharded.watch(found[0].member.name, tensor)
-            else:
-                found[0].sharded.kept.append(replace_later(tensor))
+def _modules_and_parameters(given: Gatherable | Iterable[Gatherable]) -> tuple[list[nn.Module], list[Tensor]]:
+    """Return the modules among what ``gathered`` was given, and every stored tensor in it."""
+    items = [given] if isinstance(given, nn.Module | Tensor) or not isinstance(given, Iterable) else list(given)
+    tensors: list[Tensor] = []
+    for item in items:
+        if isinstance(item, nn.Module):
+            tensors += stored(item)
+        elif isinstance(item, ProxyTensor) and not isinstance(item, nn.Parameter):
+            raise TypeError(f"gathered() cannot make {item!r} whole. Give it the parameter, not a view or a gradient.")
+        elif isinstance(item, Tensor):
+            tensors += parts_of(item).values() or [item]
+        elif item is not None:  # as a layer's missing bias is
+            raise TypeError(f"gathered() takes modules and parameters, or a list of them, not {type(item).__name__}.")
+    return [item for item in items if isinstance(item, nn.Module)], tensors
 
 
-def _shard_again(parameter: Tensor, handle: ParamHandle) -> None:
+def _note_kept_views(chunks: Iterable[Chunk], copies: dict[ParamHandle, Tensor]) -> None:
+    """Follow the views that outlive ``gathered``: of full buffers, and of the ``copies`` that recast parameters had."""
+    kept = [chunk for chunk in chunks if isinstance(chunk, ShardedChunk) and chunk.pins == 1 and chunk.has_views]
+    views = [(tensor, locate(tensor)) for tensor in find_kept(kept)] if kept else []
+    viewed = {_torch.storage_id(copy): handle for handle, copy in copies.items() if not _torch.is_sole_user(copy)}
+    for tensor in tensors_over(viewed) if viewed else []:
+        handle = viewed[_torch.storage_id(tensor)]
+        if tensor is not copies[handle]:
+            views.append((tensor, (handle, geometry_of(tensor))))
+    copies.clear()
+    for tensor, found in views:
+        if found is None or isinstance(tensor, nn.Parameter):
+            continue
+        handle, geometry = found
+        if tensor in in_state_dicts:  # it is a copy from now on, as any other state dict is
+            handle.sharded.watch(handle.member.name, tensor)
+        else:
+            handle.sharded.kept.append(replace_later(tensor, handle, geometry))
+
+
+def _shard_again(parameter: Tensor, handle: ParamHandle, copies: dict[ParamHandle, Tensor]) -> None:
     if handle_of(parameter) == handle:  # unless it has been resized meanwhile
+        if handle.member.recast:
+            copies[handle] = handle.chunk.values_of(handle.member)
         bind(parameter, handle, whole=False)
-        handle.member.edits.data = None
 
 
 def _keep_edits(
@@ -130,7 +164,7 @@ def _keep_edits(
             # With write, all are sent: an edit through numpy leaves no trace. A resident weight that was edited
             # without it has no other copy to go back to, so the ranks at least stay equal.
             if write or (chunk.resident and member.name in anywhere):
-                whole = broadcast(group, chunk.view_of(member))
+                whole = broadcast(group, chunk.values_of(member))
                 if member.name in everyone[0][1]:  # the masters get what rank 0 has loaded, before it was rounded
                     exact = torch.empty(member.shape, dtype=chunk.master_dtype, device="cpu")
                     if (source := member.edits.source) is not None:  # on rank 0 alone
@@ -138,7 +172,7 @@ def _keep_edits(
                     exact = broadcast(group, exact)
                     with chunk.edit(member, 1, read=False) as piece:
                         piece.copy_(member.piece_of(exact))
-                chunk.keep_edit(member, whole, by_hand=member.name in anywhere and member.name not in everyone[0][1])
+                chunk.write(member, whole)
                 member.edits.edited(members[handle])
     if anywhere and not write:
         raise RuntimeError(f"{anywhere[0]!r} was edited inside gathered(). To keep rank 0's edits, pass write=True.")

@@ -15,9 +15,9 @@ from torch.autograd.function import BackwardCFunction
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._model.proxy import ProxyTensor, aten, is_whole
+from ignite_zero._model.proxy import OVERWRITES, ProxyTensor, aten, is_whole
 from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.edits import checksum, merged
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import LocalShard
@@ -48,17 +48,31 @@ class _Handle:
     sharded: ShardedModel
     chunk: Chunk
     index: int
+    member: Member = dataclasses.field(init=False, compare=False)
 
-    @property
-    def member(self) -> Member:
-        return self.chunk.members[self.index]
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "member", self.chunk.members[self.index])
 
     def piece_for(self, operand: Tensor) -> Tensor:
         return self.member.piece_of(operand)
 
+    def edits_pieces(self) -> bool:
+        return True
+
+    def rounded(self) -> "ParamHandle | None":
+        return None
+
 
 class ParamHandle(_Handle):
-    """One parameter's weights."""
+    """One parameter's weights, in the dtype that it was built with."""
+
+    @property
+    def for_compute(self) -> "ParamHandle":
+        """The same weights as modules compute with them."""
+        return ComputeHandle(self.sharded, self.chunk, self.index) if self.member.recast else self
+
+    def rounded(self) -> "ParamHandle | None":
+        return self.for_compute if self.member.recast else None
 
     @property
     def pool(self) -> MemoryPool:
@@ -79,14 +93,36 @@ class ParamHandle(_Handle):
                 if getattr(node, "handle", None) == self:
                     node.arrivals_at_repeat = self.sharded.schedule.reducer.arrivals
 
-    @contextlib.contextmanager
-    def whole(self, write: bool) -> Iterator[Tensor]:
-        chunk, member = self.chunk, self.member
+    def whole(self, write: bool) -> contextlib.AbstractContextManager[Tensor]:
+        self._before_use(write)
+        return self._from_master(write) if self.member.recast else self._in_full_buffer(write)
+
+    def _before_use(self, write: bool) -> None:
         self._check()
         if torch.is_grad_enabled() and _torch.top_saved_hooks() is None:
             self.note_repeat()
         if write:
             self.sharded.before_change()
+
+    @contextlib.contextmanager
+    def _from_master(self, write: bool) -> Iterator[Tensor]:
+        member = self.member
+        with _torch.internal_ops():
+            self.chunk.notice_edits()
+            whole = self.chunk.values_of(member) if member.whole else self.read()
+        yield member.flatten(whole)
+        if write:
+            with _torch.internal_ops():
+                self.chunk.write(member, whole)
+
+    def read(self) -> Tensor:
+        """Return a whole copy of the master, on the device and in the Parameter's dtype. The other ranks serve it."""
+        flat = self.sharded.schedule.read_on_device(self.chunk, self.index)
+        return self.member.shaped(flat.to(self.member.original_dtype))
+
+    @contextlib.contextmanager
+    def _in_full_buffer(self, write: bool) -> Iterator[Tensor]:
+        chunk, member = self.chunk, self.member
         with _torch.internal_ops():
             self.sharded.schedule.before_use(chunk)
         try:
@@ -100,14 +136,17 @@ class ParamHandle(_Handle):
 
     def has_piece(self) -> bool:
         self._check()
-        return not (self.chunk.pins or self.chunk.resident)
+        return not self.chunk.pins
+
+    def edits_pieces(self) -> bool:
+        return not self.chunk.resident  # a resident full buffer needs the other ranks' new values too
 
     def piece(self) -> Tensor:
         self.chunk.notice_edits()
         return self.chunk.master.read(self.member.low, self.member.high)
 
     def piece_for(self, operand: Tensor) -> Tensor:
-        """A resident 16-bit weight stands for its master, as a sharded one does."""
+        """Return the operand's piece. A resident weight that was built in 16 bits stands for its master."""
         parameter = resident_parameters.get(_torch.storage_id(operand))
         handle = handle_of(parameter) if parameter is not None and operand.is_set_to(parameter) else None
         if handle and handle.member.is_sharded_like(self.member):
@@ -121,9 +160,22 @@ class ParamHandle(_Handle):
         return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        if func is aten.copy_.default and args[1].dtype == self.chunk.dtype and not isinstance(args[1], ProxyTensor):
-            self.chunk.note_rounding(self.member)
-        return NotImplemented
+        """Overwrite a weight without reading it, where editing this rank's piece would not do."""
+        target, chunk = args[0], self.chunk
+        if func not in OVERWRITES or not is_whole(target):
+            return NotImplemented
+        source = args[1] if func is aten.copy_.default else None
+        # A rounded copy, as in ``p.copy_(p.clamp(-5, 5))``, must leave the master's finer values where it is equal.
+        is_rounded = target.dtype.itemsize < chunk.master.dtype.itemsize and _is_plain(source, target.dtype)
+        if not (is_rounded or chunk.resident or chunk.pins):
+            return NotImplemented
+        self._before_use(write=True)
+        is_wider = source is not None and source.dtype.itemsize > target.dtype.itemsize
+        whole = torch.empty_like(target, dtype=chunk.master_dtype if is_wider else target.dtype)
+        func(whole, *args[1:], **kwargs)
+        chunk.notice_edits()
+        chunk.write(self.member, whole if source is not None else whole.to(chunk.master_dtype))
+        return target
 
     def master(self) -> Tensor:
         """The whole weight in full precision, on the CPU. The other ranks serve it."""
@@ -140,6 +192,27 @@ class ParamHandle(_Handle):
         if id(self.chunk) not in memo:
             memo[id(self.chunk)] = twin.copy_chunk(self.chunk)
         return ParamHandle(twin, memo[id(self.chunk)], self.index)
+
+
+class ComputeHandle(ParamHandle):
+    """A recast parameter's weights, in the dtype of its chunk. It is the source of aliases and their views."""
+
+    @property
+    def for_compute(self) -> ParamHandle:
+        return self
+
+    def rounded(self) -> None:
+        return None
+
+    def whole(self, write: bool) -> contextlib.AbstractContextManager[Tensor]:
+        self._before_use(write)
+        self.chunk.notice_edits()
+        return self._in_full_buffer(write)
+
+
+def _is_plain(tensor: Tensor | None, dtype: torch.dtype) -> bool:
+    """Return whether ``tensor`` has its values here, in ``dtype``."""
+    return tensor is not None and tensor.dtype == dtype and not isinstance(tensor, ProxyTensor)
 
 
 class MasterHandle(_Handle):
@@ -189,11 +262,12 @@ class GradHandle(_Handle):
         self._check()
         member = self.member
         with _torch.internal_ops():
-            flat = member.flatten(self.sharded.schedule.read_gradient(self.chunk, self.index)).to(self.sharded.device)
+            exact = member.flatten(self.sharded.schedule.read_gradient(self.chunk, self.index)).to(self.sharded.device)
+            flat = exact.to(member.original_dtype)
         yield flat
         if write:
             with _torch.internal_ops(), self.edit(checksum(flat), overwrite=True) as piece:
-                piece.copy_(flat[member.span.start : member.span.stop])
+                piece.copy_(merged(exact, flat)[member.span.start : member.span.stop])
 
     def has_piece(self) -> bool:
         self._check()

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from ignite_zero import _torch
-from ignite_zero._model import bitsandbytes, calls, casting, state
-from ignite_zero._model.handles import handle_of
-from ignite_zero._sharding.layout import is_callable, keeps_fp32
+from ignite_zero._config import ZeroConfig
+from ignite_zero._model import bitsandbytes, calls, casting, lowering, state
+from ignite_zero._model.handles import ParamHandle, handle_of
+from ignite_zero._sharding.fp32 import fp32_modules_in, is_torch_layer, keeps_fp32
+from ignite_zero._sharding.layout import is_callable
 from ignite_zero._sharding.stored import stored
 from ignite_zero._torch import Args, Kwargs
 
@@ -17,6 +19,7 @@ DDP_ERROR = (
     "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "
     "place of idist.auto_model and idist.auto_optim: pass it the plain model, and leave those out."
 )
+_ATTRIBUTES = (calls.OPEN_CALLS, calls.COVERED, casting.CASTS, *lowering.ATTRIBUTES)
 
 
 class _RefuseDDP:
@@ -54,16 +57,33 @@ def _enter_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
     casting.enter(module, torch.float16, args, kwargs)
 
 
-def _install_casts(module: nn.Module, precision: str, has_weights: bool, casts: casting.Casts) -> None:
-    is_torchs = getattr(module.forward, "__module__", "").startswith("torch.nn.modules.")
-    if has_weights and (is_torchs or isinstance(module, nn.RNNBase)):  # those check the dtype themselves
-        cast = cast_to_bf16 if precision == "bf16" else cast_to_fp16
-        module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
-    else:
-        vars(module)[casting.CASTS] = casts
-        enter = _enter_bf16 if precision == "bf16" else _enter_fp16
-        module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-        _torch.follow_call(module, casting.leave)
+def _cast_to_fp32(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    return casting.widened(tuple(args)), {name: casting.widened(value) for name, value in kwargs.items()}
+
+
+def _install_casts(model: nn.Module, config: ZeroConfig) -> None:
+    """Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations."""
+    wide = fp32_modules_in(model, config.fp32_modules)
+    for module in model.modules():
+        handles = _handles_of(module, recurse=False)
+        in_fp32 = bool(handles) and all(handle.chunk.dtype == torch.float32 for handle in handles)
+        if in_fp32 and is_torch_layer(module) and not keeps_fp32(module):
+            wide.add(module)
+    casts = casting.Casts(mixed=bool(wide))
+    for module in filter(is_callable, model.modules()):
+        lowered = any(handle.chunk.lowered for handle in _handles_of(module, recurse=False))
+        if keeps_fp32(module):
+            continue
+        if lowered and is_torch_layer(module):  # those check the dtype themselves
+            cast = cast_to_bf16 if config.precision == "bf16" else cast_to_fp16
+            module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
+        elif module in wide and not lowered:
+            module.register_forward_pre_hook(_cast_to_fp32, prepend=True, with_kwargs=True)
+        elif lowered or module is model or (wide and not wide.isdisjoint(module.modules())):
+            vars(module)[casting.CASTS] = casts
+            enter = _enter_bf16 if config.precision == "bf16" else _enter_fp16
+            module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+            _torch.follow_call(module, casting.leave)
 
 
 def _leave_weights_in_place() -> None:
@@ -76,36 +96,59 @@ def _copy_first_weight(module: nn.RNNBase, args: Args) -> None:
         _torch.copy_first_recurrent_weight(module)
 
 
-def install(model: nn.Module, blocks: list[nn.Module], precision: str | None, every_call: bool) -> None:
-    """With ``every_call``, modules that hold no sharded weights are followed too."""
+def _handles_of(module: nn.Module, recurse: bool = True) -> list[ParamHandle]:
+    return [handle for parameter in stored(module, recurse) if (handle := handle_of(parameter))]
+
+
+def install(model: nn.Module, blocks: list[nn.Module], config: ZeroConfig, every_call: bool) -> None:
+    """Give each module its hooks. With ``every_call``, a model that holds no sharded weights is followed too."""
     remove(model)
-    block_set, casts = set(blocks), casting.Casts()
     for module in model.modules():
-        own = [handle for each in stored(module, recurse=False) if (handle := handle_of(each))]
-        handles = [handle for each in stored(module) if (handle := handle_of(each))]
-        if handles:
-            module.register_state_dict_pre_hook(state.before_state_dict)
-            _torch.prepend_state_dict_hook(module, state.after_state_dict)
-        if own:
-            module.register_load_state_dict_pre_hook(state.before_load)
-            bitsandbytes.install_bias_cast(module)
-        lowered = any(handle.chunk.lowered for handle in own)
-        if lowered and (save := _torch.own_way_of_saving(module)):
-            vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)
-        if own and isinstance(module, nn.RNNBase):
-            vars(module)["flatten_parameters"] = _leave_weights_in_place
-            if not module.bias:
-                module.register_forward_pre_hook(_copy_first_weight)
-        if not is_callable(module):
+        _install_for_state(module)
+        _install_for_layer(module)
+    if config.precision:
+        _install_casts(model, config)
+    block_set = set(blocks)
+    for module in filter(is_callable, model.modules()):
+        handles = _handles_of(module)
+        if module in block_set:
+            enter = calls.enter_block
+        elif (module is model and every_call) or not all(handle.chunk.resident for handle in handles):
+            enter = calls.enter_parent
+        elif any(handle.member.recast for handle in handles):
+            enter = calls.enter_resident
+        else:
             continue
-        # Cast at each layer, not only at the model's input: fp32 buffers, such as rotary tables, widen activations.
-        if precision and (module is model or lowered) and not keeps_fp32(module):
-            _install_casts(module, precision, lowered, casts)
-        if (module is model and every_call) or any(not handle.chunk.resident for handle in handles):
-            vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
-            enter = calls.enter_block if module in block_set else calls.enter_parent
-            _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
+        vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
+        if any(handle.member.recast for handle in handles):
+            vars(module)[lowering.LOWERED] = False
+        _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
     vars(model)[_torch.DDP_IGNORES] = _RefuseDDP(left_alone_by_ddp(model))
+
+
+def _install_for_state(module: nn.Module) -> None:
+    own = _handles_of(module, recurse=False)
+    if _handles_of(module):
+        module.register_state_dict_pre_hook(state.before_state_dict)
+        _torch.prepend_state_dict_hook(module, state.after_state_dict)
+    if own:
+        module.register_load_state_dict_pre_hook(state.before_load)
+    if any(handle.chunk.lowered for handle in own) and (save := _torch.own_way_of_saving(module)):
+        vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)
+
+
+def _install_for_layer(module: nn.Module) -> None:
+    handles = {name: handle_of(entry) for name, entry in _torch.own_parameters(module).items() if entry is not None}
+    if not any(handles.values()):
+        return
+    dtypes = {name: handle.chunk.dtype for name, handle in handles.items() if handle and handle.member.recast}
+    if dtypes:
+        vars(module)[lowering.COMPUTE_DTYPES] = dtypes
+    bitsandbytes.install_bias_cast(module)
+    if isinstance(module, nn.RNNBase):
+        vars(module)["flatten_parameters"] = _leave_weights_in_place
+        if not module.bias:
+            module.register_forward_pre_hook(_copy_first_weight)
 
 
 def remove(model: nn.Module) -> None:
@@ -113,10 +156,9 @@ def remove(model: nn.Module) -> None:
         _torch.remove_module_hooks(
             module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model")
         )
-        vars(module).pop(calls.OPEN_CALLS, None)
-        vars(module).pop(calls.COVERED, None)
         casting.unwind(module)
-        vars(module).pop(casting.CASTS, None)
+        for name in _ATTRIBUTES:
+            vars(module).pop(name, None)
         if isinstance(vars(module).get(_torch.SAVE_METHOD), functools.partial):
             del vars(module)[_torch.SAVE_METHOD]
         if vars(module).get("flatten_parameters") is _leave_weights_in_place:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.handles import NO_GRAPH, GradHandle, ParamHandle, handle_of, resident_parameters
 from ignite_zero._model.proxy import ProxyTensor, assign
-from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.edits import EditTracker, checksum
+from ignite_zero._sharding.schedule import this_thread
 from ignite_zero._sharding.shards import FileTensor
 
 P = TypeVar("P", bound="ManagedParameter")
@@ -62,7 +63,8 @@ class ManagedParameter(nn.Parameter):
         if gradient is None or gradient._zero.cleared != handle.member.cleared:
             source = GradHandle(handle.sharded, handle.chunk, handle.index, handle.member.cleared)
             with _torch.internal_ops():
-                gradient = vars(self)["_zero_grad"] = ProxyTensor.over(source, handle.chunk.master_dtype, self.device)
+                gradient = ProxyTensor.over(source, handle.member.original_dtype, self.device)
+            vars(self)["_zero_grad"] = gradient
         if handle.member.had_graph == handle.member.cleared and not gradient.requires_grad:
             with torch.enable_grad():
                 gradient = vars(self)["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
@@ -94,7 +96,7 @@ class ManagedParameter(nn.Parameter):
     _grad = grad  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        if other is not self and isinstance(other, ManagedParameter) and self._zero is other._zero:  # an alias
+        if other is not self and isinstance(other, ManagedParameter) and vars(self) is vars(other):  # an alias
             return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
         return super().__eq__(other)  # type: ignore[return-value]
 
@@ -116,7 +118,10 @@ class ManagedParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         handle = handle_of(self)
-        values = handle.master() if handle and not handle.chunk.has_whole_masters else self.detach().clone()
+        if handle is None or isinstance(self, WholeParameter):
+            values = self.detach().clone()
+        else:
+            values = handle.master().to(handle.member.original_dtype)
         plain = self.original_class(values, self.requires_grad)
         vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OURS)
         return plain.__reduce_ex__(protocol)
@@ -136,9 +141,11 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
         return self._zero.member.edits.hand_out(detached)
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        alias = self._zero.member.alias()
-        if isinstance(alias, WholeParameter):  # its module's call is open
-            alias.requires_grad_(mode)
+        member = self._zero.member
+        lasting = member.lasting() if this_thread.open_calls else None
+        for alias in (member.alias(), lasting and lasting.tensor):
+            if hasattr(alias, "follow_requires_grad"):  # a call that has this alias is open
+                alias.follow_requires_grad(mode)
         return super().requires_grad_(mode)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -146,11 +153,15 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
 
 
 class WholeParameter(ManagedParameter):
-    """A parameter in a full buffer. Operators run on it at full speed, and edits are found by its version."""
+    """A parameter with memory. Operators run on it at full speed, and edits are found by its version."""
+
+    @property
+    def _edits(self) -> EditTracker:
+        return self._zero.member.edits
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        edits = self._zero.member.edits
+        edits = self._edits
         if edits.data is None:
             with _torch.internal_ops():
                 edits.data = _torch.raw_data.__get__(self)
@@ -173,11 +184,12 @@ class WholeParameter(ManagedParameter):
                 member.edits.expose(self)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        """``load_state_dict`` calls this. The master takes the source before it is rounded."""
+        """Copy as usual. A master takes a wider source, as from ``load_state_dict``, before it is rounded."""
         chunk, member = self._zero.chunk, self._zero.member
         source = other.whole() if isinstance(other, FileTensor) else other
         super().copy_(source, non_blocking)
-        if chunk.pins == chunk.held_by_all and chunk.lowered and isinstance(source, Tensor):
+        is_wider = isinstance(source, Tensor) and source.element_size() > self.element_size()
+        if is_wider and chunk.lowered and chunk.pins == chunk.held_by_all and not member.recast:
             if chunk.held_by_all and chunk.context.group.rank == 0:
                 member.edits.source = other if other.is_cpu else other.detach().cpu()
             with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
@@ -200,6 +212,7 @@ def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
         and not handle.member.optimizer()
     ):
         handle.member.parameter = lambda: None
+        handle.member.drop_lasting_alias()
         unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
         return
     if handle:
@@ -252,25 +265,34 @@ def swap_into(parameter: Tensor, replacement: Tensor) -> None:
 
 
 def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> None:
-    """Make ``parameter`` stand for ``handle``: a tensor in the full buffer if it is ``whole``, otherwise a proxy."""
+    """Make ``parameter`` stand for ``handle``: a tensor with memory if it is ``whole``, otherwise a proxy.
+
+    That memory is in the full buffer. For a recast parameter it is a copy of the master, which the other ranks serve.
+    """
     chunk, member = handle.chunk, handle.member
+    if whole is None:
+        whole = chunk.resident and not member.recast
+    member.drop_lasting_alias()
     with _torch.internal_ops():
-        member.whole = chunk.resident if whole is None else whole
-        if member.whole:
-            replacement = chunk.view_of(member)
+        if whole:
+            replacement = handle.read() if member.recast else chunk.view_of(member)
             replacement.__class__ = class_for(WholeParameter, type(parameter))
         else:
-            replacement = class_for(ShardedParameter, type(parameter)).over(handle, chunk.dtype, handle.sharded.device)
+            proxy_class = class_for(ShardedParameter, type(parameter))
+            replacement = proxy_class.over(handle, member.original_dtype, handle.sharded.device)
+        member.whole = whole
         member.edits.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
         swap_into(parameter, replacement)
     if (previous := vars(parameter).get("_zero")) != handle:
         if isinstance(previous, ParamHandle):
-            previous.member.parameter, previous.member.moved = lambda: None, True
+            previous.member.parameter = lambda: None
+            previous.member.moved = True
+            previous.member.drop_lasting_alias()
         vars(parameter).pop("_zero_grad", None)
     vars(parameter)["_zero"] = handle
     member.parameter = weakref.ref(parameter)
     member.edits.follow(parameter)
-    if chunk.resident:
+    if chunk.resident and not member.recast:
         resident_parameters[_torch.storage_id(parameter)] = parameter
     differentiable = parameter.is_floating_point() or parameter.is_complex()
     if differentiable and take_gradient not in _torch.gradient_hooks(parameter)[1]:

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
@@ -26,7 +26,9 @@ from ignite_zero._torch import Args, Kwargs, Result
 aten = torch.ops.aten
 R = TypeVar("R", bound="ProxyTensor")
 Geometry = tuple[Sequence[int], Sequence[int], int | torch.SymInt]  # a view's shape, strides and offset
-_OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor}
+OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_PRODUCTS |= {aten.convolution, aten.convolution_backward}
 
 
 class ProxySource(Protocol):
@@ -41,6 +43,9 @@ class ProxySource(Protocol):
     def has_piece(self) -> bool:
         """Whether this rank's piece can stand for the whole in an elementwise edit."""
 
+    def edits_pieces(self) -> bool:
+        """Whether an elementwise edit of each rank's piece changes all that there is of it."""
+
     def piece(self) -> Tensor: ...
 
     def piece_for(self, operand: Tensor) -> Tensor:
@@ -48,6 +53,9 @@ class ProxySource(Protocol):
 
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         """This rank's piece, to change in place."""
+
+    def rounded(self) -> "ProxySource | None":
+        """The same values as modules compute with them, if that is in another dtype."""
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """The result of an operator that needs no whole tensor, or ``NotImplemented``."""
@@ -132,14 +140,14 @@ class ProxyTensor(Tensor):
                 return result
         with _torch.internal_ops():
             result = _without_fetching(func, args, kwargs)
-        return _on_whole(func, args, kwargs) if result is NotImplemented else result
+        return _in_one_dtype(func, args, kwargs) if result is NotImplemented else result
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:
     """``tensor.data = value``, for a tensor whose memory is not its own to give up."""
     if value is tensor:
         return
-    source = vars(tensor)["_zero"]
+    source = tensor._zero  # type: ignore[attr-defined]
     if (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
         with torch.no_grad():
             _detach_old_data(source, value)
@@ -175,7 +183,7 @@ def _kind(func: _torch.Operator) -> str:
     if name.startswith("_foreach_") and (name.endswith("_") or name == "_foreach_norm"):
         return "foreach"
     return (
-        "elementwise" if func in _OVERWRITES or (_torch.is_in_place(func) and torch.Tag.pointwise in func.tags) else ""
+        "elementwise" if func in OVERWRITES or (_torch.is_in_place(func) and torch.Tag.pointwise in func.tags) else ""
     )
 
 
@@ -240,6 +248,9 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
         elif isinstance(each, Tensor) and torch.broadcast_shapes(each.shape, member.shape) != member.shape:
             return NotImplemented
 
+    if not target._zero.edits_pieces():
+        return NotImplemented
+
     def describe(operand: object) -> object:
         if not isinstance(operand, Tensor):
             return operand
@@ -254,8 +265,13 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
 
     edit_digest = digest(str(func), [describe(operand) for operand in operands])
     rest, kwargs = _torch.tree_map_only(Tensor, piece_of, (args[1:], kwargs))
-    with target._zero.edit(edit_digest, overwrite=func in _OVERWRITES) as piece:
-        rest, kwargs = _torch.tree_map_only(Tensor, lambda each: each.to(piece.device), (rest, kwargs))
+    with target._zero.edit(edit_digest, overwrite=func in OVERWRITES) as piece:
+
+        def beside_piece(operand: Tensor) -> Tensor:
+            widened = operand.dtype == target.dtype  # the piece of a 16-bit Parameter may be its master's
+            return operand.to(piece.device, piece.dtype if widened else operand.dtype)
+
+        rest, kwargs = _torch.tree_map_only(Tensor, beside_piece, (rest, kwargs))
         result = func(piece if args[0] is target else [piece], *rest, **kwargs)
     return None if result is None else target
 
@@ -265,6 +281,34 @@ def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype, start: int = 0) ->
     if flat.dtype != dtype:
         flat, start = flat[start:].view(dtype), 0
     return flat.as_strided(like[0], like[1], flat.storage_offset() + start + like[2])
+
+
+def _in_one_dtype(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+    """Run an operator on whole tensors. As under autocast, a recast weight is rounded to meet a 16-bit activation."""
+    tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    dtypes = {tensor.dtype for tensor in tensors} | {kwargs.get("dtype")}
+    rounded = {id(tensor): other for tensor in tensors if (other := _rounded(tensor, dtypes)) is not None}
+    if not rounded or _torch.written_arguments(func, args, kwargs):
+        return _on_whole(func, args, kwargs)
+    is_cast = func is aten._to_copy.default
+    if not (is_cast or func.overloadpacket in _PRODUCTS):
+        try:
+            return _on_whole(func, args, kwargs)
+        except RuntimeError as error:
+            if "type" not in str(error):  # torch has no class for a refusal of mixed dtypes
+                raise
+    args, kwargs = _torch.tree_map_only(ProxyTensor, lambda tensor: rounded.get(id(tensor), tensor), (args, kwargs))
+    return _on_whole(func, args, kwargs)
+
+
+def _rounded(tensor: Tensor, dtypes: Container[object]) -> ProxyTensor | None:
+    """Return a recast weight's view as modules compute with it, if that is in one of ``dtypes``."""
+    if not (isinstance(tensor, ProxyTensor) and tensor._zero.member.recast):
+        return None
+    source: Any = tensor._zero.rounded()
+    if source is None or source.chunk.dtype not in dtypes or tensor.dtype != source.member.original_dtype:
+        return None
+    return ProxyTensor.over(source, source.chunk.dtype, tensor.device, geometry_of(tensor))
 
 
 def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._model.activations import ActivationOffload
-from ignite_zero._model.handles import ParamHandle, resident_parameters
+from ignite_zero._model.handles import ComputeHandle, ParamHandle, resident_parameters
 from ignite_zero._model.proxy import Geometry, ProxyTensor, view_in
 from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.model import ShardedModel
@@ -31,7 +31,8 @@ def locate(tensor: Tensor) -> tuple[ParamHandle, Geometry] | None:
     start = int(tensor.storage_offset()) * tensor.element_size()
     index = bisect.bisect_right(chunk.gradients.offsets, start // chunk.dtype.itemsize) - 1
     offset = (start - chunk.members[index].offset * chunk.dtype.itemsize) // tensor.element_size()
-    return ParamHandle(ShardedModel.of(chunk), chunk, index), (tensor.shape, tensor.stride(), offset)
+    kind = ComputeHandle if chunk.members[index].recast else ParamHandle
+    return kind(ShardedModel.of(chunk), chunk, index), (tensor.shape, tensor.stride(), offset)
 
 
 class SavedTensorHooks:

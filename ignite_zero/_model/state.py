@@ -19,8 +19,10 @@ from ignite_zero._model.handles import MasterHandle, ParamHandle, handle_of, sha
 from ignite_zero._model.parameters import WholeParameter
 from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
 from ignite_zero._model.views import geometry_in
+from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
+from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.shards import shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.stored import parts_of, stored, with_parts
@@ -36,9 +38,11 @@ _for_adapter: contextvars.ContextVar[Container[int] | None] = contextvars.Contex
 
 
 def needs_collecting(parameter: Tensor) -> bool:
-    """Otherwise this rank has the whole master, and it is the parameter itself."""
+    """Return whether the master must be fetched. Otherwise it is the parameter itself."""
     handle = handle_of(parameter)
-    return handle is not None and not (isinstance(parameter, WholeParameter) and not handle.chunk.lowered)
+    if handle is None:
+        return False
+    return not (isinstance(parameter, WholeParameter) and parameter.dtype == handle.chunk.master_dtype)
 
 
 def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neighbours | None = None) -> None:
@@ -59,15 +63,32 @@ def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
         if not sharded.group.rendezvous(label, sharded.chunks.state_digest).differs:
             continue
         # Whole weights can be compared by value: one rank may have tried other weights and put these back.
+        edited = {(chunk.index, member.offset) for chunk in chunks for member in chunk.members if member.edits.digest}
+        edited = edited.union(*sharded.group.gather(label, edited))
         digests = {}
         for chunk in chunks:
             for member in chunk.members:
-                with _torch.internal_ops():
-                    edit_digest = checksum(chunk.view_of(member)) if chunk.resident else member.edits.digest
-                digests[f"the edits of {member.name!r}"] = f"digest {edit_digest:x}"
+                if (chunk.index, member.offset) in edited:
+                    digests[f"the edits of {member.name!r}"] = f"digest {_digest_by_value(chunk, member):x}"
         sharded.group.require_equal(label, digests, f"That weight {WEIGHTS_DIFFER}")
         for chunk in chunks:
             chunk.forget_edits()
+
+
+def _digest_by_value(chunk: Chunk, member: Member) -> int:
+    """Called on all ranks at once. Return a digest that is equal on all of them if they hold the same weight."""
+    if not chunk.resident:
+        return member.edits.digest
+    with chunk.context, _torch.internal_ops(), chunk.context.group.connection.transferring():
+        rounded = checksum(chunk.view_of(member))
+        if not member.recast:
+            return rounded
+        # An edit that is too small to show in 16 bits has changed only the editing rank's piece of the master.
+        flat = chunk.read_master(member, wanted=True)
+        assert flat is not None
+        master = member.shaped(flat)
+        forms = {checksum(master.to(dtype)) for dtype in (chunk.master_dtype, member.original_dtype, chunk.dtype)}
+        return rounded if member.edits.digest in {0, *forms} else member.edits.digest
 
 
 # The hooks
@@ -144,7 +165,7 @@ def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: 
         if _for_checkpoint.get() or unwanted:
             return _unfetched_master(handle, geometry)
         if not collecting:
-            if not handle.chunk.resident:
+            if member.recast or not handle.chunk.resident:
                 in_state_dicts[value] = None
             return value
         whole = _whole(handle, state, key)
@@ -169,11 +190,24 @@ def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
     return whole
 
 
-def before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
     for sharded in sharded_models_of(stored(module, recurse=False)):
         sharded.snapshots.clear()  # an edited snapshot that is loaded again is no lost edit
+    if not metadata.get("assign_to_params_buffers"):
+        _widen_for_masters(module, state, prefix)
     wrappers.load_parts(module, state, prefix)
     bitsandbytes.load_scales(module, state, prefix)
+
+
+def _widen_for_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Have a load in 16 bits replace the masters. A copy in 16 bits would leave them wherever they round to it."""
+    for name, parameter in _torch.own_parameters(module).items():
+        handle = None if parameter is None else handle_of(parameter)
+        value = state.get(prefix + name)
+        if handle is None or type(value) is not Tensor or value.dtype != handle.member.original_dtype:
+            continue
+        if value.element_size() < handle.chunk.master.dtype.itemsize:
+            state[prefix + name] = value.to(handle.chunk.master.dtype)
 
 
 # For checkpoints

@@ -85,6 +85,8 @@ def _unshard_chunk(chunk: Chunk, keep_weights: bool, communicate: bool) -> None:
                 values = member.shaped(chunk.master.read(member.low, member.high).to("cpu", copy=True))
             elif isinstance(parameter, WholeParameter):
                 values = parameter.detach().to("cpu", copy=True)
+            elif chunk.resident:
+                values = chunk.view_of(member).to("cpu", copy=True)
         if values is None:
             values = torch.empty_strided(member.shape, member.strides, device="meta")
         if parameter is not None and (handle := handle_of(parameter)) and handle.chunk is chunk:

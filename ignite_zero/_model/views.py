@@ -47,7 +47,7 @@ def geometry_in(tensor: Tensor, parameter: Tensor) -> Geometry | None:
     if tensor.dtype != parameter.dtype or tensor.is_conj():
         return None
     if isinstance(tensor, ProxyTensor):
-        return geometry_of(tensor) if tensor._zero == vars(parameter).get("_zero") else None
+        return geometry_of(tensor) if tensor._zero == getattr(parameter, "_zero", None) else None
     if _torch.storage_id(tensor) != _torch.storage_id(parameter):
         return None
     inner, outer = _extent(tensor), _extent(parameter)

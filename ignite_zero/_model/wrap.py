@@ -12,7 +12,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import aliases, bitsandbytes, checks, hooks, views, wrappers
+from ignite_zero._model import aliases, bitsandbytes, checks, escaped, hooks, views, wrappers
 from ignite_zero._model.buffers import move_buffers
 from ignite_zero._model.device import compute_device
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
@@ -24,6 +24,7 @@ from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import distribute, reshard
 from ignite_zero._sharding.connect import connect, warm_up
 from ignite_zero._sharding.footprint import Workload, gradient_bytes, largest_of
+from ignite_zero._sharding.fp32 import check_choice
 from ignite_zero._sharding.gatherer import too_small
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
 from ignite_zero._sharding.member import Member
@@ -50,6 +51,7 @@ def shard(model: M, config: ZeroConfig | None = None, **settings: Setting) -> M:
     for name in OF_THE_STEP:
         if getattr(config, name) != getattr(ZeroConfig, name):
             raise ValueError(f"{name} belongs to an optimizer, and shard() makes none. Pass it to ZeroOptimizer.")
+    check_choice(model, config.fp32_modules)
     apply_sharding(model, config)
     return model
 
@@ -112,6 +114,8 @@ def apply_sharding(
         if problem:
             raise problem
         checks.check_shard_size(config, group)
+        if trained:  # inside Init, the model may not have all of its modules yet
+            check_choice(model, config.fp32_modules)
         checks.check_model(model, parameters, device, group.size)
         earlier.update(views.find_views(parameters, device))
         _check_other_optimizers(parameters.values(), config, device)
@@ -136,7 +140,7 @@ def apply_sharding(
     }
     if not fitting:
         fitting = [ShardedModel(config, group, device, connect(group, device, config))]
-        fitting[0].replace_kept = aliases.replace_kept
+        fitting[0].replace_kept = escaped.replace_kept
         aliases.count_holders()
     for sharded in sharded_models_of(fresh.values()):
         sharded.before_change()
@@ -221,7 +225,7 @@ def _lay_out(
     if not earlier or fresh:
         move_buffers(model, sharded.device, group)
     every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
-    hooks.install(model, blocks, config.precision, every_call)
+    hooks.install(model, blocks, config, every_call)
     sharded.pool.drop_cache()
     trim_heap()
 

@@ -7,6 +7,10 @@ it is in use or cached.
 Note [Masters]: a *lowered* chunk computes in 16 bits and has true values in fp32. Usually it keeps a shard in each. It
 keeps only the master where a gather can round that as cheaply as copy it, and only the 16-bit shard while it is frozen
 and that holds its values exactly.
+
+Note [A Parameter keeps its dtype]: ``precision`` changes what modules compute with, and not what a Parameter is. A
+*recast* member is one whose chunk has another dtype than it was built with. Its Parameter is a proxy for the master, at
+every stage, and only its aliases point into the full buffer. Inside ``gathered`` it has memory of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +19,6 @@ import abc
 import contextlib
 import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -29,11 +32,14 @@ from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._memory.weights import RoundedShard, WeightShard
 from ignite_zero._sharding.context import ChunkContext
-from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.edits import checksum, merged
 from ignite_zero._sharding.gradients import Gradients
-from ignite_zero._sharding.layout import ChunkKind, master_placement, rounds_on_gather
+from ignite_zero._sharding.layout import ALIGNMENT, ChunkKind, master_placement, rounds_on_gather
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sizes import round_up
+
+_READ_BYTES = 32 << 20  # in flight at once while a master is read
 
 gathered_chunks: dict[int, weakref.ref[ShardedChunk]] = {}
 """By the storage of their full buffers, so that a tensor can be recognised as weights."""
@@ -68,7 +74,9 @@ class Chunk(abc.ABC):
         self.full_length = context.transport.size * self.length
         self.name = repr(members[0].name) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
         self.lowered, self.persistent = kind.lowered, self.resident and context.config.stage == 3
-        self.has_whole_masters = self.resident and not self.lowered
+        for member in members:
+            member.computes_in(self.dtype)
+        self.has_whole_masters = self.resident and not (self.lowered or any(member.recast for member in members))
         self.lease: Lease | None = None
         self.flat: Tensor | None = None
         self.present = self.resident
@@ -124,6 +132,35 @@ class Chunk(abc.ABC):
         assert self.flat is not None
         return member.shaped(self.flat, member.offset)
 
+    def values_of(self, member: Member) -> Tensor:
+        """Return the memory of a parameter that is whole, as a tensor whose edits nothing notices."""
+        parameter = member.parameter()
+        if member.recast and parameter is not None:
+            return _torch.raw_data.__get__(parameter)
+        return self.view_of(member)
+
+    def read_master(self, member: Member, wanted: bool) -> Tensor | None:
+        """Called on all ranks at once. Give those that have ``wanted`` it one member's master, flat, on the device."""
+        transport, device = self.context.transport, self.context.device
+        shards = [range(rank * self.length, (rank + 1) * self.length) for rank in range(transport.size)]
+        spans = [member.span_in(shard) for shard in shards]
+        whole = torch.empty(member.numel, dtype=self.master_dtype, device=device) if wanted else None
+        longest = max(map(len, spans))
+        width = max(min(longest, _READ_BYTES // self.master_dtype.itemsize // transport.size), 1)
+        for start in range(0, longest, width):
+            # An all-gather takes as much from each rank, so shorter pieces are padded.
+            rows = torch.empty(transport.size, round_up(width, ALIGNMENT), dtype=self.master_dtype, device=device)
+            own = range(member.low, member.high)[start : start + width]
+            if own:
+                rows[transport.index, : len(own)] = self.master.read(own.start, own.stop)
+            transport.gather(rows[transport.index], rows.view(-1), self.job("read")).wait()
+            if whole is not None:
+                for row, span in zip(rows, spans):
+                    part = span[start : start + width]
+                    whole[part.start : part.start + len(part)] = row[: len(part)]
+        self.context.pool.moved["gathered"] += (member.numel - len(member.span)) * self.master_dtype.itemsize
+        return whole
+
     def release(self) -> None:  # noqa: B027
         """Give up the full buffer, unless the chunk is resident."""
 
@@ -135,7 +172,8 @@ class Chunk(abc.ABC):
         self.weights.free()
         self.master.free()
         for member in self.members:
-            member.edits.data = member.consolidated = None
+            member.edits.data = member.alias_edits.data = member.resident_view = member.consolidated = None
+            member.drop_lasting_alias()
 
     # New values
 
@@ -192,6 +230,12 @@ class Chunk(abc.ABC):
         elif self.lease is not None:  # the full buffer is the shard's copy on the device
             self.weights.open(DEVICE)
             self.weights.close(DEVICE)
+        if self.held_by_all:  # a step inside gathered()
+            for member in self.members:
+                if member.recast and member.whole:
+                    master = self.read_master(member, wanted=True)
+                    assert master is not None
+                    self.values_of(member).copy_(member.shaped(master))
 
     @contextlib.contextmanager
     def edit(self, member: Member, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
@@ -200,7 +244,9 @@ class Chunk(abc.ABC):
             with self._edit_master(member, read) as piece:
                 yield piece
         else:
-            yield (piece := self.master.read(member.low, member.high).to(self.master_dtype))
+            # Arithmetic on a frozen weight is done in the Parameter's dtype, so a merged adapter needs no master.
+            dtype = member.original_dtype if read else self.master_dtype
+            yield (piece := self.master.read(member.low, member.high).to(dtype, copy=True))
             if not _is_exact(piece, self.dtype):
                 self.widen()
             with self._edit_master(member, read=False) as target:
@@ -217,40 +263,46 @@ class Chunk(abc.ABC):
                 with self.weights.edit(member.low, member.high, read=False) as weights:
                     weights.copy_(piece.to(self.dtype))
 
-    def keep_edit(self, member: Member, whole: Tensor, by_hand: bool = True) -> None:
-        """Carry into the master an edit that was made to a whole parameter in the full buffer."""
-        if by_hand:
-            self.note_rounding(member)
-        with self.edit(member, checksum(whole), read=self.lowered) as piece:
-            values = member.piece_of(whole).to(piece.device)
-            if self.lowered:  # untouched elements keep the master's precision
-                values = torch.where(values == piece.to(self.dtype), piece, values.to(piece.dtype))
-            piece.copy_(values)
+    def keep_edit(self, member: Member, whole: Tensor) -> None:
+        """Carry into the master an edit that the full buffer has. Untouched elements keep the master's precision."""
+        is_coarse = whole.element_size() < self.master_dtype.itemsize
+        with self.edit(member, checksum(whole), read=is_coarse) as piece:
+            piece.copy_(merged(piece, member.piece_of(whole).to(piece.device)))
+        if member.recast and member.whole:
+            own = self.values_of(member)
+            own.copy_(merged(own, whole.to(own.device)))
 
-    def note_rounding(self, member: Member) -> None:
-        """Warn if 16-bit values replace those of a master in step after step. Small updates would never add up."""
-        edits, step = member.edits, self.context.steps
-        if self.master.dtype != self.dtype and 0 < edits.rounded_in < step:
-            warnings.warn(
-                f"Under precision={self.context.config.precision!r} a weight that is read or edited between steps has "
-                "16 bits, and writing it back drops the finer updates that its master holds. To save and restore "
-                "weights exactly, use state_dict() and load_state_dict(). Keep an average in a deepcopy, with lerp_ or "
-                "mul_ and add_. Otherwise set precision=None.",
-                stacklevel=1,
-            )
-        edits.rounded_in = step
+    def write(self, member: Member, whole: Tensor) -> None:
+        """Give a member new values, which every rank has whole. It communicates nothing."""
+        if not self.pins:
+            self.release()
+        if self.flat is not None:
+            self.wait()
+            self.view_of(member).copy_(whole)
+        self.keep_edit(member, whole)
 
     def notice_edits(self) -> None:
-        """Keep the edits that the user has made to whole parameters in the full buffer, outside a call."""
-        for member in self.members if self.flat is not None and (self.resident or self.held_by_all) else ():
+        """Keep the edits that the user has made to whole parameters, and to lasting aliases."""
+        if self.flat is None or not (self.resident or self.held_by_all):
+            return
+        for member in self.members:
+            if member.resident_view is not None and member.alias_edits.edited(member.resident_view):
+                with _torch.internal_ops():
+                    self.keep_edit(member, member.resident_view)
             parameter = member.parameter()
             if parameter is not None and member.whole and member.edits.edited(parameter):
                 with _torch.internal_ops():
-                    whole = self.view_of(member)
-                    if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
-                        _torch.raw_data.__set__(parameter, whole.copy_(parameter))
-                        member.edits.follow(parameter)
-                    self.keep_edit(member, whole)
+                    self._keep_edit_of(member, parameter)
+
+    def _keep_edit_of(self, member: Member, parameter: Tensor) -> None:
+        whole = self.values_of(member)
+        if member.recast:
+            self.write(member, whole)
+            return
+        if not (whole.is_meta or whole.data_ptr() == parameter.data_ptr()):  # moved by ``set_``
+            _torch.raw_data.__set__(parameter, whole.copy_(parameter))
+            member.edits.follow(parameter)
+        self.keep_edit(member, whole)
 
     def forget_edits(self) -> None:
         """Called once all ranks are known to agree. Otherwise one rank could repeat an old edit unnoticed."""

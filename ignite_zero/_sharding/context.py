@@ -40,11 +40,8 @@ class ChunkContext:
         number: the model's, among the services of its process group.
         primary: whether this rank is in the first of the sharding groups that replicate each other.
         chunk_size: the elements that its chunks aim at.
-        steps: how many optimizer steps the process has taken, over all models.
         alive: false once the model is an ordinary one again.
     """
-
-    steps = 0
 
     def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int):
         self.config, self.group, self.device, self.backend, self.number = config, group, device, backend, number

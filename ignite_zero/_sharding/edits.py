@@ -34,12 +34,11 @@ class EditTracker:
             that without a trace.
         count: how many edits have been noticed.
         source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
-        rounded_in: the last step in which an edit in 16 bits has replaced values of the master.
         handed_out: the tensors that ``.data`` has returned.
     """
 
     def __init__(self) -> None:
-        self.digest = self.seen = self.earlier_versions = self.count = self.rounded_in = 0
+        self.digest = self.seen = self.earlier_versions = self.count = 0
         self.exposed: int | None = None
         self.source: Tensor | None = None
         self.data: Tensor | None = None
@@ -91,6 +90,13 @@ class Snapshot:
             return True
         with _torch.internal_ops():
             return self._values is not None and checksum(self._values) != self._checksum
+
+
+def merged(fine: Tensor, edited: Tensor) -> Tensor:
+    """Return the values of ``edited``, but those of ``fine`` wherever ``edited`` only holds their rounding."""
+    if edited.element_size() >= fine.element_size():
+        return edited
+    return torch.where(edited == fine.to(edited.dtype), fine, edited.to(fine.dtype))
 
 
 def checksum(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.request import BITS
 from ignite_zero._config import PRECISIONS, ZeroConfig
+from ignite_zero._sharding.fp32 import fp32_parameter_ids, keeps_fp32
 from ignite_zero._sharding.stored import exact_ids, stored
 from ignite_zero._sizes import round_up
 
@@ -85,11 +86,6 @@ def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int)
     return total <= chunk_size or total == own or _torch.is_compiled(module)
 
 
-def keeps_fp32(module: nn.Module) -> bool:
-    """Running statistics drift by steps that 16 bits would round away."""
-    return _torch.own_buffers(module).get("running_mean") is not None
-
-
 def plan(
     model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig, chunk_size: int, persistent: int = 0
 ) -> list[ChunkPlan]:
@@ -101,8 +97,8 @@ def plan(
     """
     inside = {id(parameter) for parameter in stored(model)}
     names = {id(parameter): name for name, parameter in parameters.items()}
-    fp32 = {id(each) for module in model.modules() if keeps_fp32(module) for each in stored(module, recurse=False)}
-    lowered, resident = inside - fp32 - exact_ids(model), set()
+    dtypes = _compute_dtypes(model, config)
+    resident = set()
     for key, parameter in zip(names, parameters.values()):
         if config.stage < 3 or key not in inside:
             resident.add(key)
@@ -120,8 +116,9 @@ def plan(
         for parameter in block:
             if name := names.pop(id(parameter), None):  # a tied weight goes with its first use
                 dtype = master = parameter.dtype
-                if config.precision and dtype.is_floating_point and id(parameter) in lowered:
-                    dtype, master = PRECISIONS[config.precision], torch.float32
+                if dtype.is_floating_point and id(parameter) in dtypes:
+                    dtype = dtypes[id(parameter)]
+                    master = torch.float32
                 kind = ChunkKind(id(parameter) in resident, dtype, master, parameter.requires_grad)
                 kinds.setdefault(kind, {})[name] = parameter
         for kind, members in kinds.items():
@@ -135,6 +132,18 @@ def plan(
                 newest[kind].parameters[name] = parameter
                 newest[kind].numel += parameter.numel()
     return chunks
+
+
+def _compute_dtypes(model: nn.Module, config: ZeroConfig) -> dict[int, torch.dtype]:
+    """Return by id the dtype that each parameter is computed with, for those that ``precision`` applies to."""
+    if not config.precision:
+        return {}
+    untouched = exact_ids(model)
+    for module in filter(keeps_fp32, model.modules()):
+        untouched.update(map(id, stored(module, recurse=False)))
+    wide = fp32_parameter_ids(model, config.fp32_modules)
+    keys = set(map(id, stored(model))) - untouched
+    return {key: torch.float32 if key in wide else PRECISIONS[config.precision] for key in keys}
 
 
 def master_placement(config: ZeroConfig, device: torch.device, kind: ChunkKind) -> str | None:

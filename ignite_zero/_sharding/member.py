@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 
@@ -61,21 +62,52 @@ class ParamLayout:
         return LocalShard(self.shape, dtype, self.order, span.start, span.stop, lambda: read().cpu() if span else empty)
 
 
+@dataclasses.dataclass
+class LastingAlias:
+    """The alias of a recast parameter, which serves call after call.
+
+    Args:
+        tensor: ``None`` once the parameter has changed its class, so that no graph keeps what it was.
+        version: the parameter's version when the alias last followed it.
+    """
+
+    tensor: Tensor | None
+    version: int
+
+
 class Member(ParamLayout):
-    """A layout, with what is known of the parameter while it trains. The callables are weak references."""
+    """A layout, with what is known of the parameter while it trains. The callables are weak references.
+
+    Attributes:
+        recast: whether modules compute with it in another dtype than its own. See Note [A Parameter keeps its dtype].
+    """
 
     def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
         super().__init__(name, like, offset, shard)
+        self.recast = False
         self.reset()
         self.parameter: Callable[[], Tensor | None] = weakref.ref(like)
+
+    def computes_in(self, dtype: torch.dtype) -> None:
+        """Note the dtype of the chunk that it joins."""
+        self.recast = dtype != self.original_dtype
+        self.alias_edits = EditTracker() if self.recast else self.edits
+
+    def drop_lasting_alias(self) -> None:
+        if (lasting := self.lasting()) is not None:
+            lasting.tensor = None
+        self.lasting = lambda: None
 
     def reset(self) -> None:
         """Keep only the layout."""
         self.parameter = lambda: None
-        self.alias: Callable[[], Tensor | None] = lambda: None  # what a module was last given in its place
+        self.alias: Callable[[], Tensor | None] = lambda: None  # what a block was last given in its place
+        self.lasting: Callable[[], LastingAlias | None] = lambda: None
+        self.resident_view: Tensor | None = None  # the view of a resident full buffer behind a lasting alias
         self.optimizer: Callable[[], object] = lambda: None
         self.edits = EditTracker()
-        self.whole = False  # whether the parameter is a tensor in the full buffer, and no proxy
+        self.alias_edits = self.edits  # a recast parameter and its aliases are edited apart
+        self.whole = False  # whether the parameter is a tensor with memory, and no proxy
         self.moved = False  # whether the parameter has gone to another chunk
         self.cleared = 0  # how often the gradient has been dropped
         self.had_graph = -1  # that count, when a gradient last came from ``backward(create_graph=True)``

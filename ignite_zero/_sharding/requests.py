@@ -30,6 +30,7 @@ class Action(enum.IntEnum):
     NORMS = 4
     SYNC = 5
     DEFERRED = 6
+    READ_ON_DEVICE = 7
 
 
 def gather(chunk: Chunk, phase: Phase, ahead: Sequence[Chunk], reduce: Chunk | None) -> Request:
@@ -56,6 +57,11 @@ def reduce(chunk: Chunk) -> Request:
 def read_master(chunk: Chunk, member: int) -> Request:
     """Send one whole weight, in full precision, to the ranks that ask."""
     return Request(Phase.READ, chunk.index, chunk.context.number, Action.READ_MASTER, member)
+
+
+def read_on_device(chunk: Chunk, member: int) -> Request:
+    """Send one whole weight, in full precision, to the devices of the ranks that ask."""
+    return Request(Phase.READ, chunk.index, chunk.context.number, Action.READ_ON_DEVICE, member)
 
 
 def read_gradient(chunk: Chunk, member: int) -> Request:
@@ -128,6 +134,8 @@ class Server(Replayable):
             case Action.READ_MASTER:
                 shard = weights[0].local_shard(weights[0].members[decision.argument])
                 return collect(group, [shard], mine, "state_dict()").get(shard)
+            case Action.READ_ON_DEVICE:
+                return weights[0].read_master(weights[0].members[decision.argument], wanted=mine)
             case Action.READ_GRADIENT:
                 self._reducer.sync()
                 shard = gradients[0].gradients.local_shard(decision.argument)
@@ -163,7 +171,7 @@ class Server(Replayable):
                 return [self._chunks[gathered]], [self._chunks[reduced - 1]] if reduced else []
             case Action.REDUCE:
                 return [], [self._chunks[request.argument]]
-            case Action.READ_MASTER:
+            case Action.READ_MASTER | Action.READ_ON_DEVICE:
                 return [self._chunks[request.position]], []
             case Action.READ_GRADIENT:
                 return [], [self._chunks[request.position]]

@@ -152,7 +152,6 @@ class Schedule:
         self._reduce(self.reducer.remaining())
 
     def after_step(self) -> None:
-        ChunkContext.steps += 1
         self.release_weights()
         self._end_step()
 
@@ -164,6 +163,13 @@ class Schedule:
         whole = self._request(requests.read_master(chunk, index), label)
         assert whole is not None
         return whole
+
+    def read_on_device(self, chunk: Chunk, index: int) -> Tensor:
+        """Return one whole weight in full precision, flat and on the device."""
+        with self.context:
+            flat = self._request(requests.read_on_device(chunk, index), f"a read of {chunk.members[index].name!r}")
+        assert flat is not None
+        return flat
 
     def read_gradient(self, chunk: Chunk, index: int) -> Tensor:
         """One whole gradient, on the CPU."""

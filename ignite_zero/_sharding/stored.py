@@ -4,6 +4,7 @@ Most parameters are their own storage. A quantised one may be a wrapper without 
 names by torch's protocol for tensor subclasses. The wrapper then stays as it is, and its parts are sharded.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 
 
+@functools.lru_cache(maxsize=256)  # it is asked of every weight and saved tensor in a step
 def is_wrapper_class(cls: type) -> bool:
     return cls is not Tensor and hasattr(cls, "__tensor_flatten__")
 

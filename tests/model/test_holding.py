@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import signal
-import warnings
 
 import pytest
 import torch
@@ -214,7 +213,10 @@ def test_an_edit_through_numpy_takes_effect_or_raises(settings):
     with pytest.raises(ValueError, match="'first.weight'.*edited on some ranks only"):
         pair.train(1, start=2)
     model = zero.shard(Net(), precision="fp16")
-    model.first.weight.detach().numpy()[:] = 0.25
+    with pytest.raises(ValueError, match="read-only"):
+        model.first.weight.detach().numpy()[:] = 0.25
+    with zero.gathered(model, write=True):
+        model.first.weight.detach().numpy()[:] = 0.25
     assert model.state_dict()["first.weight"].eq(0.25).all()
 
 
@@ -465,18 +467,6 @@ def test_a_load_on_rank_0_inside_gathered_is_exact_under_precision(settings):
         if rank() == 0:
             pair.model.load_state_dict(other.state_dict())
     torch.testing.assert_close(pair.model.state_dict(), other.state_dict(), atol=0, rtol=0)
-
-
-@on_ranks(2, stages=[2, 3])
-def test_writing_16_bit_weights_back_in_every_step_warns(settings):
-    pair = Pair(**settings, precision="bf16")
-    for step in range(3):
-        pair.train(1, start=step)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            pair.model.first.weight.data = pair.model.first.weight.data.clone()
-            pair.model.state_dict()
-        assert any("precision='bf16'" in str(each.message) for each in caught) == (step > 0)
 
 
 # Buffers

@@ -26,7 +26,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def test_training_follows_masters_kept_by_hand(settings):
     for precision, extra in (("bf16", {}), ("fp16", {"loss_scale": 128})):
         pair = Pair(make=sgd, precision=precision, **settings, **extra)
-        assert pair.model.first.weight.dtype == DTYPES[precision]
+        assert pair.model.first.weight.dtype == torch.float32
+        assert pair.model(batch(0, 0)).dtype == DTYPES[precision]
         assert_same_weights(pair.model, pair.plain, atol=0)  # the masters are not rounded
         for step in range(3):
             pair.both(lambda _, optimizer: optimizer.zero_grad())
@@ -75,7 +76,7 @@ def test_loads_and_edits_reach_the_masters(settings):
     pair.both(lambda model, _: model.last.weight.data[1].fill_(0.5))
     pair.both(lambda model, _: model.first.weight.data.clamp_(min=-1000))  # changes nothing, so rounds nothing
     assert_same_weights(pair.model, pair.plain, atol=0)
-    assert torch.equal(pair.model.last.weight, pair.plain.last.weight.bfloat16())
+    assert torch.equal(pair.model.last.weight, pair.plain.last.weight)
 
 
 @on_ranks(2)

@@ -1,0 +1,124 @@
+"""Under ``precision``: 16-bit aliases stand in for recast Parameters while the model runs.
+
+The outermost call puts them into the modules' tables, and takes them out again. So does the backward of that call,
+because a checkpoint may run any of its code again. See Note [A Parameter keeps its dtype].
+"""
+
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._model.aliases import make_lasting_alias
+from ignite_zero._model.handles import ParamHandle
+from ignite_zero._model.search import tensors_in
+from ignite_zero._sharding.member import LastingAlias, Member
+
+# Attributes of a module.
+LOWERED = "_zero_lowered"  # whether the aliases are in place; only on modules with recast parameters below them
+COMPUTE_DTYPES = "_zero_compute_dtypes"  # by the name of each recast parameter of its own
+OWNED = "_zero_aliases"  # the lasting aliases of its last call as the outermost module
+ATTRIBUTES = LOWERED, COMPUTE_DTYPES, OWNED
+
+
+class _Owned(list[LastingAlias]):
+    """A copy of the module makes aliases of its own."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        return list, ()
+
+
+class Lowering:
+    """The aliases that are in place below one module, until ``undo``."""
+
+    def __init__(self) -> None:
+        self._flagged: list[dict[str, object]] = []
+        self._tables: list[dict[str, Tensor | None]] = []
+        self._hidden: dict[int, tuple[Tensor, Tensor]] = {}  # by id, each alias with the tensor that it hides
+        self._members: list[tuple[Member, Tensor, LastingAlias]] = []
+
+    def apply(self, root: nn.Module) -> None:
+        """Put the aliases in place."""
+        lasts = not _torch.in_functional_transform()  # there, each operator rounds the weights that it needs
+        for module in _torch.all_modules(root):
+            attributes = module.__dict__
+            if attributes.get(LOWERED) is False:
+                attributes[LOWERED] = True
+                self._flagged.append(attributes)
+            table = _torch.own_parameters(module)
+            self._tables.append(table)
+            for name, entry in table.items():
+                if entry is None:
+                    continue
+                handle = entry.__dict__.get("_zero")
+                if type(handle) is ParamHandle and handle.member.parameter() is entry:
+                    alias = self._lasting_alias(entry, handle) if lasts and handle.member.recast else entry
+                else:
+                    alias = _cast(entry, attributes.get(COMPUTE_DTYPES, {}).get(name))
+                if alias is not entry:
+                    table[name] = alias
+                    self._hidden[id(alias)] = alias, entry
+        if self._members:
+            root.__dict__[OWNED] = _Owned([lasting for _, _, lasting in self._members])
+        self._follow_versions()
+
+    def _lasting_alias(self, parameter: Tensor, handle: ParamHandle) -> Tensor:
+        member = handle.member
+        if member.whole:  # inside gathered(), where an edit of the parameter is not seen at once
+            handle.chunk.notice_edits()
+        lasting = member.lasting()
+        if lasting is None or lasting.tensor is None or lasting.tensor.requires_grad != parameter.requires_grad:
+            lasting = make_lasting_alias(parameter, handle)
+        self._members.append((member, parameter, lasting))
+        assert lasting.tensor is not None
+        return lasting.tensor
+
+    def _follow_versions(self) -> None:
+        """Count steps and edits on the aliases too, so that autograd refuses a backward through an earlier graph."""
+        changed = []
+        for member, parameter, lasting in self._members:
+            version = _torch.version(parameter)
+            if version != lasting.version and lasting.tensor is not None:
+                lasting.version = version
+                changed.append(lasting.tensor)
+                member.alias_edits.seen += member.resident_view is not None  # it is no edit of the alias
+        torch.autograd.graph.increment_version(changed)
+
+    def undo(self) -> None:
+        """Put the parameters back. It may be called again."""
+        while self._flagged:
+            self._flagged.pop()[LOWERED] = False
+        while self._tables:  # all entries, since forward may have tied or added some
+            table = self._tables.pop()
+            for name, entry in table.items():
+                if id(entry) in self._hidden:
+                    table[name] = self._hidden[id(entry)][1]
+        self._hidden.clear()
+        while self._members:  # an edit during the call has counted on the alias as it was made
+            _, parameter, lasting = self._members.pop()
+            lasting.version = _torch.version(parameter)
+
+    __call__ = __del__ = undo  # as the callback at the end of a backward, which autograd only drops if that fails
+
+
+def _cast(entry: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Return what to compute with for a tensor that has taken a recast parameter's place, as in ``functional_call``."""
+    return entry.to(dtype) if dtype is not None and entry.is_floating_point() else entry
+
+
+def lower_in_backward(module: nn.Module, output: object) -> None:
+    """Have the aliases in place again from when a backward reaches ``output`` until it ends."""
+    reference = weakref.ref(module)
+
+    def before_node(gradients: object) -> None:
+        module = reference()
+        if module is not None and vars(module).get(LOWERED) is False:
+            lowering = Lowering()
+            _torch.after_backward(lowering)
+            lowering.apply(module)
+
+    if torch.is_grad_enabled() and not _torch.in_functional_transform():
+        for node in {tensor.grad_fn for tensor in tensors_in(output)}:
+            if node is not None:
+                node.register_prehook(_torch.never_compiled(before_node))
