@@ -1,5 +1,6 @@
 """A model or an adapter in the layout of Hugging Face, in a folder or on the hub. None of its code is run."""
 
+import contextlib
 import fnmatch
 import functools
 import importlib
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.urls import is_url
+from ignite_zero._cli.stored_form import INDEX, WEIGHTS
 from ignite_zero._sizes import format_bytes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Json = dict[str, Any]
 
@@ -29,11 +32,12 @@ _TEMPLATES = "additional_chat_templates"
 _LOADED = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json"
 )
-_LARGEST_FILE, _LARGEST_CONFIG = 128 << 20, 4 << 20
+_LARGEST_FILE = 128 << 20
+_LARGEST_CONFIG = 4 << 20
 
 
 def is_loaded(name: str) -> bool:
-    """Whether ``from_pretrained`` takes a model's weights or shape from a file of this name."""
+    """Return whether ``from_pretrained`` takes a model's weights or shape from a file of this name."""
     return bool(_LOADED.fullmatch(name))
 
 
@@ -49,15 +53,18 @@ def first_line(error: Exception) -> str:
 
 
 def class_of(config: "PreTrainedConfig") -> "type[PreTrainedModel] | None":
-    """The class of transformers that a configuration names, if this release of it has that class."""
+    """Return the class of transformers that a configuration names, if this release of it has that class."""
     import transformers
 
-    classes = [getattr(transformers, each, None) for each in config.architectures or ()]
-    return next((it for it in classes if isinstance(it, type) and issubclass(it, transformers.PreTrainedModel)), None)
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return None
 
 
 def build_empty(config: "PreTrainedConfig") -> "PreTrainedModel":
-    """The model of a configuration, on the meta device."""
+    """Return the model of a configuration, on the meta device."""
     import transformers
 
     with torch.device("meta"):
@@ -66,10 +73,11 @@ def build_empty(config: "PreTrainedConfig") -> "PreTrainedModel":
 
 
 class Pretrained:
-    """From the hub it fetches the small files at once, and weights only when they are asked for."""
+    """A model or an adapter. From the hub, the small files are fetched at once, and weights only when needed."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._is_local = name, Path(name).expanduser().is_dir()
+        self.name = name
+        self._is_local = Path(name).expanduser().is_dir()
         if not name or is_url(name) or Path(name).expanduser().is_file():
             raise ValueError("--like takes a local folder or a name on the hub, not a file or a URL.")
         self.folder = self._fetch(*_WANTED)
@@ -97,13 +105,23 @@ class Pretrained:
         """The tokenizer, the chat templates, the generation config and the like, by name."""
         found = {}
         for path in sorted([*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")]):
-            wanted, unwanted = (any(fnmatch.fnmatch(path.name, it) for it in each) for each in (_WANTED, _UNWANTED))
-            if wanted and not unwanted and path.is_file():
+            if _matches(path, _WANTED) and not _matches(path, _UNWANTED) and path.is_file():
                 found[path.relative_to(self.folder).as_posix()] = _read(path, _LARGEST_FILE)
         return found
 
+    def weight_names(self) -> set[str]:
+        """Return the names in the model's own files, or none if those files are not at hand."""
+        index = self.folder / INDEX
+        # A clone without Git LFS has a pointer in place of the weights, and is still good for its other files.
+        with contextlib.suppress(Exception):
+            if index.is_file():
+                return set(json.loads(_read(index, _LARGEST_FILE))["weight_map"])
+            with library("safetensors", "--like").safe_open(self.folder / WEIGHTS, "pt") as file:
+                return set(file.keys())
+        return set()
+
     def adapter_weights(self) -> dict[str, Tensor]:
-        """Empty if the folder has the adapter's configuration alone."""
+        """Return the adapter's weights, or none if the folder has the adapter's configuration alone."""
         folder = self._fetch("adapter_model.*")
         if (path := folder / ADAPTER_WEIGHTS).is_file():
             reader = library("safetensors.torch", "Reading an adapter")
@@ -111,10 +129,12 @@ class Pretrained:
                 return reader.load_file(path)
             except Exception as error:
                 raise ValueError(f"{path} cannot be read ({first_line(error)}). Save or fetch it again.") from None
-        return dict(open_checkpoint(path).state) if (path := folder / "adapter_model.bin").is_file() else {}
+        if (path := folder / "adapter_model.bin").is_file():
+            return dict(open_checkpoint(path).state)
+        return {}
 
     def weights(self, config: "PreTrainedConfig", dtype: torch.dtype | None) -> dict[str, Tensor]:
-        """The model's state as transformers loads it, which knows the names of older releases."""
+        """Return the model's state as transformers loads it, which knows the names of older releases."""
         import transformers
 
         kind = class_of(config) or transformers.AutoModel
@@ -125,6 +145,10 @@ class Pretrained:
         except Exception as error:
             problem = f"The checkpoint has no frozen weights, and those of {self.name} cannot be loaded"
             raise ValueError(f"{problem} ({first_line(error)}). Give --like the model that was fine-tuned.") from None
+
+
+def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
 
 
 def _read(path: Path, limit: int) -> bytes:

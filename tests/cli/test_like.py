@@ -2,12 +2,13 @@
 
 import json
 import os
+import weakref
 
 import pytest
 import torch
 
 import ignite_zero as zero
-from ignite_zero._cli import main
+from ignite_zero._cli import main, stored_form
 from tests.checkpoint.common import both_savers, save, saver
 
 transformers, peft, tokenizers = map(pytest.importorskip, ("transformers", "peft", "tokenizers"))
@@ -71,6 +72,84 @@ def test_a_model_gets_the_other_ones_files_and_its_own_weights(kind, export, tmp
     assert loaded.generation_config.temperature == 0.3
     assert [name for name in os.listdir(out) if "safetensors" in name] == ["model.safetensors"]
     assert load(export(path, "--dtype", "fp16", "--force")).dtype == torch.float16
+
+
+def stored_in(folder):
+    """Return the tensors in all of a folder's files."""
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+def stored_differently(kind):
+    """Return a model whose files have other names than its ``state_dict``."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    if kind == "qwen2_moe":
+        sizes |= {"num_experts": 12, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    if kind == "llava":
+        vision = {"model_type": "clip_vision_model", "image_size": 32, **sizes}
+        config = transformers.LlavaConfig(vision_config=vision, text_config={"model_type": "llama", **sizes})
+        return transformers.LlavaForConditionalGeneration(config)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+
+
+@both_savers
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen2_moe", "llava"])
+def test_the_files_hold_what_save_pretrained_writes(architecture, kind, export, tmp_path):
+    model = stored_differently(architecture)
+    model.save_pretrained(tmp_path / "like")
+    out = export(trained(model, tmp_path, kind), "--max-shard-size", "8KB")
+    model.save_pretrained(tmp_path / "truth")
+    assert stored_in(out).keys() != model.state_dict().keys()
+    torch.testing.assert_close(stored_in(out), stored_in(tmp_path / "truth"), atol=0, rtol=0)
+    assert torch.equal(logits(load(out, type(model))), logits(model))
+
+
+@pytest.mark.parametrize("size", ["4KB", "1GB"])
+def test_a_base_that_was_saved_as_it_is_in_memory_is_followed(size, export, tmp_path):
+    model = stored_differently("mixtral")
+    model.save_pretrained(tmp_path / "like", save_original_format=False, max_shard_size=size)
+    assert stored_in(export(trained(model, tmp_path))).keys() == stored_in(tmp_path / "like").keys()
+
+
+def test_converted_weights_are_read_one_layer_at_a_time():
+    model = stored_differently("mixtral")
+    reads = []
+
+    def in_file(name, value):
+        def read(start, stop):
+            values = value.flatten()[start:stop].clone()
+            reads.append((name, weakref.ref(values.untyped_storage())))
+            return values
+
+        return stored_form.FileTensor(tuple(value.shape), value.dtype, read)
+
+    state = {name: in_file(name, value) for name, value in model.state_dict().items()}
+    stored = stored_form.in_stored_form(model, state, ())
+    assert not reads
+    for value in stored.values():
+        value.whole()
+    assert len([name for name, _ in reads if ".experts." in name]) == 4
+    assert not [name for name, storage in reads if ".layers.0." in name and storage() is not None]
+
+
+def test_a_large_model_is_split_and_replaces_one_that_was_split_otherwise(export, tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path / "like")
+    path = trained(model, tmp_path)
+    for size in (2000, 5000):
+        out = export(path, "--max-shard-size", f"{size}B", "--dtype", "bf16", "--force")
+        index = json.loads((out / "model.safetensors.index.json").read_text())
+        files = {file.name for file in out.glob("*.safetensors")}
+        assert files == set(index["weight_map"].values())
+        stored = stored_in(out)
+        for file in files:
+            assert sum(stored[name].nbytes for name in stored if index["weight_map"][name] == file) <= size
+        assert index["metadata"]["total_size"] == 2 * model.num_parameters()
+        torch.testing.assert_close(load(out).lm_head.weight, model.lm_head.weight.bfloat16(), atol=0, rtol=0)
+    assert [file.name for file in export(path, "--force").glob("model*")] == ["model.safetensors"]
+    assert "has no unit" in export(path, "--max-shard-size", "5", "--force")
 
 
 def test_a_new_head_and_new_tokens_reach_the_configuration(export, tmp_path):
