@@ -112,7 +112,8 @@ def measure(options):
     for depth in sorted(options.largest_depths, reverse=True):
         parameters = workload.count_parameters(options.largest_width, depth)
         if STATE_BYTES * parameters < 0.9 * memory and time.monotonic() < deadline:
-            row = attempt(stretch, depth, options, deadline - (deadline - time.monotonic()) / 3)  # Smaller ones follow.
+            kept_for_smaller_ones = (deadline - time.monotonic()) / 3
+            row = attempt(stretch, depth, options, deadline - kept_for_smaller_ones)
             yield {"system": "largest", "parameters": parameters} | row
             if "failure" not in row:
                 return
@@ -122,7 +123,8 @@ def show(row, speeds):
     line = f"{row['system']:14}{row['parameters'] / 1e9:10.3f}B"
     if "failure" in row:
         return f"{line}  {row['failure']}"
-    speed = speeds[row["system"]] = row["tokens_per_second"]
+    speed = row["tokens_per_second"]
+    speeds[row["system"]] = speed
     peer = "fsdp2-offload" if row["system"] == "ours-offload" else "plain"
     ratio = f"{speed / speeds[peer]:.2f} x {peer}" if peer in speeds and row["system"] != "largest" else ""
     device = "-" if row["device_peak"] is None else f"{row['device_peak'] / 2**30:.2f}"

@@ -68,8 +68,9 @@ def count_parameters(width: int, depth: int) -> int:
 
 
 def loss_of(model: Callable[..., Tensor], step: int, rank: int, tokens: int, device: Any = "cpu") -> Tensor:
-    """The next-token loss on ``tokens`` random tokens, which are the same whenever ``step`` and ``rank`` are."""
-    rows, columns = max(1, tokens // SEQUENCE), min(tokens, SEQUENCE)
+    """Return the next-token loss on ``tokens`` random tokens, which depend only on ``step`` and ``rank``."""
+    rows = max(1, tokens // SEQUENCE)
+    columns = min(tokens, SEQUENCE)
     # Few distinct tokens, so that the loss falls within a few steps and tells right training from wrong.
     text = torch.randint(64, (rows, columns + 1), generator=torch.Generator().manual_seed(step * 4096 + rank))
     text = text.to(device, non_blocking=True)
@@ -77,7 +78,7 @@ def loss_of(model: Callable[..., Tensor], step: int, rank: int, tokens: int, dev
 
 
 def train_step(model: nn.Module, optimizer: Any, step: int, tokens: int, device: Any = "cpu") -> Tensor:
-    """One update on this rank's batch. Returns the loss, detached."""
+    """Make one update on this rank's batch, and return the loss, detached."""
     loss = loss_of(model, step, dist.get_rank() if dist.is_initialized() else 0, tokens, device)
     loss.backward()
     optimizer.step()
@@ -95,17 +96,17 @@ def _kernel_figure(file: str, name: str) -> int:
 
 
 def _charged_to_others() -> int:
-    """Every process that maps a shared page counts all of it. This is the excess over an even split."""
+    """Return this process's shared memory beyond an even split. Each process that maps a page counts all of it."""
     return _kernel_figure("status", "RssShmem") - _kernel_figure("smaps_rollup", "Pss_Shmem")
 
 
 def resident_bytes() -> int:
-    """This process's resident memory now."""
+    """Return this process's resident memory now."""
     return _kernel_figure("status", "VmRSS") - _charged_to_others()
 
 
 def peak_resident_bytes() -> int:
-    """The most resident memory since the process started, or since ``reset_peak``."""
+    """Return the most resident memory since the process started, or since ``reset_peak``."""
     return _kernel_figure("status", "VmHWM") - _charged_to_others()
 
 
@@ -149,7 +150,7 @@ class Launch:
             self._processes.append(process)
 
     def receive(self, pipes: list[Connection], seconds: float = math.inf) -> list[Any]:
-        """One message from each of ``pipes``. Raises as soon as a rank fails, where a plain read would hang."""
+        """Return one message from each of ``pipes``. Raise as soon as a rank fails, where a plain read would hang."""
         messages: dict[Connection, Any] = {}
         deadline = time.monotonic() + seconds
         while len(messages) < len(pipes):
@@ -166,7 +167,7 @@ class Launch:
         return [messages[pipe] for pipe in pipes]
 
     def results(self, seconds: float = math.inf) -> list[Any]:
-        """What ``function`` returned, by rank."""
+        """Return what ``function`` has returned, by rank."""
         results = self.receive(self._pipes, seconds)
         for process in self._processes:
             process.join(30)

@@ -35,17 +35,17 @@ class Batch(NamedTuple):
 
 
 def trace(model: nn.Module, batch: Batch, dtype: torch.dtype | None) -> list[Stretch]:
-    """A forward and a backward, cut at each parameter's gradient. ``dtype`` is that of ``precision``."""
-    model, counter = copy.deepcopy(model).to("meta").train(), _Counter()
-    for module in model.modules() if dtype else ():
-        for parameter in () if keeps_fp32(module) else module.parameters(recurse=False):
-            parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype)
+    """Return the memory of a forward and a backward, cut at each gradient. ``dtype`` is that of ``precision``."""
+    model = copy.deepcopy(model).to("meta").train()
+    counter = _Counter()
+    if dtype is not None:
+        _cast(model, dtype)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(functools.partial(counter.take_gradient, name))
     if batch.recompute:
         _recompute(model)
-    counter.known = {_torch.storage_id(each) for each in (*model.parameters(), *model.buffers())}
+    counter.known = {_torch.storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     attention = mock.patch.object(nn.functional, "scaled_dot_product_attention", _fused_attention)
     try:
         with attention if batch.fused_attention else contextlib.nullcontext(), counter:
@@ -62,15 +62,25 @@ def trace(model: nn.Module, batch: Batch, dtype: torch.dtype | None) -> list[Str
     return counter.stretches
 
 
+def _cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give each parameter the dtype that it computes in under ``precision``."""
+    for module in model.modules():
+        if keeps_fp32(module):
+            continue
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+
+
 def _loss(model: nn.Module, batch: Batch) -> Tensor:
-    """A language model's own loss, cross-entropy for other logits of tokens, or else a mean."""
-    floats = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+    """Return a language model's own loss, the cross-entropy of other logits of tokens, or else a mean."""
+    floats = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
     inputs = torch.empty(batch.shape, dtype=torch.long if batch.tokens else floats)
     if batch.tokens and getattr(model, "get_output_embeddings", lambda: None)() is not None:
         cache = {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
         return model(input_ids=inputs, labels=inputs, **cache).loss
     outputs = model(inputs)
-    first = next(it for it in (outputs.values() if isinstance(outputs, Mapping) else _torch.tree_leaves(outputs)))
+    first = next(iter(outputs.values() if isinstance(outputs, Mapping) else _torch.tree_leaves(outputs)))
     if batch.tokens and first.dim() == 3 and not isinstance(outputs, Mapping):
         return nn.functional.cross_entropy(first.flatten(0, 1).float(), inputs.flatten())
     return first.float().mean()
@@ -85,7 +95,7 @@ def _recompute(model: nn.Module) -> None:
 
 
 def _layers(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that stand in a list and have modules of their own."""
+    """Yield the outermost modules that stand in a list and have modules of their own."""
     for child in parent.children():
         if isinstance(parent, nn.ModuleList | nn.Sequential) and is_callable(child) and list(child.children()):
             yield child
@@ -100,16 +110,15 @@ class _Counter(_torch.DispatchMode):
         super().__init__()
         self.known: set[int] = set()
         self.stretches: list[Stretch] = []
-        self._held = self._peak = 0
-        self._true: set[int] = set()
+        self._held = 0
+        self._peak = 0
+        self._true: set[int] = set()  # the storages of results of `all`, which are read as true
 
     def __torch_dispatch__(
         self, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
         if func is _torch.READ_SCALAR and args[0].is_meta:
-            # Models ask whether all of a mask is ordinary, or whether any of it is special. Assume the ordinary.
-            answer = _torch.storage_id(args[0]) in self._true
-            return answer if args[0].dtype == torch.bool else 0.0 if args[0].is_floating_point() else 0
+            return self._assumed_value(args[0])
         result = func(*args, **(kwargs or {}))
         for tensor in _torch.tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_meta and (key := _torch.storage_id(tensor)) not in self.known:
@@ -121,6 +130,15 @@ class _Counter(_torch.DispatchMode):
                     self._true.add(key)
         self._peak = max(self._peak, self._held)
         return result
+
+    def _assumed_value(self, scalar: Tensor) -> bool | float:
+        """Return a value for a tensor that has none.
+
+        Models ask whether all of a mask is ordinary, or whether any of it is special. Assume the ordinary.
+        """
+        if scalar.dtype == torch.bool:
+            return _torch.storage_id(scalar) in self._true
+        return 0.0 if scalar.is_floating_point() else 0
 
     def _free(self, key: int, nbytes: int) -> None:
         self.known.discard(key)
@@ -154,10 +172,12 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return *(_heads_inside(each, each.shape) for each in ctx.saved_tensors[:3]), None
+        gradients = [_heads_inside(tensor, tensor.shape) for tensor in ctx.saved_tensors[:3]]  # query, key and value
+        return *gradients, None
 
 
 def _heads_inside(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return a tensor of (batch, heads, tokens, width) that lies in memory as (batch, tokens, heads, width)."""
     if len(shape) != 4:
         return like.new_empty(shape)
     return like.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)

@@ -1,26 +1,31 @@
 """Stand-ins for quantised layers and LoRA adapters. They have the real ones' tensors and temporaries, and no values."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_BLOCK, _BLOCK_OF_SCALES = 64, 256  # bitsandbytes' defaults
-_CODE_BYTES = 4 * (16 + 256 + 1)  # its two tables of values, and the offset of the scales
+_WEIGHTS_PER_SCALE = 64  # bitsandbytes' default
+_SCALES_PER_SECOND_SCALE = 256  # Double quantisation keeps each scale in a byte, and an fp32 scale for this many.
+_CODE_BYTES = 4 * (16 + 256 + 1)  # bitsandbytes' two tables of values, and the offset of the scales
 
 
 def _features(layer: nn.Module) -> tuple[int, int] | None:
-    """The inputs and outputs of a linear layer. GPT-2 has a class of its own for them."""
+    """Return the numbers of inputs and outputs of a linear layer, or ``None`` for another module."""
     if isinstance(layer, nn.Linear | _Quantised):
         return layer.in_features, layer.out_features
-    return tuple(layer.weight.shape) if type(layer).__name__ == "Conv1D" else None  # type: ignore[arg-type, return-value]
+    if type(layer).__name__ == "Conv1D":  # GPT-2's linear layer, whose weight is transposed
+        inputs, outputs = layer.get_parameter("weight").shape
+        return inputs, outputs
+    return None
 
 
 def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[int, int]]]:
-    """All but the output head, and those whose owner reads their weight instead of calling them."""
+    """Yield the linear layers, except the output head and any whose owner reads their weight and never calls them."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    read = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+    read = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     for name, layer in list(model.named_modules()):
         if name and (features := _features(layer)) and layer is not head and layer not in read:
             yield name, layer, features
@@ -38,33 +43,45 @@ def add_adapters(model: nn.Module, rank: int, targets: list[str] | None) -> None
     """Freeze the model, and add trainable adapters to the layers whose names end in one of ``targets``."""
     model.requires_grad_(False)
     layers = list(_linear_layers(model))
-    for target in targets or [""] * (not layers):
-        if not any(f".{name}".endswith(f".{target}") for name, _, _ in layers):
-            names = ", ".join(sorted({name.rpartition(".")[2] for name, _, _ in layers})[:20]) or "none"
+    if not layers:
+        raise ValueError("--lora finds no linear layer in the model. Leave it out.")
+    for target in targets or ():
+        if not any(_is_named(name, target) for name, _, _ in layers):
+            names = ", ".join(sorted({name.rpartition(".")[2] for name, _, _ in layers})[:20])
             raise ValueError(f"--lora finds no linear layer named {target!r}. Choose among the model's: {names}.")
     for name, layer, features in layers:
-        if targets is None or any(f".{name}".endswith(f".{target}") for target in targets):
+        if targets is None or any(_is_named(name, target) for target in targets):
             model.set_submodule(name, _Adapted(layer, *features, rank))
+
+
+def _is_named(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")
 
 
 class _Quantised(nn.Module):
     def __init__(self, in_features: int, out_features: int, bias: Tensor | None, form: str) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = in_features, out_features, bias
+        self.in_features = in_features
+        self.out_features = out_features
+        self.bias = bias
         numel = in_features * out_features
-        if form == "nf4":  # Its state is no parameter, so it stays whole on each rank.
-            packed, state = -(-numel // 2), -(-numel // _BLOCK) + 4 * -(-numel // _BLOCK // _BLOCK_OF_SCALES)
-            self.register_buffer("state", torch.empty(state + _CODE_BYTES, dtype=torch.uint8, device="meta"))
+        if form == "nf4":
+            packed = math.ceil(numel / 2)
+            scales = math.ceil(numel / _WEIGHTS_PER_SCALE)
+            state_bytes = scales + 4 * math.ceil(scales / _SCALES_PER_SECOND_SCALE) + _CODE_BYTES
+            # The scales are no parameter, so they stay whole on each rank.
+            self.register_buffer("state", torch.empty(state_bytes, dtype=torch.uint8, device="meta"))
         else:  # a byte for each weight, and a scale and a zero point for each row
             packed = numel + 5 * out_features
         self.weight = nn.Parameter(torch.empty(packed, dtype=torch.uint8, device="meta"), requires_grad=False)
         self._unpacks_again = form == "nf4"
 
     def forward(self, inputs: Tensor) -> Tensor:
+        dtype = inputs.dtype  # If `unpack` referred to the inputs, autograd would seem to keep them.
+
         def unpack() -> Tensor:
             return torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
 
-        dtype = inputs.dtype
         outputs = _UnpackTwice.apply(inputs, unpack) if self._unpacks_again else inputs @ unpack().T
         return outputs if self.bias is None else outputs + self.bias
 

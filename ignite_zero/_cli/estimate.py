@@ -5,60 +5,39 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
-from typing import TypedDict
 
 import torch
 from torch import nn
 
 from ignite_zero._cli.activations import Batch, trace
 from ignite_zero._cli.adapting import add_adapters, quantise
-from ignite_zero._cli.footprint import Prediction, predict
-from ignite_zero._cli.pretrained import Json
+from ignite_zero._cli.choices import STATE_SIZES, Report, compare, compute_tier
+from ignite_zero._cli.estimate_text import describe
 from ignite_zero._cli.subject import build_subject
-from ignite_zero._config import PRECISIONS, ZeroConfig
-from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
-from ignite_zero._sharding.footprint import Stretch
+from ignite_zero._config import PRECISIONS
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST
 from ignite_zero._sizes import format_bytes, parse_bytes
 
 HELP = "say whether a model will fit, and with which settings"
-MOST_RANKS, _LARGEST = 2**20, 2**24
-_NEEDS: dict[str, tuple[str, ...]] = dict.fromkeys(("lora_targets", "quantize"), ("lora",))
-_NEEDS |= dict.fromkeys(("batch_size", "recompute", "accumulate", "plain_attention"), ("length", "sample_shape"))
-_STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "adamw8bit": 0.51, "adam8bit": 0.51}
-_SLIGHT = 0.001  # of a device, below which the model's buffers do not change the budget that is shown
-_Choice = tuple[int, str | None, str | None]
-_COLUMNS = ("stage", "offload_optimizer", "offload_params")
-# From fastest to slowest. Each step down moves more bytes, or moves them over a slower path.
-_CHOICES: list[_Choice] = [
-    *[(stage, place, None) for place in (None, "cpu") for stage in (1, 2, 3)],
-    (3, "auto", "auto"),
-    (3, "cpu", "cpu"),
-    *[(stage, "disk", None) for stage in (1, 2, 3)],
-    (3, "disk", "disk"),
-]
+MOST_RANKS = 2**20
+_LARGEST_COUNT = 2**24
+# Options that mean something only beside one of some others.
+_NEEDS = {
+    "lora_targets": ("lora",),
+    "quantize": ("lora",),
+    "batch_size": ("length", "sample_shape"),
+    "recompute": ("length", "sample_shape"),
+    "accumulate": ("length", "sample_shape"),
+    "plain_attention": ("length", "sample_shape"),
+}
 
-
-class _Row(TypedDict):
-    """One choice of settings, and the bytes that a rank holds under it, by tier."""
-
-    settings: Json
-    state: dict[str, int]
-    buffers: dict[str, int]
-    peak: int | None
-    excess: dict[str, int]
-    fits: bool | None
-
-
-class _Report(TypedDict):
-    """What ``--json`` prints."""
-
-    parameters: int
-    trainable: int
-    rows: list[_Row]
-    recommended: Json | None
-    model_buffers: int
-    activations: int | None
+# What a GPU holds outside torch's allocator. The sizes follow a report from a host of eight H100s:
+# https://github.com/NVIDIA/nccl/issues/1685
+_CONTEXT_BYTES = 512 << 20
+_COMMUNICATOR_BYTES = 512 << 20
+_ALL_TO_ALL_BYTES_PER_PEER = 448 << 20
+_GPUS_IN_A_HOST = 8
+_LARGEST_OVERHEAD = 1 / 16  # of a GPU. Smaller ones have slower links, for which NCCL opens fewer channels.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,9 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=int, default=1, help="the world size (default: 1)")
     add("--shard-size", type=int, metavar="RANKS", help="ranks in one sharding group (default: all)")
     add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="(default: fp32)")
-    add("--optimizer", type=str.lower, choices=list(_STATES), default="adamw", help="momentum is SGD with momentum")
+    add("--optimizer", type=str.lower, choices=list(STATE_SIZES), default="adamw", help="momentum is SGD with momentum")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="on cpu, everything counts as host memory")
     add("--device-memory", metavar="SIZE", help="of one GPU, such as 24GiB")
+    add("--overhead", metavar="SIZE", help="of each GPU, for CUDA's context and NCCL's buffers (default: an allowance)")
     add("--host-memory", metavar="SIZE", help="for each rank: a host's memory divided by the ranks on it")
     add("--disk-space", metavar="SIZE", help="for each rank")
     add("--json", action="store_true", help="print sizes in bytes, as JSON")
@@ -91,22 +71,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
-    room = _room(args)
-    with contextlib.redirect_stdout(sys.stderr):  # what a factory prints is not part of the report
+    overhead = _overhead(args)
+    room = _room(args, overhead)
+    with contextlib.redirect_stdout(sys.stderr):  # What a factory prints is not part of the report.
         model, parameters = _model(args)
         batch = _batch(args)
         step = trace(model, batch, PRECISIONS.get(args.precision)) if batch else []
-    possible = {"auto": DEVICE in room, "cpu": args.device != "cpu"}
-    rows = [_row(model, step, args, room, choice) for choice in _CHOICES if possible.get(choice[1] or "", True)]
-    report = _Report(
+    rows = compare(model, step, args, room)
+    report = Report(
         parameters=parameters,
-        trainable=sum(each.numel() for each in model.parameters() if each.requires_grad),
+        trainable=_count_trainable(model),
         rows=rows,
         recommended=next((row["settings"] for row in rows if row["fits"]), None),
-        model_buffers=sum(each.nbytes for each in model.buffers()),
-        activations=max((each.peak for each in step), default=None),
+        model_buffers=sum(buffer.nbytes for buffer in model.buffers()),
+        activations=max((stretch.peak for stretch in step), default=None),
+        overhead=overhead,
     )
-    print(json.dumps(report, indent=2) if args.json else "\n".join(_describe(report, args, room)))
+    print(json.dumps(report, indent=2) if args.json else "\n".join(describe(report, args, room)))
     return 0
 
 
@@ -118,8 +99,11 @@ def _check(args: argparse.Namespace) -> None:
     if args.device == "cpu" and args.device_memory is not None:
         raise ValueError("With --device cpu there is no device memory. Give --host-memory instead.")
     for name in ("lora", "length", "batch_size"):
-        if (value := getattr(args, name)) is not None and not 1 <= value <= _LARGEST:
-            raise ValueError(f"{_option(name)}={value} is not allowed. Give a number from 1 to {_LARGEST:,}.")
+        value = getattr(args, name)
+        if value is not None and not 1 <= value <= _LARGEST_COUNT:
+            raise ValueError(f"{_option(name)}={value} is not allowed. Give a number from 1 to {_LARGEST_COUNT:,}.")
+    if args.overhead is not None and args.device_memory is None:
+        raise ValueError("--overhead has no meaning without --device-memory. Give both.")
     if args.length and args.sample_shape:
         raise ValueError("--length is for token ids and --sample-shape for other input. Give one of them.")
     for name, others in _NEEDS.items():
@@ -132,9 +116,9 @@ def _option(name: str) -> str:
 
 
 def _model(args: argparse.Namespace) -> tuple[nn.Module, int]:
-    """The model as it would be trained, and its parameters, counting those that are packed."""
+    """Return the model as it would be trained, and its number of parameters before any are packed."""
     model = build_subject(args.model, real_layers=bool(args.lora or args.length))
-    count = sum(each.numel() for each in model.parameters())
+    count = sum(parameter.numel() for parameter in model.parameters())
     if not args.lora:
         return model, count
     if args.precision in PRECISIONS:  # A frozen base is loaded in the dtype that it computes in.
@@ -143,7 +127,11 @@ def _model(args: argparse.Namespace) -> tuple[nn.Module, int]:
     if args.quantize:
         quantise(model, args.quantize)
     add_adapters(model, args.lora, args.lora_targets.split(",") if args.lora_targets else None)
-    return model, count + sum(each.numel() for each in model.parameters() if each.requires_grad)
+    return model, count + _count_trainable(model)
+
+
+def _count_trainable(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def _batch(args: argparse.Namespace) -> Batch | None:
@@ -151,8 +139,13 @@ def _batch(args: argparse.Namespace) -> Batch | None:
         raise ValueError(f"--sample-shape={args.sample_shape} is not allowed. Give sizes such as 3,224,224.")
     if not (args.length or args.sample_shape):
         return None
-    shape = [args.length] if args.length else map(int, args.sample_shape.split(","))
-    return Batch((args.batch_size or 1, *shape), bool(args.length), args.recompute, not args.plain_attention)
+    sample_shape = [args.length] if args.length else map(int, args.sample_shape.split(","))
+    return Batch(
+        shape=(args.batch_size or 1, *sample_shape),
+        tokens=bool(args.length),
+        recompute=args.recompute,
+        fused_attention=not args.plain_attention,
+    )
 
 
 def _size(option: str, text: str) -> int:
@@ -162,127 +155,35 @@ def _size(option: str, text: str) -> int:
     return size
 
 
-def _room(args: argparse.Namespace) -> dict[str, int]:
-    """The bytes that the library may use in each tier whose size was given."""
+def _overhead(args: argparse.Namespace) -> int:
+    """Return the bytes of each GPU that CUDA's context and NCCL's buffers take."""
+    if args.device_memory is None or args.overhead == "0":
+        return 0
+    if args.overhead is not None:
+        return _size("--overhead", args.overhead)
+    overhead = _CONTEXT_BYTES
+    if args.ranks > 1:
+        overhead += 2 * _COMMUNICATOR_BYTES  # the script's communicator, and the library's own
+    if args.ranks <= _GPUS_IN_A_HOST and args.precision in PRECISIONS:
+        # Within a host, 16-bit gradients travel by an all-to-all, which has buffers for each pair of GPUs.
+        peers = (args.shard_size or args.ranks) - 1
+        overhead += peers * _ALL_TO_ALL_BYTES_PER_PEER
+    return min(overhead, int(_LARGEST_OVERHEAD * _size("--device-memory", args.device_memory)))
+
+
+def _room(args: argparse.Namespace, overhead: int) -> dict[str, int]:
+    """Return the bytes that the library may use in each tier whose size was given."""
     options = {DEVICE: "--device-memory", HOST: "--host-memory", DISK: "--disk-space"}
     given = {DEVICE: args.device_memory, HOST: args.host_memory, DISK: args.disk_space}
     room = {tier: _size(options[tier], text) for tier, text in given.items() if text is not None}
+    if overhead:
+        if room[DEVICE] <= overhead:
+            raise ValueError(f"--overhead={args.overhead} needs a larger --device-memory to be taken from.")
+        room[DEVICE] -= overhead
     if args.activations is not None:
-        tier, activations = _compute_tier(args), _size("--activations", args.activations)
+        tier = compute_tier(args)
+        activations = _size("--activations", args.activations)
         if room.get(tier, 0) <= activations:
             raise ValueError(f"--activations={args.activations} needs a larger {options[tier]} to be taken from.")
         room[tier] -= activations
     return room
-
-
-def _compute_tier(args: argparse.Namespace) -> str:
-    return HOST if args.device == "cpu" else DEVICE
-
-
-def _row(
-    model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int], choice: _Choice
-) -> _Row:
-    """``settings`` are what the user would pass. Budgets are among them, since they bear on the size of chunks."""
-    compute, budgets = _compute_tier(args), dict(room)
-    # The budgets bound what the library holds, so they leave out the activations and the model's own buffers.
-    outside = max((each.peak for each in step), default=0) + sum(each.nbytes for each in model.buffers())
-    if compute in room and outside > _SLIGHT * room[compute]:
-        budgets[compute] = _whole_mebibytes(max(room[compute] - outside, room[compute] // 4))
-    settings, (state, buffers, peak) = _predict(model, step, args, budgets, choice)
-    held = state + buffers
-    if peak is not None and peak <= room.get(compute, 0) and budgets[compute] < held[compute] <= room[compute]:
-        budgets[compute] = held[compute]  # The gradients come as the activations go, so both may use the same room.
-        settings, (state, buffers, peak) = _predict(model, step, args, budgets, choice)
-        held = state + buffers
-    excess = {tier: held[tier] - budgets[tier] for tier in room}
-    if compute in room and peak is not None:
-        excess[compute] = peak - room[compute] if peak > room[compute] else excess[compute]
-    excess = {tier: over for tier, over in excess.items() if over > 0}
-    return _Row(
-        settings=settings,
-        state={tier: state[tier] for tier in TIERS},
-        buffers={tier: buffers[tier] for tier in (DEVICE, HOST)},
-        peak=peak,
-        excess=excess,
-        fits=False if excess else True if compute in room else None,
-    )
-
-
-def _whole_mebibytes(size: int) -> int:
-    return size >> 20 << 20 if size > 100 << 20 else size
-
-
-def _predict(
-    model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: _Choice
-) -> tuple[Json, Prediction]:
-    settings: Json = dict(zip(_COLUMNS, choice)) | {
-        "offload_dir": "offload" if "disk" in choice else None,
-        "precision": None if args.precision == "fp32" else args.precision,
-        "shard_size": args.shard_size,
-        "device_memory": budgets.get(DEVICE),
-        "host_memory": budgets.get(HOST),
-    }
-    settings = {name: value for name, value in settings.items() if value is not None}
-    config = ZeroConfig(device=args.device, **settings)
-    states, whole_tensors = _STATES[args.optimizer], args.optimizer.endswith("8bit")
-    return settings, predict(model, config, args.ranks, states, step, args.accumulate, whole_tensors)
-
-
-def _describe(report: _Report, args: argparse.Namespace, room: dict[str, int]) -> Iterator[str]:
-    trainable = f" ({report['trainable']:,} trainable)" if report["trainable"] != report["parameters"] else ""
-    ranks = f"{args.ranks:,} rank{'s' * (args.ranks > 1)}"
-    yield f"{args.model}: {report['parameters']:,} parameters{trainable}, {args.precision}, {args.optimizer}, {ranks}"
-    yield "Each rank holds this much model state (+ buffers), fastest first:"
-    yield from ("", *_table(report["rows"], args), "")
-    yield from _advice(report["rows"], args, room)
-    if report["model_buffers"] >= 1 << 20:
-        size = format_bytes(report["model_buffers"])
-        yield f"Beside that state, each rank has {size} of the model's own buffers and quantisation constants."
-    if report["activations"] is not None:
-        kept = f"; {args.activations} more is kept free" if args.activations else ""
-        yield f"The peak includes activations of up to {format_bytes(report['activations'])}{kept}."
-    elif args.activations:
-        yield f"Activations come on top of these figures; {args.activations} is kept free for them."
-    else:
-        yield "Activations come on top of these figures. Give --length to count them, or --activations."
-
-
-def _table(rows: list[_Row], args: argparse.Namespace) -> list[str]:
-    tiers = [tier for tier in TIERS if tier != DEVICE or args.device != "cpu"]
-    has_peak = rows[0]["peak"] is not None
-    cells = [[*_COLUMNS, *tiers, *["peak"] * has_peak, "fits"]]
-    for row in rows:
-        sizes = [_cell(row["state"][tier], row["buffers"].get(tier, 0)) for tier in tiers]
-        sizes += [] if row["peak"] is None else [format_bytes(row["peak"])]
-        answer = f"no: {', '.join(row['excess'])}" if row["excess"] else "yes" if row["fits"] else "?"
-        cells.append([*(str(row["settings"].get(name, "-")) for name in _COLUMNS), *sizes, answer])
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip() for line in cells]
-
-
-def _cell(state: int, buffers: int) -> str:
-    return f"{format_bytes(state)} (+{format_bytes(buffers)})" if buffers else format_bytes(state) if state else "-"
-
-
-def _advice(rows: list[_Row], args: argparse.Namespace, room: dict[str, int]) -> list[str]:
-    if _compute_tier(args) not in room:
-        return [f"Give --{_compute_tier(args)}-memory to get a recommendation."]
-    best = next((row for row in rows if row["fits"]), None)
-    if best is None:
-        nearest = min(rows, key=lambda row: sum(row["excess"].values()))
-        lacking = " and ".join(f"{format_bytes(size)} more on the {tier}" for tier, size in nearest["excess"].items())
-        return [f"Nothing fits. The nearest needs {lacking}. Use more ranks, more memory or a smaller model."]
-    settings = ", ".join(f"{name}={json.dumps(_as_setting(name, value))}" for name, value in best["settings"].items())
-    lines = ["The fastest that fits:", f"    ZeroConfig({settings})"]
-    for tier, option in ((HOST, "--host-memory"), (DISK, "--disk-space")):
-        if tier not in room and (size := best["state"][tier] + best["buffers"].get(tier, 0)):
-            lines.append(f"That takes {format_bytes(size)} on the {tier} for each rank; give {option} to check it.")
-    return lines
-
-
-def _as_setting(name: str, value: str | int) -> str | int:
-    """The value, with a size in bytes in its shortest exact spelling."""
-    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6}
-    if isinstance(value, str) or not name.endswith("_memory"):
-        return value
-    return next((f"{value // scale}{unit}" for unit, scale in units.items() if value % scale == 0), value)

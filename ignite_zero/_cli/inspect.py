@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     refused = 0
     for name in inside:
         try:
-            _show(path / name, True, args.no_limits)
+            _show(path / name, brief=True, no_limits=args.no_limits)
         except (ValueError, OSError) as error:
             refused += 1
             print(f"{'DAMAGED' if isinstance(error, DamagedCheckpoint) else 'REFUSED'}: {one_line(error)}")
@@ -59,20 +59,31 @@ def _show(path: Location, brief: bool, no_limits: bool) -> None:
 
 
 def _describe(path: Location, opened: OpenCheckpoint, brief: bool) -> Iterator[str]:
-    extras, state = opened.extras, opened.state
+    """Yield a line about the file, and one about each saved object. Unless ``brief``, list the object's tensors."""
+    extras = opened.extras
     facts = ["sharded folder" if storage.is_folder(storage.locate(path)) else "single file"]
     facts.append(f"format version {extras['version']}" if extras else "not written by ignite_zero")
-    facts += [f"saved at world size {len(extras['ranks'])}"] if "ranks" in extras else []
+    if "ranks" in extras:
+        facts.append(f"saved at world size {len(extras['ranks'])}")
     yield f"{printable(path)}: {', '.join(facts)}"
-    if extras.get("lone") or not isinstance(state, Mapping) or any(isinstance(each, Tensor) for each in state.values()):
+
+    state = opened.state
+    holds_objects = isinstance(state, Mapping) and not any(isinstance(value, Tensor) for value in state.values())
+    if extras.get("lone") or not holds_objects:
         state = {extras.get("lone") or "state": state}
     for key, value in state.items():
         tensors = _tree.find(value, Tensor)
         yield f"  {printable(key)}: {_summary(value, list(tensors.values()))}"
-        width = max(map(len, tensors), default=0)
-        for name, tensor in () if brief else tensors.items():
-            dtype, note = str(tensor.dtype).removeprefix("torch."), " without values" * tensor.is_meta
-            yield f"    {printable(name):<{width}}  {dtype:<9} {tuple(tensor.shape)}{note}"
+        if not brief:
+            yield from _list_tensors(tensors)
+
+
+def _list_tensors(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    width = max(map(len, tensors), default=0)
+    for name, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        note = " without values" if tensor.is_meta else ""
+        yield f"    {printable(name):<{width}}  {dtype:<9} {tuple(tensor.shape)}{note}"
 
 
 def _summary(value: object, tensors: list[Tensor]) -> str:
@@ -81,5 +92,6 @@ def _summary(value: object, tensors: list[Tensor]) -> str:
         text = printable(", ".join(f"{key}={item!r}" for key, item in items))
         return text if len(text) <= 160 else f"{text[:157]}..."
     distinct = {id(tensor): tensor for tensor in tensors}.values()
-    elements, size = sum(each.numel() for each in distinct), sum(each.numel() * each.itemsize for each in distinct)
+    elements = sum(tensor.numel() for tensor in distinct)
+    size = sum(tensor.numel() * tensor.itemsize for tensor in distinct)
     return f"{len(tensors):,} tensors, {elements:,} elements, {format_bytes(size)}"

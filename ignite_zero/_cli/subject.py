@@ -16,14 +16,16 @@ from ignite_zero._cli.pretrained import build_empty, library
 MOST_PARAMETERS = 10**14
 _COUNT = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*|(?=\.\d))(?:\.\d*)?(?:e\+?\d+)?) ?([kmbt]?)")
 _FACTORY = re.compile(r"(.+):([^\W\d][\w.]*)")
+_HUB_NAME = re.compile(r"(?![\d.]+[a-zA-Z]*$)[\w.-]+(/[\w.-]+)?")  # but not a mistyped count, such as 7GB
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _FORMS = "Give a parameter count such as 7B or 1.3B, a Hugging Face model's name or folder, or module:factory."
 
 
 def build_subject(text: str, real_layers: bool = False) -> nn.Module:
-    """``text`` is a parameter count, ``module:factory``, ``file.py:factory`` or a Hugging Face model.
+    """Return the model that the user has named, on the meta device.
 
     Args:
+        text: a parameter count, ``module:factory``, ``file.py:factory`` or a Hugging Face model.
         real_layers: a count gives a model that can be adapted and run, instead of one with exactly that count.
     """
     text = text.strip()
@@ -35,7 +37,7 @@ def build_subject(text: str, real_layers: bool = False) -> nn.Module:
             model = _typical_llama(size) if real_layers else _typical_transformer(size)
         elif factory := _FACTORY.fullmatch(text):
             model = _from_factory(*factory.groups())
-        elif os.path.exists(text) or re.fullmatch(r"(?![\d.]+[a-zA-Z]*$)[\w.-]+(/[\w.-]+)?", text):
+        elif os.path.exists(text) or _HUB_NAME.fullmatch(text):
             model = _from_hub(text)
         else:
             raise ValueError(f"{text!r} names no model. {_FORMS}")
@@ -47,10 +49,11 @@ def build_subject(text: str, real_layers: bool = False) -> nn.Module:
 
 
 def _typical_llama(size: float) -> nn.Module:
-    """Of the same width and depth as ``_typical_transformer``. Its feed-forward layers make up the count."""
+    """Return a Llama as wide and deep as ``_typical_transformer``. Its feed-forward layers make up the count."""
     transformers = library("transformers", "Laying out a parameter count as a language model")
     heads = max(1, round((size * 128 / 12) ** (1 / 3) / 128))
-    width, depth = 128 * heads, min(heads, 256)
+    width = 128 * heads
+    depth = min(heads, 256)
     words = max(2, int(min(32_000, size / 8 / width)))
     inner = max(1, round(((size - 2 * words * width) / depth / width - 4 * width) / 3))
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "num_attention_heads": heads}
@@ -58,14 +61,17 @@ def _typical_llama(size: float) -> nn.Module:
 
 
 def _typical_transformer(size: float) -> nn.Module:
-    """Exactly ``size`` parameters. The shape, about 128 times as wide as deep, decides only the buffers."""
+    """Return a model of exactly ``size`` parameters. Its shape, 128 times as wide as deep, decides the buffers."""
     width = (size * 128 / 12) ** (1 / 3)
     table = int(min(32_000 * width, size / 8))
     depth = max(1, min(round(width / 128), 256))
+    # A layer has twelve squares of the width: four in attention, and two matrices of four in the feed-forward part.
     twelfth = (round(size) - 2 * table) // (12 * depth)
     head = round(size) - table - 12 * twelfth * depth
     weight = nn.RMSNorm  # The simplest module with one weight of a given size.
-    layers = nn.ModuleList(nn.Sequential(*(weight(n * twelfth) for n in (1, 1, 1, 1, 4, 4))) for _ in range(depth))
+    layers = nn.ModuleList()
+    for _ in range(depth):
+        layers.append(nn.Sequential(*(weight(squares * twelfth) for squares in (1, 1, 1, 1, 4, 4))))
     return nn.ModuleDict({"embedding": weight(table), "layers": layers, "head": weight(head)})
 
 
@@ -95,7 +101,7 @@ def _from_factory(place: str, name: str) -> nn.Module:
 
 
 def _from_hub(name: str) -> nn.Module:
-    """Only ``config.json`` is fetched, and no code from the repository runs."""
+    """Build a Hugging Face model. Only ``config.json`` is fetched, and no code from the repository runs."""
     try:
         import transformers
     except ImportError:

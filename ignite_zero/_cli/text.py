@@ -4,12 +4,12 @@ _LONGEST = 1500
 
 
 def printable(value: object) -> str:
-    """Names come from the file, and may hold the terminal's control characters."""
+    """Return the text with control characters escaped. A name from a file may hold those of the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
 
 
 def one_line(error: object) -> str:
-    """A message on one line. A long one loses its middle, since the cause is at its start and the cure at its end."""
+    """Return a message on one line. A long one loses its middle, and keeps the cause and the cure at its ends."""
     text = str(error)
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"

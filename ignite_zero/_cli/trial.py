@@ -25,8 +25,11 @@ from ignite_zero._sizes import format_bytes
 
 T = TypeVar("T")
 _ERRORS = (DamagedCheckpoint, ValueError, OSError)
-_SECONDS, _BYTES_PER_SECOND = 1.5, 4 << 20
-_MEMORY, _MEMORY_PER_BYTE = 150 << 20, 2
+# Any checkpoint gets _SECONDS and _MEMORY, and more of each in proportion to its size.
+_SECONDS = 1.5
+_BYTES_PER_SECOND = 4 << 20
+_MEMORY = 150 << 20
+_MEMORY_PER_BYTE = 2
 
 
 def add_no_limits(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +39,7 @@ def add_no_limits(parser: argparse.ArgumentParser) -> None:
 def open_within_limits(
     path: Location, study: Callable[[OpenCheckpoint], T], no_limits: bool
 ) -> tuple[OpenCheckpoint, T]:
-    """The checkpoint and the result of ``study``, which reads its structure but no tensor and changes nothing."""
+    """Return the checkpoint and the result of ``study``, which may read its structure and must change nothing."""
     if not no_limits and sys.platform == "linux":
         _try_in_child(path, study)
     return _open(path, study)
@@ -54,13 +57,15 @@ def _open(path: Location, study: Callable[[OpenCheckpoint], T]) -> tuple[OpenChe
 
 def _try_in_child(path: Location, study: Callable[[OpenCheckpoint], object]) -> None:
     size = storage.size_of(path)
-    seconds, memory = _SECONDS + size / _BYTES_PER_SECOND, _MEMORY + _MEMORY_PER_BYTE * size
-    ours, theirs = os.pipe()
-    if not (child := os.fork()):
-        _child(theirs, path, study, seconds, memory)
-    os.close(theirs)
+    seconds = _SECONDS + size / _BYTES_PER_SECOND
+    memory = _MEMORY + _MEMORY_PER_BYTE * size
+    read_end, write_end = os.pipe()
+    child = os.fork()
+    if child == 0:
+        _child(write_end, path, study, seconds, memory)
+    os.close(write_end)
     try:
-        with open(ours, "rb") as pipe:
+        with open(read_end, "rb") as pipe:
             report = pipe.read()
     finally:
         os.kill(child, signal.SIGKILL)
@@ -84,11 +89,13 @@ def _child(
             path.exists()  # Connecting to a store does not count.
             _limit(memory)
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            for open_part in _open(path, study)[0].parts:
+            opened, _ = _open(path, study)
+            for open_part in opened.parts:
                 signal.setitimer(signal.ITIMER_PROF, _SECONDS)
                 open_part()
         except (ValueError, OSError) as error:
-            outcome = next(kind for kind in _ERRORS if isinstance(error, kind))(one_line(error))
+            kind = next(kind for kind in _ERRORS if isinstance(error, kind))  # A subclass may not survive a pickle.
+            outcome = kind(one_line(error))
         os.write(pipe, pickle.dumps(outcome))
     finally:
         os._exit(0)
@@ -102,5 +109,6 @@ def _limit(memory: int) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     held = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-    limits = [each for each in resource.getrlimit(resource.RLIMIT_DATA) if each != resource.RLIM_INFINITY]
-    resource.setrlimit(resource.RLIMIT_DATA, (min([held + memory, *limits]),) * 2)
+    existing = [limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY]
+    limit = min([held + memory, *existing])
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

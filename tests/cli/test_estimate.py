@@ -82,7 +82,7 @@ def test_the_state_is_what_training_holds_on_cpu_ranks(ranks, tmp_path):
     ],
 )
 def test_the_recommendation_trains_within_the_sizes_given(ranks, tmp_path, device, host, expected):
-    report = estimate(f"{FACTORY} --ranks 2 --device-memory {device}MiB --host-memory {host}MiB")
+    report = estimate(f"{FACTORY} --ranks 2 --device-memory {device}MiB --host-memory {host}MiB --overhead 0")
     assert report["recommended"] == row_of(report, *expected)["settings"]
     pool = ranks(2, backend=simulated.BACKEND, prepare=simulated.install)
     for state, _ in pool.run(train, report["recommended"], "adamw", "sim", tmp_path):
@@ -140,7 +140,7 @@ def train_on_a_small_device(size, *arguments):
 
 
 def test_the_recommendation_leaves_room_for_activations(ranks, llama):
-    words = "--ranks 2 --length 64 --batch-size 2 --device-memory 56MiB"
+    words = "--ranks 2 --length 64 --batch-size 2 --device-memory 56MiB --overhead 0"
     settings = estimate(f"{llama} {words}")["recommended"]
     assert settings["offload_optimizer"] == "cpu"
     ranks(2, simulated.BACKEND, simulated.install).run(train_on_a_small_device, 56 << 20, llama, words, settings)
@@ -184,12 +184,28 @@ def test_qlora_of_llama_3_70b_fits_two_cards(tmp_path):
     assert best["settings"]["stage"] == 3 and best["peak"] <= 23 * 2**30
 
 
+@pytest.mark.parametrize(
+    ("words", "mebibytes"),
+    [
+        ("--ranks 1 --precision bf16", 512),
+        ("--ranks 8", 1536),
+        ("--ranks 8 --precision bf16", 1536 + 7 * 448),
+        ("--ranks 16 --precision bf16", 1536),
+        ("--ranks 8 --overhead 2GiB", 2048),
+    ],
+)
+def test_cuda_and_nccl_are_kept_out_of_the_recommended_budget(words, mebibytes):
+    report = estimate(f"125M --device-memory 80GiB {words}")
+    assert report["overhead"] == mebibytes << 20
+    assert report["recommended"]["device_memory"] == (80 << 30) - report["overhead"]
+
+
 def test_the_text_for_a_factory_beside_the_user(tmp_path):
     (tmp_path / "mine.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(2**15, 2**15, False)\n")
     words = "-m ignite_zero estimate mine:build --ranks 64 --device-memory 80GiB --activations 60GiB"
     text = subprocess.run([sys.executable, *words.split()], cwd=tmp_path, capture_output=True, text=True).stdout
     assert "1,073,741,824 parameters" in text and "Activations come on top" in text
-    assert 'ZeroConfig(stage=1, device_memory="20GiB")' in text
+    assert 'ZeroConfig(stage=1, device_memory="18944MiB")' in text and "1.50 GiB is kept free for CUDA" in text
     assert estimate(f"{tmp_path}/mine.py:build")["parameters"] == 2**30
 
 
@@ -226,6 +242,8 @@ def test_it_says_what_it_could_not_check(capsys, words, advice):
         ("torch.nn:ReLU", "no parameters"),
         ("torch.nn:LazyBatchNorm1d", "lazy layers"),
         ("builtins:dict", "returned a dict"),
+        ("7B --overhead 1GiB", "without --device-memory"),
+        ("7B --device-memory 1GiB --overhead 2GiB", "--overhead=2GiB needs a larger"),
         ("7B --lora 0", "--lora=0"),
         ("7B --quantize nf4", "without --lora"),
         ("7B --recompute", "without --length or --sample-shape"),
