@@ -1,18 +1,24 @@
-"""How long a save to an object store takes, against a plain upload of the same bytes.
+"""How long a save to an object store and a resume from it take, against plain transfers of the same bytes.
 
     python examples/benchmarks/object_store.py s3://bucket/scratch
+    python examples/benchmarks/object_store.py s3://bucket/scratch --delay 25
 
 The driver finds its credentials in the environment. Everything is written to a new folder under the URL, and deleted.
-Each time is the median of the repeats, of the slowest rank, and the candidates take turns. The exit status is 1 if the
-save takes more than 1.3 times as long as the faster plain upload.
+Each time is the median of the repeats, of the slowest rank, and the candidates take turns. In the plain download, each
+rank lists the checkpoint and has fsspec fetch its share of the objects into memory, all at once.
+
+The exit status is 1 if a resume takes more than 1.5 times as long as the download, or, without a delay, if a save takes
+more than 1.3 times as long as the faster plain upload.
 """
 
 from __future__ import annotations
 
 import argparse
+import asyncio
 import statistics
 import sys
 import uuid
+from typing import Any
 
 import fsspec
 import torch
@@ -23,60 +29,103 @@ from workload import Transformer, count_parameters, launch, peak_resident_bytes,
 
 import ignite_zero as zero
 
-CEILING = 1.3
+SAVE_CEILING = 1.3
+RESUME_CEILING = 1.5
 
 
-def measure(args: argparse.Namespace, url: str) -> tuple[Times, int]:
-    model, (store, root) = Transformer(args.width, args.depth), fsspec.url_to_fs(url)
-    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3)
-    engine, to_save = Engine(lambda engine, batch: None), {"model": model, "optimizer": optimizer}
-    saver, plain = zero.ShardedSaver(url), f"{root}/plain{dist.get_rank()}"
+def add_delay(store: Any, seconds: float) -> None:
+    """Hold back each of this process's requests to S3, as distance would. fsspec gives all callers the same driver."""
+
+    async def wait(**_: object) -> None:
+        await asyncio.sleep(seconds)
+
+    store.connect()
+    store.s3.meta.events.register("before-send.s3", wait)
+
+
+def added_memory(work: Any) -> int:
+    reset_peak()
+    before = peak_resident_bytes()
+    work()
+    return peak_resident_bytes() - before
+
+
+def measure(args: argparse.Namespace, url: str) -> tuple[Times, dict[str, int]]:
+    rank = dist.get_rank()
+    store, root = fsspec.url_to_fs(url)
+    if args.delay:
+        add_delay(store, args.delay / 1000)
+    model = Transformer(args.width, args.depth)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=args.stage)
+    engine = Engine(lambda engine, batch: None)
+    to_save = {"model": model, "optimizer": optimizer}
+    saver = zero.ShardedSaver(url)
+    assert saver.dirname.store.driver is store, "the saver's requests would not be delayed"
 
     def save() -> None:
         zero.Checkpoint(to_save, saver)(engine)
 
+    def resume() -> None:
+        assert zero.Checkpoint(to_save, saver).resume()
+
+    def download() -> None:
+        store.invalidate_cache()
+        keys = sorted(store.find(root), key=lambda key: key.rpartition("_")[2])
+        store.cat(keys[rank :: dist.get_world_size()])
+
+    def pipe_file() -> None:
+        store.pipe_file(f"{root}/plain{rank}", content)
+
     def stream() -> None:
-        with store.open(plain, "wb") as file:
+        with store.open(f"{root}/plain{rank}", "wb") as file:
             for start in range(0, len(content), file.blocksize):
                 file.write(memoryview(content)[start : start + file.blocksize])
 
     def empty() -> None:
         dist.barrier()
-        if dist.get_rank() == 0:
+        if rank == 0:
             store.invalidate_cache()
             store.rm(store.find(root))
         dist.barrier()
 
     step(model, optimizer, 1)
     save()
-    resumes = race({"resume": zero.Checkpoint(to_save, saver).resume}, 1, empty)
-    reset_peak()
-    before = peak_resident_bytes()
-    save()
-    added = peak_resident_bytes() - before
+    resume()
+    memory = {"resume": added_memory(resume)}
+    times = race({"resume": resume, "download": download}, args.repeats, dist.barrier)
+    empty()
+    memory["save"] = added_memory(save)
     empty()
     content = torch.randn(3 * count_parameters(args.width, args.depth) // dist.get_world_size()).numpy().tobytes()
-    candidates = {"save": save, "pipe_file": lambda: store.pipe_file(plain, content), "open and write": stream}
-    return race(candidates, args.repeats, empty) | resumes, added
+    times |= race({"save": save, "pipe_file": pipe_file, "open and write": stream}, args.repeats, empty)
+    return times, memory
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
+    parser.add_argument("--delay", type=float, default=0, help="milliseconds to add to each request; for s3:// only")
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--depth", type=int, default=4)
+    parser.add_argument("--stage", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    print(f"{12 * count_parameters(args.width, args.depth) / 1e6:.0f} MB, stage 3, {args.ranks} ranks")
+    if args.delay and not args.url.startswith("s3://"):
+        parser.error("--delay needs an s3:// URL")
+    megabytes = 12 * count_parameters(args.width, args.depth) / 1e6
+    print(f"{megabytes:.0f} MB, stage {args.stage}, {args.ranks} ranks, {args.delay:g} ms added to each request")
     results = launch(measure, args.ranks, args, f"{args.url.rstrip('/')}/{uuid.uuid4().hex}")
     seconds = {name: statistics.median(values) for name, values in results[0][0].items()}
-    ratios = {name: seconds["save"] / seconds[name] for name in ("pipe_file", "open and write")}
-    for name, ratio in ratios.items():
-        print(f"A save takes {seconds['save']:.2f} s, {ratio:.2f} x fsspec's {name} ({seconds[name]:.2f} s)")
-    print(f"resume(), checksums included, takes {seconds['resume']:.2f} s")
-    print(f"A save adds {max(added for _, added in results) / 2**20:.0f} MiB to a rank's resident memory.")
-    return int(max(ratios.values()) > CEILING)
+    for ours, plain in [("save", "pipe_file"), ("save", "open and write"), ("resume", "download")]:
+        ratio = seconds[ours] / seconds[plain]
+        print(f"A {ours} takes {seconds[ours]:.2f} s, {ratio:.2f} x fsspec's {plain} ({seconds[plain]:.2f} s)")
+    for name in ("save", "resume"):
+        added = max(memory[name] for _, memory in results)
+        print(f"A {name} adds {added / 2**20:.0f} MiB to a rank's resident memory.")
+    slow_save = seconds["save"] > SAVE_CEILING * min(seconds["pipe_file"], seconds["open and write"])
+    slow_resume = seconds["resume"] > RESUME_CEILING * seconds["download"]
+    return int(slow_resume or (slow_save and not args.delay))
 
 
 if __name__ == "__main__":

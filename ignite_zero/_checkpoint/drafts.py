@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from ignite_zero._checkpoint import storage, uploads
@@ -9,6 +10,7 @@ from ignite_zero._checkpoint.urls import Location, Url
 
 _RECEIPT = ".receipt"
 _CLAIM = "finishing"
+REMOVED = "its files were removed, as by another job that saves under the same names. Give each job its own folder."
 
 
 def begin(path: Location) -> str:
@@ -16,7 +18,7 @@ def begin(path: Location) -> str:
     if isinstance(path, Url):
         return uploads.begin(path).relative_to(path).as_posix()
     folder = storage.partial_path(path)
-    storage.sweep(folder.parent, lambda each: each == path)
+    storage.sweep(folder.parent, lambda found: found == path)
     storage.make_folder(folder, exist_ok=False)
     return folder.name
 
@@ -27,7 +29,8 @@ def join(path: Location, ticket: str) -> "Draft":
 
 class _OnDisk:
     def __init__(self, path: Path, folder: Path) -> None:
-        self._path, self.folder = path, folder
+        self._path = path
+        self.folder = folder
 
     def is_visible(self) -> bool:
         """Whether this rank shares the storage of the one that began."""
@@ -56,8 +59,8 @@ class _OnDisk:
             path.unlink()
         return receipts
 
-    def commit(self) -> None:
-        storage.commit(self.folder, self._path)
+    def commit(self, sizes: Mapping[str, int]) -> None:
+        storage.commit(self.folder, self._path)  # Another job removes a draft only by renaming all of it.
 
     def discard(self) -> None:
         storage.discard(self.folder)
@@ -67,7 +70,9 @@ class _OnStore:
     """Nothing can be claimed here, so two ranks may both finish the checkpoint. They write the same bytes."""
 
     def __init__(self, path: Url, marker: Url) -> None:
-        self._path, self._marker, self.folder = path, marker, marker.parent
+        self._path = path
+        self._marker = marker
+        self.folder = marker.parent
 
     def is_visible(self) -> bool:
         return self._marker.exists()
@@ -84,16 +89,18 @@ class _OnStore:
     def collect(self, size: int) -> list[bytes] | None:
         names = [self._receipt(rank) for rank in range(size)]
         with contextlib.suppress(FileNotFoundError):
-            if set(names) <= set(self.folder.listing()):
+            if {self._marker.name, *names} <= set(self.folder.listing()):
                 return self.folder.store.each(Url.read_bytes, [self.folder / name for name in names])
         return None
 
-    def commit(self) -> None:
-        """The manifest has made it whole. What cannot be tidied now is left to a later sweep."""
-        with contextlib.suppress(OSError):
-            uploads.tidy(self._path)
+    def commit(self, sizes: Mapping[str, int]) -> None:
+        """Confirm the checkpoint, whose manifest has been written and lists files of these ``sizes``."""
+        if not uploads.commit(self._path, self._marker, sizes):
+            raise RuntimeError(f"{self._path} was not saved: {REMOVED}")
 
-    discard = commit
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):  # What cannot be removed now is left to a later sweep.
+            uploads.discard(self._marker)
 
 
 Draft = _OnDisk | _OnStore

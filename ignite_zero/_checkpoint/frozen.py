@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ignite_zero._checkpoint.crc import shifted
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._sharding import stored
@@ -23,7 +24,6 @@ from ignite_zero._tree import StateDict, leaves
 
 Digest = tuple[str, tuple[int, ...], int]  # the dtype, the shape and the CRC-32
 Digests = dict[str, list[Digest]]  # for each key of a state dict, those of its tensors
-_POLYNOMIAL = 0xEDB88320
 
 
 class Part(NamedTuple):
@@ -94,27 +94,8 @@ def _part(tensor: LocalShard | Tensor, like: object) -> Part:
         span, after, dense = None, 0, torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
         values = dense.permute(memory_order(dense.shape, dense.stride()))
     values = values.to("cpu", dtype).contiguous()
-    crc = zlib.crc32(bytes_of(values))
-    crc = crc and _multiply(crc, _shift_by(after * dtype.itemsize))
+    crc = shifted(zlib.crc32(bytes_of(values)), after * dtype.itemsize)
     return Part(str(dtype).removeprefix("torch."), tuple(tensor.shape), span, crc)
-
-
-def _multiply(first: int, second: int) -> int:
-    """The product of two polynomials modulo that of CRC-32, whose highest bit stands for 1."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= second * (first >> bit & 1)
-        second = second >> 1 ^ _POLYNOMIAL * (second & 1)
-    return product
-
-
-@functools.lru_cache(maxsize=4096)
-def _shift_by(nbytes: int) -> int:
-    """What a CRC is multiplied by when so many bytes follow: x to the power of their bits."""
-    if nbytes <= 1:
-        return 1 << (31 - 8 * nbytes)
-    half = _shift_by(nbytes // 2)
-    return _multiply(_multiply(half, half), _shift_by(nbytes % 2))
 
 
 def combine(everyone: list[Parts], rank: int) -> Digests:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ignite_zero._sharding.shards import read_whole, shards_in
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 CHECKPOINTER = "checkpointer"
+_COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod(\.|$))+")
 Match = tuple[str, Any, Any]  # the saved name, the live object, and its saved state
 
 
@@ -114,7 +115,7 @@ def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
         if isinstance(obj, nn.Module):  # check_base has compared the keys of one whose frozen weights were left out.
             _load_module(obj, state, {**options, "strict": False} if name in extras.get("frozen", ()) else options)
         elif isinstance(obj, Optimizer) and isinstance(state, Mapping) and "param_groups" in state:
-            _load_optimizer(obj, _by_index(obj, state, modules))
+            _load_optimizer(obj, with_indices(obj, state, modules))
             saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
             if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
                 obj._core.scaler.load_state_dict(saved)
@@ -124,21 +125,29 @@ def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
 
 def _bare_name(name: str) -> str:
     """A key without what ``torch.compile`` adds."""
-    return re.sub(r"(^|(?<=\.))(_orig_mod(\.|$))+", "", name)
+    return _COMPILED.sub("", name)
+
+
+def key_translator(module: nn.Module, saved: StateDict) -> Callable[[str], str]:
+    """Return a function from a saved key to the module's. DDP and ``torch.compile`` add prefixes to either."""
+    tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    known = {_bare_name(name): name for name, _ in tensors}
+    saved_names = [_bare_name(name) for name in saved]
+    all_have_prefix = all(name.startswith("module.") and name not in known for name in saved_names)
+    from_ddp = all_have_prefix and any(name.removeprefix("module.") in known for name in saved_names)
+
+    def renamed(name: str) -> str:
+        name = re.sub(r"^module(\.|$)", "", _bare_name(name)) if from_ddp else _bare_name(name)
+        return known.get(name, name)
+
+    return renamed
 
 
 def _load_module(module: nn.Module, saved: object, options: StateDict) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"A module loads a state dict, and the checkpoint has a {type(saved).__name__} there.")
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    known = {_bare_name(name): name for name in (*parameters, *dict(module.named_buffers(remove_duplicate=False)))}
-    from_ddp = all(_bare_name(name).startswith("module.") and _bare_name(name) not in known for name in saved)
-    from_ddp &= any(_bare_name(name).removeprefix("module.") in known for name in saved)
-
-    def renamed(name: str) -> str:
-        name = re.sub(r"^module(\.|$)", "", _bare_name(name)) if from_ddp else _bare_name(name)
-        return known.get(name, name)
-
+    renamed = key_translator(module, saved)
     if fsdp.manages(module):
         fsdp.load_model(module, {_bare_name(renamed(name)): value for name, value in saved.items()}, **options)
         return
@@ -155,7 +164,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _by_index(optimizer: Optimizer, saved: StateDict, modules: list[nn.Module]) -> StateDict:
+def with_indices(optimizer: Optimizer, saved: StateDict, modules: list[nn.Module]) -> StateDict:
     """Key an optimizer's state by index. torch's distributed tools key it by the index as text, or by name."""
     ids = [each for group in saved["param_groups"] for each in group["params"]]
     states = {str(key): value for key, value in saved.get("state", {}).items()}

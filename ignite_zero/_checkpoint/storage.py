@@ -14,14 +14,21 @@ import shutil
 import stat as modes
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from ignite_zero._checkpoint import uploads
-from ignite_zero._checkpoint.urls import Download, Location, Status, Url
+from ignite_zero._checkpoint.downloads import Download
+from ignite_zero._checkpoint.urls import Location, Status, Url
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+T = TypeVar("T")
+R = TypeVar("R")
 _STRIDE = 8 << 20
 _HIDDEN = re.compile(r"\.(?P<name>.+)\.(?P<kind>previous|partial-[0-9a-f]{8})", re.DOTALL)
 
@@ -49,12 +56,56 @@ def stat(path: Location) -> os.stat_result | Status:
     return path.stat()
 
 
-def reading(path: Location) -> io.BufferedReader | Download:
+class Source(io.RawIOBase):
+    """A file that is open for reading, and that does not let a failed read pass for damage.
+
+    zipfile, pickle and torch report a failed read as a broken file, and ``resume`` would take an older checkpoint.
+    So after a failure, the end of the ``with`` block raises that error in place of any other.
+    """
+
+    def __init__(self, path: Location, file: io.BufferedIOBase | Download) -> None:
+        self._path = path
+        self._file = file
+        self._failure: OSError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        if self._failure is None:
+            try:
+                return self._file.readinto(buffer)
+            except OSError as error:
+                self._failure = OSError(error.errno, error.strerror, str(self._path)) if error.errno else error
+        raise self._failure
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        if self._failure is not None:
+            raise self._failure from None
+
+
+def reading(path: Location) -> Source:
     if isinstance(path, Url):
-        return Download(path)
+        return Source(path, Download(path))
     if not modes.S_ISREG(path.stat().st_mode):  # A pipe or a device could be read forever.
         raise ValueError(f"{path} is no ordinary file. Copy the checkpoint to a disk first.")
-    return open(path, "rb")
+    return Source(path, open(path, "rb"))  # noqa: SIM115
+
+
+def each(place: Location, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Return ``work(item)`` for each item. For a place on a store, the items' requests are made at once."""
+    return place.store.each(work, items) if isinstance(place, Url) else [work(item) for item in items]
+
+
+def file_size(path: Location) -> int:
+    return path.size() if isinstance(path, Url) else path.stat().st_size
 
 
 def make_folder(path: Location, exist_ok: bool = True) -> None:
@@ -155,14 +206,14 @@ def newest_revision(path: Location) -> Location:
 
 def list_folder(folder: Location) -> list[str]:
     if isinstance(folder, Url):
-        return [] if folder.is_file() else list(folder.listing())
+        return list(folder.listing())
     return os.listdir(folder) if folder.is_dir() else []
 
 
 def sizes_in(folder: Location) -> dict[str, int]:
     """The sizes of a folder's files, as far as one listing tells them."""
     if isinstance(folder, Url):
-        return {name: size for name, size in folder.listing().items() if size} if folder.is_dir() else {}
+        return {name: size for name, size in folder.listing().items() if size}
     return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
 
 
@@ -180,13 +231,14 @@ def folders_at(root: Location, depth: int) -> list[Location]:
     return [folder for each in inside for folder in folders_at(each, depth - 1)]
 
 
-def names_in(folder: Location) -> list[str]:
-    """The names that ``locate`` finds in a folder."""
+def names_in(folder: Location, wanted: Callable[[str], object] = bool) -> list[str]:
+    """Return the ``wanted`` names that ``locate`` finds in a folder."""
     if isinstance(folder, Url):
-        return [] if folder.is_file() else uploads.names_in(folder)
+        return uploads.names_in(folder, wanted)
     found = {name: _HIDDEN.fullmatch(name) for name in list_folder(folder)}
     replaced = {match["name"] for match in found.values() if match and match["kind"] == "previous"}
-    return sorted(replaced.union(name for name, match in found.items() if not match))
+    visible = {name for name, match in found.items() if not match}
+    return sorted(filter(wanted, visible | replaced))
 
 
 @contextlib.contextmanager
@@ -235,15 +287,11 @@ def recover(path: Location) -> None:
 
 
 def delete(path: Location) -> None:
-    """Delete a checkpoint. A folder is hidden first, so that half of one is never seen."""
+    """Delete a checkpoint, so that half of one is never seen."""
     if isinstance(path, Url):
         uploads.delete(path)
         return
     _erase(_previous_path(path))
-    if path.is_dir() and not path.is_symlink():
-        hidden = partial_path(path)
-        os.replace(path, hidden)
-        path = hidden
     _erase(path)
 
 
@@ -251,7 +299,7 @@ def sweep(folder: Location, ours: Callable[[Location], object]) -> None:
     """Remove what killed writers have left of the paths for which ``ours`` holds."""
     if isinstance(folder, Url):
         for name in filter(lambda name: ours(folder / name), folder.listing()):
-            uploads.tidy(folder / name)
+            uploads.sweep(folder / name)
         return
     for name in list_folder(folder):
         hidden = _HIDDEN.fullmatch(name)
@@ -267,14 +315,18 @@ def discard(path: Path) -> None:
 
 def _erase(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        # The folder first gets a new hidden name. Another job could otherwise commit what is left of its own draft.
+        hidden = _HIDDEN.fullmatch(path.name)
+        doomed = partial_path(path.with_name(hidden["name"]) if hidden else path)
+        os.replace(path, doomed)
+        shutil.rmtree(doomed)
     elif os.path.lexists(path):
         path.unlink(missing_ok=True)
 
 
 def sync(path: Location) -> None:
     """Flush a file or a folder."""
-    if os.name == "nt" or isinstance(path, Url):
+    if isinstance(path, Url):
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:

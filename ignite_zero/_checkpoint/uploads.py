@@ -3,15 +3,22 @@
 Note [Upload]: a checkpoint is written under its final name, and is whole once its manifest is there. A *marker* is put
 into its folder first and removed last, so a folder with a marker and no whole manifest is unfinished: it is not
 listed, and a later run removes it. If the name is taken, the new checkpoint goes into a subfolder, ``revision-N``. The
-highest whole revision counts, and the others are deleted only after its manifest has been written.
+highest whole revision counts, and lower ones are deleted only after its manifest has been written.
+
+Note [Other jobs]: nothing tells a killed job's upload from that of a job that is still running. So a writer never uses
+a folder in which another has been seen. Whoever removes an unfinished upload first replaces the writer's marker with
+its own, and then looks for the manifest again. The writer looks at the markers after it has written the manifest. So
+either the checkpoint is left alone, or its writer learns that the save has failed, and keeps its older checkpoints.
 """
 
 import collections
 import contextlib
+import glob
 import io
 import re
+import secrets
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
@@ -20,12 +27,18 @@ from ignite_zero._checkpoint.urls import Location, Url
 MANIFEST = "manifest.json"
 MARKER = ".partial-"
 _REVISION = re.compile(r"revision-(\d{1,18})")
+_REVISION_STEP = 10**6  # A revision's number rises by a random step, so that two jobs do not choose the same.
+_FEW = 4  # objects, for which a request each is quicker than one for all and a listing to check it
+_swept: set[str] = set()  # the names under which this process has removed an upload. See Note [Other jobs].
+
+
+def _number_of(revision: str) -> int:
+    return int(revision.removeprefix("revision-"))
 
 
 def revisions(names: Iterable[str]) -> list[str]:
-    """The revisions among the names in a checkpoint's folder, the newest first."""
-    numbers = {name: int(match[1]) for name in names if (match := _REVISION.fullmatch(name))}
-    return sorted(numbers, key=numbers.__getitem__, reverse=True)
+    """Return the revisions among the names in a checkpoint's folder, the newest first."""
+    return sorted(filter(_REVISION.fullmatch, names), key=_number_of, reverse=True)
 
 
 def _is_marked(names: Iterable[str]) -> bool:
@@ -50,12 +63,17 @@ def _content(url: Url, inside: dict[str, int | None]) -> Url | None:
     return url if is_whole(url, inside) or (has_files and not _is_marked(inside)) else None
 
 
-def names_in(folder: Url) -> list[str]:
-    return sorted(name for name, size in folder.listing().items() if size is not None or content(folder / name))
+def names_in(folder: Url, wanted: Callable[[str], object]) -> list[str]:
+    """Return the ``wanted`` names of files, and of folders that are not unfinished uploads."""
+    sizes = {name: size for name, size in folder.listing().items() if wanted(name)}
+    folders = [name for name, size in sizes.items() if size is None]
+    contents = folder.store.each(lambda name: content(folder / name), folders)
+    unfinished = {name for name, found in zip(folders, contents) if found is None}
+    return sorted(sizes.keys() - unfinished)
 
 
 def make_folder(folder: Url) -> None:
-    """Most stores need no folder made, and many credentials may not make a bucket."""
+    """Make a folder on a store that needs it. Many credentials may not make a bucket, and need not."""
     if not folder.listing():
         with contextlib.suppress(PermissionError):
             folder.call("makedirs", exist_ok=True)
@@ -63,42 +81,96 @@ def make_folder(folder: Url) -> None:
 
 def _mark(folder: Url) -> Url:
     marker = folder / f"{MARKER}{uuid.uuid4().hex[:8]}"
-    marker.write_bytes(b"unfinished\n")
+    try:
+        marker.write_bytes(b"unfinished\n")
+    except FileNotFoundError:  # The store has real folders, as an SFTP server does.
+        folder.call("makedirs", exist_ok=True)
+        marker.write_bytes(b"unfinished\n")
     return marker
 
 
+def _markers_of_others(names: Iterable[str], marker: Url | None) -> list[str]:
+    """The names of a writer's receipts start with that of its marker."""
+    markers = [name for name in names if name.startswith(MARKER)]
+    return [name for name in markers if marker is None or not name.startswith(marker.name)]
+
+
 def begin(url: Url) -> Url:
-    """Return the marker in the folder to which the ranks are to write."""
-    current = None
-    if url.listing():
-        tidy(url)
-        current = content(url)
-    if current is not None or url.is_file():
-        number = _REVISION.fullmatch(current.name) if current and current != url else None
-        url /= f"revision-{int(number[1]) + 1 if number else 1}"
-    with contextlib.suppress(PermissionError):
-        url.call("makedirs", exist_ok=True)
-    return _mark(url)
+    """Choose the folder to which the ranks are to write, and return the marker in it."""
+    names = url.listing()
+    if not (names or url.key in _swept or url.is_file()):
+        marker = _mark(url)
+        names = url.listing()
+        if list(names) == [marker.name]:
+            return marker
+        marker.unlink()
+    highest = max(map(_number_of, revisions(names)), default=0)
+    return _mark(url / f"revision-{highest + 1 + secrets.randbelow(_REVISION_STEP)}")
 
 
-def tidy(url: Url) -> None:
+def commit(url: Url, marker: Url, sizes: Mapping[str, int]) -> bool:
+    """Return whether the manifest's files, of these ``sizes``, are safe. If they are, remove what they replace."""
+    folder = marker.parent
+    inside = folder.listing()
+    if any(inside.get(name) != size for name, size in sizes.items()):
+        (folder / MANIFEST).unlink()
+        return False
+    if marker.name not in inside and _markers_of_others(inside, marker):
+        return False
+    with contextlib.suppress(OSError):  # What is left now goes in a later sweep.
+        _remove_replaced(url, folder, inside)
+    return True
+
+
+def discard(marker: Url) -> None:
+    """Remove an upload that has failed, unless it is whole after all or another job has taken over its folder."""
+    folder = marker.parent
+    inside = folder.listing()
+    if not is_whole(folder, inside) and not _markers_of_others(inside, marker):
+        _erase_files(folder, inside)
+
+
+def sweep(url: Url) -> None:
     """Remove all that is not the checkpoint itself: unfinished uploads, replaced revisions and markers."""
     inside = url.listing()
-    current = _content(url, inside)
-    if current is None:
-        if _is_marked(inside) or revisions(inside):
-            _erase(url)
-        return
     for name in revisions(inside):
-        if url / name != current:
-            _erase(url / name)
+        names = (url / name).listing()
+        if is_whole(url / name, names):
+            _remove_replaced(url, url / name, names)
+            return
+        _remove_unfinished(url, url / name, names)
+    if is_whole(url, inside):
+        _remove_replaced(url, url, inside)
+    elif _is_marked(inside):
+        _remove_unfinished(url, url, inside)
+
+
+def _remove_unfinished(url: Url, folder: Url, names: Iterable[str]) -> None:
+    """Remove an upload whose writer may still be running. See Note [Other jobs]."""
+    _swept.add(url.key)
+    marker = None
+    with contextlib.suppress(OSError):  # A store that is full must still let go of leftovers.
+        marker = _mark(folder)
+    if marker:
+        _remove(folder, _markers_of_others(names, marker))
+    inside = folder.listing()
+    if not is_whole(folder, inside):
+        _erase_files(folder, inside)
+    elif marker:
+        marker.unlink()
+
+
+def _remove_replaced(url: Url, current: Url, names: Iterable[str]) -> None:
+    """Remove what lies below the whole checkpoint in ``current``, and the markers among its ``names``."""
     if current != url:
+        inside = url.listing()
+        for name in revisions(inside):
+            if _number_of(name) < _number_of(current.name):
+                _erase(url / name)
         _remove_files(url, inside)
         if url.is_file():
             url.unlink()
-    kept = inside if current == url else current.listing()
-    if MANIFEST in kept:
-        _remove_files(current, {name: size for name, size in kept.items() if name.startswith(MARKER)})
+    _remove(current, [name for name in names if name.startswith(MARKER)])
 
 
 def delete(url: Url) -> None:
@@ -112,11 +184,18 @@ def delete(url: Url) -> None:
 
 
 def _erase(folder: Url) -> None:
+    """Remove a folder and all that is below it."""
     inside = folder.listing()
-    if MANIFEST in inside:
+    if inside.pop(MANIFEST, None) is not None:
         (folder / MANIFEST).unlink()
-    for name in [name for name, size in inside.items() if size is None]:
-        _erase(folder / name)
+    for name, size in inside.items():
+        if size is None:
+            _erase(folder / name)
+    _erase_files(folder, inside)
+
+
+def _erase_files(folder: Url, inside: dict[str, int | None]) -> None:
+    """Remove a folder's own files, and the folder if that empties it."""
     abort(folder)
     _remove_files(folder, inside)
     with contextlib.suppress(OSError):  # Only some stores have real folders.
@@ -124,11 +203,22 @@ def _erase(folder: Url) -> None:
 
 
 def _remove_files(folder: Url, inside: dict[str, int | None]) -> None:
-    """The manifest goes first and the markers last."""
+    """Remove the manifest first, and the markers last."""
     files = [name for name, size in inside.items() if size is not None]
-    for stage in range(3):
-        names = [name for name in files if stage == (name != MANIFEST) + name.startswith(MARKER)]
-        folder.store.each(Url.unlink, [folder / name for name in names])
+    _remove(folder, [name for name in files if name == MANIFEST])
+    _remove(folder, [name for name in files if name != MANIFEST and not name.startswith(MARKER)])
+    _remove(folder, [name for name in files if name.startswith(MARKER)])
+
+
+def _remove(folder: Url, names: list[str]) -> None:
+    keys = [(folder / name).key for name in names]
+    if len(keys) > _FEW and not any(map(glob.has_magic, keys)):  # rm would take a name such as "a[1]" for a pattern.
+        # S3 deletes 1,000 objects in one request. Not every server can, and s3fs hides which objects were refused.
+        with contextlib.suppress(OSError):
+            folder.store.call(folder, "rm", keys)
+        left = folder.listing()
+        names = [name for name in names if name in left]
+    folder.store.each(Url.unlink, [folder / name for name in names])
 
 
 def abort(url: Url) -> None:
@@ -149,14 +239,14 @@ def uploading(folder: Url) -> Iterator[Callable[[str, bytes], None]]:
     pending: collections.deque[Future[None]] = collections.deque()
 
     def upload(name: str, content: bytes) -> None:
-        if len(pending) == folder.store.concurrency:
+        if len(pending) == folder.store.writers:
             pending.popleft().result()
         pending.append(threads.submit((folder / name).write_bytes, content))
 
-    with ThreadPoolExecutor(folder.store.concurrency) as threads:
+    with ThreadPoolExecutor(folder.store.writers) as threads:
         yield upload
-        for each in pending:
-            each.result()
+        for started in pending:
+            started.result()
 
 
 class Stream(io.RawIOBase):

@@ -9,24 +9,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
-import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ignite_zero._checkpoint.credentials import secrets_of, without_credentials
 
 if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CONCURRENT, _TIMEOUT = 4, 300.0
-_SMALL_READ, _LARGE_READ = 32 << 10, 2 << 20
+_WRITERS = 4  # Each holds a part in memory.
+_READERS = 10  # s3fs opens no more connections than this.
+_TIMEOUT = 300.0
+_TIME_FIELDS = ("LastModified", "last_modified", "mtime")  # in the listings of s3fs, adlfs and gcsfs
 _FLATTENED = re.compile(r"[a-z][a-z0-9+.-]+:/")  # what pathlib makes of a URL
 
 
@@ -83,14 +84,29 @@ class Store:
             self._connect()
         return self._driver
 
+    # Only a driver that is built on an event loop may be called from several threads at once.
+
     @property
-    def concurrency(self) -> int:
-        """How many threads may call the driver at once. Only those built on an event loop are safe for several."""
-        return _CONCURRENT if self.driver.async_impl else 1
+    def writers(self) -> int:
+        return _WRITERS if self.driver.async_impl else 1
+
+    @property
+    def readers(self) -> int:
+        return _READERS if self.driver.async_impl else 1
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        with ThreadPoolExecutor(self.concurrency) as threads:
+        """Return ``work(item)`` for each item, with as many requests under way as the driver takes."""
+        with ThreadPoolExecutor(self.readers) as threads:
             return list(threads.map(work, items))
+
+    def call(self, place: Url, method: str, *arguments: object, **options: object) -> Any:
+        """Call one of the driver's methods. Other ranks change the store, so the driver's listings are not reused."""
+        with self.errors(place):
+            self.driver.invalidate_cache()
+            function = getattr(self.driver, method)
+            if inspect.iscoroutinefunction(inspect.unwrap(function)):
+                options["timeout"] = self.timeout  # Drivers wait forever for a server that stalls in an upload.
+            return function(*arguments, **options)
 
     def _tell(self, error: Exception) -> str:
         text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
@@ -113,7 +129,10 @@ class Store:
 
 class Status(NamedTuple):
     st_size: int
-    st_mtime_ns: int
+    st_mtime_ns: int  # 0 if it is not known
+
+
+Listing = dict[str, Status | None]  # what is in a folder, by name; ``None`` stands for a folder
 
 
 class Url(str):
@@ -134,7 +153,10 @@ class Url(str):
         return self
 
     def __truediv__(self, name: str) -> Url:
-        return Url(f"{self}/{name}", self.store, f"{self.key}/{name}")
+        return self._at(f"{self}/{name}", f"{self.key}/{name}")
+
+    def _at(self, text: str, key: str) -> Url:
+        return Url(text, self.store, key)
 
     @property
     def name(self) -> str:
@@ -146,7 +168,7 @@ class Url(str):
 
     @property
     def parent(self) -> Url:
-        return Url(self.rpartition("/")[0], self.store, self.key.rpartition("/")[0])
+        return self._at(self.rpartition("/")[0], self.key.rpartition("/")[0])
 
     def absolute(self) -> Url:
         return self
@@ -160,47 +182,62 @@ class Url(str):
         return PurePosixPath(self).relative_to(str(other))
 
     def call(self, method: str, *arguments: object, **options: object) -> Any:
-        """Call one of the driver's methods for this place. Other ranks change the store, so no listing is reused."""
-        with self.store.errors(self):
-            self.store.driver.invalidate_cache()
-            function = getattr(self.store.driver, method)
-            if inspect.iscoroutinefunction(inspect.unwrap(function)):
-                options["timeout"] = self.store.timeout  # Drivers wait forever for a server that stalls in an upload.
-            return function(self.key, *arguments, **options)
+        """Call one of the driver's methods for this place."""
+        return self.store.call(self, method, self.key, *arguments, **options)
 
-    def _type(self) -> str | None:
+    def _kind(self) -> str | None:
         try:
             return self.call("info")["type"]
         except FileNotFoundError:
             return None
+        except PermissionError:
+            return self._kind_from_listings()
+
+    def _kind_from_listings(self) -> str | None:
+        """Credentials for ``run/*`` may list ``run/``, but S3 refuses to say if ``run`` or a missing key exists."""
+        if self.entries():
+            return "directory"
+        with contextlib.suppress(PermissionError):
+            if self.parent.entries().get(self.name):
+                return "file"
+        return None
 
     def exists(self) -> bool:
-        return self._type() is not None
+        return self._kind() is not None
 
     def is_file(self) -> bool:
-        return self._type() == "file"
+        return self._kind() == "file"
 
     def is_dir(self) -> bool:
-        return self._type() == "directory"
+        return self._kind() == "directory"
+
+    def size(self) -> int:
+        return self.call("info")["size"] or 0
 
     def stat(self) -> Status:
-        """The time is 0 on a store that keeps none."""
-        size, time = self.call("info")["size"] or 0, 0
-        with contextlib.suppress(OSError):
+        time = 0
+        with contextlib.suppress(OSError):  # Some stores keep no times.
             time = int(self.call("modified").timestamp() * 1e9)
-        return Status(size, time)
+        return Status(self.size(), time)
 
-    def listing(self) -> dict[str, int | None]:
-        """What is in this folder: by name, a file's size or ``None`` for a folder."""
+    def entries(self) -> Listing:
+        """Return what is in this folder. For a file or a missing place, that is nothing."""
         try:
             found = self.call("ls", detail=True)
         except FileNotFoundError:
             return {}
-        inside = [each for each in found if each["name"].strip("/") != self.key.strip("/")]
-        return {PurePosixPath(it["name"]).name: it["size"] or 0 if it["type"] == "file" else None for it in inside}
+        inside = [facts for facts in found if facts["name"].strip("/") != self.key.strip("/")]
+        return {facts["name"].rstrip("/").rpartition("/")[2]: _status_in(facts) for facts in inside}
+
+    def listing(self) -> dict[str, int | None]:
+        """Return the size of each file in this folder, and ``None`` for each folder."""
+        return {name: status.st_size if status else None for name, status in self.entries().items()}
 
     def read_bytes(self) -> bytes:
         return self.call("cat_file")
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        return self.call("cat_file", start=start, end=stop)
 
     def write_bytes(self, content: bytes) -> None:
         self.call("pipe_file", content)
@@ -213,68 +250,8 @@ class Url(str):
 Location = Path | Url
 
 
-class Download(io.RawIOBase):
-    """An object, open for reading. Small reads share a request, and a large one is made of several at once.
-
-    zipfile and torch report a failed read as a broken file, for which ``resume`` would take an older checkpoint. So
-    after the store has failed, every read and the end of the ``with`` block raise the store's error.
-    """
-
-    def __init__(self, url: Url) -> None:
-        self._url, self._position = url, 0
-        self._blocks: dict[int, bytes] = {}
-        self._failure: OSError | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (self._url.stat().st_size if whence == os.SEEK_END else whence * self._position)
-        return self._position
-
-    def readinto(self, buffer: WriteableBuffer) -> int:
-        target, start, counts = memoryview(buffer).cast("B"), self._position, []
-
-        def fill(offset: int) -> None:
-            stop = min(offset + _LARGE_READ, len(target))
-            content = self._fetch(start + offset, start + stop)
-            target[offset : offset + len(content)] = content
-            counts.append(len(content))
-
-        if len(target) > _SMALL_READ:
-            self._url.store.each(fill, range(0, len(target), _LARGE_READ))
-        elif len(target):
-            first, skip = divmod(start, _SMALL_READ)
-            content = self._block(first)[skip : skip + len(target)]
-            if len(content) < len(target) and skip + len(content) == _SMALL_READ:
-                content += self._block(first + 1)[: len(target) - len(content)]
-            target[: len(content)] = content
-            counts.append(len(content))
-        self._position += sum(counts)
-        return sum(counts)
-
-    def _block(self, index: int) -> bytes:
-        if index not in self._blocks:
-            if len(self._blocks) > 16:
-                self._blocks.clear()
-            self._blocks[index] = self._fetch(index * _SMALL_READ, (index + 1) * _SMALL_READ)
-        return self._blocks[index]
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if self._failure is None:
-            try:
-                return self._url.call("cat_file", start=start, end=stop)
-            except OSError as error:
-                with contextlib.suppress(OSError):
-                    if start >= self._url.call("info")["size"]:  # Stores refuse a range that starts past the end.
-                        return b""
-                self._failure = error
-        raise self._failure
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        if self._failure is not None:
-            raise self._failure from None
+def _status_in(facts: Mapping[str, Any]) -> Status | None:
+    if facts["type"] != "file":
+        return None
+    times = [facts[field] for field in _TIME_FIELDS if isinstance(facts.get(field), datetime)]
+    return Status(facts["size"] or 0, int(times[0].timestamp() * 1e9) if times else 0)

@@ -11,6 +11,7 @@ import struct
 import sys
 import zipfile
 import zlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
@@ -68,20 +69,31 @@ class _Place(NamedTuple):
     strides: tuple[int, ...] | None
     dtype: torch.dtype
 
-    def read(self, start: int, stop: int) -> Tensor:
-        if self.strides is None or start == stop:
-            return self._fetch(start, stop)
-        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-        whole = self._fetch(0, span).as_strided(self.shape, self.strides)
+    def fill(self, offset: int, target: memoryview) -> None:
+        with storage.reading(self.file) as file:
+            file.seek(self.offset + offset)
+            if file.readinto(target) != len(target):
+                raise damaged(self.file, "it was cut short while it was being read")
+
+
+def lazy_tensor(
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype, fill: Callable[[int, memoryview], None]
+) -> FileTensor:
+    """Return a tensor whose bytes ``fill(offset, target)`` supplies. ``strides`` is ``None`` if it is contiguous."""
+
+    def fetch(start: int, stop: int) -> Tensor:
+        result = host_tensor(stop - start, dtype)
+        fill(start * dtype.itemsize, bytes_of(result))
+        return result
+
+    def read(start: int, stop: int) -> Tensor:
+        if strides is None or start == stop:
+            return fetch(start, stop)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        whole = fetch(0, span).as_strided(shape, strides)
         return whole.contiguous().view(-1)[start:stop]
 
-    def _fetch(self, start: int, stop: int) -> Tensor:
-        result = host_tensor(stop - start, self.dtype)
-        with storage.reading(self.file) as file:
-            file.seek(self.offset + start * self.dtype.itemsize)
-            if file.readinto(bytes_of(result)) != result.nbytes:
-                raise damaged(self.file, "it was cut short while it was being read")
-        return result
+    return FileTensor(shape, dtype, read)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -95,7 +107,7 @@ def open_file(path: Location) -> OpenCheckpoint:
     with storage.reading(path) as file:
         if _LEGACY_MAGIC in file.read(32):
             return OpenCheckpoint(*split_extras(_load_whole(path, file), path), [], has_checksums=False)
-    opened = open_range(path, 0, storage.stat(path).st_size)
+    opened = open_range(path, 0, storage.file_size(path))
     return OpenCheckpoint(*split_extras(opened.state, path), opened.checksums, opened.has_checksums)
 
 
@@ -162,7 +174,7 @@ def _load_lazily(path: Location, source: _FileRange, start: int, records: list[C
             raise ValueError("its storage is not one record of the file")
         offset += start + int(leaf.storage_offset()) * leaf.itemsize
         at = _Place(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
-        return made.setdefault(at, FileTensor(at.shape, at.dtype, at.read))
+        return made.setdefault(at, lazy_tensor(at.shape, at.strides, at.dtype, at.fill))
 
     try:
         state = _tree.rebuild(unpickling.load(source, "meta", path), in_file)
@@ -184,6 +196,8 @@ def _load_whole(path: Location, file: io.IOBase) -> Any:
     except (limits.TooLarge, OSError, MemoryError):
         raise
     except Exception as error:
+        if "allocate memory" in str(error):  # torch's allocator raises a RuntimeError.
+            raise MemoryError(f"{path} has to be read whole, and does not fit into memory.") from None
         if "TorchScript" in str(error):
             raise ValueError(f"{path} is a TorchScript program. Save its state_dict() and load that.") from None
         raise damaged(path, f"torch cannot read it ({error})") from None

@@ -67,8 +67,17 @@ def own_storage(view: Tensor) -> Tensor:
     return torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, 0, view.shape, (1,))
 
 
+def touches(box: Box, shape: Sequence[int], elements: range) -> bool:
+    """Return whether any of these flattened elements lies between the box's first element and its last."""
+    first = last = 0
+    for offset, size, length in zip(box.offsets, box.sizes, shape):
+        first = first * length + offset
+        last = last * length + offset + size - 1
+    return all(box.sizes) and max(first, elements.start) < min(last + 1, elements.stop)
+
+
 def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Callable[[], Tensor]]]) -> FileTensor:
-    """One tensor from boxes, each of which is opened only when a read touches its rows."""
+    """One tensor from boxes, each of which is opened only when a read touches it."""
     row = math.prod(shape[1:])
 
     def read(start: int, stop: int) -> Tensor:
@@ -76,20 +85,23 @@ def join(shape: tuple[int, ...], dtype: torch.dtype, boxes: list[tuple[Box, Call
             return torch.empty(0, dtype=dtype, device="cpu")
         if not shape:
             return _flat(boxes[0][1](), 0, 1)
-        low, high = start // row, -(-stop // row)
-        slab = host_tensor((high - low) * row, dtype).view(high - low, *shape[1:])
-        for box, opened in boxes:
-            top, width = box.offsets[0], math.prod(box.sizes[1:])
-            first, last = max(low, top), min(high, top + box.sizes[0])
-            if first >= last or not width:
-                continue
+        rows = range(start // row, -(-stop // row))
+        touched = [(box, opened) for box, opened in boxes if touches(box, shape, range(start, stop))]
+        if len(touched) == 1 and touched[0][0].sizes[1:] == shape[1:]:
+            box, opened = touched[0]
+            origin = box.offsets[0] * row
+            return _flat(opened(), start - origin, stop - origin)
+        slab = host_tensor(len(rows) * row, dtype).view(len(rows), *shape[1:])
+        for box, opened in touched:
+            top = box.offsets[0]
+            width = math.prod(box.sizes[1:])
+            first = max(rows.start, top)
+            last = min(rows.stop, top + box.sizes[0])
             values = _flat(opened(), (first - top) * width, (last - top) * width)
-            if values.numel() == slab.numel():
-                slab = values
-                break
+            down = slice(first - rows.start, last - rows.start)
             across = [slice(offset, offset + size) for offset, size in zip(box.offsets[1:], box.sizes[1:])]
-            slab[(slice(first - low, last - low), *across)] = values.view(last - first, *box.sizes[1:])
-        return slab.view(-1)[start - low * row : stop - low * row]
+            slab[(down, *across)] = values.view(last - first, *box.sizes[1:])
+        return slab.view(-1)[start - rows.start * row : stop - rows.start * row]
 
     return FileTensor(shape, dtype, read)
 

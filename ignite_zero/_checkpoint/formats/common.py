@@ -3,11 +3,14 @@
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from ignite_zero._checkpoint import storage, uploads
 from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._tree import StateDict
+
+if TYPE_CHECKING:
+    from ignite_zero._checkpoint.formats.folder import DataFiles
 
 VERSION = 1
 KEY = "__ignite_zero__"
@@ -69,12 +72,18 @@ class Checksum(NamedTuple):
 
     def verify(self) -> None:
         size = _BLOCK_OF_STORE if isinstance(self.file, Url) else _BLOCK
-        crc, left, block = 0, self.length, memoryview(bytearray(min(size, self.length)))
+        block = memoryview(bytearray(min(size, self.length)))
+        crc = 0
+        left = self.length
         with storage.reading(self.file) as file:
             file.seek(self.start)
             while left and (count := file.readinto(block[:left])):
-                crc, left = zlib.crc32(block[:count], crc), left - count
-        if left or crc != self.crc:
+                crc = zlib.crc32(block[:count], crc)
+                left -= count
+        self.compare(None if left else crc)
+
+    def compare(self, found: int | None) -> None:
+        if found != self.crc:
             raise damaged(self.file, f"the checksum of {self.content} is wrong")
 
 
@@ -86,6 +95,7 @@ class OpenCheckpoint(NamedTuple):
         checksums: those still to verify before the tensors can be trusted.
         has_checksums: whether the checkpoint carries any.
         parts: for each archive that is opened only when a tensor is read, a function that opens it.
+        files: the data files, if this library wrote the checkpoint as a folder.
     """
 
     state: Any
@@ -93,10 +103,14 @@ class OpenCheckpoint(NamedTuple):
     checksums: list[Checksum]
     has_checksums: bool = True
     parts: Sequence[Callable[[], object]] = ()
+    files: "DataFiles | None" = None
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Verify one rank's share of the checksums; by default all."""
-        for checksum in sorted(self.checksums, key=lambda each: each.length)[rank::size]:
+        if self.files:
+            self.files.verify(rank, size)
+            return
+        for checksum in sorted(self.checksums, key=lambda checksum: checksum.length)[rank::size]:
             checksum.verify()
 
 

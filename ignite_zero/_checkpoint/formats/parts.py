@@ -36,7 +36,7 @@ class Parts(Protocol):
 
 def part_size(folder: Url, total: int, ranks: int, pools: Sequence[MemoryPool]) -> int:
     """The bytes in one object of a checkpoint of ``total`` bytes, within what ``host_memory`` leaves."""
-    held, least = 2 * folder.store.concurrency + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
+    held, least = 2 * folder.store.writers + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
     needed = min(held * least, total // ranks)
     if pools and pools[0].free(HOST) < needed:
         pools[0].lease(HOST, "buffers", needed, lasting=True)  # This makes room, or refuses with the size.

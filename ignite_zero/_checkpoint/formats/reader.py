@@ -1,15 +1,15 @@
 """Opening a checkpoint of either format, or one that plain PyTorch wrote."""
 
-from collections.abc import Callable, Hashable
-from functools import reduce
+import functools
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.formats import archive, boxes, manifest, metadata
-from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, OpenCheckpoint, damaged
+from ignite_zero._checkpoint import downloads, storage
+from ignite_zero._checkpoint.formats import archive, manifest, metadata
+from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, Extras, OpenCheckpoint, damaged
+from ignite_zero._checkpoint.formats.folder import DataFiles
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import read_whole
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def open_checkpoint(path: Location) -> OpenCheckpoint:
     """Read the structure. Call ``verify`` on the result before using its tensors."""
-    found = storage.newest_revision(storage.locate(path.expanduser()))
+    found = storage.newest_revision(storage.locate(downloads.cached(path.expanduser())))
     if not storage.exists(found):
         raise FileNotFoundError(f"There is no checkpoint at {found}.")
     if found.suffix == ".safetensors" and storage.is_file(found):
@@ -36,7 +36,19 @@ def open_checkpoint(path: Location) -> OpenCheckpoint:
     return opened._replace(extras=read_whole(opened.extras))
 
 
+def read_extras(path: Location) -> Extras:
+    """Return a checkpoint's extras without reading its index. Only their plain values are verified."""
+    found = storage.newest_revision(storage.locate(downloads.cached(path)))
+    if not storage.is_folder(found):
+        return archive.open_file(found).extras
+    if STRUCTURE not in storage.list_folder(found):
+        return open_checkpoint(found).extras
+    downloads.fetch_together(found, [STRUCTURE], manifest.MOST_BYTES)
+    return archive.open_file(found / STRUCTURE).extras
+
+
 def _open_sharded(folder: Location) -> OpenCheckpoint:
+    downloads.fetch_together(folder, (MANIFEST, METADATA, STRUCTURE), manifest.MOST_BYTES)
     checksums = manifest.load(folder)
     for name in (METADATA, STRUCTURE):
         checksums.pop(name).verify()
@@ -47,35 +59,38 @@ def _open_sharded(folder: Location) -> OpenCheckpoint:
     for span in (span for entry in entries.values() for _, span in entry.spans):
         if span.file not in checksums or span.offset + span.length > checksums[span.file].length:
             raise damaged(folder / METADATA, f"it points at bytes of {span.file} that the manifest does not cover")
-    tied: dict[Hashable, Tensor] = {}
+    files = DataFiles(folder, list(checksums.values()))
 
     def restored(keys: _tree.Keys, leaf: T) -> T | Tensor:
         entry = entries.get(_tree.dotted(keys)) if leaf is None else None
         if entry is None or entry.dtype is None:
             return leaf
-        return tied.setdefault((entry.shape, entry.dtype, *entry.spans), _tensor(folder, entry))
+        return files.tensor(entry)
 
     state = _tree.rebuild(structure.state["state"], restored)
-    parts = [_part(folder, entry, box, span) for entry in entries.values() for box, span in entry.spans if box]
-    return OpenCheckpoint(state, structure.extras, list(checksums.values()), parts=parts)
+    stored = [(entry, box, span) for entry in entries.values() for box, span in entry.spans if box]
+    parts = [functools.partial(files.open_box, *place) for place in stored]
+    return OpenCheckpoint(state, structure.extras, list(checksums.values()), parts=parts, files=files)
 
 
 def _open_foreign(folder: Location) -> OpenCheckpoint:
     """Open what ``torch.distributed.checkpoint`` wrote by itself. Each item is an archive with its own checksums."""
     state: dict[Any, Any] = {}
-    checksums, has_checksums = [], True
+    files = DataFiles(folder)
+    checksums = []
+    has_checksums = True
     for entry in metadata.load(folder / METADATA).values():
         for _, span in entry.spans:
             if not storage.is_file(folder / span.file):
                 raise damaged(folder, f"{span.file} is missing")
-            if span.offset + span.length > storage.stat(folder / span.file).st_size:
+            if span.offset + span.length > storage.file_size(folder / span.file):
                 raise damaged(folder / span.file, "it is cut short")
             item = archive.open_range(folder / span.file, span.offset, span.length)
             checksums += item.checksums
             has_checksums &= item.has_checksums
         *parents, last = entry.keys
-        parent = reduce(lambda branch, key: branch.setdefault(key, {}), parents, state)
-        parent[last] = item.state if entry.dtype is None else _tensor(folder, entry)
+        parent = functools.reduce(lambda branch, key: branch.setdefault(key, {}), parents, state)
+        parent[last] = item.state if entry.dtype is None else files.tensor(entry)
     return OpenCheckpoint(_with_lists(state), {}, checksums, has_checksums)
 
 
@@ -86,19 +101,3 @@ def _with_lists(state: Any) -> Any:
     if state and all(type(key) is int for key in state):
         return [_with_lists(state[index]) for index in sorted(state)]
     return {key: _with_lists(value) for key, value in state.items()}
-
-
-def _tensor(folder: Location, entry: metadata.Entry) -> Tensor:
-    assert entry.dtype is not None
-    parts = [(box, _part(folder, entry, box, span)) for box, span in entry.spans if box]
-    return boxes.join(entry.shape, entry.dtype, parts)
-
-
-def _part(folder: Location, entry: metadata.Entry, box: boxes.Box, span: metadata.Span) -> Callable[[], Tensor]:
-    def open_part() -> Tensor:
-        found = archive.open_range(folder / span.file, span.offset, span.length).state
-        if not isinstance(found, Tensor) or (found.shape, found.dtype) != (box.sizes, entry.dtype):
-            raise damaged(folder / span.file, f"its part of {_tree.dotted(entry.keys)!r} is not what {METADATA} says")
-        return found
-
-    return open_part

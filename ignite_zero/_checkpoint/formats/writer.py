@@ -159,5 +159,5 @@ def finish(draft: Draft, size: int) -> bool:
             )
     facts[METADATA] = _write_file(draft, METADATA, metadata.dumps(entries))
     draft.write(MANIFEST, manifest.dumps(facts))
-    draft.commit()
+    draft.commit({name: found["bytes"] for name, found in facts.items()})
     return True

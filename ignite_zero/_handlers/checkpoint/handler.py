@@ -16,17 +16,18 @@ from ignite.engine import Engine, Events, EventsList
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents, DiskSaver
 
 from ignite_zero import _ignite, _tree
-from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint import storage, verified
 from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, why_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.held import with_held_objects
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._checkpoint.urls import Location, Url, location
+from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
-from ignite_zero._handlers.checkpoint.load import LOADING, continues_a_run, load, log_resume, open_verified, restore_run
+from ignite_zero._handlers.checkpoint.load import continues_a_run, load, load_newest, log_resume, restore_run
 from ignite_zero._handlers.checkpoint.position import tracker_of
 from ignite_zero._handlers.checkpoint.preemption import Signals, SignalWatch, checked_signals
 from ignite_zero._handlers.checkpoint.retention import Plan, Retention
@@ -337,25 +338,21 @@ class Checkpoint(_ignite.HookedCheckpoint):
                 "resume has no objects to load into. Build a Checkpoint with to_save, or call load_objects."
             )
         self.to_save = with_held_objects(self.to_save)
-        folder, retention, group = self._folder("resume"), Retention(self), group_for(self.to_save)
+        folder = self._folder("resume")
+        group = group_for(self.to_save)
         saving = self._agree_on_saving_rank(group)
-        names = group.run_local(LOADING, lambda: retention.newest_first(folder) if group.rank == saving else [])[saving]
-        for name in names:
-            path = folder / name
-            try:
-                opened = open_verified(path, group)
-            except common.DamagedCheckpoint as error:
-                warnings.warn(f"resume passes over {name}. {str(error).rsplit('. Use an', 1)[0]}.", stacklevel=2)
-                continue
-            load(self.to_save, opened, str(path), group, {})
-            group.run_local(LOADING, functools.partial(self._resume_files, opened, name, names, group.rank == saving))
-            for other in _tree.find(self.to_save, Checkpoint).values():
-                if other.score_function and other.to_save:
-                    other._resume_scores(group)
-            restore_run(self.to_save, opened.extras, str(path), group)
-            log_resume(self.to_save, path, group.rank == saving)
-            return path
-        return None
+        resumed = load_newest(self.to_save, folder, Retention(self).newest_first, group, saving)
+        if resumed is None:
+            return None
+        name, opened, names = resumed
+        path = folder / name
+        group.run_local(LOADING, lambda: self._resume_files(opened, name, names, group.rank == saving))
+        for other in _tree.find(self.to_save, Checkpoint).values():
+            if other.score_function and other.to_save:
+                other._resume_scores(group)
+        restore_run(self.to_save, opened.extras, str(path), group)
+        log_resume(self.to_save, path, group.rank == saving)
+        return path
 
     def _resume_scores(self, group: RankGroup) -> None:
         """Read the kept scores from the files: a better model may have been saved since this handler's state was."""
@@ -406,10 +403,12 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if isinstance(checkpoint, Mapping):
             source = "The checkpoint"
             opened = common.OpenCheckpoint(*common.split_extras(checkpoint, source), [])
+            load(to_load, opened, source, group, kwargs)
         else:
             path = location(checkpoint, kwargs.pop("storage_options", None))
-            source, opened = str(path), open_verified(path, group)
-        load(to_load, opened, source, group, kwargs)
+            source = str(path)
+            with verified.opening(path, group) as opened:
+                load(to_load, opened, source, group, kwargs)
         if _tree.find(to_load, Engine) and "ranks" in opened.extras:
             restore_run(to_load, opened.extras, source, group)
 

@@ -1,4 +1,4 @@
-"""Loading a checkpoint on all ranks: its verification, the objects' state, and what a run needs beyond that.
+"""Loading a checkpoint on all ranks: which one to take, the objects' state, and what a run needs beyond that.
 
 ``group`` is ``None`` where no object is sharded, and a rank may then load alone.
 """
@@ -6,25 +6,25 @@
 import logging
 import warnings
 import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch.distributed as dist
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_zero._checkpoint import held, rank_state, restore, storage
-from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from ignite_zero._checkpoint.objects import unwrapped
+from ignite_zero._checkpoint import downloads, held, rank_state, restore, verified
+from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, Extras, OpenCheckpoint
+from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
 from ignite_zero._checkpoint.urls import Location
+from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.passes import is_inside_stream
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
 from ignite_zero._sharding.shards import read_whole
 from ignite_zero._tree import StateDict, dotted, find, leaves
 
-LOADING = "the loading of a checkpoint"
 _resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -33,30 +33,44 @@ def continues_a_run(objects: StateDict) -> bool:
     return any(unwrapped(each) in _resumed for each in find(objects, nn.Module).values())
 
 
-def open_verified(path: Location, group: RankGroup | None) -> OpenCheckpoint:
-    """Open a checkpoint. Each rank verifies a share of it, and all raise if one finds damage."""
-    if group is None:
-        opened = open_checkpoint(path)
-        opened.verify()
-        return opened
-    sees = group.run_local(LOADING, lambda: storage.exists(storage.locate(path.expanduser())))
-    if any(sees) and not all(sees):
-        missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
-        raise FileNotFoundError(
-            f"The ranks do not share a folder: {missing} cannot see {path}. Every rank reads its own part, so put the "
-            "checkpoint on a shared file system, or copy it to every host."
+class Resumed(NamedTuple):
+    """The checkpoint that was loaded, and the names of all that were found, the newest first."""
+
+    name: str
+    opened: OpenCheckpoint
+    names: list[str]
+
+
+def load_newest(
+    objects: StateDict, folder: Location, find_names: Callable[[Location], list[str]], group: RankGroup, saving: int
+) -> Resumed | None:
+    """Load the first of ``find_names(folder)`` that is not damaged. The rank with the index ``saving`` looks."""
+    folder = downloads.cached(folder)
+
+    def look() -> tuple[list[str], downloads.Listings]:
+        names = find_names(folder) if group.rank == saving else []
+        return names, downloads.listings_at(folder / names[0]) if names else {}
+
+    names, listings = group.run_local(LOADING, look)[saving]
+    downloads.add_listings(folder, listings)
+    spoiled_by = None
+    for name in names:
+        try:
+            with verified.opening(folder / name, group) as opened:
+                load(objects, opened, str(folder / name), group, {}, resuming=True)
+        except DamagedCheckpoint as error:
+            reason = str(error).rsplit(". Use an", 1)[0]
+            if isinstance(error, verified.PartlyLoaded):
+                spoiled_by = reason
+            warnings.warn(f"resume passes over {name}. {reason}.", stacklevel=3)
+        else:
+            return Resumed(name, opened, names)
+    if spoiled_by:
+        raise DamagedCheckpoint(
+            f"{spoiled_by}. The objects hold a part of it by now, and there is no whole checkpoint to take its place. "
+            "Copy it again, or remove it to start afresh."
         )
-    results = []
-
-    def check() -> object:
-        results.append(open_checkpoint(path))
-        results[0].verify(group.rank, group.size)
-        return results[0].extras.get("serial"), [each.crc for each in results[0].checksums[:16]]
-
-    identities = group.run_local(LOADING, check)
-    if any(each != identities[0] for each in identities):
-        raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
-    return results[0]
+    return None
 
 
 def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
@@ -65,22 +79,37 @@ def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def load(objects: StateDict, opened: OpenCheckpoint, source: str, group: RankGroup | None, options: StateDict) -> None:
-    """Load each object's state. ``options`` go to the modules."""
+def load(
+    objects: StateDict,
+    opened: OpenCheckpoint,
+    source: str,
+    group: RankGroup | None,
+    options: StateDict,
+    resuming: bool = False,
+) -> None:
+    """Verify the checkpoint and load each object's state. ``options`` go to the modules."""
     rank, size = _rank_and_size(group)
     objects = held.without_unsaved(objects, opened.state)
     _refuse_moving_streams(objects, opened.extras, size, source)
     matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
     if len(opened.extras.get("ranks") or ()) not in (0, size):
-        matched = [each for each in matched if not isinstance(each[1], Metric)]  # Theirs is a state for each rank.
-    engines = [each for each in matched if isinstance(each[1], Engine)]
+        # A metric's state has an item for each rank.
+        matched = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Metric)]
     restore.check_base(matched, opened.extras, source, group, options.get("strict", True))
+    others = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Engine)]
+    engines = [(live, saved) for _, live, saved in matched if isinstance(live, Engine)]
+    pools = list(dict.fromkeys(sharded.pool for sharded in sharded_models_in(objects)))
 
-    def work() -> None:
-        restore.load([each for each in matched if not isinstance(each[1], Engine)], opened.extras, options)
-        for _, engine, state in engines:
-            tracker_of(engine).load_state(engine, held.complete_state(engine, read_whole(state)))
+    def load_engines() -> None:
+        for engine, saved in engines:
+            tracker_of(engine).load_state(engine, held.complete_state(engine, read_whole(saved)))
 
+    with verified.verifying(opened, others, group, pools, resuming):
+        _together(group, lambda: restore.load(others, opened.extras, options))
+    _together(group, load_engines)
+
+
+def _together(group: RankGroup | None, work: Callable[[], None]) -> None:
     if group is None:
         work()
     else:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint import storage
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint import downloads, storage
+from ignite_zero._checkpoint.formats.reader import read_extras
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._tree import StateDict
 
@@ -93,27 +93,38 @@ class Retention:
             storage.sweep(folder, lambda path: matcher.fullmatch(path.relative_to(root).as_posix()))
 
     def newest_first(self, root: Location) -> list[str]:
-        """The names by step and file time. If those disagree, as after a copy or a roll-back, by the saved serial."""
-        matcher, steps, times = self.matcher(), {}, {}
-        for folder in storage.folders_at(root, matcher.pattern.count("/")):
-            for name in storage.names_in(folder):
-                relative = (folder / name).relative_to(root).as_posix()
-                if match := matcher.fullmatch(relative):
-                    with contextlib.suppress(FileNotFoundError):
-                        times[relative] = storage.stat(storage.locate(folder / name)).st_mtime_ns
-                        steps[relative] = float(match.groupdict().get("global_step", 0))
+        """Return the names by step and file time. If those disagree, as after a copy or a roll-back, by serial."""
+        root = downloads.cached(root)
+        steps = self._steps_in(root)
+        if len(steps) < 2:
+            return list(steps)
+        times = dict(zip(steps, storage.each(root, lambda name: _time(root / name), steps)))
         names = sorted(steps, key=lambda name: (steps[name], times[name]), reverse=True)
         if all(steps[new] > steps[old] and times[new] > times[old] for new, old in itertools.pairwise(names)):
             return names
         serials = {name: serial for name in names if (serial := _serial(root / name)) is not None}
         return sorted(names, key=serials.__getitem__, reverse=True) if len(serials) == len(names) else names
 
+    def _steps_in(self, root: Location) -> dict[str, float]:
+        """Return the names of the handler's checkpoints, each with the step in it, or else 0."""
+        matcher = self.matcher()
+        steps = {}
+        for folder in storage.folders_at(root, matcher.pattern.count("/")):  # A pattern may name subfolders.
+            prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
+            for name in storage.names_in(folder, lambda name: matcher.fullmatch(prefix + name)):  # noqa: B023
+                match = matcher.fullmatch(prefix + name)
+                assert match is not None
+                steps[prefix + name] = float(match.groupdict().get("global_step", 0))
+        return steps
+
     def last_kept(self, root: Location) -> Kept:
-        """The checkpoints that are there, as the newest readable one lists them."""
+        """Return the checkpoints that are there, as the newest one that is not damaged lists them."""
+        root = downloads.cached(root)
         names = self.newest_first(root)
         for name in names:
-            with contextlib.suppress(ValueError, OSError):
-                return [each for each in open_checkpoint(root / name).extras.get("kept", ()) if each[1] in names]
+            with contextlib.suppress(ValueError, FileNotFoundError):
+                kept = read_extras(root / name).get("kept", ())
+                return [(priority, kept_name) for priority, kept_name in kept if kept_name in names]
         return []
 
 
@@ -130,8 +141,17 @@ def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) ->
     return re.compile("".join(pieces))
 
 
+def _time(path: Location) -> int:
+    try:
+        return storage.stat(storage.locate(path)).st_mtime_ns
+    except FileNotFoundError:
+        return 0
+
+
 def _serial(path: Location) -> float | None:
     try:
-        return open_checkpoint(path).extras.get("serial")
-    except (ValueError, OSError):
+        return read_extras(path).get("serial")
+    except FileNotFoundError:
+        return -math.inf
+    except ValueError:
         return math.inf  # It may be the newest, so it is tried first, and the user hears what is wrong with it.

@@ -13,7 +13,7 @@ from ignite.handlers.checkpoint import BaseSaveHandler, DiskSaver
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.formats.reader import read_extras
 from ignite_zero._checkpoint.urls import Location
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._tree import StateDict
@@ -68,8 +68,8 @@ class WholeSaver:
         if not (self._keeps_better and self.dirname and path != self.dirname / plan.filename):
             return False
         try:
-            return open_checkpoint(path).extras.get("priority", -math.inf) > plan.priority
-        except (ValueError, OSError):
+            return read_extras(path).get("priority", -math.inf) > plan.priority
+        except (ValueError, FileNotFoundError):
             return False
 
     def _remove(self, names: list[str]) -> None:

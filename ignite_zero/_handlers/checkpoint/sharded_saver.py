@@ -216,7 +216,10 @@ class _Write:
 
     def _commit_on_saving_rank(self) -> None:
         if self.is_saving_rank and not self._commit():
-            raise RuntimeError(f"{self.path} was not saved: some ranks' files did not appear in {self.draft.folder}.")
+            raise RuntimeError(
+                f"{self.path} was not saved: some ranks' files did not appear in {self.draft.folder}, or "
+                f"{drafts.REMOVED}"
+            )
 
     def _commit(self) -> bool:
         if writer.finish(self.draft, self.group.size):

@@ -1,0 +1,141 @@
+"""The data files of a sharded checkpoint, as one rank reads and verifies them."""
+
+import contextlib
+import functools
+import io
+import re
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy
+from torch import Tensor
+
+from ignite_zero import _torch
+from ignite_zero._checkpoint import storage
+from ignite_zero._checkpoint.formats import archive, boxes, unpickling
+from ignite_zero._checkpoint.formats.common import METADATA, Checksum, damaged
+from ignite_zero._checkpoint.formats.metadata import Entry, Span
+from ignite_zero._checkpoint.read_ahead import Range, ReadAhead
+from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._tree import dotted
+
+Need = tuple[Tensor, range]  # a tensor of the checkpoint, and those of its flattened elements that will be read
+_DATA_FILE = re.compile(r"__(?P<writer>\d{1,9})_(?P<number>\d{1,9})\..*")
+
+
+class _Layout(NamedTuple):
+    """How an archive holds its one tensor. ``head`` is all that comes before the values."""
+
+    head: bytes
+    strides: tuple[int, ...] | None
+
+
+class DataFiles:
+    """Makes the tensors that lie in a folder's data files. Their values are read when they are used."""
+
+    def __init__(self, folder: Location, checksums: Sequence[Checksum] = ()) -> None:
+        self._folder = folder
+        self._checksums = checksums
+        self._tensors: dict[Hashable, Tensor] = {}
+        self._entries: dict[int, Entry] = {}  # by the id of a tensor
+        self._layouts: dict[Hashable, _Layout] = {}
+        self._ahead: ReadAhead | None = None
+
+    def tensor(self, entry: Entry) -> Tensor:
+        """Return an entry's tensor. Entries over the same bytes, as those of tied weights are, get the same one."""
+        assert entry.dtype is not None
+        key = (entry.shape, entry.dtype, *entry.spans)
+        if key not in self._tensors:
+            parts = [(box, functools.partial(self.open_box, entry, box, span)) for box, span in entry.spans if box]
+            self._tensors[key] = boxes.join(entry.shape, entry.dtype, parts)
+            self._entries[id(self._tensors[key])] = entry
+        return self._tensors[key]
+
+    def open_box(self, entry: Entry, box: boxes.Box, span: Span) -> Tensor:
+        """Return the tensor in one archive."""
+        if self._ahead is None:
+            found = archive.open_range(self._folder / span.file, span.offset, span.length).state
+            self._check(found, entry, box, span)
+            return found
+        assert entry.dtype is not None
+        content = self._ahead.read(_range_of(span))
+        # torch.load takes far longer than the copy of a small tensor, and a model repeats a few shapes many times.
+        key = (box.sizes, entry.dtype, span.length)
+        layout = self._layouts.get(key)
+        if layout is None or content[: len(layout.head)] != layout.head:
+            layout = self._layouts[key] = self._layout_of(content, entry, box, span)
+        values = numpy.frombuffer(content, numpy.uint8, offset=len(layout.head))
+
+        def fill(offset: int, target: memoryview) -> None:
+            numpy.frombuffer(target, numpy.uint8)[:] = values[offset : offset + len(target)]  # This releases the GIL.
+
+        return archive.lazy_tensor(box.sizes, layout.strides, entry.dtype, fill)
+
+    def _layout_of(self, content: memoryview, entry: Entry, box: boxes.Box, span: Span) -> _Layout:
+        file = self._folder / span.file
+        try:
+            tensor = unpickling.load(io.BytesIO(content), "meta", file)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise damaged(file, f"torch cannot read its part of {dotted(entry.keys)!r} ({error})") from None
+        self._check(tensor, entry, box, span)
+        start = _torch.offset_in_file(tensor)
+        if start is None or sys.byteorder.encode() not in bytes(content[:start]):
+            raise ValueError(f"{file} cannot be read in place on this host. Copy the checkpoint to a disk first.")
+        head = bytes(content[: start + int(tensor.storage_offset()) * tensor.itemsize])
+        return _Layout(head, None if tensor.is_contiguous() else tensor.stride())
+
+    def _check(self, found: object, entry: Entry, box: boxes.Box, span: Span) -> None:
+        if not isinstance(found, Tensor) or (found.shape, found.dtype) != (box.sizes, entry.dtype):
+            raise damaged(self._folder / span.file, f"its part of {dotted(entry.keys)!r} is not what {METADATA} says")
+
+    def read_file(self, name: str, size: int) -> memoryview:
+        """Return the content of a whole file."""
+        if self._ahead is None:
+            return memoryview(storage.read_bytes(self._folder / name))
+        return self._ahead.read(Range(name, 0, size))
+
+    def share_of(self, rank: int, size: int) -> list[Checksum]:
+        """Return the files that a rank verifies: as far as possible, those that it loads from."""
+        matches = [_DATA_FILE.fullmatch(checksum.file.name) for checksum in self._checksums]
+        origins = [(int(match["writer"]), int(match["number"])) if match else (0, 0) for match in matches]
+        writers = 1 + max((writer for writer, _ in origins), default=0)
+        share = []
+        for checksum, (writer, number) in zip(self._checksums, origins):
+            # Shards are in rank order, so these readers hold now what that writer held.
+            readers = range(writer * size // writers, -(-(writer + 1) * size // writers))
+            if readers[number % len(readers)] == rank:
+                share.append(checksum)
+        return share
+
+    @contextlib.contextmanager
+    def reading_ahead(self, needs: Iterable[Need], rank: int, size: int, window: int) -> Iterator[None]:
+        """Download ``needs`` and the rank's share to verify in the background, ``window`` bytes at a time."""
+        assert isinstance(self._folder, Url)
+        reads = []
+        for tensor, elements in needs:
+            if entry := self._entries.get(id(tensor)):
+                touched = [span for box, span in entry.spans if box and boxes.touches(box, entry.shape, elements)]
+                reads += map(_range_of, touched)
+        verified = {checksum.file.name: checksum.length for checksum in self.share_of(rank, size)}
+        self._ahead = ReadAhead(self._folder, reads, verified, window)
+        try:
+            yield
+        finally:
+            self._ahead.close()
+            self._ahead = None
+
+    def verify(self, rank: int, size: int) -> None:
+        """Verify a rank's share of the files."""
+        found = self._ahead.checksums() if self._ahead else None
+        for checksum in self.share_of(rank, size):
+            if found is None:
+                checksum.verify()
+            else:
+                checksum.compare(found[checksum.file.name])
+
+
+def _range_of(span: Span) -> Range:
+    return Range(span.file, span.offset, span.offset + span.length)

@@ -1,0 +1,117 @@
+"""Opening a checkpoint on all ranks, and verifying it around a load.
+
+``group`` is ``None`` where no object is sharded, and a rank may then load alone.
+
+Note [One download]: a checkpoint is verified before it changes anything. For a large one on an object store, that takes
+two downloads, or the memory for all of it. ``resume`` has an older checkpoint to fall back on, or else raises, so it
+verifies the bytes while it loads them.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from ignite_zero._checkpoint import downloads, needs, storage
+from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint
+from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.restore import Match
+from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._comm.missing import name_ranks
+from ignite_zero._memory.pool import MemoryPool
+
+T = TypeVar("T")
+LOADING = "the loading of a checkpoint"
+_SMALL_SHARE = 1 << 20  # Up to this many bytes a rank, a load gains no time by starting before the verification ends.
+
+
+class PartlyLoaded(DamagedCheckpoint):
+    """The damage was found after the objects had been changed."""
+
+
+def on_every_rank(group: RankGroup | None, work: Callable[[], T]) -> list[T]:
+    """Run work that does not communicate. Return every rank's result, or raise one rank's error on all."""
+    return [work()] if group is None else group.run_local(LOADING, work)
+
+
+@contextlib.contextmanager
+def opening(path: Location, group: RankGroup | None) -> Iterator[OpenCheckpoint]:
+    """Yield the checkpoint, which is not verified yet. Raise at the end if it was replaced in the meantime."""
+    path = downloads.cached(path.expanduser())
+    sees = on_every_rank(group, lambda: storage.exists(storage.locate(path)))
+    if group and any(sees) and not all(sees):
+        missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
+        raise FileNotFoundError(
+            f"The ranks do not share a folder: {missing} cannot see {path}. Every rank reads its own part, so put the "
+            "checkpoint on a shared file system, or copy it to every host."
+        )
+    before = _inode(path)
+
+    def check_unchanged() -> None:
+        if _inode(path) not in (before, None):
+            raise OSError(f"{path} was replaced while it was being loaded, as by a job that is saving. Load it again.")
+
+    try:
+        yield _open_the_same(path, group)
+    except DamagedCheckpoint:
+        on_every_rank(group, check_unchanged)
+        raise
+    on_every_rank(group, check_unchanged)
+
+
+def _inode(path: Location) -> int | None:
+    """On a store, a checkpoint that replaces another gets new keys, so the two cannot be mixed."""
+    if isinstance(path, Path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.stat(storage.locate(path)).st_ino
+    return None
+
+
+def _open_the_same(path: Location, group: RankGroup | None) -> OpenCheckpoint:
+    results = []
+
+    def open_here() -> object:
+        opened = open_checkpoint(path)
+        results.append(opened)
+        return opened.extras.get("serial"), [checksum.crc for checksum in opened.checksums[:16]]
+
+    identities = on_every_rank(group, open_here)
+    if any(identity != identities[0] for identity in identities):
+        raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
+    return results[0]
+
+
+@contextlib.contextmanager
+def verifying(
+    opened: OpenCheckpoint, matched: list[Match], group: RankGroup | None, pools: Sequence[MemoryPool], resuming: bool
+) -> Iterator[None]:
+    """Verify a checkpoint for the block, which loads ``matched``. Each rank takes a share. See Note [One download]."""
+    rank = group.rank if group else 0
+    size = group.size if group else 1
+    share = sum(checksum.length for checksum in opened.checksums) // size
+    is_on_store = any(isinstance(checksum.file, Url) for checksum in opened.checksums[:1])
+    verifies_first = not (resuming and is_on_store and opened.files and share > _SMALL_SHARE)
+
+    def verify() -> None:
+        if opened.checksums:
+            on_every_rank(group, lambda: opened.verify(rank, size))
+
+    with contextlib.ExitStack() as stack:
+        if opened.files and is_on_store:
+            window = needs.window_for(share, pools)
+            stack.enter_context(opened.files.reading_ahead(needs.needs_of(matched), rank, size, window))
+        if verifies_first:
+            verify()
+        try:
+            try:
+                yield
+            except Exception:
+                if not verifies_first:
+                    verify()  # Damage may be why the load has failed.
+                raise
+            if not verifies_first:
+                verify()
+        except DamagedCheckpoint as error:
+            raise PartlyLoaded(str(error)) from None
