@@ -5,16 +5,19 @@ import functools
 import io
 import json
 import pickle
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from ignite_zero._checkpoint import finite, frozen, fsdp, rank_state, stock
+from ignite_zero._checkpoint import finite, frozen, fsdp, own_state, rank_state, stock
 from ignite_zero._checkpoint.adapters import adapters_in
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.common import Extras, RankState
@@ -35,9 +38,23 @@ class Baseline:
     """What a handler notes of its modules before training, to tell what training has done to them. It is local."""
 
     def __init__(self, objects: StateDict, trainable_only: bool) -> None:
-        modules = {name: unwrapped(each) for name, each in find(objects, nn.Module).items()}
-        self.nan_buffers = {name: finite.nan_buffers(each) for name, each in modules.items()}
-        self.bases = {name: frozen.Base(it, local_state(it)) for name, it in modules.items() if trainable_only}
+        self.nonfinite: set[str] = set()
+        self.bases: dict[str, frozen.Base] = {}
+        for keys, obj in leaves(objects):
+            if not isinstance(obj, nn.Module):
+                continue
+            module = unwrapped(obj)
+            if trainable_only:
+                self.bases[dotted(keys)] = frozen.Base(module, local_state(module))
+            self.nonfinite |= {finding.label for finding in finite.in_module(keys, module, _untrained_state(module))}
+
+
+def _untrained_state(module: nn.Module) -> StateDict:
+    """Return a module's buffers and this rank's part of its frozen weights."""
+    trainable = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
+    if all(trainable.values()):
+        return dict(module.named_buffers(remove_duplicate=False))
+    return {key: value for key, value in local_state(module).items() if not trainable.get(key)}
 
 
 class Capture:
@@ -66,20 +83,28 @@ class Capture:
         self.group.vote("saving the optimizer")
         return optimizer._core.current().local_shards()
 
-    def nonfinite(self, baseline: Baseline) -> str | None:
-        """The name of a weight, a buffer or an optimizer's state of which this rank holds a NaN or an infinity."""
-        for keys, obj in self._flat.items():
-            if keys in self._modules:
-                found = finite.in_module(obj, self._states[keys], baseline.nan_buffers.get(dotted(keys), ()))
-            elif isinstance(obj, ZeroRedundancyOptimizer):
-                found = finite.in_optimizer(list(obj.optim.state.values()))
-            elif isinstance(obj, torch.optim.Optimizer):
-                found = finite.in_optimizer(self._optimizer_shards.get(keys) or self._states.get(keys, {}).get("state"))
-            else:
-                continue
-            if inner := next(found, None):
-                return dotted((*keys, *inner))
-        return None
+    def nonfinite(self, baseline: Baseline) -> list[finite.Finding]:
+        """Return where this rank's state holds NaN or infinity, apart from what the baseline has noted."""
+        findings = [finding for keys, obj in self._flat.items() for finding in self._nonfinite_in(keys, obj)]
+        fatal = finite.Severity.FATAL
+        return [finding for finding in findings if finding.severity is fatal or finding.label not in baseline.nonfinite]
+
+    def _nonfinite_in(self, keys: Keys, obj: object) -> Iterator[finite.Finding]:
+        state = self._states.get(keys, {})
+        if isinstance(obj, nn.Module):
+            yield from finite.in_module(keys, obj, state)
+        elif isinstance(obj, torch.optim.Optimizer):
+            states = self._optimizer_shards.get(keys) or state.get("state")
+            if isinstance(obj, ZeroRedundancyOptimizer):
+                states = list(obj.optim.state.values())
+            yield from finite.in_optimizer(keys, states)
+            settings = [{**group, "params": None} for group in obj.param_groups]
+            yield from finite.in_state((*keys, "param_groups"), settings)
+        elif isinstance(obj, Engine):  # Its lone numbers report on the run, as a metric does. A loss may well be NaN.
+            arrays = rebuild(state, lambda _, leaf: leaf if isinstance(leaf, Tensor) and leaf.numel() > 1 else None)
+            yield from finite.in_state(keys, arrays)
+        elif not isinstance(obj, Metric):
+            yield from finite.in_state(keys, state)
 
     def leave_out_frozen(self, baseline: Baseline) -> None:
         """Drop the weights that are as the baseline has them, and keep their digests."""
@@ -87,31 +112,62 @@ class Capture:
             if base := baseline.bases.get(dotted(keys)):
                 state: Any = self._states[keys]
                 everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, module, state))
-                self._left_out[dotted(keys)] = digests = frozen.combine(everyone, self.saving)
+                self._left_out[dotted(keys)] = digests = frozen.alike_everywhere(everyone, self.saving)
                 for key in [key for key, it in state.items() if frozen.in_parts({key: it}).keys() <= digests.keys()]:
                     del state[key]
 
     def rank_state(self, positions: StateDict) -> RankState:
-        """The small states that may differ by rank, with the engines' ``positions``."""
-        objects, buffers = {}, {}
-        for keys, state in self._states.items():
-            obj, name = self._flat[keys], dotted(keys)
-            if isinstance(obj, nn.Module) and (packed := rank_state.pack_buffers(obj, state)):
-                buffers[name] = packed
-            elif not (isinstance(obj, nn.Module | torch.optim.Optimizer) or shards_in(state)):
-                size = sum(each.numel() * each.itemsize for each in find(state, Tensor).values())
-                if isinstance(obj, Iterable) or size <= rank_state.LIMIT:
-                    objects[name] = portable(state)
-        return {"objects": objects, "buffers": buffers, "places": positions, "random": rank_state.capture_random()}
+        """Return what is saved for every rank: its random generators, and the engines' ``positions``."""
+        return RankState(places=positions, random=rank_state.capture_random(), objects={})
+
+    def _unsharded(self) -> dict[own_state.Piece, Any]:
+        objects = {dotted(keys): (self._flat[keys], state) for keys, state in self._states.items()}
+        return own_state.unsharded_pieces(objects)
+
+    def digests(self) -> own_state.Digests:
+        """Return the digests of all that is not sharded, and may therefore differ by rank."""
+        if self.group.size == 1:
+            return {}
+        return {piece: own_state.digest(value) for piece, value in self._unsharded().items()}
+
+    def own_states(self, everyone: list[own_state.Digests], collected: bool) -> Extras:
+        """Return the extras for state that differs by rank: this rank's, or if ``collected`` all on the saving rank."""
+        chosen = [own_state.differing(digests, everyone[self.saving]) for digests in everyone]
+        if not any(chosen):
+            return Extras()
+        differing: dict[str, list[str]] = {}
+        for name, key in dict.fromkeys(piece for pieces in chosen for piece in pieces):
+            differing.setdefault(name, []).extend([] if key is None else [key])
+        own = self.group.run_collective(SAVING, lambda: self._pack_own(chosen[self.group.rank]))
+        return Extras(own=self._collect_own(own) if collected else own, differing=differing)
+
+    def _pack_own(self, chosen: list[own_state.Piece]) -> dict[int, Tensor]:
+        if not chosen:
+            return {}
+        state = portable(own_state.select(self._unsharded(), chosen))
+        warn_if_not_loadable(state)
+        return {self.group.rank: own_state.pack(state)}
+
+    def _collect_own(self, own: dict[int, Tensor]) -> dict[int, Tensor]:
+        archive = own.get(self.group.rank, torch.empty(0, dtype=torch.uint8, device="cpu"))
+        shards = {}
+        for rank, size in enumerate(self.group.share(SAVING, len(archive))):
+            if size:
+                stop = size if rank == self.group.rank else 0
+                shards[rank] = LocalShard(torch.Size([size]), torch.uint8, (0,), 0, stop, lambda: archive)
+        collected: Any = assemble(self.group, shards, self.saving, self._host_limit())
+        return collected or {}
+
+    def _host_limit(self) -> int | None:
+        return min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
 
     def extras(self, everyone: list[RankState]) -> Extras:
         """What the objects' own state leaves out: each rank's state, loss scalers, and configurations for export."""
         scalers = {name: each._core.scaler for name, each in find(self._objects, ZeroOptimizer).items()}
         configs = {name: it for name, each in find(self._objects, nn.Module).items() if (it := _config_of(each))}
         states = {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()}
-        ranks = rank_state.without_repeats(everyone, self.saving)
         adapters = adapters_in(self._objects)
-        extras = Extras(saved_by=self.saving, ranks=ranks, scalers=states, configs=configs, adapters=adapters)
+        extras = Extras(saved_by=self.saving, ranks=everyone, scalers=states, configs=configs, adapters=adapters)
         return extras | Extras(frozen=self._left_out) if self._left_out else extras
 
     def sharded(self) -> StateDict:
@@ -132,7 +188,7 @@ class Capture:
         trained = {id(unwrapped(core.model)) for core in cores}
         models = {keys: obj for keys, obj in self._flat.items() if id(obj) in trained}
         models = {keys: obj for keys, obj in models.items() if dotted(keys) not in self._left_out}
-        limit = min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
+        limit = self._host_limit()
         if self.pools:
             size = self._collected_bytes(models) * self.is_saving_rank
             self.group.run_local(SAVING, lambda: check_room(size, limit, "The whole state"))
@@ -203,6 +259,11 @@ def _is_surely_plain(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_surely_plain, value))
     return type(value) in (type(None), bool, int, float, str, Tensor, LocalShard)
+
+
+def warn_if_not_loadable(checkpoint: StateDict) -> None:
+    if reason := why_not_loadable(checkpoint):
+        warnings.warn(f"This checkpoint will not load as it is, since loading runs no code. {reason}", stacklevel=2)
 
 
 def why_not_loadable(checkpoint: StateDict) -> str | None:

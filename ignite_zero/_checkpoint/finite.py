@@ -1,58 +1,93 @@
-"""Finding the NaN or infinity that would make a checkpoint useless, before it replaces a good one."""
+"""Finding NaN and infinity in the state that is about to be saved.
 
+Not all of it is a fault: a mask holds minus infinity, and a best score starts at infinity. So each value that is not
+finite is given a ``Severity``, and the handler compares the findings with those of its earlier checkpoints.
+"""
+
+import enum
 import math
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from ignite_zero._sharding.shards import LocalShard
-from ignite_zero._tree import Keys, StateDict, leaves
+from ignite_zero._tree import Keys, StateDict, dotted, leaves
 
 _STATISTICS = ("running_mean", "running_var")
 
 
-def in_module(module: nn.Module, state: StateDict, meant: Collection[str]) -> Iterator[Keys]:
-    """Trainable weights and running statistics that are not finite, and other buffers with NaN.
-
-    Masks hold infinity, and so do observers that have seen nothing yet. ``meant`` are the buffers that may hold NaN.
-    """
-    trains = {name: each.requires_grad for name, each in module.named_parameters(remove_duplicate=False)}
-    buffers = dict(module.named_buffers(remove_duplicate=False))
-    for name, value in state.items():
-        if trains.get(name, isinstance(value, LocalShard) or name.endswith(_STATISTICS)):
-            bad = not _is_finite(value)
-        else:
-            bad = name in buffers and name not in meant and _has_nan(value)
-        if bad:
-            yield (name,)
+class Severity(enum.IntEnum):
+    DOUBTFUL = 0  # minus infinity, a lone infinite number, or a Python number: these are often meant
+    SPOILED = 1  # NaN or plus infinity in a tensor, unless it has been there from the start
+    FATAL = 2  # in a trainable weight, in running statistics or in an optimizer's state, where it is never meant
 
 
-def nan_buffers(module: nn.Module) -> set[str]:
-    return {name for name, each in module.named_buffers(remove_duplicate=False) if _has_nan(each)}
+class Finding(NamedTuple):
+    name: str
+    value: str  # "nan", "inf" or "-inf"
+    severity: Severity
+    in_module: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}={self.value}"
 
 
-def in_optimizer(states: object) -> Iterator[Keys]:
-    """The state of each parameter, by its number. A lone number, such as a lowest loss so far, may be infinite."""
-    for keys, leaf in leaves(states):
-        if (isinstance(leaf, LocalShard) or (isinstance(leaf, Tensor) and leaf.dim())) and not _is_finite(leaf):
-            yield ("state", *keys)
+def in_module(keys: Keys, module: nn.Module, state: StateDict) -> Iterator[Finding]:
+    """Yield the findings in a module's local state. ``keys`` lead to the module."""
+    trainable = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
+    for key, entry in state.items():
+        is_learned = trainable.get(key, isinstance(entry, LocalShard) or key.endswith(_STATISTICS))
+        for finding in in_state((*keys, key), entry):
+            yield finding._replace(severity=Severity.FATAL if is_learned else finding.severity, in_module=True)
 
 
-def _floats(value: Any) -> Tensor | None:
-    if isinstance(value, LocalShard):
-        value = value.read() if value.start < value.stop and value.dtype.is_floating_point else None
-    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != torch.strided:
+def in_optimizer(keys: Keys, states: object) -> Iterator[Finding]:
+    """Yield the findings in the states of an optimizer's parameters. A lone number may be a best loss so far."""
+    for inner, leaf in leaves(states):
+        has_dimensions = isinstance(leaf, LocalShard) or (isinstance(leaf, Tensor) and leaf.dim() > 0)
+        for finding in in_state((*keys, "state", *inner), leaf):
+            yield finding._replace(severity=Severity.FATAL) if has_dimensions else finding
+
+
+def in_state(keys: Keys, state: object) -> Iterator[Finding]:
+    """Yield the findings in any nested state."""
+    for inner, leaf in leaves(state):
+        value = _worst_value(leaf)
+        if math.isfinite(value):
+            continue
+        is_array = isinstance(leaf, Tensor | LocalShard | numpy.ndarray)
+        is_spoiled = is_array and (math.isnan(value) or (value > 0 and math.prod(leaf.shape) > 1))
+        yield Finding(dotted((*keys, *inner)), str(value), Severity.SPOILED if is_spoiled else Severity.DOUBTFUL, False)
+
+
+def _worst_value(leaf: object) -> float:
+    """Return NaN if this rank's part of a leaf holds any; or else infinity, minus infinity or a finite number."""
+    if isinstance(leaf, float):
+        return float(leaf)
+    if isinstance(leaf, numpy.ndarray) and leaf.dtype.kind == "f":
+        leaf = torch.from_numpy(leaf.astype(numpy.float64))
+    values = _floats(leaf)
+    if values is None or math.isfinite(values.sum()):  # A sum is the quickest pass, but it can also overflow.
+        return 0.0
+    lowest, highest = map(float, torch.aminmax(values))
+    return lowest if math.isfinite(highest) else highest
+
+
+def _floats(leaf: object) -> Tensor | None:
+    """Return this rank's floating-point values of a tensor or shard, if it has any."""
+    if isinstance(leaf, LocalShard):
+        if leaf.start >= leaf.stop or not (leaf.dtype.is_floating_point or leaf.dtype.is_complex):
+            return None
+        leaf = leaf.read()
+    if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter) or leaf.is_meta or leaf.is_nested:
         return None
-    return value.detach() if value.is_floating_point() and value.itemsize > 1 and value.numel() else None
-
-
-def _is_finite(value: Any) -> bool:
-    # A sum is the quickest pass, but it can also overflow.
-    values = _floats(value)
-    return values is None or math.isfinite(values.sum()) or all(map(math.isfinite, torch.aminmax(values)))
-
-
-def _has_nan(value: Any) -> bool:
-    return (values := _floats(value)) is not None and math.isnan(values.max())
+    values = leaf.detach()
+    if values.layout != torch.strided:
+        values = values.coalesce().values() if values.is_sparse else values.values()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    return values if values.is_floating_point() and values.itemsize > 1 and values.numel() else None

@@ -109,6 +109,13 @@ def combine(everyone: list[Parts], rank: int) -> Digests:
     return {key: [digest(parts) for parts in zip(*(each[key] for each in everyone))] for key in keys}
 
 
+def alike_everywhere(everyone: list[Parts], rank: int) -> Digests:
+    """Return the digests of the keys that all ranks have parts of, except unsharded tensors that differ by rank."""
+    versions = [combine(everyone, other) for other in _distinct(everyone)]
+    digests = combine(everyone, rank)
+    return {key: digest for key, digest in digests.items() if all(version[key] == digest for version in versions)}
+
+
 def differing(state: StateDict, saved: Mapping[str, list[Digest]], group: RankGroup | None, label: str) -> list[str]:
     """The keys whose weights are not those that were saved, on any rank. Called on all ranks of ``group``."""
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ignite_zero._checkpoint.formats.folder import Need
-from ignite_zero._checkpoint.restore import Match, key_translator, with_indices
+from ignite_zero._checkpoint.formats.common import Need
+from ignite_zero._checkpoint.own_state import Match
+from ignite_zero._checkpoint.restore import key_translator
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DISK, HOST
 from ignite_zero._model.handles import handle_of
@@ -32,12 +33,11 @@ def window_for(share: int, pools: Sequence[MemoryPool]) -> int:
 
 def needs_of(matched: list[Match]) -> Iterator[Need]:
     """Yield the saved tensors in the order of the load, each with the elements that this rank will read."""
-    modules = [live for _, live, _ in matched if isinstance(live, nn.Module)]
     for _, live, saved in matched:
         if isinstance(live, nn.Module) and isinstance(saved, Mapping):
             yield from _needs_of_module(live, saved)
         elif isinstance(live, ZeroOptimizer) and isinstance(saved, Mapping) and "param_groups" in saved:
-            yield from _needs_of_optimizer(live, with_indices(live, saved, modules))
+            yield from _needs_of_optimizer(live, saved)
         else:
             yield from _needs_in(saved, None)
 

@@ -1,23 +1,20 @@
-"""State that differs by rank: random generators and buffers. It goes into the extras, so that a run resumes exactly."""
+"""Each rank's random generators, which go into the extras so that a run resumes exactly."""
 
 import hashlib
 import pickle
 import random
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
 from ignite_zero._checkpoint.formats.archive import bytes_of
-from ignite_zero._checkpoint.formats.common import RankState
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._tree import StateDict, leaves, rebuild
 
-# A module's buffers, or the state of an object such as a sampler, are kept for each rank up to this many bytes.
-LIMIT = 1 << 20
 Generator = torch.Generator | random.Random | numpy.random.RandomState | numpy.random.Generator
 _GLOBAL: dict[str, Generator | ModuleType] = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
 
@@ -83,17 +80,8 @@ def restore_random(state: StateDict) -> None:
             module.set_rng_state(state[key], device)
 
 
-def pack_buffers(module: nn.Module, state: StateDict) -> StateDict | None:
-    """The saved buffers as one run of bytes, which is far quicker to send than many tensors. Too large: ``None``."""
-    found = {name: each for name, each in module.named_buffers() if name in state and _can_pack(each)}
-    if not found or sum(each.nbytes for each in found.values()) > LIMIT:
-        return None
-    pieces = [each.detach().contiguous().view(-1).view(torch.uint8).cpu() for each in found.values()]
-    return {"layout": [(name, *_layout(each)) for name, each in found.items()], "bytes": torch.cat(pieces)}
-
-
 def unpack_buffers(module: nn.Module, packed: StateDict) -> None:
-    """Restore buffers. One whose name, shape or dtype has changed since keeps the value that was loaded into it."""
+    """Restore a rank's buffers from format 1. One whose name, shape or dtype has changed since is left as it is."""
     live, offset = dict(module.named_buffers()), 0
     for name, dtype, shape, nbytes in packed["layout"]:
         if name in live and _can_pack(live[name]) and _layout(live[name]) == (dtype, shape, nbytes):
@@ -109,19 +97,6 @@ def _layout(buffer: Tensor) -> tuple[str, tuple[int, ...], int]:
 def _can_pack(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout == torch.strided
     return dense and not (tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
-
-
-def without_repeats(everyone: list[RankState], saving: int) -> list[RankState]:
-    """Each rank's state, less the objects and buffers that are the same as on the saving rank."""
-
-    def differing(own: RankState, kind: Literal["objects", "buffers"]) -> StateDict:
-        return {name: state for name, state in own[kind].items() if not _same(state, everyone[saving][kind].get(name))}
-
-    return [{**own, "objects": differing(own, "objects"), "buffers": differing(own, "buffers")} for own in everyone]
-
-
-def _same(first: object, second: object) -> bool:
-    return first is second or fingerprint(first) == fingerprint(second)
 
 
 def fingerprint(state: object) -> int:

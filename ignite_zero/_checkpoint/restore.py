@@ -1,21 +1,20 @@
 """Putting saved state into live objects, so that each rank reads no more of it than it keeps."""
 
 import re
-import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Sampler
 
-from ignite_zero._checkpoint import frozen, fsdp, stock
+from ignite_zero._checkpoint import frozen, fsdp, optimizer_forms, stock
 from ignite_zero._checkpoint.capture import local_state
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import unwrapped
+from ignite_zero._checkpoint.own_state import Match
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._optim.outline import from_file
@@ -24,7 +23,6 @@ from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 CHECKPOINTER = "checkpointer"
 _COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod(\.|$))+")
-Match = tuple[str, Any, Any]  # the saved name, the live object, and its saved state
 
 
 def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Match]:
@@ -39,7 +37,14 @@ def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Ma
     for keys, obj in leaves(objects):
         name = dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
         found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
-    return sorted(found, key=lambda each: (not isinstance(each[1], nn.Module), not isinstance(each[1], Optimizer)))
+    modules = [(name, live, state) for name, live, state in found if isinstance(live, nn.Module)]
+    optimizers = [
+        (name, live, _in_plain_form(live, state, [module for _, module, _ in modules]))
+        for name, live, state in found
+        if isinstance(live, Optimizer)
+    ]
+    others = [(name, live, state) for name, live, state in found if not isinstance(live, nn.Module | Optimizer)]
+    return modules + optimizers + others
 
 
 def _keyed(state: object, name: str) -> StateDict:
@@ -60,29 +65,6 @@ def _look_up(saved: Any, keys: Keys, source: object) -> Any:
                 "Use the keys with which it was saved, or leave this object out."
             ) from None
     return saved
-
-
-def for_rank(matched: list[Match], extras: Extras, rank: int, size: int) -> list[Match]:
-    """``matched``, with this rank's own state for the objects whose state differed by rank."""
-    everyone = [each["objects"] for each in extras.get("ranks") or ()] or [{}]
-    if len(everyone) == size:
-        return [(name, obj, everyone[rank].get(name, state)) for name, obj, state in matched]
-    differed = {name for each in everyone for name in each}
-    loaders = {name for name, obj, _ in matched if _is_data(obj, name in differed) and "ranks" in extras}
-    for name, _, _ in matched:
-        if name in differed or name in loaders:
-            outcome = "it is left as it is" if name in loaders else "every rank gets the state of the rank that saved"
-            warnings.warn(
-                f"{name!r} was saved for each rank at world size {len(everyone)}, which cannot carry over to "
-                f"world size {size}: {outcome}.",
-                stacklevel=2,
-            )
-    return [each for each in matched if each[0] not in loaders]
-
-
-def _is_data(obj: object, differed: bool) -> bool:
-    """Whether its state is one rank's place in the data, which another rank must not take for its own."""
-    return isinstance(obj, DataLoader) or (differed and isinstance(obj, Iterable) and not isinstance(obj, Sampler))
 
 
 def check_base(matched: list[Match], extras: Extras, source: str, group: RankGroup | None, strict: bool) -> None:
@@ -110,12 +92,11 @@ def check_base(matched: list[Match], extras: Extras, source: str, group: RankGro
 
 def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
     """Load each state into its object. ``options`` go to each module's ``load_state_dict``."""
-    modules = [obj for _, obj, _ in matched if isinstance(obj, nn.Module)]
     for name, obj, state in matched:
         if isinstance(obj, nn.Module):  # check_base has compared the keys of one whose frozen weights were left out.
             _load_module(obj, state, {**options, "strict": False} if name in extras.get("frozen", ()) else options)
         elif isinstance(obj, Optimizer) and isinstance(state, Mapping) and "param_groups" in state:
-            _load_optimizer(obj, with_indices(obj, state, modules))
+            _load_optimizer(obj, state)
             saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
             if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
                 obj._core.scaler.load_state_dict(saved)
@@ -164,22 +145,16 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def with_indices(optimizer: Optimizer, saved: StateDict, modules: list[nn.Module]) -> StateDict:
-    """Key an optimizer's state by index. torch's distributed tools key it by the index as text, or by name."""
-    ids = [each for group in saved["param_groups"] for each in group["params"]]
-    states = {str(key): value for key, value in saved.get("state", {}).items()}
-    if not any(isinstance(each, str) for each in ids):
-        numbered = {str(each): each for each in ids}
-        return {**saved, "state": {numbered.get(str(key), key): states[str(key)] for key in saved.get("state", ())}}
+def _in_plain_form(optimizer: Optimizer, saved: Any, modules: list[nn.Module]) -> Any:
+    """Return an optimizer's saved state as its own ``state_dict()`` would give it."""
+    is_flattened = optimizer_forms.is_flattened(saved)
+    if not (is_flattened or (isinstance(saved, Mapping) and "param_groups" in saved)):
+        return saved
     modules = [*modules, *([optimizer._core.model] if isinstance(optimizer, ZeroOptimizer) else [])]
-    names = {id(each): _bare_name(name) for module in modules for name, each in module.named_parameters()}
-    groups = [dict(group) for group in saved["param_groups"]]
-    for group, live in zip(groups, optimizer.param_groups):
-        ordered = [names.get(id(each)) for each in live["params"]]
-        group["params"] = ordered if set(ordered) == set(group["params"]) else group["params"]
-    index = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
-    groups = [{**group, "params": [index[name] for name in group["params"]]} for group in groups]
-    return {**saved, "param_groups": groups, "state": {index.get(key, key): value for key, value in states.items()}}
+    name_of = {id(weight): _bare_name(name) for module in modules for name, weight in module.named_parameters()}
+    names = [[name_of.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
+    nested = optimizer_forms.unflattened(optimizer, saved, names) if is_flattened else saved
+    return optimizer_forms.with_indices(nested, names)
 
 
 def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:

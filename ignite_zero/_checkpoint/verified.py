@@ -16,7 +16,7 @@ from typing import TypeVar
 from ignite_zero._checkpoint import downloads, needs, storage
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from ignite_zero._checkpoint.restore import Match
+from ignite_zero._checkpoint.own_state import Match
 from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks

@@ -1,5 +1,7 @@
 """What is on the disk: torch's tools read it, it reads theirs, and damage and code are refused."""
 
+import errno
+import io
 import itertools
 import json
 import math
@@ -16,10 +18,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import ignite_zero as zero
 from ignite_zero import _tree
+from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import boxes
 from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
@@ -156,6 +159,73 @@ def test_a_folder_from_torchs_own_saver_loads(tmp_path):
         assert_state(loaded(tmp_path / name), truth(2), exact=True)
 
 
+def save_flattened(folder):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    optimizer.param_groups[0]["lr"] = 0.02
+    states = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))
+    dcp.save(dict(zip(("model", "optimizer"), states)), checkpoint_id=folder)
+    return snapshot(model=model, optimizer=optimizer)
+
+
+def load_flattened(folder, stage):
+    model, optimizer = build(stage, seed=1)
+    zero.Checkpoint.load_objects({"optimizer": optimizer, "model": model}, folder)
+    return snapshot(model=model, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("stage", [None, 3])
+def test_torchs_flattened_optimizer_state_loads(stage, ranks, tmp_path):
+    expected = save_flattened(tmp_path)
+    for found in ranks(2).run(load_flattened, tmp_path, stage):
+        assert_state(found, expected, exact=True)
+
+
+def test_flattened_state_of_other_parameters_is_refused_before_anything_is_loaded(tmp_path):
+    save_flattened(tmp_path)
+    model = build(seed=1)[0]
+    optimizer = torch.optim.AdamW(model.mix.parameters())
+    with pytest.raises(ValueError, match="flatten_optimizer_state_dict=True, and .* belongs to no parameter"):
+        zero.Checkpoint.load_objects({"model": model, "optimizer": optimizer}, tmp_path)
+    assert_state(snapshot(model=model), snapshot(model=build(seed=1)[0]), exact=True)
+
+
+class FlakyFile(io.FileIO):
+    """Once ``left`` reads of any such file have succeeded, one fails, as on a network file system."""
+
+    left = math.inf
+
+    def readinto(self, buffer):
+        FlakyFile.left -= 1
+        if FlakyFile.left == -1:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return super().readinto(buffer)
+
+
+@both_savers
+def test_a_failed_read_from_a_disk_is_not_taken_for_damage(kind, tmp_path, monkeypatch):
+    model = nn.Linear(9, 9, bias=False)
+    checkpoint = zero.Checkpoint({"model": model}, saver(kind, tmp_path), n_saved=2)
+    save(checkpoint, 1)
+    model.reset_parameters()
+    newest = save(checkpoint, 2)
+    expected = snapshot(model=model)
+    monkeypatch.setattr(storage, "open", FlakyFile, raising=False)
+    for number in itertools.count(step=3):
+        model.reset_parameters()
+        FlakyFile.left = number
+        try:
+            with no_warnings():
+                assert checkpoint.resume() == newest
+        except (OSError, RuntimeError) as error:  # torch's load_state_dict makes a RuntimeError of any other
+            assert os.strerror(errno.EIO) in str(error) and "damaged" not in str(error)
+        else:
+            assert_state(snapshot(model=model), expected, exact=True)
+        if FlakyFile.left >= 0:
+            break
+    assert number > 20
+
+
 @pytest.mark.parametrize("way", ["plain", "legacy", "no checksums", "recompressed", "module.", "_orig_mod."])
 def test_files_as_people_save_them_load(way, tmp_path):
     state, path = truth(2), tmp_path / "plain.pth"
@@ -221,13 +291,13 @@ def test_a_newer_format_is_refused_by_name_and_not_passed_over(kind, tmp_path):
     path = saved(kind, tmp_path)
     if kind == "disk":
         content = torch.load(path)
-        torch.save({**content, KEY: {"version": 2}}, path)
+        torch.save({**content, KEY: {"version": 3}}, path)
     else:
-        content = {"version": 2, "anything": "else"}
+        content = {"version": 3, "anything": "else"}
         crc = zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
         (path / "manifest.json").write_text(json.dumps({**content, "crc32": crc}))
     model, optimizer = build()
-    with pytest.raises(ValueError, match=r"checkpoint_2.pt has format version 2.*up to version 1"):
+    with pytest.raises(ValueError, match=r"checkpoint_2.pt has format version 3.*up to version 2"):
         zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, tmp_path)).resume()
 
 
@@ -299,3 +369,16 @@ def test_the_stored_checkpoints_of_version_1_still_resume(kind, ranks, tmp_path)
     for iterations, weights in ranks(2).run(resume_stored, kind, tmp_path / kind):
         assert iterations == [4, 5, 6, 7, 8]
         torch.testing.assert_close(weights, expected())
+
+
+def resume_stored_by_rank(kind, folder):
+    from tests.checkpoint.stored import by_rank
+
+    torch.testing.assert_close(by_rank.resumed(kind, folder), by_rank.expected(), rtol=0, atol=0)
+
+
+@both_savers
+@pytest.mark.parametrize("version", ["version-1-by-rank", "version-2"])
+def test_stored_state_that_differs_by_rank_still_comes_back(kind, version, ranks, tmp_path):
+    shutil.copytree(STORED / version / kind, tmp_path / kind)
+    ranks(2).run(resume_stored_by_rank, kind, tmp_path / kind)

@@ -56,6 +56,7 @@ simple = st.one_of(
     operation("freeze", index),
     operation("save", choice("state_dict", "whole", "sharded")),
     operation("load"),
+    operation("differ", choice("buffer", "weight"), choice(3, 3, 300_000)),
     operation("keep_view", index),
     operation("copy", paths),
 )

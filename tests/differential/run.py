@@ -74,6 +74,19 @@ class Model(nn.Module):
         return x
 
 
+class Own(nn.Module):
+    """State that is never sharded, and that each rank may change in its own way. Its buffer may change in size."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3))
+        self.register_buffer("queue", torch.zeros(3))
+
+    def load_state_dict(self, state):
+        self.queue = torch.empty(state["queue"].shape)
+        return super().load_state_dict(state)
+
+
 def pick(items, index):
     items = list(items)
     return items[index % len(items)]
@@ -107,6 +120,8 @@ class Run:
         self.plain_optimizer = self._make(self.plain)
         self.batches = self.saves = 0
         self.saved, self.views = None, []
+        self.own = Own()
+        self.expected_own = self.saved_own = copy.deepcopy(self.own.state_dict())
         self._wrap(program["settings"])
 
     def _make(self, model):
@@ -141,6 +156,7 @@ class Run:
             getattr(self, name)(*arguments)
 
     def check(self):
+        torch.testing.assert_close(self.own.state_dict(), self.expected_own, atol=0, rtol=0)
         self._same(self.model.state_dict(), self.plain.state_dict())
         self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
         for index in range(len(list(self.plain.parameters()))):
@@ -245,6 +261,16 @@ class Run:
             if rank() == 0:
                 change(pick(self.model.parameters(), index), how)
 
+    def differ(self, what, size):
+        if what == "buffer":
+            self.own.queue = batch(self.batches, rank(), size + rank())
+        else:
+            self.own.weight.data = batch(self.batches, rank(), 3)
+        self.expected_own = copy.deepcopy(self.own.state_dict())
+
+    def _checkpoint(self, saver):
+        return zero.Checkpoint({"model": self.model, "optimizer": self.optimizer, "own": self.own}, saver)
+
     def save(self, how):
         self.saves += 1
         theirs = copy.deepcopy([each.state_dict() for each in self._both()[0]])
@@ -253,7 +279,8 @@ class Run:
             return
         folder = self.folder / str(self.saves)
         saver = zero.ShardedSaver(folder) if how == "sharded" else DiskSaver(folder, require_empty=False)
-        handler = zero.Checkpoint({"model": self.model, "optimizer": self.optimizer}, saver)
+        handler = self._checkpoint(saver)
+        self.saved_own = self.expected_own
         handler(Engine(lambda *_: None))
         self.saved = theirs, handler.last_checkpoint
 
@@ -263,7 +290,15 @@ class Run:
                 for each, state in zip(objects, copy.deepcopy(states)):
                     each.load_state_dict(state)
             else:
-                zero.Checkpoint.load_objects(dict(zip(("model", "optimizer"), objects)), states)
+                self._load_checkpoint(states)
+
+    def _load_checkpoint(self, path):
+        handler = self._checkpoint(path.parent)
+        if self.saves % 2:
+            assert handler.resume() == path
+        else:
+            handler.load_objects(handler.to_save, path)
+        self.expected_own = self.saved_own
 
     def reshard(self, settings, destroy=False):
         state = self.optimizer.state_dict()

@@ -70,10 +70,14 @@ class _Place(NamedTuple):
     dtype: torch.dtype
 
     def fill(self, offset: int, target: memoryview) -> None:
-        with storage.reading(self.file) as file:
-            file.seek(self.offset + offset)
-            if file.readinto(target) != len(target):
-                raise damaged(self.file, "it was cut short while it was being read")
+        read_into(self.file, self.offset + offset, target)
+
+
+def read_into(path: Location, offset: int, target: memoryview) -> None:
+    with storage.reading(path) as file:
+        file.seek(offset)
+        if file.readinto(target) != len(target):
+            raise damaged(path, "it was cut short while it was being read")
 
 
 def lazy_tensor(

@@ -2,17 +2,18 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+from torch import Tensor
 
 from ignite_zero._checkpoint import storage, uploads
 from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._tree import StateDict
 
-if TYPE_CHECKING:
-    from ignite_zero._checkpoint.formats.folder import DataFiles
-
-VERSION = 1
+VERSION = 2  # the newest format. It is written only for a checkpoint that an older release would load wrongly.
+FIRST_VERSION = 1
 KEY = "__ignite_zero__"
 MANIFEST = uploads.MANIFEST
 STRUCTURE = "structure.pt"
@@ -20,13 +21,13 @@ METADATA = ".metadata"
 _BLOCK, _BLOCK_OF_STORE = 1 << 20, 8 << 20
 
 
-class RankState(TypedDict):
+class RankState(TypedDict, total=False):
     """What is saved for each rank. ``places`` has each engine's position."""
 
-    objects: StateDict
-    buffers: StateDict
     places: StateDict
     random: StateDict
+    objects: StateDict  # Only earlier releases have put anything into these two.
+    buffers: StateDict
 
 
 class Adapters(TypedDict):
@@ -50,6 +51,13 @@ class Extras(TypedDict, total=False):
     configs: dict[str, str]
     adapters: dict[str, Adapters]
     priority: float
+    scored: bool
+    own: dict[int, Tensor]
+    differing: dict[str, list[str]]
+    nonfinite: list[str]
+    spared: str | None
+    group: list[int]
+    world_size: int
     frozen: dict[str, dict[str, list[tuple[str, tuple[int, ...], int]]]]
 
 
@@ -87,6 +95,21 @@ class Checksum(NamedTuple):
             raise damaged(self.file, f"the checksum of {self.content} is wrong")
 
 
+Need = tuple[Tensor, range]  # a tensor of the checkpoint, and those of its flattened elements that will be read
+
+
+class Files(Protocol):
+    """The data files of a sharded checkpoint. ``folder.DataFiles`` explains the methods."""
+
+    def own_archives(self) -> dict[int, Tensor]: ...
+
+    def reading_ahead(
+        self, needs: Iterable[Need], rank: int, size: int, window: int
+    ) -> AbstractContextManager[None]: ...
+
+    def verify(self, rank: int, size: int) -> None: ...
+
+
 class OpenCheckpoint(NamedTuple):
     """A checkpoint whose structure has been read and checked. Its large tensors are ``FileTensor``.
 
@@ -103,7 +126,7 @@ class OpenCheckpoint(NamedTuple):
     checksums: list[Checksum]
     has_checksums: bool = True
     parts: Sequence[Callable[[], object]] = ()
-    files: "DataFiles | None" = None
+    files: Files | None = None
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Verify one rank's share of the checksums; by default all."""
@@ -138,7 +161,7 @@ def split_extras(state: Any, source: object) -> tuple[Any, Extras]:
 
 
 def check_version(version: object, source: object) -> None:
-    if type(version) is not int or not 1 <= version <= VERSION:
+    if type(version) is not int or not FIRST_VERSION <= version <= VERSION:
         raise ValueError(
             f"{source} has format version {version!r}, and this release of ignite_zero reads up to version {VERSION}. "
             "Load it with a newer release."

@@ -9,19 +9,23 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
+import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive, boxes, unpickling
-from ignite_zero._checkpoint.formats.common import METADATA, Checksum, damaged
+from ignite_zero._checkpoint.formats.common import METADATA, Checksum, Need, damaged
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._checkpoint.read_ahead import Range, ReadAhead
 from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._tree import dotted
 
-Need = tuple[Tensor, range]  # a tensor of the checkpoint, and those of its flattened elements that will be read
-_DATA_FILE = re.compile(r"__(?P<writer>\d{1,9})_(?P<number>\d{1,9})\..*")
+_DATA_FILE = re.compile(r"__(?P<writer>\d{1,9})_(?:(?P<number>\d{1,9})\.distcp|own\.pt)")
+
+
+def own_file(rank: int) -> str:
+    """Return the name of the file with the state that a rank has otherwise than the saving rank."""
+    return f"__{rank}_own.pt"
 
 
 class _Layout(NamedTuple):
@@ -91,16 +95,26 @@ class DataFiles:
         if not isinstance(found, Tensor) or (found.shape, found.dtype) != (box.sizes, entry.dtype):
             raise damaged(self._folder / span.file, f"its part of {dotted(entry.keys)!r} is not what {METADATA} says")
 
-    def read_file(self, name: str, size: int) -> memoryview:
-        """Return the content of a whole file."""
+    def own_archives(self) -> dict[int, Tensor]:
+        """Return the bytes of each ``own_file``, by rank."""
+        archives: dict[int, Tensor] = {}
+        for checksum in self._checksums:
+            match = _DATA_FILE.fullmatch(checksum.file.name)
+            if match and match["number"] is None:
+                fill = functools.partial(self._fill, checksum.file.name)
+                archives[int(match["writer"])] = archive.lazy_tensor((checksum.length,), None, torch.uint8, fill)
+        return archives
+
+    def _fill(self, name: str, offset: int, target: memoryview) -> None:
         if self._ahead is None:
-            return memoryview(storage.read_bytes(self._folder / name))
-        return self._ahead.read(Range(name, 0, size))
+            archive.read_into(self._folder / name, offset, target)
+        else:
+            target[:] = self._ahead.read(Range(name, offset, offset + len(target)))
 
     def share_of(self, rank: int, size: int) -> list[Checksum]:
         """Return the files that a rank verifies: as far as possible, those that it loads from."""
         matches = [_DATA_FILE.fullmatch(checksum.file.name) for checksum in self._checksums]
-        origins = [(int(match["writer"]), int(match["number"])) if match else (0, 0) for match in matches]
+        origins = [(int(match["writer"]), int(match["number"] or 0)) if match else (0, 0) for match in matches]
         writers = 1 + max((writer for writer, _ in origins), default=0)
         share = []
         for checksum, (writer, number) in zip(self._checksums, origins):

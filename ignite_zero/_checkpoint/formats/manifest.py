@@ -5,6 +5,7 @@ import zlib
 
 from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.common import (
+    FIRST_VERSION,
     MANIFEST,
     METADATA,
     STRUCTURE,
@@ -27,7 +28,7 @@ def _crc(content: object) -> int:
 def dumps(files: Facts) -> bytes:
     if len(files) > MOST_FILES:
         raise ValueError(f"A checkpoint may have {MOST_FILES:,} files, not {len(files):,}. Save it as several.")
-    content = {"version": VERSION, "files": files}
+    content = {"version": FIRST_VERSION, "files": files}
     return json.dumps({**content, "crc32": _crc(content)}, indent=1).encode()
 
 
@@ -68,7 +69,7 @@ def _files(folder: Location, size: int) -> Facts:
         raise damaged(path, "it cannot be read") from None
     if crc != _crc(content):
         claim = f", and it claims format version {version!r:.20}, where this release reads up to {VERSION}"
-        raise damaged(path, f"its checksum is wrong{claim if version != VERSION else ''}")
+        raise damaged(path, f"its checksum is wrong{claim if version != FIRST_VERSION else ''}")
     check_version(version, folder)
     files = content.get("files")
     if not (isinstance(files, dict) and {METADATA, STRUCTURE} <= set(files) and all(map(_is_sound, files.items()))):

@@ -33,7 +33,10 @@ def open_checkpoint(path: Location) -> OpenCheckpoint:
         raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
     else:
         raise damaged(found, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
-    return opened._replace(extras=read_whole(opened.extras))
+    if not opened.extras:
+        return opened
+    own = opened.files.own_archives() if opened.files else opened.extras.pop("own", {})  # Each rank reads only its own.
+    return opened._replace(extras=read_whole(opened.extras) | Extras(own=own))
 
 
 def read_extras(path: Location) -> Extras:

@@ -17,7 +17,9 @@ from torch import Tensor
 
 from ignite_zero._checkpoint.drafts import Draft
 from ignite_zero._checkpoint.formats import boxes, manifest, metadata, parts
-from ignite_zero._checkpoint.formats.common import KEY, MANIFEST, METADATA, STRUCTURE, VERSION, split_extras
+from ignite_zero._checkpoint.formats.archive import bytes_of
+from ignite_zero._checkpoint.formats.common import FIRST_VERSION, KEY, MANIFEST, METADATA, STRUCTURE, split_extras
+from ignite_zero._checkpoint.formats.folder import own_file
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import LocalShard, shards_in
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
@@ -114,8 +116,11 @@ def write(checkpoint: StateDict, draft: Draft, rank: int, is_saving_rank: bool, 
             kind = (None, ()) if isinstance(value, bytes) else (str(value.dtype).removeprefix("torch."), value.shape)
             records[key] = (keys, *kind, written[id(value)])
     facts = files.facts
+    if (own := extras.get("own", {}).get(rank)) is not None:
+        facts[own_file(rank)] = _write_file(draft, own_file(rank), bytes(bytes_of(own)))
     if is_saving_rank:
-        structure = {"state": _structure(state, items), KEY: extras or {"version": VERSION}}
+        common = {key: value for key, value in extras.items() if key != "own"}
+        structure = {"state": _structure(state, items), KEY: common or {"version": FIRST_VERSION}}
         facts[STRUCTURE] = _write_file(draft, STRUCTURE, _dumps(structure))
     draft.hand_in(rank, json.dumps({"files": facts, "records": records}).encode())
 

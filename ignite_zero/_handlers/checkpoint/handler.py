@@ -10,14 +10,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ignite.distributed as idist
 from ignite.engine import Engine, Events, EventsList
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents, DiskSaver
 
 from ignite_zero import _ignite, _tree
-from ignite_zero._checkpoint import storage, verified
-from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, why_not_loadable
+from ignite_zero._checkpoint import finite, own_state, storage, verified
+from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, warn_if_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.held import with_held_objects
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
@@ -26,7 +27,9 @@ from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
+from ignite_zero._handlers.checkpoint import groups
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
+from ignite_zero._handlers.checkpoint.last_good import LastGood
 from ignite_zero._handlers.checkpoint.load import continues_a_run, load, load_newest, log_resume, restore_run
 from ignite_zero._handlers.checkpoint.position import tracker_of
 from ignite_zero._handlers.checkpoint.preemption import Signals, SignalWatch, checked_signals
@@ -38,6 +41,15 @@ from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tree import StateDict
 
 _RUN_ENDS = (Events.TERMINATE, Events.COMPLETED)
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others before a save."""
+
+    nonfinite: list[finite.Finding]
+    has_unused_gradients: bool
+    state: common.RankState
+    digests: own_state.Digests
 
 
 class Checkpoint(_ignite.HookedCheckpoint):
@@ -95,7 +107,9 @@ class Checkpoint(_ignite.HookedCheckpoint):
         super().__init__(
             to_save, save_handler, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal, rank
         )
-        Retention(self).matcher()  # A bad pattern should fail now, not at the first save.
+        self._tag: str | None = None  # in front of its names; ``None`` until it is known whether it needs one
+        self._last_good = LastGood()
+        self._retention.matcher()  # A bad pattern should fail now, not at the first save.
         self._serial, self._swept, self._delay = 0, False, SaveDelay(self)
         self._failed: list[str] = []
         self._baseline = Baseline(to_save, trainable_only) if to_save else None
@@ -105,6 +119,20 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._watched: weakref.WeakSet[Engine] = weakref.WeakSet()
         for engine in _tree.find(to_save, Engine).values():
             tracker_of(engine)
+
+    @property
+    def _retention(self) -> Retention:
+        return Retention(self, self._tag or "")
+
+    def _choose_tag(self, group: RankGroup, saving: int) -> None:
+        """Find out, once, whether another process group uses this handler's names in its folder."""
+        folder = self._saver.dirname
+        if self._tag is None and folder is not None and groups.is_partial(group):
+
+            def choose() -> str:
+                return groups.choose_tag(self._retention, folder, group) if group.rank == saving else ""
+
+            self._tag = group.run_local("the choice of a checkpoint's name", choose)[saving]
 
     @property
     def _saver(self) -> ShardedSaver | WholeSaver:
@@ -166,6 +194,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
     def reset(self) -> None:
         """Forget the kept checkpoints, so that a new run neither competes with them nor deletes them."""
         super().reset()
+        self._last_good = LastGood()
         self._knows_folder = True
 
     def _save_for_signal(self, event: _ignite.Event, trainer: Engine) -> None:
@@ -181,6 +210,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
             _ignite.set_up_distributed()  # The saver would do so on the saving rank alone, and wait for the others.
         saving = self._agree_on_saving_rank(group)
         self._saver._join_write()
+        self._choose_tag(group, saving)
         if self.score_function and not self._knows_folder and continues_a_run(self.to_save):
             self._resume_scores(group)
         ranking = group.run_collective(SAVING, lambda: self._ranking(engine, event, group.rank == saving, always))
@@ -191,16 +221,22 @@ class Checkpoint(_ignite.HookedCheckpoint):
             return
         baseline = self._baseline = self._baseline or Baseline(self.to_save, trainable_only=False)
         capture = group.run_collective(SAVING, lambda: Capture(self.to_save, group, saving))
-        states = self._rank_states(capture, baseline, Retention(self).plan(*ranking, []).filename)
-        if states is None:
-            return
         capture.leave_out_frozen(baseline)
+        reports = self._reports(capture, baseline)
+        findings = [finding for report in reports for finding in report.nonfinite]
+        if not self._is_worth_saving(self._retention.plan(*ranking, []).filename, findings, reports):
+            return
         saver = self._saver
-        with capture.whole() if isinstance(saver, WholeSaver) else contextlib.nullcontext(capture.sharded()) as state:
+        is_whole = isinstance(saver, WholeSaver)
+        extras = capture.extras([report.state for report in reports]) | groups.extras_of(group)
+        extras |= capture.own_states([report.digests for report in reports], collected=is_whole)
+        with capture.whole() if is_whole else contextlib.nullcontext(capture.sharded()) as state:
             state = group.run_collective(SAVING, lambda: self._edited(state, capture))
-            retention = Retention(self, group.share(SAVING, list(state))[saving])
+            retention = Retention(self, self._tag or "", group.share(SAVING, list(state))[saving])
             plan = group.share(SAVING, retention.plan(*ranking, self._failed))[saving]
-            self._write(saver, retention, plan, capture, state, capture.extras(states))
+            kept = _ignite.saved.get(self)
+            plan = self._last_good.protect(plan, findings, kept[-1].filename if kept else None)
+            self._write(saver, retention, plan, capture, state, extras | self._last_good.extras())
         self._saved_last_at = None if extension_of(engine).in_handlers else _moment(engine)
         self._wait_at_run_end(engine)
         engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
@@ -227,7 +263,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         priority = int(priority) if isinstance(priority, numbers.Integral) else float(priority)
         if math.isnan(priority):
             return "No checkpoint was saved, because the score is NaN. The earlier checkpoints are kept."
-        return (step, priority) if always or Retention(self).admits(step, priority) else None
+        return (step, priority) if always or self._retention.admits(step, priority) else None
 
     def _step_and_score(self, engine: Engine, event: _ignite.Event) -> tuple[int | None, float]:
         step = self.global_step_transform(engine, event) if self.global_step_transform else None
@@ -239,26 +275,32 @@ class Checkpoint(_ignite.HookedCheckpoint):
             raise ValueError(f"Output of score_function should be a number, not {type(score).__name__}.")
         return step, score
 
-    def _rank_states(self, capture: Capture, baseline: Baseline, filename: str) -> list[common.RankState] | None:
-        """Each rank's own state, or ``None`` if the checkpoint would be of no use."""
-        engines, optimizers = _tree.find(self.to_save, Engine), _tree.find(self.to_save, ZeroOptimizer).values()
+    def _reports(self, capture: Capture, baseline: Baseline) -> list[_Report]:
+        engines = _tree.find(self.to_save, Engine)
+        optimizers = _tree.find(self.to_save, ZeroOptimizer).values()
 
-        def report() -> tuple[str | None, bool, common.RankState]:
-            state = capture.rank_state({name: tracker_of(it).position(it).to_dict() for name, it in engines.items()})
-            return capture.nonfinite(baseline), any(each._core.has_unused_gradients() for each in optimizers), state
+        def report() -> _Report:
+            positions = {name: tracker_of(engine).position(engine).to_dict() for name, engine in engines.items()}
+            state = capture.rank_state(positions)
+            has_unused_gradients = any(optimizer._core.has_unused_gradients() for optimizer in optimizers)
+            return _Report(capture.nonfinite(baseline), has_unused_gradients, state, capture.digests())
 
-        reports = capture.group.share(SAVING, capture.group.run_collective(SAVING, report))
-        if nonfinite := next((name for name, _, _ in reports if name), None):
-            message = f"{filename} was not saved, because {nonfinite} holds NaN or infinity."
+        return capture.group.share(SAVING, capture.group.run_collective(SAVING, report))
+
+    def _is_worth_saving(self, filename: str, findings: list[finite.Finding], reports: list[_Report]) -> bool:
+        """Return whether the save goes ahead, and warn of what is wrong with the state."""
+        overwrites = any(item.filename == filename for item in _ignite.saved.get(self))
+        if name := self._last_good.refusal(findings, overwrites):
+            message = f"{filename} was not saved, because {name} holds NaN or infinity."
             warnings.warn(f"{message} The earlier checkpoints are kept.", stacklevel=2)
-            return None
-        if self._delay.in_window or any(unstepped for _, unstepped, _ in reports):
+            return False
+        if self._delay.in_window or any(report.has_unused_gradients for report in reports):
             warnings.warn(
                 f"{filename} is saved between a backward and its step, and those gradients are not in it. "
                 "Save right after a step. On a running trainer's own events, ZeroUpdate makes a save wait for one.",
                 stacklevel=2,
             )
-        return [state for _, _, state in reports]
+        return True
 
     def _edited(self, state: StateDict, capture: Capture) -> StateDict:
         """The state as a subclass wants it. Its hook may need every rank, or may need the whole state."""
@@ -284,15 +326,14 @@ class Checkpoint(_ignite.HookedCheckpoint):
             if saver.dirname:  # A save may fail after its commit, so the next one deletes this name too.
                 self._failed = [*plan.obsolete, plan.filename]
 
-        if not retention.matcher().fullmatch(plan.filename):
-            warnings.warn(f"resume will not find {plan.filename}. Make the global step a whole number.", stacklevel=2)
         if not self._swept and capture.is_saving_rank and saver.dirname:
             with contextlib.suppress(OSError):
                 retention.sweep(saver.dirname)
         self._swept, self._knows_folder, self._failed = True, True, []
         self._serial = max(self._serial + 1, time.time_ns())
-        extras |= common.Extras(version=common.VERSION, serial=self._serial, priority=plan.priority)
-        extras |= common.Extras(kept=plan.kept, obsolete=plan.obsolete)
+        version = common.VERSION if "own" in extras else common.FIRST_VERSION
+        extras |= common.Extras(version=version, serial=self._serial, priority=plan.priority)
+        extras |= common.Extras(kept=plan.kept, obsolete=plan.obsolete, scored=bool(self.score_function))
         retention.keep(plan.kept)
         basename = "_".join(map(str, filter(None, (self.filename_prefix, retention.name))))
         metadata = {"basename": basename, "score_name": self.score_name, "priority": plan.priority}
@@ -312,8 +353,8 @@ class Checkpoint(_ignite.HookedCheckpoint):
         checkpoint = common.with_extras(state if lone is None else state[lone], extras | {"lone": lone}, hidden)
         if self.include_self:
             checkpoint[CHECKPOINTER] = self.state_dict()
-        if check and (reason := why_not_loadable(checkpoint)):
-            warnings.warn(f"This checkpoint will not load as it is, since loading runs no code. {reason}", stacklevel=2)
+        if check:
+            warn_if_not_loadable(checkpoint)
         return checkpoint
 
     def _wait_at_run_end(self, engine: Engine) -> None:
@@ -339,9 +380,11 @@ class Checkpoint(_ignite.HookedCheckpoint):
             )
         self.to_save = with_held_objects(self.to_save)
         folder = self._folder("resume")
+        self._retention.check_findable()
         group = group_for(self.to_save)
         saving = self._agree_on_saving_rank(group)
-        resumed = load_newest(self.to_save, folder, Retention(self).newest_first, group, saving)
+        self._choose_tag(group, saving)
+        resumed = load_newest(self.to_save, folder, self._retention.newest_first, group, saving)
         if resumed is None:
             return None
         name, opened, names = resumed
@@ -356,7 +399,10 @@ class Checkpoint(_ignite.HookedCheckpoint):
 
     def _resume_scores(self, group: RankGroup) -> None:
         """Read the kept scores from the files: a better model may have been saved since this handler's state was."""
-        folder, retention, saving = self._saver.dirname, Retention(self), self._agree_on_saving_rank(group)
+        folder = self._saver.dirname
+        saving = self._agree_on_saving_rank(group)
+        self._choose_tag(group, saving)
+        retention = self._retention
         self._knows_folder = True
         found = group.run_local(LOADING, lambda: retention.last_kept(folder) if folder and group.rank == saving else [])
         if found[saving]:
@@ -366,8 +412,9 @@ class Checkpoint(_ignite.HookedCheckpoint):
         """Take over the files of the run that was cut off, and finish its last commit and deletions."""
         own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
         kept = opened.extras.get("kept", own_state.get(_ignite.saved.name, ()))
-        Retention(self).keep([each for each in kept if each[1] in present])
+        self._retention.keep([each for each in kept if each[1] in present])
         self._serial, self._knows_folder = opened.extras.get("serial", 0), True
+        self._last_good.continue_from(opened.extras, present)
         self._delay.cancel()
         if is_saving_rank:
             folder, older = self._folder("resume"), present[present.index(name) + 1 :]
@@ -421,7 +468,9 @@ class Checkpoint(_ignite.HookedCheckpoint):
                 "Checkpoint's `save_handler` should be of type `DiskSaver` or `ShardedSaver`, and is "
                 f"a {type(self.save_handler).__name__}. Fetch the checkpoint yourself and call load_objects."
             )
-        path = self._folder("reload_objects") / Retention(self).filename(filename_components)
+        if sharded_models_in(to_load) and groups.is_partial(group := group_for(to_load)):
+            self._choose_tag(group, self._agree_on_saving_rank(group))
+        path = self._folder("reload_objects") / self._retention.filename(filename_components)
         self.load_objects(to_load, path, **(load_kwargs or {}))
 
 
@@ -429,6 +478,8 @@ def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
     if isinstance(folder, Url):
         return ShardedSaver(folder)
     _ignite.set_up_distributed()
+    if idist.get_rank() == rank:  # DiskSaver fails if another group or job makes the folder at the same moment.
+        storage.make_folder(folder)
     return DiskSaver(folder, require_empty=False, save_on_rank=rank)
 
 

@@ -7,14 +7,14 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_zero._checkpoint import downloads, held, rank_state, restore, verified
+from ignite_zero._checkpoint import downloads, held, own_state, rank_state, restore, verified
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
 from ignite_zero._checkpoint.urls import Location
@@ -22,9 +22,11 @@ from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._handlers.checkpoint.passes import is_inside_stream
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
+from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.shards import read_whole
 from ignite_zero._tree import StateDict, dotted, find, leaves
 
+T = TypeVar("T")
 _resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -91,29 +93,36 @@ def load(
     rank, size = _rank_and_size(group)
     objects = held.without_unsaved(objects, opened.state)
     _refuse_moving_streams(objects, opened.extras, size, source)
-    matched = restore.for_rank(restore.match(objects, opened, source), opened.extras, rank, size)
-    if len(opened.extras.get("ranks") or ()) not in (0, size):
+    extras = opened.extras
+    matched = restore.match(objects, opened, source)
+    saved_size = len(extras.get("ranks") or ())
+    continues = resuming or any(isinstance(live, Engine | ZeroOptimizer) for _, live, _ in matched)
+    if saved_size not in (0, size):
+        matched = own_state.for_another_size(matched, extras, size, source, continues)
         # A metric's state has an item for each rank.
         matched = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Metric)]
-    restore.check_base(matched, opened.extras, source, group, options.get("strict", True))
-    others = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Engine)]
-    engines = [(live, saved) for _, live, saved in matched if isinstance(live, Engine)]
+    restore.check_base(matched, extras, source, group, options.get("strict", True))
     pools = list(dict.fromkeys(sharded.pool for sharded in sharded_models_in(objects)))
 
-    def load_engines() -> None:
-        for engine, saved in engines:
-            tracker_of(engine).load_state(engine, held.complete_state(engine, read_whole(saved)))
+    def load_others() -> None:
+        others = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Engine)]
+        restore.load(others, extras, options)
 
-    with verified.verifying(opened, others, group, pools, resuming):
-        _together(group, lambda: restore.load(others, opened.extras, options))
+    def load_engines() -> None:
+        for _, live, saved in matched:
+            if isinstance(live, Engine):
+                tracker_of(live).load_state(live, held.complete_state(live, read_whole(saved)))
+
+    with verified.verifying(opened, matched, group, pools, resuming):
+        if saved_size == size:
+            # A model that is loaded only to be evaluated gets the saving rank's buffers on every rank.
+            matched = _together(group, lambda: own_state.for_rank(matched, extras, rank, source, continues))
+        _together(group, load_others)
     _together(group, load_engines)
 
 
-def _together(group: RankGroup | None, work: Callable[[], None]) -> None:
-    if group is None:
-        work()
-    else:
-        group.run_collective(LOADING, work)
+def _together(group: RankGroup | None, work: Callable[[], T]) -> T:
+    return work() if group is None else group.run_collective(LOADING, work)
 
 
 def _refuse_moving_streams(objects: StateDict, extras: Extras, size: int, source: str) -> None:

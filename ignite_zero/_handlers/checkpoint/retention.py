@@ -16,6 +16,7 @@ from ignite_zero._tree import StateDict
 
 _INTEGER = r" *[-+]?\d+"
 _NUMBER = r" *[-+]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|inf)"
+_TAG = "zero_group_tag"  # a field that is added to the handler's pattern
 Kept = list[tuple[float, str]]  # the priority and name of each checkpoint, the lowest first
 
 
@@ -31,12 +32,24 @@ class Plan(NamedTuple):
 class Retention:
     """Names, ranks and finds the checkpoints of a handler, by that handler's settings and Ignite's rules."""
 
-    def __init__(self, handler: _ignite.HookedCheckpoint, keys: Collection[str] | None = None) -> None:
-        """``keys`` are those of the checkpoint, if a subclass has made them differ from those of ``to_save``."""
-        self._handler, keys = handler, handler.to_save if keys is None else keys
+    def __init__(self, handler: _ignite.HookedCheckpoint, tag: str = "", keys: Collection[str] | None = None) -> None:
+        """
+        Args:
+            tag: what goes in front of each name, to tell it from those of another process group.
+            keys: those of the checkpoint, if a subclass has made them differ from those of ``to_save``.
+        """
+        self._handler = handler
+        self._tag = tag
+        keys = handler.to_save if keys is None else keys
         self.name = next(iter(keys)) if len(keys) == 1 else "checkpoint"
-        self._fields = {"global_step": None, "score": None, "filename_prefix": handler.filename_prefix}
-        self._fields |= {"ext": handler.ext, "name": self.name, "score_name": handler.score_name}
+        self._fields = {
+            "global_step": None,
+            "score": None,
+            "filename_prefix": handler.filename_prefix,
+            "ext": handler.ext,
+            "name": self.name,
+            "score_name": handler.score_name,
+        }
 
     def admits(self, step: int | None, priority: float) -> bool:
         """Whether the kept checkpoints leave room for one of this priority."""
@@ -44,7 +57,8 @@ class Retention:
         if not handler.score_function and any(item.priority == priority for item in saved):
             return True  # The state has moved on, though the step has not.
         if handler.score_function and saved:
-            names = {Retention(handler, [name])._filename_of(step, priority) for name in self._possible_names()}
+            variants = [Retention(handler, self._tag, [name]) for name in self._possible_names()]
+            names = {variant._filename_of(step, priority) for variant in variants}
             if any(item.filename in names and item.priority > priority for item in saved):
                 return False
         return _ignite.has_room(handler) or _ignite.outranks_lowest(handler, priority)
@@ -70,21 +84,34 @@ class Retention:
 
     def filename(self, fields: StateDict) -> str:
         fields = {**self._fields, **fields}
-        return _ignite.filename_pattern(self._handler, fields["global_step"]).format(**fields)
+        pattern = _ignite.filename_pattern(self._handler, fields["global_step"])
+        return _with_tag_field(pattern).format(**fields, **{_TAG: self._tag})
 
-    def matcher(self) -> re.Pattern[str]:
-        """Matches the names that the handler gives."""
+    def matcher(self, tags: str | None = None, any_step: bool = False) -> re.Pattern[str]:
+        """Return an expression for the names that the handler gives.
+
+        Args:
+            tags: an expression for the tags to match, in place of the handler's own.
+            any_step: match a step that is no whole number too. Such a name may also be that of a score.
+        """
         scored = self._handler.score_function
-        varying = {"score": _NUMBER} if scored else {}
+        varying = {_TAG: tags or re.escape(self._tag)}
+        if scored:
+            varying["score"] = _NUMBER
         if self._handler.zero_has_hook():
             varying["name"] = "|".join(re.escape(str(name)) for name in self._possible_names())
         if self._handler.global_step_transform or not scored:
-            varying["global_step"] = _NUMBER if scored else _INTEGER
-        pattern, fixed = _ignite.filename_pattern(self._handler, 0 if "global_step" in varying else None), self._fields
+            varying["global_step"] = _NUMBER if scored or any_step else _INTEGER
+        pattern = _ignite.filename_pattern(self._handler, 0 if "global_step" in varying else None)
         try:
-            return _name_matcher(pattern, fixed, varying)
+            return _name_matcher(_with_tag_field(pattern), self._fields, varying)
         except (KeyError, ValueError, TypeError):
-            raise ValueError(f"filename_pattern={pattern!r} is not allowed. Use the fields {list(fixed)}.") from None
+            fields = list(self._fields)
+            raise ValueError(f"filename_pattern={pattern!r} is not allowed. Use the fields {fields}.") from None
+
+    def tags_in(self, root: Location, tags: str) -> set[str]:
+        """Return the tags that match ``tags``, of all checkpoints that have the handler's names behind a tag."""
+        return {match[_TAG] for match in _matches_in(root, self.matcher(tags))}
 
     def sweep(self, root: Location) -> None:
         """Remove what killed runs have left of their unfinished checkpoints."""
@@ -95,7 +122,8 @@ class Retention:
     def newest_first(self, root: Location) -> list[str]:
         """Return the names by step and file time. If those disagree, as after a copy or a roll-back, by serial."""
         root = downloads.cached(root)
-        steps = self._steps_in(root)
+        matches = [match for match in _matches_in(root, self._finder()) if self._is_ours(root, match[0])]
+        steps = {match[0]: float(match.groupdict().get("global_step", 0)) for match in matches}
         if len(steps) < 2:
             return list(steps)
         times = dict(zip(steps, storage.each(root, lambda name: _time(root / name), steps)))
@@ -105,17 +133,28 @@ class Retention:
         serials = {name: serial for name in names if (serial := _serial(root / name)) is not None}
         return sorted(names, key=serials.__getitem__, reverse=True) if len(serials) == len(names) else names
 
-    def _steps_in(self, root: Location) -> dict[str, float]:
-        """Return the names of the handler's checkpoints, each with the step in it, or else 0."""
-        matcher = self.matcher()
-        steps = {}
-        for folder in storage.folders_at(root, matcher.pattern.count("/")):  # A pattern may name subfolders.
-            prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-            for name in storage.names_in(folder, lambda name: matcher.fullmatch(prefix + name)):  # noqa: B023
-                match = matcher.fullmatch(prefix + name)
-                assert match is not None
-                steps[prefix + name] = float(match.groupdict().get("global_step", 0))
-        return steps
+    def _finder(self) -> re.Pattern[str]:
+        return self.matcher(any_step=bool(self._handler.global_step_transform))
+
+    def _is_ours(self, root: Location, name: str) -> bool:
+        """Tell a name such as ``model_0.5.pt``, for half an epoch, from that of another handler's score."""
+        if self.matcher().fullmatch(name):
+            return True
+        try:
+            return read_extras(root / name).get("scored") is False
+        except (ValueError, FileNotFoundError):
+            return False
+
+    def check_findable(self) -> None:
+        """Raise if the pattern formats a step in such a way that ``newest_first`` would not know the name."""
+        has_step = self._handler.global_step_transform or not self._handler.score_function
+        with contextlib.suppress(TypeError):  # A pattern that needs a score or a step that there is not fails to save.
+            example = self._filename_of(123_456 if has_step else None, 0.5)
+            if not self._finder().fullmatch(example):
+                raise ValueError(
+                    f"resume cannot find checkpoints with names such as {example!r}. Write the step in "
+                    "filename_pattern as a decimal number, or load the file that you mean with load_objects."
+                )
 
     def last_kept(self, root: Location) -> Kept:
         """Return the checkpoints that are there, as the newest one that is not damaged lists them."""
@@ -126,6 +165,23 @@ class Retention:
                 kept = read_extras(root / name).get("kept", ())
                 return [(priority, kept_name) for priority, kept_name in kept if kept_name in names]
         return []
+
+
+def _with_tag_field(pattern: str) -> str:
+    folder, slash, name = pattern.rpartition("/")
+    return f"{folder}{slash}{{{_TAG}}}{name}"
+
+
+def _matches_in(root: Location, matcher: re.Pattern[str]) -> list[re.Match[str]]:
+    """Return the match of each checkpoint's name below ``root``. A pattern may name subfolders."""
+
+    def matches_in(folder: Location) -> list[re.Match[str]]:
+        prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
+        names = storage.names_in(folder, lambda name: matcher.fullmatch(prefix + name))
+        return [match for name in names if (match := matcher.fullmatch(prefix + name))]
+
+    folders = storage.folders_at(root, matcher.pattern.count("/"))
+    return [match for folder in folders for match in matches_in(folder)]
 
 
 def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) -> re.Pattern[str]:

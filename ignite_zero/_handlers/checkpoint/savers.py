@@ -1,9 +1,9 @@
 """Writing a whole checkpoint from one rank. ``ShardedSaver`` has the same interface."""
 
 import contextlib
-import dis
 import inspect
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -28,7 +28,8 @@ class WholeSaver:
 
     def __init__(self, handler: _ignite.Handler, keeps_better: bool = False) -> None:
         """With ``keeps_better``, a file that a handler names by itself is not replaced by one with a lower score."""
-        self._handler, self._keeps_better = handler, keeps_better
+        self._handler = handler
+        self._keeps_better = keeps_better
         self.dirname = handler.dirname if isinstance(handler, DiskSaver) else None
 
     def wait(self) -> None:
@@ -41,21 +42,19 @@ class WholeSaver:
         capture.group.run_local(SAVING, lambda: self._write(checkpoint, plan, metadata) if writes else None)
 
     def _write(self, checkpoint: StateDict, plan: Plan, metadata: StateDict) -> None:
-        """Call the handler once, and then delete. When a ``DiskSaver`` returns, its file is on the disk."""
-        handler, arguments = self._handler, [checkpoint, plan.filename, metadata]
-        with contextlib.suppress(ValueError):  # Some built-in callables have no signature.
-            try:
-                inspect.signature(handler).bind(*arguments)
-            except TypeError:
-                arguments.pop()
+        """Call the handler once, and have it delete. When a ``DiskSaver`` returns, its file is on the disk."""
+        handler = self._handler
         obsolete = plan.obsolete if isinstance(handler, BaseSaveHandler) else []
-        folder = Path(it) if isinstance(it := getattr(handler, "dirname", None), str | Path) else None
-        if obsolete and not folder and _ignores_name(handler.remove):  # type: ignore[attr-defined]
-            self._remove(obsolete)  # It may delete whatever was written last, so it is called first, as in Ignite.
-            obsolete = []
+        dirname = getattr(handler, "dirname", None)
+        folder = Path(dirname) if isinstance(dirname, str | Path) else None
+        if folder is None:
+            # A handler with one slot deletes whatever it wrote last. It relies on Ignite's order: delete, then write.
+            first = [name for name in obsolete if not _has_file(handler, name)]
+            self._remove(first)
+            obsolete = [name for name in obsolete if name not in first]
         before = _entries(folder)
         with storage.with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)) as replaced:
-            handler(*arguments)
+            handler(*_arguments_for(handler, checkpoint, plan.filename, metadata))
         if self.dirname and storage.exists(self.dirname / plan.filename):
             for path in (self.dirname / plan.filename, self.dirname):  # A subclass may have written it in its own way.
                 storage.sync(path)
@@ -89,13 +88,23 @@ def _entries(folder: Path | None) -> set[Path]:
     return set(folder.glob("*")) if folder else set()
 
 
-def _ignores_name(remove: Callable[[str], None]) -> bool:
-    """Whether a ``remove`` makes no use of its argument, as in a handler that keeps one checkpoint."""
-    code = getattr(remove, "__code__", None)
-    if not inspect.ismethod(remove) or code is None or code.co_argcount != 2:
-        return False
-    names = (each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in dis.get_instructions(code))
-    return not any(code.co_varnames[1] in each for each in names)
+def _has_file(handler: object, name: str) -> bool:
+    """Return whether a checkpoint lies under its own name in a folder that is one of the handler's attributes."""
+    folders = [value for value in getattr(handler, "__dict__", {}).values() if isinstance(value, str | Path)]
+    return any(os.path.exists(os.path.join(folder, name)) for folder in folders)
+
+
+def _arguments_for(handler: _ignite.Handler, *arguments: object) -> tuple[object, ...]:
+    """Return the arguments, without the last if the handler takes no ``metadata``."""
+    try:
+        signature = inspect.signature(handler)
+    except ValueError:  # Some built-in callables have none.
+        return arguments
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return arguments[:-1]
+    return arguments
 
 
 @contextlib.contextmanager

@@ -36,8 +36,7 @@ class ShardedSaver(BaseSaveHandler):
         asynchronous: copy this rank's shards in host memory and write it while training goes on. A failure is raised on
             all ranks at the next save or at the end of the run, and the process does not exit before the write ends.
             If the copy does not fit ``host_memory``, saves are synchronous, with a warning.
-        storage_options: for a URL, the arguments of its fsspec driver, such as credentials. It may also be given as
-            the second argument.
+        storage_options: for a URL, the arguments of its fsspec driver, such as credentials.
 
     Examples:
         .. code-block:: python
@@ -49,19 +48,17 @@ class ShardedSaver(BaseSaveHandler):
     def __init__(
         self,
         dirname: str | os.PathLike[str],
-        asynchronous: bool | Mapping[str, Any] = False,
+        asynchronous: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(dirname, str | os.PathLike) or not os.fspath(dirname):
             raise ValueError(f"dirname={dirname!r} is not allowed. Give the path of a folder, or a URL.")
-        if isinstance(asynchronous, Mapping):
-            if storage_options is not None:
-                raise ValueError("storage_options are given twice, as the second argument and by name. Give them once.")
-            storage_options = dict(asynchronous)
-            asynchronous = False
-        if not isinstance(asynchronous, bool):
-            raise ValueError(f"asynchronous={asynchronous!r} is not allowed. Give True or False.")
-        self.dirname, self._given = location(dirname, storage_options), (dirname, storage_options)
+        if not isinstance(asynchronous, bool):  # Its value is not shown, since it may be credentials.
+            raise ValueError(
+                f"asynchronous is a {type(asynchronous).__name__}. Give True or False, and storage_options by name."
+            )
+        self.dirname = location(dirname, storage_options)
+        self._given = (dirname, storage_options)
         if storage.exists(self.dirname) and not storage.is_folder(self.dirname):
             raise ValueError(f"dirname='{self.dirname}' is a file. Give the path of a folder.")
         storage.make_folder(self.dirname, exist_ok=True)  # A folder that cannot be made should fail before training.

@@ -1,6 +1,6 @@
 """The run behind the stored checkpoints, which every later release must load. Never write one of them again.
 
-A new format version gets a new folder: ``python -m tests.checkpoint.stored.make tests/checkpoint/stored/version-2``.
+A new format version gets a new folder: ``python -m tests.checkpoint.stored.make tests/checkpoint/stored/version-N``.
 """
 
 import sys

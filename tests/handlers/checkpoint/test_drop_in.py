@@ -111,6 +111,54 @@ class Elsewhere(BaseSaveHandler):
         self.path.unlink()
 
 
+class LoggingSlot(Elsewhere):
+    def remove(self, filename):
+        print("removing", filename)
+        self.path.unlink()
+
+
+class SlotInMemory(BaseSaveHandler):
+    slot = None
+
+    def __call__(self, checkpoint, filename, metadata=None):
+        self.slot = checkpoint["bias"].item()
+
+    def remove(self, filename):
+        print("removing", filename)
+        self.slot = None
+
+
+class ByName(BaseSaveHandler):
+    def __init__(self, folder):
+        self.folder = folder
+        self.fails = False
+
+    def __call__(self, checkpoint, filename, metadata=None):
+        if self.fails:
+            raise OSError("the disk is full")
+        torch.save(checkpoint, self.folder / filename)
+
+    def remove(self, filename):
+        (self.folder / filename).unlink()
+
+
+def test_a_handler_with_one_slot_in_memory_holds_the_best():
+    handler = SlotInMemory()
+    score(zero.Checkpoint({"model": nn.Linear(1, 1)}, handler, score_name="acc"), 2, 9, 5)
+    assert handler.slot == 9
+
+
+def test_a_handler_that_keeps_files_by_name_deletes_only_after_it_has_written(tmp_path):
+    handler = ByName(tmp_path)
+    checkpoint = zero.Checkpoint({"model": nn.Linear(1, 1)}, handler)
+    save(checkpoint, 1)
+    save(checkpoint, 2)
+    handler.fails = True
+    with pytest.raises(OSError, match="full"):
+        save(checkpoint, 3)
+    assert listing(tmp_path) == ["model_2.pt"]
+
+
 def score(checkpoint, *scores):
     for each in scores:
         nn.init.constant_(checkpoint.to_save["model"].bias, each)
@@ -119,7 +167,7 @@ def score(checkpoint, *scores):
 
 @pytest.mark.parametrize(
     ("make", "options"),
-    [(OneName, {}), (OneName, {"n_saved": 2}), (OwnWay, {}), (Elsewhere, {})]
+    [(OneName, {}), (OneName, {"n_saved": 2}), (OwnWay, {}), (Elsewhere, {}), (LoggingSlot, {})]
     + [(str, {"filename_pattern": "best.pt", "n_saved": each}) for each in (2, None)],
 )
 def test_a_fixed_name_holds_the_best(make, options, tmp_path):

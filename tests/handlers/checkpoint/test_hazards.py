@@ -228,7 +228,7 @@ def test_damage_is_refused_by_name_and_resume_takes_the_one_before(kind, how, ra
 def nan_weights(kind, folder, stage):
     objects = trained(stage=stage)
     with torch.no_grad():
-        objects["model"].mix.bias.fill_(float("nan"))  # It is frozen, so it is the user's own business.
+        objects["model"].mix.bias.fill_(float("nan"))  # It is frozen, and NaN before there is a handler.
     checkpoint = zero.Checkpoint(objects, saver(kind, folder))
     save(checkpoint, 1)
     state = objects["model"].state_dict()
@@ -332,10 +332,20 @@ def test_resume_takes_the_last_written_of_its_own(kind, tmp_path):
     assert zero.Checkpoint(objects, saver(kind, tmp_path / "a")).resume().name == "checkpoint_9.pt"
 
 
-def test_a_name_that_resume_will_not_find_is_a_warning(tmp_path):
-    checkpoint = zero.Checkpoint({"model": build()[0]}, tmp_path, global_step_transform=lambda engine, event: 0.5)
-    with pytest.warns(UserWarning, match="resume will not find model_0.5.pt"):
-        assert save(checkpoint, 1).exists()
+def test_resume_finds_a_step_that_is_no_whole_number_and_does_not_take_a_score_for_one(tmp_path):
+    objects = {"model": build()[0]}
+    checkpoint = zero.Checkpoint(objects, tmp_path, global_step_transform=lambda engine, event: 0.5)
+    with no_warnings():
+        save(checkpoint, 1)
+    save(zero.Checkpoint(objects, tmp_path, score_function=lambda engine: 0.9125), 2)
+    assert listing(tmp_path) == ["model_0.5.pt", "model_0.9125.pt"]
+    assert checkpoint.resume().name == "model_0.5.pt"
+
+
+def test_resume_refuses_a_pattern_whose_names_it_would_not_find(tmp_path):
+    checkpoint = zero.Checkpoint({"model": build()[0]}, tmp_path, filename_pattern="{global_step:,}.pt")
+    with pytest.raises(ValueError, match="cannot find checkpoints with names such as '123,456.pt'"):
+        checkpoint.resume()
 
 
 def test_a_run_may_change_its_saver(tmp_path):
@@ -381,9 +391,9 @@ def other_handlers(folder):
     return calls
 
 
-def test_other_save_handlers_are_called_once_on_the_saving_rank_and_delete_afterwards(ranks, tmp_path):
+def test_other_save_handlers_are_called_once_and_on_the_saving_rank(ranks, tmp_path):
     one, two = "checkpoint_1.pt", "checkpoint_2.pt"
-    expected = [(one, True, "checkpoint"), (two, True, "checkpoint"), one, two, f"remove {one}", f"two {one}"]
+    expected = [(one, True, "checkpoint"), (two, True, "checkpoint"), one, f"remove {one}", two, f"two {one}"]
     assert ranks(2).run(other_handlers, tmp_path) == [[*expected, f"two {two}", "faulty"], []]
 
 
