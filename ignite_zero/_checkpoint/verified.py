@@ -8,19 +8,18 @@ verifies the bytes while it loads them.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
-from ignite_zero._checkpoint import downloads, needs, storage
+from ignite_zero._checkpoint import needs
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._checkpoint.own_state import Match
-from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._storage import downloads, storage_at
+from ignite_zero._storage.url import Location, Url
 
 T = TypeVar("T")
 LOADING = "the loading of a checkpoint"
@@ -40,17 +39,17 @@ def on_every_rank(group: RankGroup | None, work: Callable[[], T]) -> list[T]:
 def opening(path: Location, group: RankGroup | None) -> Iterator[OpenCheckpoint]:
     """Yield the checkpoint, which is not verified yet. Raise at the end if it was replaced in the meantime."""
     path = downloads.cached(path.expanduser())
-    sees = on_every_rank(group, lambda: storage.exists(storage.locate(path)))
+    sees = on_every_rank(group, lambda: storage_at(path).locate().exists())
     if group and any(sees) and not all(sees):
         missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
         raise FileNotFoundError(
             f"The ranks do not share a folder: {missing} cannot see {path}. Every rank reads its own part, so put the "
             "checkpoint on a shared file system, or copy it to every host."
         )
-    before = _inode(path)
+    before = storage_at(path).identity()
 
     def check_unchanged() -> None:
-        if _inode(path) not in (before, None):
+        if storage_at(path).identity() not in (before, None):
             raise OSError(f"{path} was replaced while it was being loaded, as by a job that is saving. Load it again.")
 
     try:
@@ -59,14 +58,6 @@ def opening(path: Location, group: RankGroup | None) -> Iterator[OpenCheckpoint]
         on_every_rank(group, check_unchanged)
         raise
     on_every_rank(group, check_unchanged)
-
-
-def _inode(path: Location) -> int | None:
-    """On a store, a checkpoint that replaces another gets new keys, so the two cannot be mixed."""
-    if isinstance(path, Path):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return os.stat(storage.locate(path)).st_ino
-    return None
 
 
 def _open_the_same(path: Location, group: RankGroup | None) -> OpenCheckpoint:

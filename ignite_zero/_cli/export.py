@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import export
 from ignite_zero._checkpoint.formats.common import Extras, OpenCheckpoint
 from ignite_zero._checkpoint.restore import CHECKPOINTER
-from ignite_zero._checkpoint.urls import Location, location
 from ignite_zero._cli.inspect import verify
 from ignite_zero._cli.like import is_partial, like
 from ignite_zero._cli.pretrained import Pretrained, is_loaded
 from ignite_zero._cli.stored_form import INDEX, WEIGHTS
 from ignite_zero._cli.trial import add_no_limits, open_within_limits
 from ignite_zero._sizes import parse_bytes
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location, location
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 HELP = "write a checkpoint's model as a plain file, or as a folder for from_pretrained"
@@ -109,7 +109,7 @@ def _in_the_way(folder: Location, model: Pretrained, force: bool) -> set[str]:
     """Return the files of an earlier model in the output, which ``from_pretrained`` would mix with the new ones."""
     if folder.resolve() == model.folder.resolve():
         raise ValueError(f"{folder} is the model given to --like. Name another place.")
-    names = set(storage.list_folder(folder))
+    names = set(storage_at(folder).entries())
     stale = set(filter(is_loaded, names))
     if not force and (found := stale | (names & model.files.keys())):
         raise ValueError(f"{folder / min(found)} exists already. Name another place, or pass --force to replace it.")
@@ -118,7 +118,7 @@ def _in_the_way(folder: Location, model: Pretrained, force: bool) -> set[str]:
 
 def _weights(opened: OpenCheckpoint, key: str | None, source: Location) -> tuple[str, StateDict]:
     key, state = _choose(opened, key, source)
-    export.check_values(state, source, storage.size_of(source))
+    export.check_values(state, source, storage_at(source).total_size())
     return key, state
 
 
@@ -154,7 +154,7 @@ def _weights_in(state: object, keys: Keys) -> dict[str, StateDict]:
 
 
 def _write_weights(key: str, folder: Location, files: dict[str, StateDict], dtype: torch.dtype | None) -> None:
-    storage.make_folder(folder)
+    storage_at(folder).make_folder()
     total = sum(leaf.numel() for _, leaf in leaves(files) if isinstance(leaf, Tensor))
     with contextlib.ExitStack() as stack:
         # The bar appears with the first tensor, so that a refusal before it stays one line.
@@ -167,8 +167,8 @@ def _write_weights(key: str, folder: Location, files: dict[str, StateDict], dtyp
 
 
 def _write(path: Location, content: bytes) -> None:
-    storage.make_folder(path.parent)
-    with storage.creating(path) as sink:
+    storage_at(path.parent).make_folder()
+    with storage_at(path).create() as sink:
         sink.write(content)
 
 

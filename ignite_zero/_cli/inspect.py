@@ -8,12 +8,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, OpenCheckpoint
-from ignite_zero._checkpoint.urls import Location, location
 from ignite_zero._cli.text import one_line, printable
 from ignite_zero._cli.trial import add_no_limits, open_within_limits
 from ignite_zero._sizes import format_bytes
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location, location
 
 HELP = "list what a checkpoint holds, and verify its checksums"
 
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = location(args.checkpoint)
-    is_one = any(storage.exists(path / name) for name in (MANIFEST, METADATA, STRUCTURE))
-    inside = [] if is_one else [name for name in storage.names_in(path) if name.endswith(".pt")]
+    is_one = any((path / name).exists() for name in (MANIFEST, METADATA, STRUCTURE))
+    inside = [] if is_one else [name for name in storage_at(path).names() if name.endswith(".pt")]
     if not inside:
         _show(path, args.brief, args.no_limits)
         return 0
@@ -61,7 +61,7 @@ def _show(path: Location, brief: bool, no_limits: bool) -> None:
 def _describe(path: Location, opened: OpenCheckpoint, brief: bool) -> Iterator[str]:
     """Yield a line about the file, and one about each saved object. Unless ``brief``, list the object's tensors."""
     extras = opened.extras
-    facts = ["sharded folder" if storage.is_folder(storage.locate(path)) else "single file"]
+    facts = ["sharded folder" if storage_at(path).locate().is_dir() else "single file"]
     facts.append(f"format version {extras['version']}" if extras else "not written by ignite_zero")
     if "ranks" in extras:
         facts.append(f"saved at world size {len(extras['ranks'])}")

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from ignite_zero._checkpoint.urls import is_url
 from ignite_zero._cli.stored_form import INDEX, WEIGHTS
 from ignite_zero._sizes import format_bytes
+from ignite_zero._storage.url import is_url
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

@@ -16,12 +16,12 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint, damaged
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._cli.text import one_line
 from ignite_zero._sizes import format_bytes
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location
 
 T = TypeVar("T")
 _ERRORS = (DamagedCheckpoint, ValueError, OSError)
@@ -56,7 +56,7 @@ def _open(path: Location, study: Callable[[OpenCheckpoint], T]) -> tuple[OpenChe
 
 
 def _try_in_child(path: Location, study: Callable[[OpenCheckpoint], object]) -> None:
-    size = storage.size_of(path)
+    size = storage_at(path).total_size()
     seconds = _SECONDS + size / _BYTES_PER_SECOND
     memory = _MEMORY + _MEMORY_PER_BYTE * size
     read_end, write_end = os.pipe()

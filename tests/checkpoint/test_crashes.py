@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import storage
+from ignite_zero._storage.local import Sink
 from tests.checkpoint.common import all_savers, listing, no_warnings, rank_and_size, save, saver
 from tests.support.ranks import CONTEXT
 
@@ -33,9 +33,9 @@ class Saboteur:
         if not self.installed:
             self.installed = True
             sys.addaudithook(self.audit)
-            fsync, write = os.fsync, storage.Sink._write
+            fsync, write = os.fsync, Sink._write
             os.fsync = lambda fd: self.before("fsync", os.readlink(f"/proc/self/fd/{fd}")) or fsync(fd)
-            storage.Sink._write = lambda sink, piece: self.before_write(sink, piece) or write(sink, piece)
+            Sink._write = lambda sink, piece: self.before_write(sink, piece) or write(sink, piece)
 
     def audit(self, event, arguments):
         if self.action and event in AUDITED and (event != "open" or self.folder in str(arguments[0])):

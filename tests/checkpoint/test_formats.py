@@ -22,11 +22,11 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import ignite_zero as zero
 from ignite_zero import _tree
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import boxes
 from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sharding.shards import FileTensor, LocalShard
+from ignite_zero._storage import local
 from tests.checkpoint.common import (
     assert_state,
     both_savers,
@@ -210,7 +210,7 @@ def test_a_failed_read_from_a_disk_is_not_taken_for_damage(kind, tmp_path, monke
     model.reset_parameters()
     newest = save(checkpoint, 2)
     expected = snapshot(model=model)
-    monkeypatch.setattr(storage, "open", FlakyFile, raising=False)
+    monkeypatch.setattr(local, "open", FlakyFile, raising=False)
     for number in itertools.count(step=3):
         model.reset_parameters()
         FlakyFile.left = number

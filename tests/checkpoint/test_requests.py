@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import needs, read_ahead
-from ignite_zero._checkpoint.read_ahead import Range, ReadAhead
-from ignite_zero._checkpoint.urls import Url, location
+from ignite_zero._checkpoint import needs
 from ignite_zero._cli import main
+from ignite_zero._storage import read_ahead
+from ignite_zero._storage.read_ahead import Range, ReadAhead
+from ignite_zero._storage.url import Url, location
 from tests.checkpoint.common import assert_state, barrier, no_warnings, rank_and_size, save, snapshot
 from tests.support import seaweed
 

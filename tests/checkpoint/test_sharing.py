@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import drafts, storage, uploads
 from ignite_zero._checkpoint.formats import writer
-from ignite_zero._checkpoint.urls import Store, location
+from ignite_zero._storage import storage_at, uploads
+from ignite_zero._storage.url import Store, location
 from tests.checkpoint.common import barrier, both_savers, listing, save, saver
 
 
@@ -41,8 +41,8 @@ def save_as_a_new_job(folder, value):
     path = folder / "last.pt"
     draft = None
     try:
-        storage.sweep(folder, lambda _: True)
-        draft = drafts.join(path, drafts.begin(path))
+        storage_at(folder).sweep(lambda _: True)
+        draft = storage_at(path).draft(storage_at(path).begin())
         writer.write(filled(value).state_dict(), draft, 0, True, None)
         if writer.finish(draft, 1):
             return True
@@ -100,7 +100,7 @@ def test_two_jobs_on_a_store_leave_a_whole_checkpoint_however_their_requests_int
         yield lambda name, content: (folder / name).write_bytes(content)
 
     monkeypatch.setattr(Store, "call", call_in_turn)
-    monkeypatch.setattr(Store, "each", lambda _, work, items: [work(item) for item in items])
+    monkeypatch.setattr(Store, "at_once", lambda _, work, items: [work(item) for item in items])
     monkeypatch.setattr(uploads, "uploading", uploading)
     outcomes = set()
     for head_start, overtaking in itertools.product(range(1, 26), [1, 4, 7, 10, 15, 100]):
@@ -110,7 +110,7 @@ def test_two_jobs_on_a_store_leave_a_whole_checkpoint_however_their_requests_int
         saved = turns.run(lambda: save_as_a_new_job(folder, 1), lambda: save_as_a_new_job(folder, 2))  # noqa: B023
         turns = None
         outcomes.add(saved)
-        if storage.names_in(folder):
+        if storage_at(folder).names():
             assert value_at(folder / "last.pt") in ({1, 2} if any(saved) else {1, 2, 3})
         else:
             assert not any(saved) and not taken
@@ -121,7 +121,7 @@ def test_two_jobs_on_a_store_leave_a_whole_checkpoint_however_their_requests_int
 def test_a_draft_that_another_job_is_removing_cannot_be_committed(tmp_path, monkeypatch):
     path = tmp_path / "last.pt"
     assert save_as_a_new_job(tmp_path, 3)
-    draft = drafts.join(path, drafts.begin(path))
+    draft = storage_at(path).draft(storage_at(path).begin())
     draft.write("data", b"values")
     draft.write("more data", b"values")
 
@@ -131,7 +131,7 @@ def test_a_draft_that_another_job_is_removing_cannot_be_committed(tmp_path, monk
             draft.commit({})
 
     monkeypatch.setattr(shutil, "rmtree", remove_half_and_commit)
-    storage.sweep(tmp_path, lambda _: True)
+    storage_at(tmp_path).sweep(lambda _: True)
     assert value_at(path) == 3
 
 

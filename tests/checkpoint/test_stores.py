@@ -25,8 +25,8 @@ from ignite.handlers import DiskSaver
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint.urls import Url
 from ignite_zero._cli import main
+from ignite_zero._storage.url import Url
 from tests.checkpoint import test_memory
 from tests.checkpoint.common import (
     assert_state,

@@ -3,6 +3,7 @@
 A mapped file would count as resident memory as it is read, so tensors are fetched with positioned reads.
 """
 
+import contextlib
 import ctypes
 import io
 import os
@@ -11,7 +12,7 @@ import struct
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
@@ -19,12 +20,12 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch, _tree
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import limits, unpickling
 from ignite_zero._checkpoint.formats.common import Checksum, OpenCheckpoint, damaged, split_extras
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._memory.tiers import host_tensor
 from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -74,7 +75,7 @@ class _Place(NamedTuple):
 
 
 def read_into(path: Location, offset: int, target: memoryview) -> None:
-    with storage.reading(path) as file:
+    with storage_at(path).read() as file:
         file.seek(offset)
         if file.readinto(target) != len(target):
             raise damaged(path, "it was cut short while it was being read")
@@ -100,6 +101,17 @@ def lazy_tensor(
     return FileTensor(shape, dtype, read)
 
 
+@contextlib.contextmanager
+def with_crcs() -> Iterator[None]:
+    """Have ``torch.save`` write checksums, even where the user has turned them off."""
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(before)
+
+
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which must outlive the view. ``numpy()`` would lock its size."""
     if not tensor.nbytes:
@@ -108,16 +120,16 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def open_file(path: Location) -> OpenCheckpoint:
-    with storage.reading(path) as file:
+    with storage_at(path).read() as file:
         if _LEGACY_MAGIC in file.read(32):
             return OpenCheckpoint(*split_extras(_load_whole(path, file), path), [], has_checksums=False)
-    opened = open_range(path, 0, storage.file_size(path))
+    opened = open_range(path, 0, storage_at(path).size())
     return OpenCheckpoint(*split_extras(opened.state, path), opened.checksums, opened.has_checksums)
 
 
 def open_range(path: Location, start: int, length: int) -> OpenCheckpoint:
     """Open one archive, which may be a range of a file. All of it but the tensors' values is verified here."""
-    with storage.reading(path) as file:
+    with storage_at(path).read() as file:
         source = _FileRange(file, start, length)
         try:
             records, has_checksums, direct = _index(path, source, start, length)

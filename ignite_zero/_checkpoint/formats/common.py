@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 from torch import Tensor
 
-from ignite_zero._checkpoint import storage, uploads
-from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._storage import storage_at, uploads
+from ignite_zero._storage.url import Location, Url
 from ignite_zero._tree import StateDict
 
 VERSION = 2  # the newest format. It is written only for a checkpoint that an older release would load wrongly.
@@ -83,7 +83,7 @@ class Checksum(NamedTuple):
         block = memoryview(bytearray(min(size, self.length)))
         crc = 0
         left = self.length
-        with storage.reading(self.file) as file:
+        with storage_at(self.file).read() as file:
             file.seek(self.start)
             while left and (count := file.readinto(block[:left])):
                 crc = zlib.crc32(block[:count], crc)

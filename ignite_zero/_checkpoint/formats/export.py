@@ -13,11 +13,11 @@ from typing import TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats import archive
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import FileTensor
 from ignite_zero._sizes import format_bytes
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import Keys, StateDict, find, rebuild
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def write_safetensors(state: StateDict, path: Location, dtype: torch.dtype | Non
         start = stop
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with storage.creating(path) as sink:
+    with storage_at(path).create() as sink:
         sink.write(struct.pack("<Q", len(text)) + text)
         for name in names:
             values = _values(state[name], dtype)
@@ -102,12 +102,12 @@ def write_pt(state: StateDict, path: Location, dtype: torch.dtype | None, progre
     skeleton = rebuild(state, placeholder)
     # The outline has holes in place of the values, so it takes no room.
     with tempfile.TemporaryFile(dir=path.parent if isinstance(path, Path) else None) as outline:
-        with storage.with_crcs(), torch.serialization.skip_data():
+        with archive.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)
         records, position = list(_records(outline)), 0
         if len(records) != len(sources):
             raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
-        with storage.creating(path) as sink:
+        with storage_at(path).create() as sink:
             for (start, checksum_offsets), (source, _) in zip(records, sources.values()):
                 values = _values(source, dtype)
                 checksum = struct.pack("<I", zlib.crc32(archive.bytes_of(values)))

@@ -16,8 +16,8 @@ from ignite_zero import _torch
 from ignite_zero._checkpoint.formats import archive, boxes, unpickling
 from ignite_zero._checkpoint.formats.common import METADATA, Checksum, Need, damaged
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
-from ignite_zero._checkpoint.read_ahead import Range, ReadAhead
-from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._storage.read_ahead import Range, ReadAhead
+from ignite_zero._storage.url import Location, Url
 from ignite_zero._tree import dotted
 
 _DATA_FILE = re.compile(r"__(?P<writer>\d{1,9})_(?:(?P<number>\d{1,9})\.distcp|own\.pt)")

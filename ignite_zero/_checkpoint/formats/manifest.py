@@ -3,7 +3,6 @@
 import json
 import zlib
 
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.common import (
     FIRST_VERSION,
     MANIFEST,
@@ -14,8 +13,9 @@ from ignite_zero._checkpoint.formats.common import (
     check_version,
     damaged,
 )
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sizes import format_bytes
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location
 
 Facts = dict[str, dict[str, int]]  # by file name, its bytes and crc32
 MOST_BYTES, MOST_FILES, MOST_LEVELS = 16 << 20, 100_000, 8
@@ -34,13 +34,13 @@ def dumps(files: Facts) -> bytes:
 
 def load(folder: Location) -> dict[str, Checksum]:
     """The checksums by file name, once every file has been found to have its size."""
-    listed = storage.sizes_in(folder)
+    listed = storage_at(folder).sizes()
 
     def size_of(name: str) -> int:
-        if name not in listed and not storage.is_file(folder / name):
+        if name not in listed and not (folder / name).is_file():
             consequence = ", so it was never finished" if name == MANIFEST else ""
             raise damaged(folder, f"{name} is missing{consequence}")
-        return listed[name] if name in listed else storage.stat(folder / name).st_size
+        return listed[name] if name in listed else storage_at(folder / name).size()
 
     checksums = {}
     for name, facts in _files(folder, size_of(MANIFEST)).items():
@@ -54,7 +54,7 @@ def _files(folder: Location, size: int) -> Facts:
     path = folder / MANIFEST
     if size > MOST_BYTES:
         raise damaged(path, f"it has {format_bytes(size)}, and a manifest may have {format_bytes(MOST_BYTES)}")
-    text = storage.read_bytes(path)
+    text = path.read_bytes()
     # Each file takes one brace and two commas. A parsed value takes up to 30 times the room of its text.
     if sum(map(text.count, (b"{", b"[", b","))) > 3 * MOST_FILES + 1000:
         raise damaged(path, f"it has more values than a manifest of {MOST_FILES:,} files")

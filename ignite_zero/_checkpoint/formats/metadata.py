@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ignite_zero import _torch
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.formats.boxes import Box
 from ignite_zero._checkpoint.formats.common import damaged
-from ignite_zero._checkpoint.urls import Location
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import Keys, StateDict
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -106,7 +106,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(path: Location) -> dict[str, Entry]:
-    with storage.reading(path) as file:
+    with storage_at(path).read() as file:
         try:
             entries = _entries(_Unpickler(io.BufferedReader(file, 1 << 20)).load().state)  # type: ignore[type-var]
         except MemoryError:

@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from ignite_zero._checkpoint import storage, uploads
 from ignite_zero._checkpoint.formats.manifest import Facts
-from ignite_zero._checkpoint.urls import Location, Url
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DISK, HOST
+from ignite_zero._storage import uploads
+from ignite_zero._storage.local import Sink
+from ignite_zero._storage.url import Location, Url
 
 _SMALLEST, _USUAL = 256 << 10, 8 << 20
 _MOST_PARTS = 30_000  # They are at least half full, so the manifest stays within its limit.
@@ -55,14 +56,14 @@ def writing(folder: Location, rank: int, size: int | None) -> Iterator[Parts]:
             objects.send()
         return
     name = f"__{rank}_0.distcp"
-    with storage.Sink(folder / name, checksum=True) as sink:
+    with Sink(folder / name, checksum=True) as sink:
         file = _OneFile(name, sink)
         yield file
     file.facts[name] = {"bytes": sink.size, "crc32": sink.crc}
 
 
 class _OneFile:
-    def __init__(self, name: str, sink: storage.Sink) -> None:
+    def __init__(self, name: str, sink: Sink) -> None:
         self.facts: Facts = {}
         self._name, self._sink = name, sink
 

@@ -6,30 +6,30 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ignite_zero import _tree
-from ignite_zero._checkpoint import downloads, storage
 from ignite_zero._checkpoint.formats import archive, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, Extras, OpenCheckpoint, damaged
 from ignite_zero._checkpoint.formats.folder import DataFiles
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._sharding.shards import read_whole
+from ignite_zero._storage import downloads, storage_at
+from ignite_zero._storage.url import Location
 
 T = TypeVar("T")
 
 
 def open_checkpoint(path: Location) -> OpenCheckpoint:
     """Read the structure. Call ``verify`` on the result before using its tensors."""
-    found = storage.newest_revision(storage.locate(downloads.cached(path.expanduser())))
-    if not storage.exists(found):
+    found = storage_at(downloads.cached(path.expanduser())).content()
+    if not found.exists():
         raise FileNotFoundError(f"There is no checkpoint at {found}.")
-    if found.suffix == ".safetensors" and storage.is_file(found):
+    if found.suffix == ".safetensors" and found.is_file():
         raise ValueError(f"{found} is an export, not a checkpoint. Read it with safetensors.torch.load_file.")
-    if not storage.is_folder(found):
+    if not found.is_dir():
         opened = archive.open_file(found)
-    elif storage.exists(found / MANIFEST) or storage.exists(found / STRUCTURE):
+    elif (found / MANIFEST).exists() or (found / STRUCTURE).exists():
         opened = _open_sharded(found)
-    elif storage.exists(found / METADATA):
+    elif (found / METADATA).exists():
         opened = _open_foreign(found)
-    elif inside := [name for name in storage.names_in(found) if name.endswith(".pt")]:
+    elif inside := [name for name in storage_at(found).names() if name.endswith(".pt")]:
         raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
     else:
         raise damaged(found, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
@@ -41,10 +41,10 @@ def open_checkpoint(path: Location) -> OpenCheckpoint:
 
 def read_extras(path: Location) -> Extras:
     """Return a checkpoint's extras without reading its index. Only their plain values are verified."""
-    found = storage.newest_revision(storage.locate(downloads.cached(path)))
-    if not storage.is_folder(found):
+    found = storage_at(downloads.cached(path)).content()
+    if not found.is_dir():
         return archive.open_file(found).extras
-    if STRUCTURE not in storage.list_folder(found):
+    if STRUCTURE not in storage_at(found).entries():
         return open_checkpoint(found).extras
     downloads.fetch_together(found, [STRUCTURE], manifest.MOST_BYTES)
     return archive.open_file(found / STRUCTURE).extras
@@ -84,9 +84,9 @@ def _open_foreign(folder: Location) -> OpenCheckpoint:
     has_checksums = True
     for entry in metadata.load(folder / METADATA).values():
         for _, span in entry.spans:
-            if not storage.is_file(folder / span.file):
+            if not (folder / span.file).is_file():
                 raise damaged(folder, f"{span.file} is missing")
-            if span.offset + span.length > storage.file_size(folder / span.file):
+            if span.offset + span.length > storage_at(folder / span.file).size():
                 raise damaged(folder / span.file, "it is cut short")
             item = archive.open_range(folder / span.file, span.offset, span.length)
             checksums += item.checksums

@@ -15,13 +15,13 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ignite_zero._checkpoint.drafts import Draft
 from ignite_zero._checkpoint.formats import boxes, manifest, metadata, parts
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import FIRST_VERSION, KEY, MANIFEST, METADATA, STRUCTURE, split_extras
 from ignite_zero._checkpoint.formats.folder import own_file
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._sharding.shards import LocalShard, shards_in
+from ignite_zero._storage.base import Draft
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 # A plain tensor up to this size is also kept in the structure, which saves opening an archive for each step count.

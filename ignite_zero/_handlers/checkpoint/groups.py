@@ -10,12 +10,12 @@ import logging
 import torch.distributed as dist
 
 from ignite_zero import _torch
-from ignite_zero._checkpoint import downloads
 from ignite_zero._checkpoint.formats.common import Extras
 from ignite_zero._checkpoint.formats.reader import read_extras
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._handlers.checkpoint.retention import Retention
+from ignite_zero._storage import downloads
+from ignite_zero._storage.url import Location
 
 _ANY_TAG = r"ranks\d+-\d+_"
 

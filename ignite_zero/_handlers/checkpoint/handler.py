@@ -17,13 +17,12 @@ from ignite.engine import Engine, Events, EventsList
 from ignite.handlers.checkpoint import BaseSaveHandler, CheckpointEvents, DiskSaver
 
 from ignite_zero import _ignite, _tree
-from ignite_zero._checkpoint import finite, own_state, storage, verified
+from ignite_zero._checkpoint import finite, own_state, verified
 from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, warn_if_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.held import with_held_objects
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
-from ignite_zero._checkpoint.urls import Location, Url, location
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import by_value
@@ -38,6 +37,8 @@ from ignite_zero._handlers.checkpoint.savers import WholeSaver, delete_old
 from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
 from ignite_zero._handlers.engine import add_first, extension_of, follow_events
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.url import Location, Url, location
 from ignite_zero._tree import StateDict
 
 _RUN_ENDS = (Events.TERMINATE, Events.COMPLETED)
@@ -419,7 +420,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if is_saving_rank:
             folder, older = self._folder("resume"), present[present.index(name) + 1 :]
             with contextlib.suppress(OSError):
-                storage.recover(folder / name)
+                storage_at(folder / name).recover()
             delete_old(folder / each for each in opened.extras.get("obsolete", ()) if each in older)
 
     def _folder(self, method: str) -> Location:
@@ -479,7 +480,7 @@ def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
         return ShardedSaver(folder)
     _ignite.set_up_distributed()
     if idist.get_rank() == rank:  # DiskSaver fails if another group or job makes the folder at the same moment.
-        storage.make_folder(folder)
+        storage_at(folder).make_folder()
     return DiskSaver(folder, require_empty=False, save_on_rank=rank)
 
 

@@ -14,16 +14,17 @@ from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_zero._checkpoint import downloads, held, own_state, rank_state, restore, verified
+from ignite_zero._checkpoint import held, own_state, rank_state, restore, verified
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, Extras, OpenCheckpoint
 from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._handlers.checkpoint.passes import is_inside_stream
 from ignite_zero._handlers.checkpoint.position import Position, tracker_of
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.shards import read_whole
+from ignite_zero._storage import downloads
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import StateDict, dotted, find, leaves
 
 T = TypeVar("T")

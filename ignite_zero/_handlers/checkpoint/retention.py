@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint import downloads, storage
 from ignite_zero._checkpoint.formats.reader import read_extras
-from ignite_zero._checkpoint.urls import Location
+from ignite_zero._storage import downloads, storage_at
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import StateDict
 
 _INTEGER = r" *[-+]?\d+"
@@ -116,8 +116,8 @@ class Retention:
     def sweep(self, root: Location) -> None:
         """Remove what killed runs have left of their unfinished checkpoints."""
         matcher = self.matcher()
-        for folder in storage.folders_at(root, matcher.pattern.count("/")):  # A pattern may name subfolders.
-            storage.sweep(folder, lambda path: matcher.fullmatch(path.relative_to(root).as_posix()))
+        for folder in storage_at(root).folders_at(matcher.pattern.count("/")):  # A pattern may name subfolders.
+            storage_at(folder).sweep(lambda path: matcher.fullmatch(path.relative_to(root).as_posix()))
 
     def newest_first(self, root: Location) -> list[str]:
         """Return the names by step and file time. If those disagree, as after a copy or a roll-back, by serial."""
@@ -126,7 +126,7 @@ class Retention:
         steps = {match[0]: float(match.groupdict().get("global_step", 0)) for match in matches}
         if len(steps) < 2:
             return list(steps)
-        times = dict(zip(steps, storage.each(root, lambda name: _time(root / name), steps)))
+        times = dict(zip(steps, storage_at(root).at_once(lambda name: storage_at(root / name).modified(), steps)))
         names = sorted(steps, key=lambda name: (steps[name], times[name]), reverse=True)
         if all(steps[new] > steps[old] and times[new] > times[old] for new, old in itertools.pairwise(names)):
             return names
@@ -177,10 +177,10 @@ def _matches_in(root: Location, matcher: re.Pattern[str]) -> list[re.Match[str]]
 
     def matches_in(folder: Location) -> list[re.Match[str]]:
         prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-        names = storage.names_in(folder, lambda name: matcher.fullmatch(prefix + name))
+        names = storage_at(folder).names(lambda name: matcher.fullmatch(prefix + name))
         return [match for name in names if (match := matcher.fullmatch(prefix + name))]
 
-    folders = storage.folders_at(root, matcher.pattern.count("/"))
+    folders = storage_at(root).folders_at(matcher.pattern.count("/"))
     return [match for folder in folders for match in matches_in(folder)]
 
 
@@ -195,13 +195,6 @@ def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) ->
         elif field is not None:
             pieces.append(re.escape(format(fixed[field], specification or "")))
     return re.compile("".join(pieces))
-
-
-def _time(path: Location) -> int:
-    try:
-        return storage.stat(storage.locate(path)).st_mtime_ns
-    except FileNotFoundError:
-        return 0
 
 
 def _serial(path: Location) -> float | None:

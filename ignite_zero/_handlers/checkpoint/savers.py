@@ -11,11 +11,13 @@ from pathlib import Path
 from ignite.handlers.checkpoint import BaseSaveHandler, DiskSaver
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint import storage
 from ignite_zero._checkpoint.capture import SAVING, Capture
+from ignite_zero._checkpoint.formats.archive import with_crcs
 from ignite_zero._checkpoint.formats.reader import read_extras
-from ignite_zero._checkpoint.urls import Location
 from ignite_zero._handlers.checkpoint.retention import Plan
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.local import flush
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import StateDict
 
 Undo = Callable[[], None]  # called if an asynchronous write turns out to have failed
@@ -53,14 +55,14 @@ class WholeSaver:
             self._remove(first)
             obsolete = [name for name in obsolete if name not in first]
         before = _entries(folder)
-        with storage.with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)) as replaced:
+        with with_crcs(), _flushing(handler, lambda path: self._holds_better(path, plan)) as replaced:
             handler(*_arguments_for(handler, checkpoint, plan.filename, metadata))
-        if self.dirname and storage.exists(self.dirname / plan.filename):
+        if self.dirname and (self.dirname / plan.filename).exists():
             for path in (self.dirname / plan.filename, self.dirname):  # A subclass may have written it in its own way.
-                storage.sync(path)
+                flush(path)
         elif folder and before and (any(replaced) if replaced else before == _entries(folder)):
             # It has written over a file under a name of its own, and would delete that file for an old checkpoint.
-            obsolete = [name for name in obsolete if storage.exists(folder / name)]
+            obsolete = [name for name in obsolete if (folder / name).exists()]
         self._remove(obsolete)
 
     def _holds_better(self, path: Path, plan: Plan) -> bool:
@@ -75,12 +77,12 @@ class WholeSaver:
         for name in names:
             path = self.dirname / name if self.dirname else None
             try:
-                if path and storage.is_folder(path):  # An earlier run saved it with ShardedSaver.
-                    storage.delete(path)
+                if path and path.is_dir():  # An earlier run saved it with ShardedSaver.
+                    storage_at(path).delete()
                 else:
                     self._handler.remove(name)  # type: ignore[attr-defined]
             except OSError as error:  # Training need not stop for this.
-                if path is None or storage.exists(path):
+                if path is None or path.exists():
                     warnings.warn(f"The old checkpoint {name} could not be deleted: {error}", stacklevel=2)
 
 
@@ -119,11 +121,11 @@ def _flushing(handler: _ignite.Handler, is_kept: Callable[[Path], bool]) -> Iter
         return
 
     def save(checkpoint: StateDict, path: Path, func: Callable[..., None]) -> None:
-        replaced.append(storage.exists(path))
+        replaced.append(path.exists())
         if is_kept(path):
             return
-        storage.make_folder(path.parent, exist_ok=True)
-        with storage.replacing(path) as partial, storage.Sink(partial) as sink:
+        storage_at(path.parent).make_folder()
+        with storage_at(path).create() as sink:
             func(checkpoint, sink, **handler.kwargs)
 
     replaced: list[bool] = []
@@ -143,6 +145,6 @@ def delete_old(paths: Iterable[Location]) -> None:
     """Delete checkpoints. A failure is only a warning, as the new checkpoint is safe by now."""
     for path in paths:
         try:
-            storage.delete(path)
+            storage_at(path).delete()
         except OSError as error:
             warnings.warn(f"The old checkpoint {path} could not be deleted: {error}", stacklevel=2)

@@ -12,15 +12,18 @@ from typing import Any
 from ignite.handlers.checkpoint import BaseSaveHandler
 from torch import Tensor
 
-from ignite_zero._checkpoint import drafts, fsdp, staging, storage
+from ignite_zero._checkpoint import fsdp, staging
 from ignite_zero._checkpoint.capture import Capture
 from ignite_zero._checkpoint.formats import parts, writer
-from ignite_zero._checkpoint.urls import Location, Url, location
+from ignite_zero._checkpoint.formats.archive import with_crcs
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._handlers.checkpoint.retention import Plan
 from ignite_zero._handlers.checkpoint.savers import Undo, delete_old
 from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._storage import storage_at
+from ignite_zero._storage.base import REMOVED, Draft
+from ignite_zero._storage.url import Location, Url, location
 from ignite_zero._tree import StateDict
 
 _WRITE = "the writing of a checkpoint"
@@ -59,9 +62,9 @@ class ShardedSaver(BaseSaveHandler):
             )
         self.dirname = location(dirname, storage_options)
         self._given = (dirname, storage_options)
-        if storage.exists(self.dirname) and not storage.is_folder(self.dirname):
+        if self.dirname.exists() and not self.dirname.is_dir():
             raise ValueError(f"dirname='{self.dirname}' is a file. Give the path of a folder.")
-        storage.make_folder(self.dirname, exist_ok=True)  # A folder that cannot be made should fail before training.
+        storage_at(self.dirname).make_folder()  # A folder that cannot be made should fail before training.
         self.asynchronous = asynchronous
         self._removed: list[str] = []
         self._pending: tuple[_Write, Undo] | None = None
@@ -116,9 +119,9 @@ class ShardedSaver(BaseSaveHandler):
             write.start(staged)
             self._pending = write, undo
         # If an asynchronous write fails, what it was to delete is left to the next.
-        self._removed = [name for name in self._removed if name != filename and storage.exists(self.dirname / name)]
+        self._removed = [name for name in self._removed if name != filename and (self.dirname / name).exists()]
 
-    def _stage(self, capture: Capture, checkpoint: StateDict, draft: drafts.Draft) -> StateDict | None:
+    def _stage(self, capture: Capture, checkpoint: StateDict, draft: Draft) -> StateDict | None:
         """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
         tensors = staging.large_tensors(checkpoint, capture.is_saving_rank) if self.asynchronous else {}
         size, no_room = sum(map(staging.size_of, tensors.values())), None
@@ -172,8 +175,8 @@ class _Write:
         self._part_size: int | None = None
         if isinstance(path, Url):
             path.store.timeout = self.group.timeout
-        tickets = self.group.run_local(_WRITE, lambda: drafts.begin(path) if self.is_saving_rank else "")
-        self.draft = drafts.join(path, tickets[capture.saving])
+        tickets = self.group.run_local(_WRITE, lambda: storage_at(path).begin() if self.is_saving_rank else "")
+        self.draft = storage_at(path).draft(tickets[capture.saving])
 
     def choose_part_size(self, checkpoint: StateDict, pools: list[MemoryPool]) -> None:
         if isinstance(self.path, Url):
@@ -191,7 +194,7 @@ class _Write:
 
     def _run(self, checkpoint: StateDict) -> None:
         try:
-            with storage.with_crcs():
+            with with_crcs():
                 self.write(checkpoint)
             self._commit()
         except Exception as error:
@@ -207,15 +210,14 @@ class _Write:
 
     def conclude(self, write: Callable[[], bool | None]) -> None:
         """On every rank: run ``write``, then commit unless a thread has. Over a network none may see all receipts."""
-        with self.discarded_on_error(), storage.with_crcs():
+        with self.discarded_on_error(), with_crcs():
             if not any(self.group.run_local(_WRITE, write)):
                 self.group.run_local(_WRITE, self._commit_on_saving_rank)
 
     def _commit_on_saving_rank(self) -> None:
         if self.is_saving_rank and not self._commit():
             raise RuntimeError(
-                f"{self.path} was not saved: some ranks' files did not appear in {self.draft.folder}, or "
-                f"{drafts.REMOVED}"
+                f"{self.path} was not saved: some ranks' files did not appear in {self.draft.folder}, or {REMOVED}"
             )
 
     def _commit(self) -> bool:

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from ignite_zero._checkpoint import crc
-from ignite_zero._checkpoint.urls import Url
+from ignite_zero._storage import crc
+from ignite_zero._storage.url import Url
 
 _LARGEST_BLOCK = 12 << 20  # It holds one of the usual objects of 8 MiB, with the headers in it.
 _LARGEST_GAP = 1 << 20  # A request costs about as much as this many unwanted bytes.

@@ -22,7 +22,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
-from ignite_zero._checkpoint.urls import Location, Url
+from ignite_zero._storage.url import Location, Url
 
 MANIFEST = "manifest.json"
 MARKER = ".partial-"
@@ -61,22 +61,6 @@ def _content(url: Url, inside: dict[str, int | None]) -> Url | None:
             return url / name
     has_files = any(size is not None for size in inside.values())
     return url if is_whole(url, inside) or (has_files and not _is_marked(inside)) else None
-
-
-def names_in(folder: Url, wanted: Callable[[str], object]) -> list[str]:
-    """Return the ``wanted`` names of files, and of folders that are not unfinished uploads."""
-    sizes = {name: size for name, size in folder.listing().items() if wanted(name)}
-    folders = [name for name, size in sizes.items() if size is None]
-    contents = folder.store.each(lambda name: content(folder / name), folders)
-    unfinished = {name for name, found in zip(folders, contents) if found is None}
-    return sorted(sizes.keys() - unfinished)
-
-
-def make_folder(folder: Url) -> None:
-    """Make a folder on a store that needs it. Many credentials may not make a bucket, and need not."""
-    if not folder.listing():
-        with contextlib.suppress(PermissionError):
-            folder.call("makedirs", exist_ok=True)
 
 
 def _mark(folder: Url) -> Url:
@@ -218,7 +202,7 @@ def _remove(folder: Url, names: list[str]) -> None:
             folder.store.call(folder, "rm", keys)
         left = folder.listing()
         names = [name for name in names if name in left]
-    folder.store.each(Url.unlink, [folder / name for name in names])
+    folder.store.at_once(Url.unlink, [folder / name for name in names])
 
 
 def abort(url: Url) -> None:

@@ -17,7 +17,7 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ignite_zero._checkpoint.credentials import secrets_of, without_credentials
+from ignite_zero._storage.credentials import secrets_of, without_credentials
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -94,7 +94,7 @@ class Store:
     def readers(self) -> int:
         return _READERS if self.driver.async_impl else 1
 
-    def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Return ``work(item)`` for each item, with as many requests under way as the driver takes."""
         with ThreadPoolExecutor(self.readers) as threads:
             return list(threads.map(work, items))

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ignite_zero._checkpoint.urls import Listing, Location, Status, Url
+from ignite_zero._storage.url import Listing, Location, Status, Url
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -103,7 +103,7 @@ def fetch_together(folder: Location, names: Iterable[str], most_bytes: int) -> N
     if isinstance(folder, CachedUrl):
         sizes = folder.listing()
         files = [folder / name for name in names if 0 < (sizes.get(name) or 0) <= most_bytes]
-        folder.store.each(lambda file: file.read_bytes(), files)
+        folder.store.at_once(lambda file: file.read_bytes(), files)
 
 
 class Download(io.RawIOBase):
@@ -141,7 +141,7 @@ class Download(io.RawIOBase):
             target[offset : offset + len(content)] = content
             return len(content)
 
-        return sum(self._url.store.each(fill, range(0, len(target), _LARGE_READ)))
+        return sum(self._url.store.at_once(fill, range(0, len(target), _LARGE_READ)))
 
     def _read_small(self, target: memoryview) -> int:
         count = 0
