@@ -42,13 +42,14 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _register(raw: Tensor, index: int) -> bool:
+def _register(raw: Tensor, runtime: ModuleType, index: int) -> bool:
     """Pin host memory for the GPU of that index, and return whether that worked."""
-    runtime, address, nbytes = torch.cuda.cudart(), raw.data_ptr(), raw.nbytes
+    address = raw.data_ptr()
+    nbytes = raw.nbytes
 
     def register() -> int:
-        torch.cuda.set_device(index)
-        return int(runtime.cudaHostRegister(address, nbytes, 0))
+        runtime.set_device(index)
+        return int(runtime.cudart().cudaHostRegister(address, nbytes, 0))
 
     # An error stays pending in its thread and fails the next kernel there, and torch has no call that clears it.
     if code := in_background(register).result():
@@ -69,7 +70,7 @@ def _warn_of_pageable_memory(code: int) -> None:
 class Allocation:
     """Raw bytes on the device or the host, and the transfers that still write to or read from them."""
 
-    _registered_on: int | None = None  # the index of a GPU
+    _registered_on: tuple[ModuleType, int] | None = None  # the runtime and the index of a GPU
 
     def __init__(
         self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None, pin: bool = True
@@ -91,13 +92,14 @@ class Allocation:
         self._users = _torch.SOLE_USER if raw is None else _torch.storage_users(raw)
 
     def _pinned(self, device: torch.device) -> Tensor:
-        if device.type == "cuda":
+        runtime = torch.get_device_module(device)
+        if hasattr(runtime, "cudart"):
             # torch's pinned allocator rounds up to a power of two and keeps what is freed.
             # A forked DataLoader worker must not share the pages, or our next write would move away from the device's.
             raw = _map(self.nbytes, torch.uint8, inherited=False)
-            index = torch.cuda.current_device() if device.index is None else device.index
-            if _register(raw, index):
-                self._registered_on = index
+            index = runtime.current_device() if device.index is None else device.index
+            if _register(raw, runtime, index):
+                self._registered_on = (runtime, index)
             return raw
         with contextlib.suppress(RuntimeError):
             return torch.empty(self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -127,8 +129,9 @@ class Allocation:
             with contextlib.suppress(Exception):
                 self.wait(to_write=True)
         if self._registered_on is not None:
-            with contextlib.suppress(Exception), torch.cuda.device(self._registered_on):
-                torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
+            runtime, index = self._registered_on
+            with contextlib.suppress(Exception), runtime.device(index):
+                runtime.cudart().cudaHostUnregister(self.raw.data_ptr())
 
 
 def memory_runtime(device: torch.device) -> ModuleType | None:

@@ -1,28 +1,42 @@
 """The choice of the device that a model computes on."""
 
+import contextlib
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
+from ignite_zero import _ignite
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import ZeroConfig
 
 
 def compute_device(config: ZeroConfig, group: RankGroup, parameters: Collection[Tensor] = ()) -> torch.device:
-    """Return the ``device`` setting, or else the device that the script has chosen in another way, with its index."""
-    device = config.device or _chosen_by_script(config, group, parameters)
+    """Return the ``device`` setting, or else the device that the script has chosen in another way, with its index.
+
+    It is called on all ranks at once.
+    """
+    wanted = config.device or _chosen_by_script(config, group, parameters)
     try:
-        return torch.empty(0, device=device).device
+        device = torch.empty(0, device=wanted).device
     except (AssertionError, RuntimeError, ImportError) as error:
-        raise ValueError(f"device={str(device)!r} is not available here: {error}. Choose another.") from error
+        raise ValueError(f"device={str(wanted)!r} is not available here: {error}. Choose another.") from error
+    if group.connection.link.real and group.size == torch.distributed.get_world_size():
+        _set_up_ignite(device)
+    return device
+
+
+def _set_up_ignite(device: torch.device) -> None:
+    """Make Ignite's first call on all ranks, as ``idist.auto_model`` does. The script's may be on rank 0 alone."""
+    on_own_gpu = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with on_own_gpu, contextlib.suppress(RuntimeError, ValueError):  # Ignite knows only some backends
+        _ignite.set_up_distributed()
 
 
 def _chosen_by_script(config: ZeroConfig, group: RankGroup, parameters: Collection[Tensor]) -> torch.device:
     """Go by ``model.to(...)``, then by ``init_process_group(device_id=...)``, then by ``torch.cuda.set_device``.
 
-    ``idist.device()`` knows only the last of these. Its first call also takes every rank of the world, and under Slurm
-    it overwrites ``LOCAL_RANK``.
+    ``idist.device()`` knows only the last of these.
     """
     places = {parameter.device for parameter in parameters}
     if group.connection.backend == "fake" and torch.device("meta") in places:

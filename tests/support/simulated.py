@@ -76,6 +76,8 @@ def _library():
     library = ctypes.CDLL(str(build()))
     library.sim_counters.restype = ctypes.POINTER(_Counters)
     library.sim_take_races.restype = ctypes.c_char_p
+    library.sim_host_register.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.sim_host_unregister.argtypes = [ctypes.c_void_p]
     return library
 
 
@@ -146,6 +148,14 @@ def _on_stream(stream):
         torch.accelerator.set_stream(before)
 
 
+def _runtime_calls():
+    """The part of ``torch.cuda.cudart()`` that pins memory where it lies."""
+    return types.SimpleNamespace(
+        cudaHostRegister=lambda address, nbytes, flags: _library().sim_host_register(address, nbytes),
+        cudaHostUnregister=_library().sim_host_unregister,
+    )
+
+
 def _device_module():
     default_stream = functools.cache(lambda: torch.Stream(0, 0, Stream().device_type))
     module = types.ModuleType("torch.sim")
@@ -164,6 +174,7 @@ def _device_module():
         reset_peak_memory_stats=_reset_peak,
         mem_get_info=lambda device=None: (max(0, _state().limit - _state().allocated), _state().limit),
         empty_cache=lambda: None,
+        cudart=_runtime_calls,
         device=lambda device: contextlib.nullcontext(),
         set_device=lambda device: None,
         current_device=lambda: 0,

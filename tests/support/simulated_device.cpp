@@ -44,6 +44,7 @@ void free_device(void* context) {
   Lock lock(machine.mutex);
   std::unique_ptr<Shared> block(static_cast<Shared*>(context));
   machine.counters.allocated -= (*block)->size;
+  machine.on_device.erase((*block)->data);
   machine.release(**block);
 }
 
@@ -63,6 +64,7 @@ struct DeviceAllocator : c10::Allocator {
                      "sim out of memory. Tried to allocate ", bytes, " bytes, with ", counters.allocated, " of ",
                      counters.limit, " in use.");
     auto block = std::make_shared<Block>(bytes);
+    machine.on_device[block->data] = block;
     machine.adopt(*block, current);
     counters.allocations++;
     counters.peak = std::max(counters.peak, counters.allocated += bytes);
@@ -71,28 +73,31 @@ struct DeviceAllocator : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
 } device_allocator;
 
+c10::DataPtr pin(const Shared& block) {
+  Lock lock(machine.mutex);
+  machine.pinned[block->data] = block;
+  machine.counters.pinned += block->size;
+  machine.counters.pinned_allocations++;
+  return {block->data, new Shared(block), free_pinned, c10::kCPU};
+}
+
 struct PinnedAllocator : DeviceAllocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    Lock lock(machine.mutex);
-    auto block = std::make_shared<Block>(bytes);
-    machine.pinned[block->data] = block;
-    machine.counters.pinned += bytes;
-    machine.counters.pinned_allocations++;
-    return {block->data, new Shared(block), free_pinned, c10::kCPU};
-  }
+  c10::DataPtr allocate(size_t bytes) override { return pin(std::make_shared<Block>(bytes)); }
 } pinned_allocator;
 
-Shared pinned_block(const void* address) {
+auto& registered = *new std::map<void*, c10::DataPtr>;  // host memory that was pinned where it lies
+
+Shared block_at(const std::map<const char*, std::weak_ptr<Block>>& blocks, const void* address) {
   Lock lock(machine.mutex);
-  auto after = machine.pinned.upper_bound(static_cast<const char*>(address));
-  Shared block = after == machine.pinned.begin() ? nullptr : std::prev(after)->second.lock();
+  auto after = blocks.upper_bound(static_cast<const char*>(address));
+  Shared block = after == blocks.begin() ? nullptr : std::prev(after)->second.lock();
   return block && (address == block->data || address < block->data + block->size) ? block : nullptr;
 }
 
-Shared device_block(const Tensor& tensor) {
-  auto* block = tensor.storage().data_ptr().cast_context<Shared>(free_device);
-  return block ? *block : nullptr;
-}
+Shared pinned_block(const void* address) { return block_at(machine.pinned, address); }
+
+// By address, because a storage may be a slice of another.
+Shared device_block(const Tensor& tensor) { return block_at(machine.on_device, tensor.storage().data()); }
 
 void resize(const c10::Storage& storage, size_t bytes) {
   auto data = device_allocator.allocate(bytes);
@@ -168,6 +173,20 @@ void sim_install() {
   c10::impl::registerDeviceGuard(c10::DeviceType::PrivateUse1, new sim::Streams);
   at::RegisterPrivateUse1HooksInterface(new sim::Hooks);
   sim::register_kernels();
+}
+
+// As cudaHostRegister and cudaHostUnregister, these return 0 or an error. The second waits for the device.
+int sim_host_register(char* address, size_t bytes) {
+  sim::Lock lock(sim::machine.mutex);
+  if (sim::pinned_block(address)) return 712;
+  sim::registered[address] = sim::pin(std::make_shared<sim::Block>(address, bytes));
+  return 0;
+}
+
+int sim_host_unregister(char* address) {
+  sim::Lock lock(sim::machine.mutex);
+  sim::synchronize(sim::machine.everything());
+  return sim::registered.erase(address) ? 0 : 713;
 }
 
 sim::Counters* sim_counters() { return &sim::machine.counters; }

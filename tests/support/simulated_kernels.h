@@ -47,7 +47,7 @@ class Kernel {
       }
     }
     auto drop = [](void* context) { delete static_cast<Shared*>(context); };
-    c10::DataPtr data(block ? block->data : nullptr, new Shared(block), drop, c10::kCPU);
+    c10::DataPtr data(tensor.storage().mutable_data(), new Shared(block), drop, c10::kCPU);
     c10::Storage storage({}, tensor.storage().nbytes(), std::move(data), c10::GetCPUAllocator(), true);
     return lent.emplace_back(Loan{tensor, over(storage, tensor), block, writes}).view;
   }
@@ -56,7 +56,7 @@ class Kernel {
   void follow_resizes() {
     for (auto& [tensor, view, block, writes] : lent) {
       if (!writes) continue;
-      if (view.storage().data() != (block ? block->data : nullptr)) {
+      if (view.storage().data() != tensor.storage().data()) {
         resize(tensor.storage(), view.storage().nbytes());
         fill(tensor.storage(), view);
       }

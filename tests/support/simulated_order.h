@@ -49,11 +49,15 @@ struct Block {
     if (!data) throw std::bad_alloc();
     all().poison();
   }
-  ~Block() { std::free(data); }
+  Block(char* borrowed, size_t bytes) : size(bytes), data(borrowed), owns_data(false) {}
+  ~Block() {
+    if (owns_data) std::free(data);
+  }
   Range all() const { return {data, data + size}; }
 
   const size_t size;
   char* const data;
+  const bool owns_data = true;  // false for host memory that was pinned where it lies
   int64_t home = 0;            // the stream that allocated it, and that may have it again once it is freed
   std::set<int64_t> recorded;  // by record_stream
   std::vector<Access> accesses;
@@ -79,7 +83,7 @@ class Machine {
   std::recursive_mutex mutex;
   Counters counters{};
   std::string races;
-  std::map<const char*, std::weak_ptr<Block>> pinned;
+  std::map<const char*, std::weak_ptr<Block>> pinned, on_device;  // by address
   int64_t streams = 0, launches = 0;
 
   const Clock& clock(int64_t stream) { return clocks_[stream]; }

@@ -1,0 +1,62 @@
+"""Waiting for the peers of a ``send``, a ``recv`` or a collective that only some of the ranks take part in.
+
+A meeting would hold such a call up until every rank has come, also one that waits for the call to end. So the peers
+count their arrivals in the store, and a rank that waits for a peer goes to a meeting only when that peer is there.
+"""
+
+import time
+from collections.abc import Mapping
+
+from ignite_zero._comm.coordinator import Coordinator
+
+_UNCOUNTED = 1 << 40  # added to a rank's count, it keeps the peers from ever waiting for that rank
+_FIRST_PAUSE = 0.0002  # seconds
+_LONGEST_PAUSE = 0.02
+
+
+class Arrivals:
+    """A *channel* is a series of calls that match each other in order, such as one group's collectives."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        assert coordinator.connection.store is not None
+        self._coordinator = coordinator
+        self._store = coordinator.connection.store
+        self._counts: dict[str, int] = {}
+
+    def arrive(self, channel: str, counted: bool) -> None:
+        """Tell the peers that this rank has come to its next call. After one that is not ``counted``, none is."""
+        if self._counts.get(channel, 0) < _UNCOUNTED:
+            key = self._key(channel, self._coordinator.connection.rank)
+            self._counts[channel] = self._store.add(key, 1 if counted else _UNCOUNTED)
+
+    def wait(self, channel: str, peers: Mapping[int, str], label: str, timeout: float) -> None:
+        """Serve until the ``peers``, each in the channel that is named for it, have come as far as this rank."""
+        count = self._counts[channel]
+        if count >= _UNCOUNTED:
+            return
+        while self._is_called_first(count, peers, label, timeout) and self._coordinator.stand_by(label, timeout):
+            pass
+
+    def _is_called_first(self, count: int, peers: Mapping[int, str], label: str, timeout: float) -> bool:
+        """Return whether a peer calls this rank to a meeting before all have arrived.
+
+        If a peer does neither in time, the user's call goes ahead and reports that.
+        """
+        connection = self._coordinator.connection
+        late = list(peers)
+        pause = _FIRST_PAUSE
+        with connection.waiting_for(label, timeout) as seconds:
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline and not connection.has_failed():
+                late = [peer for peer in late if self._store.add(self._key(peers[peer], peer), 0) < count]
+                if not late:
+                    break
+                if self._coordinator.monitor.is_called_by(list(peers)):
+                    return True
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        return False
+
+    @staticmethod
+    def _key(channel: str, rank: int) -> str:
+        return f"arrivals/{channel}/{rank}"
