@@ -5,7 +5,7 @@ count their arrivals in the store, and a rank that waits for a peer goes to a me
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from ignite_zero._comm.coordinator import Coordinator
 
@@ -29,29 +29,29 @@ class Arrivals:
             key = self._key(channel, self._coordinator.connection.rank)
             self._counts[channel] = self._store.add(key, 1 if counted else _UNCOUNTED)
 
-    def wait(self, channel: str, peers: Mapping[int, str], label: str, timeout: float) -> None:
-        """Serve until the ``peers``, each in the channel that is named for it, have come as far as this rank."""
-        count = self._counts[channel]
-        if count >= _UNCOUNTED:
+    def wait(self, channel: str, peers: Sequence[int], label: str, timeout: float) -> None:
+        """Serve until the ``peers`` have come as far as this rank."""
+        if self._counts[channel] >= _UNCOUNTED:
             return
-        while self._is_called_first(count, peers, label, timeout) and self._coordinator.stand_by(label, timeout):
+        while self._is_called_first(channel, peers, label, timeout) and self._coordinator.stand_by(label, timeout):
             pass
 
-    def _is_called_first(self, count: int, peers: Mapping[int, str], label: str, timeout: float) -> bool:
+    def _is_called_first(self, channel: str, peers: Sequence[int], label: str, timeout: float) -> bool:
         """Return whether a peer calls this rank to a meeting before all have arrived.
 
         If a peer does neither in time, the user's call goes ahead and reports that.
         """
         connection = self._coordinator.connection
+        count = self._counts[channel]
         late = list(peers)
         pause = _FIRST_PAUSE
         with connection.waiting_for(label, timeout) as seconds:
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline and not connection.has_failed():
-                late = [peer for peer in late if self._store.add(self._key(peers[peer], peer), 0) < count]
+                late = [peer for peer in late if self._store.add(self._key(channel, peer), 0) < count]
                 if not late:
                     break
-                if self._coordinator.monitor.is_called_by(list(peers)):
+                if self._coordinator.monitor.is_called_by(peers):
                     return True
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)

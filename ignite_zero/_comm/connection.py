@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch.distributed as dist
 
@@ -51,6 +51,11 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
+class Wait(NamedTuple):
+    label: str
+    start: float  # by ``time.monotonic``
+
+
 def seconds_to_wait(timeout: float) -> float:
     """The part of ``timeout`` that leaves time to find who is missing."""
     return timeout - min(0.3 * timeout, 15.0)
@@ -68,6 +73,8 @@ class Connection:
         aborts: called after that, to end the transfers that are in flight.
         machines: each rank's ``machine_identity``.
         neighbours: how many ranks divide each limit on this rank's host memory.
+        wait: what this rank is waiting for on the host.
+        slow_transfer: a transfer on the device that has not ended for a while.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None, timeout: float | None) -> None:
@@ -82,6 +89,8 @@ class Connection:
         self.channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self.aborts: list[Callable[[], None]] = []
         self.name = f"ignite_zero/{next(_serial)}"
+        self.wait: Wait | None = None
+        self.slow_transfer: Wait | None = None
         self._explaining = threading.RLock()
         self._data_link: Link | None = None
         timeout = timeout or self.default_timeout
@@ -141,6 +150,8 @@ class Connection:
     def waiting_for(self, label: str, timeout: float) -> Iterator[float]:
         """Surround a wait for another rank. It yields the seconds to wait, which leave time to find who is missing."""
         self.raise_if_failed()
+        outer = self.wait
+        self.wait = Wait(label, time.monotonic())
         try:
             yield seconds_to_wait(timeout)
         except PeerLost as lost:
@@ -150,6 +161,8 @@ class Connection:
         except KeyboardInterrupt:
             self.fail(f"This rank was interrupted at {label}.")
             raise
+        finally:
+            self.wait = outer
 
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:

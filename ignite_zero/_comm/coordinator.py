@@ -2,15 +2,17 @@
 
 Note [Ranks meet before they transfer]: each rank sends a request for what it needs next. The earliest in step order is
 the decision, which all carry out, and ranks that asked for something else ask again. So ranks that run different layers
-fall back into step, and every rank launches the same transfers in the same order. There are three kinds of request:
+fall back into step, and every rank launches the same transfers in the same order. There are four kinds of request:
 
 - One for a *service*, such as a gather, which any rank may ask of the others.
 - A *fence*, where a rank stays and serves until nobody needs anything earlier.
 - A *rendezvous*, such as ``step()``, which every rank must reach. Ranks at different ones get an error.
+- One that a rank makes before it leaves the library's reach: for a collective of the user's, or at the script's end.
 
 A pass that repeats an earlier one leaves out most of its meetings: see ``replay.py``.
 """
 
+import collections
 import functools
 import itertools
 import threading
@@ -22,9 +24,9 @@ from ignite_zero import _torch
 from ignite_zero._comm.connection import Connection
 from ignite_zero._comm.missing import by_value
 from ignite_zero._comm.replay import Replay, Replayable, covers
-from ignite_zero._comm.request import BITS, Differs, Note, Phase, Request, digest
+from ignite_zero._comm.request import BITS, Differs, Note, Phase, Request, name_digest
+from ignite_zero._comm.waits import WaitMonitor
 
-_label_digest = functools.lru_cache(maxsize=256)(digest)
 _NO_MODEL = (
     "A rank needs a sharded model that another rank does not have. Build, copy and drop sharded models on every rank."
 )
@@ -49,14 +51,15 @@ class _Activity:
     decisions_of_all = 0
 
     def __init__(self) -> None:
-        self.edits = self.decisions = 0
+        self.events = 0  # edits of shards, and collectives of the user's that have no meeting
+        self.decisions = 0
 
     def note_decision(self) -> None:
         self.decisions += 1
         _Activity.decisions_of_all += 1
 
     def __call__(self) -> int:
-        return self.edits + self.decisions_of_all - self.decisions + _torch.count_user_collectives()
+        return self.events + self.decisions_of_all - self.decisions
 
 
 class Alarm:
@@ -75,6 +78,8 @@ class Coordinator:
         agreed: the service, chunk and phase of the latest gathers that all ranks asked for, back to the last transfer.
         lock: held by the thread that uses a model. Autograd has a thread for each device.
         fast_exchange: gives bytes to all ranks and returns the others', in place of the connection's link.
+        dropped: by service, what this rank keeps only for the others, until all of them are at one place again.
+        working_locally: whether a thread holds the meetings, while the rank runs code that must not.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -85,12 +90,30 @@ class Coordinator:
         self.agreed: list[tuple[int, ...]] = []
         self.lock, self.alarm = threading.RLock(), Alarm()
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
+        self.dropped: dict[int, list[object]] = {}
+        self.working_locally = False
+        self.monitor = WaitMonitor(connection)
+        # By process group, the asynchronous collectives that have started elsewhere and not yet on this rank.
+        self._early_starts: collections.Counter[int] = collections.Counter()
+        self._has_bystanders = False  # whether a rank has come to the last meeting only because it was called
         self._activity = _Activity()
         self._replay = Replay(self.services, self._activity)
 
     def note_edit(self) -> None:
         """The user has changed a shard."""
-        self._activity.edits += 1
+        self._activity.events += 1
+
+    def note_other_collective(self) -> None:
+        """The user has started a collective that not all of these ranks take part in."""
+        self._activity.events += 1
+
+    @property
+    def in_a_pass(self) -> bool:
+        return self._replay.in_a_pass
+
+    def must_put_off(self, request: Request) -> bool:
+        """Return whether a reduce must wait. See Note [Collectives without a meeting]."""
+        return self._replay.has_collective_before(request)
 
     def ask(self, request: Request, label: str, timeout: float) -> Any:
         """Have a service carried out, or pass a fence. Until its turn comes, this rank serves the others' requests."""
@@ -110,20 +133,62 @@ class Coordinator:
     def rendezvous(self, label: str, flags: int, state: Callable[[], int], timeout: float) -> Request:
         """Serve until every rank has reached ``label``. ``state`` is called anew each time, as serving changes it."""
         flags |= Alarm.BIT * self.alarm.raised
-        request = Request(Phase.RENDEZVOUS, argument=_label_digest(label), bits=flags)
+        request = Request(Phase.RENDEZVOUS, argument=name_digest(label), bits=flags)
         with self.lock:
-            self._follow_plan(request)
-            while (decision := self._decide(request._replace(state=state()), label, timeout)).phase != Phase.RENDEZVOUS:
-                self._carry_out(decision, False, label, timeout)
+            decision = self._wait_for_all(lambda: request._replace(state=state()), label, timeout)
             self.agreed = []
-        if not decision.unanimous:
-            raise RuntimeError(
-                f"The ranks are out of step: {self._all_labels(label, timeout)}. Each of these must be reached on "
-                "every rank, so do not call or attach them on some ranks only. For uneven data, use ZeroJoin."
-            )
         if decision.bits & Alarm.BIT:
             self.alarm.heard, decision = True, decision._replace(bits=decision.bits ^ Alarm.BIT)
         return decision
+
+    def before_collective(self, request: Request, label: str, timeout: float) -> Request | None:
+        """Serve until every rank is about to enter a collective. Return the decision, if it took a meeting."""
+        with self.lock:
+            if self._takes_early_start(request) or self._follow_plan(request):
+                return None
+            return self._wait_for_all(lambda: request, label, timeout)
+
+    def stand_by(self, label: str, timeout: float) -> bool:
+        """Come to a meeting at which another rank waits. Return whether it was waiting to be served."""
+        request = Request(Phase.STANDBY, notes=Note.STANDING_BY)
+        with self.lock:
+            self._follow_plan(request)
+            decision = self._decide(request, label, timeout)
+            self._carry_out(decision, False, label, timeout)
+        return decision.phase < Phase.COLLECTIVE
+
+    def serve_to_the_end(self, label: str, timeout: float) -> None:
+        """Serve until the script has ended on every rank."""
+        with self.lock:
+            self._wait_for_all(lambda: Request(Phase.END), label, timeout)
+
+    def _wait_for_all(self, make_request: Callable[[], Request], label: str, timeout: float) -> Request:
+        """Serve until all ranks make the same request. Raise on all if they are at places that wait for each other."""
+        self._follow_plan(make_request())
+        while True:
+            request = make_request()
+            decision = self._decide(request, label, timeout)
+            if decision.phase < Phase.COLLECTIVE:
+                self._carry_out(decision, False, label, timeout)
+            elif decision.unanimous:
+                self.dropped.clear()
+                return decision
+            elif decision.is_asynchronous_collective:
+                if self._takes_early_start(request):
+                    return decision
+            elif not decision.notes & Note.STANDING_BY:
+                raise RuntimeError(
+                    f"The ranks are out of step: {self._all_labels(label, timeout)}. Each of these must be reached on "
+                    "every rank and in the same order, so do not call or attach them on some ranks only. For uneven "
+                    "training data, use ZeroJoin."
+                )
+
+    def _takes_early_start(self, request: Request) -> bool:
+        """Return whether ``request`` is for a collective that some ranks have been let into without the others."""
+        if request.phase != Phase.COLLECTIVE or not self._early_starts[request.argument]:
+            return False
+        self._early_starts[request.argument] -= 1
+        return True
 
     def meet(self, request: Request, label: str, timeout: float) -> Request:
         """Send a request to all ranks, and return the merge of all of theirs."""
@@ -131,7 +196,10 @@ class Coordinator:
         if link.size == 1:
             return request
         self.meetings += 1
+        self.monitor.meeting = self.meetings
         with self.connection.waiting_for(label, timeout) as seconds:
+            if self._has_bystanders:
+                self.monitor.publish(label)
             if self.fast_exchange:
                 data = request.pack()
                 others = (other for other in self.fast_exchange(data, seconds) if other != data)
@@ -145,15 +213,14 @@ class Coordinator:
         while (decision := self._replay.next_decision(request)) is not None:
             self.connection.raise_if_failed()
             self._activity.note_decision()
-            service, mine = self.services[decision.service], covers(decision, request)
-            if not (
-                isinstance(service, Replayable) and service.alive
-            ):  # if the other ranks still serve it, the digests of the logs will differ
+            mine = covers(decision, request)
+            service = self.services.get(decision.service)
+            if isinstance(service, Replayable) and service.alive:
+                self._replay.log.append((decision, service.state_digest(decision)))
+                with _torch.internal_ops(), self.connection.transferring():
+                    service.serve(decision._replace(replay=1), mine)
+            else:  # a collective, or a model that is gone. If other ranks still serve that, the logs will differ.
                 self._replay.log.append((decision, 0))
-                continue
-            self._replay.log.append((decision, service.state_digest(decision)))
-            with _torch.internal_ops(), self.connection.transferring():
-                service.serve(decision._replace(replay=1), mine)
             if mine:
                 return True
         return False
@@ -163,6 +230,9 @@ class Coordinator:
         if self.connection.size == 1:
             return request
         decision = self.meet(self._replay.before_meeting(request), label, timeout)
+        if decision.is_asynchronous_collective and not decision.unanimous:
+            self._early_starts[decision.argument] += 1
+        self._has_bystanders = bool(decision.notes & Note.STANDING_BY)
         self._activity.note_decision()
         conflict = self._check_replay(decision.notes, label, timeout) if self._replay.log else None
         self._replay.after_meeting(decision)

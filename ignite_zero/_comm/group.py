@@ -112,6 +112,7 @@ class RankGroup:
                     pass
 
         thread = threading.Thread(target=beat, daemon=True)
+        self.coordinator.working_locally = True
         thread.start()
         try:
             yield
@@ -122,6 +123,11 @@ class RankGroup:
             done.set()
             if not connection.failure:
                 thread.join()
+            self.coordinator.working_locally = False
+
+
+def coordinator_of(process_group: dist.ProcessGroup) -> Coordinator | None:
+    return _coordinators.get(process_group)
 
 
 def _portable(error: Exception) -> Exception:

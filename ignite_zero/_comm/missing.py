@@ -40,12 +40,14 @@ def by_value(values: Mapping[int, str], verb: str) -> str:
     return "; ".join(f"{name_ranks(ranks)} {verb} {value}" for value, ranks in groups.items())
 
 
+LIKELY_CURE = (
+    "Look in that log for an error or for long work, or for a wait that ignite_zero cannot see: on a file, a queue, "
+    "new_group() or an asynchronous send. Put a dist.barrier() before such a wait, so that the rank serves first."
+)
+
+
 def missing_message(ranks: list[int], label: str, timeout: float) -> str:
-    return (
-        f"Missing at {label}: {name_ranks(ranks)} died, or did not come within timeout={timeout:g} s. Look in that "
-        "log for an error, or for a collective of your own that it is waiting in. Use join, ZeroJoin or gathered "
-        "where ranks call the model different numbers of times, and ZeroStatsHandler to log from one rank."
-    )
+    return f"Missing at {label}: {name_ranks(ranks)} died, or did not come within timeout={timeout:g} s. {LIKELY_CURE}"
 
 
 def find_present(store: dist.Store, rank: int, size: int, label: str, seconds: float) -> dict[int, str]:

@@ -9,15 +9,18 @@ serves all of them, and asks at that meeting, which ends the plan. The ranks the
 Besides the first and the last, a meeting stays before anything that may wait for other ranks or that changes a shard:
 a collective of the user's, a meeting of another process group, an edit. Otherwise a rank that has left the plan could
 wait at a meeting while another waits in that collective.
+
+Note [Collectives without a meeting]: while no weight is sharded, a rank in backward needs the others only for reduces,
+and those can wait. So a plan then holds the user's collectives, such as SyncBatchNorm's, as decisions without a
+meeting. A rank whose reduce would come before such a collective, and is not in the plan there, puts the reduce off.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from ignite_zero._comm.request import Differs, Note, Phase, Request
+from ignite_zero._comm.request import Collective, Differs, Note, Phase, Request
 
-_IN_A_PASS = (Phase.FORWARD, Phase.BACKWARD)
 _MOST_PLANS, _LONGEST_PLAN = 64, 100_000
 Masks = dict[int, int]  # by chunk, a set of its members
 
@@ -70,7 +73,7 @@ class _Plan:
 
 def _essentials(request: Request) -> Request:
     """A request or decision without what may differ from step to step."""
-    if request.phase not in _IN_A_PASS:
+    if not request.is_in_a_pass:
         return Request(*request.key)
     ahead, wants = (0, 0) if request.differs & Differs.AHEAD else (request.ahead, request.wants)
     return Request(*request.key, ahead=ahead, wants=wants, needs=request.needs, bits=request.bits)
@@ -78,6 +81,8 @@ def _essentials(request: Request) -> Request:
 
 def covers(decision: Request, request: Request) -> bool:
     """Whether a recorded decision does all that a request needs."""
+    if decision.phase == Phase.COLLECTIVE:
+        return request.phase == Phase.COLLECTIVE
     return decision[:5] == request[:5] and not (request.needs & ~decision.needs or request.bits & ~decision.bits)
 
 
@@ -112,12 +117,29 @@ class Replay:
         found = {number: self._services.get(number) for number in sorted({each.service for each, _ in self.log})}
         return {number: each for number, each in found.items() if isinstance(each, Replayable) and each.alive}
 
+    @property
+    def in_a_pass(self) -> bool:
+        return self._open
+
+    def has_collective_before(self, request: Request) -> bool:
+        """Return whether the plan comes to a collective without a meeting before it can serve ``request``."""
+        plan = self._plan
+        if plan is None:
+            return False
+        position = self._cursor
+        while position not in plan.meetings and not covers(plan.decisions[position], request):
+            if plan.decisions[position].phase == Phase.COLLECTIVE:
+                return True
+            position += 1
+        return False
+
     def next_decision(self, request: Request) -> Request | None:
         """What this rank must carry out next, whatever it asks for, or ``None`` if a meeting comes next."""
         plan = self._plan
         if plan is None or self._cursor in plan.meetings:
             return None
-        if not self.log:  # activity since the meeting is why that was one
+        # The plan has kept the last meeting for any activity that follows it. Count new activity from here.
+        if not self.log:
             self._seen = self._activity()
         decision = plan.decisions[self._cursor]
         self._cursor += 1
@@ -128,18 +150,24 @@ class Replay:
     def before_meeting(self, request: Request) -> Request:
         """The request, with an offer of a plan or a report on the decisions that were replayed."""
         if not self._open:
-            return request._replace(replay=self._offer(request)) if request.phase in _IN_A_PASS else request
+            return request._replace(replay=self._offer(request)) if request.is_in_a_pass else request
         if not (self._plan or self._recording):
             return request
         active = self._activity() != self._seen
-        notes = Note.ACTIVITY * active | Note.EXACT * (self._exact and not active) | Note.SERVED * self._served
+        notes = request.notes
+        if active:
+            notes |= Note.ACTIVITY
+        elif self._exact:
+            notes |= Note.EXACT
+        if self._served:
+            notes |= Note.SERVED
         return request._replace(replay=hash(tuple(state for _, state in self.log)), notes=notes)
 
     def after_meeting(self, decision: Request) -> None:
         """Open, continue or close a pass."""
         replayed, self.log, self._exact, self._served = bool(self.log), [], True, False
         clean = decision.unanimous and not decision.differs & Differs.STATE
-        if not self._open and decision.phase in _IN_A_PASS:
+        if not self._open and decision.is_in_a_pass:
             self._open, self._cursor = True, 1
             if not clean or decision.notes & Note.REPLAY_DIFFERS:
                 self._plan = None
@@ -151,7 +179,7 @@ class Replay:
             self._follow(self._plan, decision, clean, replayed)
         elif self._recording:
             self._record(self._recording, decision, clean)
-        if decision.phase not in _IN_A_PASS:
+        if not decision.is_in_a_pass:
             self._open, self._plan, self._recording = False, None, None
         if self._plan or self._recording:
             self._seen = self._activity()
@@ -188,10 +216,12 @@ class Replay:
         if decision.notes & Note.ACTIVITY:
             plan.meetings.add(len(plan.decisions) - 1)
         plan.decisions.append(_essentials(decision))
-        if decision.phase in _IN_A_PASS:
+        may_gather = decision.phase == Phase.COLLECTIVE and decision.bits & Collective.MAY_GATHER
+        if may_gather or not decision.is_in_a_pass:
+            plan.meetings.add(len(plan.decisions) - 1)
+        if decision.is_in_a_pass:
             return
-        plan.meetings.add(len(plan.decisions) - 1)
-        for number in sorted({each.service for each in plan.decisions[:-1]}):
+        for number in sorted({recorded.service for recorded in plan.decisions[:-1] if recorded.service}):
             if not isinstance(service := self._services.get(number), Replayable):
                 return
             plan.layouts[number] = service.layout()

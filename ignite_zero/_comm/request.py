@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import struct
 from typing import NamedTuple
@@ -20,7 +21,18 @@ class Phase(enum.IntEnum):
     BACKWARD = 3
     BACKWARD_END = 4
     GRADIENT_READ = 5
-    RENDEZVOUS = 6
+    COLLECTIVE = 6  # before one of the user's, on a group that has all of these ranks
+    RENDEZVOUS = 7
+    STANDBY = 8  # before one of the user's that has only some of them
+    END = 9  # of the script
+
+
+class Collective(enum.IntFlag):
+    """The ``bits`` of a request in the phase ``COLLECTIVE``. Each is set if it holds for any rank."""
+
+    OUTSIDE = 1  # it is no part of a pass
+    MAY_GATHER = 2  # there are sharded weights, which a rank may need at any time
+    NO_MODEL = 4  # the rank has no sharded model left
 
 
 class Differs(enum.IntFlag):
@@ -38,6 +50,7 @@ class Note(enum.IntFlag):
     ACTIVITY = 2  # since the last meeting, something has happened before which a meeting must stay
     EXACT = 4  # it has asked for just the decisions that were replayed
     SERVED = 8  # it has carried out one that it had not asked for
+    STANDING_BY = 16  # its request is in the phase ``STANDBY``
 
 
 class Request(NamedTuple):
@@ -65,6 +78,21 @@ class Request(NamedTuple):
     def unanimous(self) -> bool:
         return not self.differs & 1
 
+    @classmethod
+    def for_collective(cls, group_name: str, blocks: bool, flags: int, state: int) -> Request:
+        """Return the request before a collective of the user's. Asynchronous ones come first."""
+        return cls(Phase.COLLECTIVE, position=int(blocks), argument=name_digest(group_name), state=state, bits=flags)
+
+    @property
+    def is_asynchronous_collective(self) -> bool:
+        return self.phase == Phase.COLLECTIVE and not self.position
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        if self.phase == Phase.COLLECTIVE:
+            return not self.bits & Collective.OUTSIDE
+        return self.phase in (Phase.FORWARD, Phase.BACKWARD)
+
     def pack(self) -> bytes:
         return _FORMAT.pack(*self[:-1], self.bits.to_bytes(BITS // 8, "little"))
 
@@ -87,3 +115,6 @@ class Request(NamedTuple):
 def digest(*values: object) -> int:
     """A positive 56-bit number that, unlike ``hash``, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=7).digest(), "little")
+
+
+name_digest = functools.lru_cache(maxsize=256)(digest)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 
-from ignite_zero._comm.connection import Connection, seconds_to_wait
+from ignite_zero._comm.connection import Connection, Wait, seconds_to_wait
 from ignite_zero._comm.link import PeerLost
 from ignite_zero._comm.missing import in_background
 
@@ -39,6 +39,7 @@ class Watchdog:
     def __init__(self, connection: Connection, peers: list[int], timeout: float) -> None:
         self._connection, self._peers = weakref.ref(connection), peers
         self._transfers: deque[Watched] = deque()
+        self._slow: Wait | None = None
         self._question: futures.Future[bool] | None = None
         self._period, self._lock = 0.5, threading.Lock()
         self.keep_up_with(timeout)
@@ -81,6 +82,8 @@ class Watchdog:
         connection = self._connection()
         if connection is None or connection.failure:
             return False
+        if connection.slow_transfer is self._slow:
+            connection.slow_transfer = None
         while True:
             with self._lock:
                 if not self._transfers:
@@ -102,6 +105,7 @@ class Watchdog:
                 cause = str(error)
             else:
                 if in_time and not self._others_gave_up(connection):
+                    self._slow = connection.slow_transfer = Wait(oldest.label, oldest.start)
                     break
                 cause = f"it had not ended after {age:.1f} s, with timeout={oldest.timeout:g} s"
             # The log comes before the abort, which lets the rank go on with whatever the transfer left behind.

@@ -69,7 +69,7 @@ class _Call:
     def open(self, inputs: object, with_aliases: bool) -> None:
         if len(_calls.stack) == 1 and (first := next(filter(None, map(handle_of, stored(self.module))), None)):
             self.outermost = sharded = first.sharded
-            sharded.schedule.before_forward(lambda: sum(tensor.numel() for tensor in tensors_in(inputs)))
+            sharded.schedule.before_forward(lambda: tensors_in(inputs))
             sharded.check_copies()
             if sharded.config.offload_activations and not sharded.pool.in_host_memory:
                 self.offload = ActivationOffload(sharded.pool)

@@ -92,7 +92,7 @@ def _leave_weights_in_place() -> None:
 
 def _copy_first_weight(module: nn.RNNBase, args: Args) -> None:
     """cuDNN takes a chunk that starts with a layer's matrices for its own buffer, and what follows for the biases."""
-    if next(module.parameters()).is_cuda:
+    if not next(module.parameters()).is_cpu:
         _torch.copy_first_recurrent_weight(module)
 
 

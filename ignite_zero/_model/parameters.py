@@ -57,6 +57,8 @@ class ManagedParameter(nn.Parameter):
             return None
         if self.is_leaf:
             take_gradient(self)
+        if self.requires_grad and not handle.chunk.gradients.exists(handle.index):
+            handle.sharded.schedule.catch_up(handle.member)
         if not handle.chunk.gradients.exists(handle.index):
             return None
         gradient = vars(self).get("_zero_grad")

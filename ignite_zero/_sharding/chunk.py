@@ -61,11 +61,13 @@ class Chunk(abc.ABC):
         uncounted: the number of reasons why ``max_live_parameters`` does not count it.
         held_by_all: the number of ``gathered()`` blocks around it, inside which every rank is known to hold it.
         on_change: called once, when its values first change.
+        on_drop: called when nothing refers to it any more. It may keep the chunk alive.
         job: describes a transfer of this chunk, given its verb.
         persistent: whether it holds stage 3's small parameters. Those are from all over the model.
     """
 
     resident: bool
+    on_drop: Callable[[Chunk], None] | None = None
 
     def __init__(self, context: ChunkContext, index: int, members: list[Member], kind: ChunkKind) -> None:
         self.context, self.index, self.members = context, index, members
@@ -89,6 +91,10 @@ class Chunk(abc.ABC):
             self.master = self._allocate_master()
         self.job = functools.partial(context.job, index, self.name)
         self.gradients = Gradients(context, members, kind, self.job("reduce"))
+
+    def __del__(self) -> None:
+        if self.on_drop:
+            self.on_drop(self)
 
     @property
     def kind(self) -> ChunkKind:
@@ -346,7 +352,7 @@ class ResidentChunk(Chunk):
     def view_of(self, member: Member) -> Tensor:
         """With a storage of its own over the same bytes, so that saving one parameter does not write the chunk."""
         assert self.flat is not None
-        if self.flat.device.type not in ("cpu", "cuda"):
+        if self.flat.is_meta:
             return super().view_of(member)
         start = member.offset * self.dtype.itemsize
         storage = self.flat.untyped_storage()[start : start + member.numel * self.dtype.itemsize]

@@ -43,11 +43,13 @@ class Gatherer:
     Attributes:
         strict: whether a model that needs more than the cap is refused. The default cap and DeepSpeed's are exceeded.
         keeps: whether chunks stay gathered from one pass to the next.
+        is_lifted: whether the cap is set aside while the model generates.
     """
 
     def __init__(self, setting: int | str | None) -> None:
         self._setting, self.strict = setting, isinstance(setting, int) and not isinstance(setting, SoftCap)
         self.cap, self.keeps = _UNBOUNDED if isinstance(setting, str) else int(setting or 0), False
+        self.is_lifted = False
         self.peak = 0
         self._chunks: dict[int, weakref.ref[ShardedChunk]] = {}
         self.live = 0  # their elements
@@ -63,6 +65,10 @@ class Gatherer:
         # A cap of a few chunks is there to save memory. Within that, the next pass would evict them all anyway.
         large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
         self.keeps = self._setting is not None and (large or (self.cap >= total and not config.chunk_size))
+
+    def may_hold(self, numel: int) -> bool:
+        """Return whether the user's setting allows that many elements at once."""
+        return not isinstance(self._setting, int) or numel <= self._setting
 
     def reserve(self, chunk: ShardedChunk) -> None:
         """Give a full buffer to a chunk that is needed now, or raise if the cap forbids that."""
@@ -83,7 +89,7 @@ class Gatherer:
 
     def make_room(self, numel: int, horizon: float = -1) -> bool:
         """Release cached chunks until ``numel`` more fit, but none that is needed within ``horizon`` moments."""
-        if self.live + numel <= self.cap:
+        if self.live + numel <= self.cap or self.is_lifted:
             return True
         counted = self._counted()
         excess = sum(chunk.numel for chunk in counted) + numel - self.cap

@@ -1,7 +1,7 @@
 """``ShardedModel``: builds and holds the parts that shard one model.
 
 Note [Who owns what]: a parameter's handle holds its chunk and this. Every reference to a chunk or a parameter from here
-is weak. So dropping a model returns its memory at once, without the cyclic collector and without any communication.
+is weak. So dropping a model on all ranks returns its memory at once, without the cyclic collector: see ``dropped.py``.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
+from ignite_zero._sharding.dropped import ChunkKeeper
 from ignite_zero._sharding.edits import Snapshot
 from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.schedule import Schedule
+from ignite_zero._sharding.user_collectives import serve_at_collectives
 
 _by_context: weakref.WeakValueDictionary[int, ShardedModel] = weakref.WeakValueDictionary()
 
@@ -57,6 +59,9 @@ class ShardedModel:
         self.config, self.group, self.device, self.pool = config, group, device, self.context.pool
         self.chunks = Chunks()
         self.schedule = Schedule(self.context, self.chunks)
+        self._keeper = ChunkKeeper(self.schedule.server, self.chunks)
+        if not number:  # a copy may be made on one rank alone, and its original is served already
+            serve_at_collectives(self.schedule)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.next_index = self._copies = 0
         self.trained = self.consolidated = False
@@ -83,6 +88,7 @@ class ShardedModel:
         chunk = self.chunks[index] = (ResidentChunk if kind.resident else ShardedChunk)(
             self.context, index, members, kind
         )
+        chunk.on_drop = self._keeper
         self.next_index = max(self.next_index, index + 1)
         if isinstance(chunk, ShardedChunk) and not self.config.lockstep:  # there only the cap, equal on all, may evict
             self.pool.add_evictable(chunk)

@@ -14,6 +14,7 @@ from ignite_zero._comm.streams import Transfer
 from ignite_zero._sharding.chunk import Chunk, Chunks
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gradients import Gradients
+from ignite_zero._sharding.idle import IdleBackwards
 from ignite_zero._sharding.norms import Norms, whole_norms
 
 _MOST_WAITING = 2  # chunks that may wait for an unused parameter's gradient before they are reduced without it
@@ -46,6 +47,8 @@ class Reducer:
         self.deferring = self.arrivals = self.served = 0
         self.synced = True
         self.norms: dict[float, Norms] = {}
+        self._idle = IdleBackwards() if context.group.connection.link.real and not context.config.lockstep else None
+        self._with_gradients: set[int] = set()  # the indices of such chunks
         self._waiting: dict[int, int] = {}  # for each chunk with gradients, the members that may yet add one
         self._in_flight: collections.deque[tuple[int, int, Transfer]] = collections.deque()  # index, numel
 
@@ -68,6 +71,7 @@ class Reducer:
         context, gradients = self._context, chunk.gradients
         self.arrivals, self.synced = self.arrivals + 1, False
         self.norms.clear()
+        self._with_gradients.add(chunk.index)
         gradients.add(index, gradient, _loss_scales[-1] if _loss_scales else 1.0)
         if self.deferring and context.config.stage == 1 and context.group.size > 1 and gradients.defer():
             return
@@ -82,6 +86,10 @@ class Reducer:
     def add_earlier(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Take a gradient from before the model was sharded. It is among the next ``remaining`` ones."""
         chunk.gradients.add(index, gradient, 1.0)
+        self.put_off(chunk)
+
+    def put_off(self, chunk: Chunk) -> None:
+        """Have a chunk wait as if all of its gradients were yet to come."""
         self._waiting[chunk.index] = -1
 
     def complete(self, other_than: Chunk) -> Chunk | None:
@@ -117,6 +125,7 @@ class Reducer:
     def reduce(self, chunk: Chunk, members: int, contribute: bool, wide: bool) -> None:
         self.norms.clear()
         self.served, self.synced = self.served + (not contribute), False
+        self._with_gradients.add(chunk.index)
         if contribute:
             self._waiting.pop(chunk.index, None)
         while self._in_flight and not self._has_room_for(chunk):
@@ -176,3 +185,11 @@ class Reducer:
         if members := members & (chunk.gradients.reduced | chunk.gradients.unreduced | chunk.gradients.elsewhere):
             self.before_change()
             chunk.gradients.clear(members)
+        if chunk.index in self._with_gradients and not (chunk.gradients.reduced or chunk.gradients.unreduced):
+            self._with_gradients.remove(chunk.index)
+            if self._idle and not self._with_gradients:
+                self._idle.restart()
+
+    def take_idle_backwards(self, parameter: object) -> int:
+        """Return how many backwards this rank has run without reaching the model, since it last had a gradient."""
+        return self._idle.take(parameter) if self._idle and not self._with_gradients else 0

@@ -179,6 +179,15 @@ class Server(Replayable):
                 return [], []
         return [], self._chunks.in_order()
 
+    @property
+    def may_gather(self) -> bool:
+        """Whether any weight is sharded."""
+        return any(not chunk.resident for chunk in self._chunks.values())
+
+    @property
+    def in_lockstep(self) -> bool:
+        return self._context.config.lockstep
+
     # As a ``Replayable``
 
     @property

@@ -11,16 +11,18 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import Phase, Request
-from ignite_zero._sharding import requests
+from ignite_zero._sharding import idle, requests
 from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
+from ignite_zero._sharding.generation import Generation
 from ignite_zero._sharding.norms import Norms
 from ignite_zero._sharding.prefetch import Prefetcher
 from ignite_zero._sharding.reducer import Reducer
@@ -49,17 +51,25 @@ class Schedule:
         self.gatherer = Gatherer(context.config.max_live_parameters if context.config.stage == 3 else None)
         self.prefetcher = Prefetcher(context, chunks, self.gatherer)
         self.reducer = Reducer(context, chunks)
-        self._server = requests.Server(context, chunks, self.gatherer, self.reducer)
+        self.server = requests.Server(context, chunks, self.gatherer, self.reducer)
+        self._generation = Generation(context, chunks, self.gatherer)
         self.history = self._uneven = self._refusals = 0
         self._backward = -1  # the id of the last backward that this model took part in
 
     # Forward, and the weights in backward
 
-    def before_forward(self, input_numel: Callable[[], int]) -> None:
+    def before_forward(self, inputs: Callable[[], Iterable[Tensor]]) -> None:
         """The outermost call of the model begins."""
-        self._refusals, pool = self._coordinator.refusals, self.context.pool
-        if pool.headroom and _torch.backward_id() == -1:
-            pool.headroom.expect(input_numel())
+        self._refusals = self._coordinator.refusals
+        if _torch.backward_id() != -1:
+            return
+        if torch.is_grad_enabled():
+            Generation.end_all()
+        elif self.gatherer.cap:
+            self._generation.note_call(inputs())
+        pool = self.context.pool
+        if pool.headroom:
+            pool.headroom.expect(sum(tensor.numel() for tensor in inputs()))
             with self.context, _torch.internal_ops():
                 pool.moment("forward")
 
@@ -73,13 +83,14 @@ class Schedule:
             try:
                 phase = current_phase()
                 if phase == Phase.BACKWARD:
-                    self._join_backward()
+                    self.join_backward()
                 # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
                 traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
                 new_moment = traced and self.prefetcher.record(chunk, phase)
-                # Ranks meet even for cached weights. Otherwise one might sit in a collective of the user's, such as
-                # SyncBatchNorm's, while another that has evicted them waits for its shard.
-                if not chunk.present or (self.context.number, chunk.index, phase) not in self._coordinator.agreed:
+                # Ranks meet even for cached weights, so that one that has evicted them need not wait for the next
+                # meeting, and the same pass can be replayed whatever the ranks have cached.
+                is_agreed = (self.context.number, chunk.index, phase) in self._coordinator.agreed
+                if not (chunk.present and (is_agreed or self._generation.keeps_weights)):
                     self._gather(chunk, phase)
                 if new_moment:
                     self.prefetcher.start_uploads(chunk)
@@ -112,10 +123,11 @@ class Schedule:
 
     def after_forward(self, gathers: bool, ends_step: bool) -> None:
         """The outermost call has returned. It ``ends_step`` where no backward and no update will follow."""
-        # Without this fence, a rank that has skipped a layer could leave for a collective of the user's own.
+        # Without this fence, a rank that has skipped a layer would leave while the others still need its shards.
         failed = self.context.group.connection.failure or self._coordinator.refusals != self._refusals
         with self.context:
-            if gathers and self.gatherer.cap and not failed:
+            skips_fence = self._generation.may_skip_fence() and not self._coordinator.in_a_pass
+            if gathers and self.gatherer.cap and not (failed or skips_fence):
                 self._fence(Phase.FORWARD_END, "the end of forward")
             if ends_step:
                 self._end_step()
@@ -126,8 +138,13 @@ class Schedule:
         """Autograd has computed one parameter's gradient."""
         self.reducer.check(chunk.members[index].name, gradient)
         with self.context:
-            self._join_backward()
-            self._reduce(self.reducer.add(chunk, index, gradient))
+            self.join_backward()
+            for due in self.reducer.add(chunk, index, gradient):
+                request = requests.reduce(due)
+                if self._coordinator.must_put_off(request):
+                    self.reducer.put_off(due)
+                else:
+                    self._request(request, f"the reduce of {due.name}")
 
     @staticmethod
     def after_backward(schedules: list[Schedule]) -> None:
@@ -147,6 +164,7 @@ class Schedule:
 
     def before_step(self) -> None:
         """Before the ranks meet for the step, so that none still has a mapping of what another is about to update."""
+        Generation.end_all()
         self.gatherer.release_cached(keep=lambda chunk: self.gatherer.keeps and not chunk.gradients.is_trained())
         self.release_weights()
         self._reduce(self.reducer.remaining())
@@ -177,6 +195,13 @@ class Schedule:
         whole = self._request_after_backward(requests.read_gradient(chunk, index), label)
         assert whole is not None
         return whole
+
+    def catch_up(self, parameter: object) -> None:
+        """A gradient was looked for in vain. Serve the others' backwards that have reached nothing on this rank."""
+        if _torch.backward_id() == -1:
+            for _ in range(self.reducer.take_idle_backwards(parameter)):
+                with self.context, _torch.internal_ops():
+                    Schedule.after_backward([self])
 
     def gradient_norms(self, order: float) -> Norms:
         if order not in self.reducer.norms:
@@ -243,14 +268,14 @@ class Schedule:
                 return group.ask(request, label)
         self.history = hash((self.history, request)) if group.size > 1 else 0
         with _torch.internal_ops(), group.connection.transferring():
-            return self._server.serve(request, mine=True)
+            return self.server.serve(request, mine=True)
 
     def _request_after_backward(self, request: Request, label: str) -> Tensor | None:
         """Such a request sorts after backward, so that it counts a rank that runs more micro-batches than this."""
         self._reduce(self.reducer.remaining())
         served = self.reducer.served
         result = self._request(request, label)
-        if self.reducer.served != served and not self._server.unanimous:
+        if self.reducer.served != served and not self.server.unanimous:
             raise RuntimeError(
                 f"This rank alone is at {label}, and the others have gone on to another backward. "
                 "Read gradients on every rank, or log them with ZeroStatsHandler."
@@ -270,13 +295,15 @@ class Schedule:
         self.context.pool.end_step()
         self.context.backend.after_step()
 
-    def _join_backward(self) -> None:
+    def join_backward(self) -> None:
         """Have the running backward, if there is one, end with ``after_backward`` for this model."""
         backward = _torch.backward_id()
         if backward not in (-1, self._backward):
             self._backward = backward
             end = _backward_ends.setdefault(backward, new := _BackwardEnd())
             if end is new:
+                idle.note_backward()
+                Generation.end_all()
                 _torch.after_backward(end)
             end.schedules[self] = None
 
@@ -296,7 +323,7 @@ class _BackwardEnd:
 
     def _join_outer(self, *_: object) -> None:
         while self.schedules:
-            self.schedules.popitem()[0]._join_backward()
+            self.schedules.popitem()[0].join_backward()
 
 
 _backward_ends: weakref.WeakValueDictionary[int, _BackwardEnd] = weakref.WeakValueDictionary()

@@ -1,0 +1,218 @@
+"""The user's own collectives, and the end of the script, as places where a rank serves the others.
+
+Note [A collective is a place to serve]: under DDP, rank 0 may save or evaluate while the others wait in a barrier. Here
+it needs their shards for that, and a rank inside a collective hands out none. So while a sharded model exists, a rank
+first serves until the others have come to the collective too. How it waits depends on who takes part:
+
+- All of the model's ranks: it goes to a meeting, ``Coordinator.before_collective``.
+- Some of them: it waits for just those, through ``Arrivals``.
+- Only processes that do not train the model, such as an inference engine: it does not wait.
+
+All ranks must agree on whether a collective has a meeting. So they begin to serve at the set-up of a model, and stop at
+a meeting, and not when a rank's garbage collector happens to free the last model.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import multiprocessing.util
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from ignite_zero import _torch
+from ignite_zero._comm.arrivals import Arrivals
+from ignite_zero._comm.coordinator import Coordinator
+from ignite_zero._comm.group import coordinator_of
+from ignite_zero._comm.request import Collective, Request, name_digest
+from ignite_zero._sharding.requests import Server
+from ignite_zero._sharding.schedule import Schedule, this_thread
+from ignite_zero._torch_collectives import (
+    ANY_SOURCE,
+    UserCollective,
+    intercept_collectives,
+    is_librarys,
+    outermost_module_call,
+)
+
+_END = "the end of the script"
+_LIBRARYS_SHARE = 0.95  # of a timeout, so that the error which names the missing ranks comes before the backend's
+
+
+class _Attendant:
+    """Has one coordinator's ranks serve each other before the user's collectives.
+
+    Attributes:
+        schedules: those of its models, by their numbers.
+    """
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self.schedules: weakref.WeakValueDictionary[int, Schedule] = weakref.WeakValueDictionary()
+        self.thread = threading.get_ident()
+        self._arrivals = Arrivals(coordinator)
+        self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, list[int]] = weakref.WeakKeyDictionary()
+        self._agreed_call: object = None
+
+    def before(self, call: UserCollective) -> None:
+        """Serve the others for as long as ``call`` would wait for them."""
+        coordinator = self.coordinator
+        connection = coordinator.connection
+        in_backward = _torch.backward_id() != -1
+        # Collectives of other threads come in no fixed order with those of the thread that trains.
+        may_serve = (in_backward or threading.get_ident() == self.thread) and not coordinator.working_locally
+        members = self._members_of(call.group)
+        started = time.monotonic()
+        try:
+            if len(members) < connection.size or call.peer is not None:
+                coordinator.note_other_collective()
+                self._before_call_of_some(call, members, may_serve)
+            elif may_serve:
+                self._before_call_of_all(call, in_backward)
+        except RuntimeError as error:
+            if not connection.failure or time.monotonic() - started > _timeout(call) / 2:
+                raise
+            # Another rank has died or given up. The script may be on its way to deal with that.
+            logging.getLogger("ignite_zero").warning("Rank %d: %s", connection.ranks[connection.rank], error)
+
+    def _before_call_of_all(self, call: UserCollective, in_backward: bool) -> None:
+        coordinator = self.coordinator
+        module_call = None if in_backward else outermost_module_call()
+        if module_call is not None and module_call is self._agreed_call:
+            return
+        servers = [server for server in coordinator.services.values() if isinstance(server, Server) and server.alive]
+        if (in_backward or module_call) and servers and all(server.in_lockstep for server in servers):
+            return
+
+        flags = Collective(0)
+        if not servers:
+            flags |= Collective.NO_MODEL
+        if any(server.may_gather for server in servers):
+            flags |= Collective.MAY_GATHER
+        schedule = next(iter(self.schedules.values()), None)
+        if in_backward and schedule is not None:
+            schedule.join_backward()  # its fence ends the pass
+        elif not (this_thread.open_calls and coordinator.in_a_pass):
+            flags |= Collective.OUTSIDE
+
+        state = name_digest(module_call.name) if module_call else 0
+        request = Request.for_collective(call.group.group_name, call.blocks, int(flags), state)
+        decision = coordinator.before_collective(request, _label(call), _timeout(call))
+        if decision is None or not decision.unanimous:
+            return
+        if decision.bits & Collective.NO_MODEL:
+            _stop_serving(self)
+        elif not (decision.differs or decision.bits & Collective.MAY_GATHER):
+            # All ranks are in a call of the same module, and have all weights. Until that call returns, none needs the
+            # others, so a stack of SyncBatchNorms takes one meeting.
+            self._agreed_call = module_call
+
+    def _before_call_of_some(self, call: UserCollective, members: list[int], may_serve: bool) -> None:
+        connection = self.coordinator.connection
+        # A model's own calls are too many to go through the store.
+        counted = may_serve and _torch.backward_id() == -1 and outermost_module_call() is None
+        channel = call.group.group_name
+        peers = [member for member in members if member != connection.rank]
+        if call.peer == ANY_SOURCE:
+            for peer in peers:
+                self._arrivals.arrive(f"{channel}/{peer}-{connection.rank}", counted=False)
+            return
+        if call.peer is not None:
+            peers = [peer for peer in peers if connection.ranks[peer] == dist.get_global_rank(call.group, call.peer)]
+        if not peers:
+            return
+        if call.peer is not None:
+            ends = (connection.rank, peers[0]) if call.name == "send" else (peers[0], connection.rank)
+            channel += "/{}-{}".format(*ends)
+        self._arrivals.arrive(channel, counted)
+        if call.blocks:
+            self._arrivals.wait(channel, peers, _label(call), _timeout(call))
+
+    def _members_of(self, group: dist.ProcessGroup) -> list[int]:
+        """Return those of the coordinator's ranks that are in ``group``."""
+        if group not in self._members:
+            members = set(dist.get_process_group_ranks(group))
+            ranks = self.coordinator.connection.ranks
+            self._members[group] = [index for index, rank in enumerate(ranks) if rank in members]
+        return self._members[group]
+
+    def serve_to_the_end(self) -> None:
+        coordinator = self.coordinator
+        with contextlib.suppress(RuntimeError):  # a rank that still needs this one gets an error of its own
+            coordinator.serve_to_the_end(_END, coordinator.connection.default_timeout)
+        coordinator.monitor.stop()
+
+
+def _label(call: UserCollective) -> str:
+    return f"your {call.name}()"
+
+
+def _timeout(call: UserCollective) -> float:
+    """Return how long the call itself would wait. The ``timeout`` setting is for the library's own waits."""
+    return _LIBRARYS_SHARE * (call.timeout or _torch.group_timeout(call.group))
+
+
+_attendants: list[_Attendant] = []  # in the same order on all ranks
+_unhook: Callable[[], None] | None = None
+
+
+def serve_at_collectives(schedule: Schedule) -> None:
+    """Begin to serve a new model's shards before the user's collectives. Called on all of its ranks at once."""
+    global _unhook
+    coordinator = schedule.context.group.coordinator
+    if not coordinator.connection.link.real:
+        return
+    attendant = next((known for known in _attendants if known.coordinator is coordinator), None)
+    if attendant is None:
+        attendant = _Attendant(coordinator)
+        _attendants.append(attendant)
+    attendant.thread = threading.get_ident()
+    attendant.schedules[schedule.context.number] = schedule
+    if _unhook is None:
+        _unhook = intercept_collectives(_before_collective, _before_shutdown)
+        # A process that multiprocessing has forked runs no atexit handlers.
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)
+
+
+def _stop_serving(attendant: _Attendant) -> None:
+    global _unhook
+    _attendants.remove(attendant)
+    if not _attendants and _unhook is not None:
+        _unhook()
+        _unhook = None
+
+
+def _before_collective(call: UserCollective) -> None:
+    for attendant in list(_attendants):
+        if attendant.coordinator.connection.failure:
+            _stop_serving(attendant)
+        else:
+            attendant.before(call)
+
+
+def _before_shutdown(group: dist.ProcessGroup) -> None:
+    """``destroy_process_group`` is about to end ``group``. If it ends all groups, it begins with the library's."""
+    ends_all = group is dist.group.WORLD or is_librarys(group)
+    _end([attendant for attendant in _attendants if ends_all or attendant.coordinator is coordinator_of(group)])
+
+
+def _at_exit() -> None:
+    _end(list(_attendants))
+
+
+def _end(attendants: list[_Attendant]) -> None:
+    """Serve until the other ranks have ended too, unless this one is failing. They should learn of that at once."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    for attendant in attendants:
+        _stop_serving(attendant)
+        if not (is_failing or attendant.coordinator.connection.failure):
+            attendant.serve_to_the_end()
