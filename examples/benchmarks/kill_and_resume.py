@@ -37,18 +37,11 @@ import ignite_zero as zero
 EPOCH_LENGTH = 7
 
 
-def join_group() -> None:
-    """torchrun keeps one store over all restarts, so each attempt needs keys of its own."""
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-
-
 def worker(args: argparse.Namespace) -> None:
     folder = args.worker
     epochs = int((folder / "epochs").read_text())
     torch.set_num_threads(1)
-    join_group()
+    dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 256), nn.Linear(256, 1))
     data = TensorDataset(torch.randn(EPOCH_LENGTH * 4 * args.ranks, 32))
@@ -87,6 +80,7 @@ def torchrun(args: argparse.Namespace, folder: Path, kills: int) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # See "When a host is lost" in docs/hosts.md.
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options += [f"--nproc-per-node={args.ranks}", f"--max-restarts={kills}", "--monitor-interval=0.02"]
     options += [f"--log-dir={folder / 'torchrun'}", *([] if args.fresh else ["--start-method=fork", "--run-path"])]
