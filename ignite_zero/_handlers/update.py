@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._handlers.engine import extension_of, is_stock_trainer, sync_of
 from ignite_zero._handlers.join import ZeroJoin
+from ignite_zero._handlers.missing_loss import MissingLosses
 from ignite_zero._handlers.sync import EngineSync
 from ignite_zero._ignite import Event
 from ignite_zero._model.contexts import join
@@ -40,7 +42,7 @@ class ZeroEvents(EventEnum):
     """After the weights were updated. Counted by ``state.zero_steps``."""
     STEP_SKIPPED = "zero_step_skipped"
     """Instead of ``STEP_COMPLETED`` when fp16 gradients overflowed, when ``skip_nonfinite`` applied, or when the
-    window's ``loss_weight`` was 0. Counted by ``state.zero_skipped_steps``."""
+    window had no loss or a ``loss_weight`` of 0. Counted by ``state.zero_skipped_steps``."""
 
 
 _COUNTERS = {
@@ -74,7 +76,7 @@ class ZeroUpdate:
         optimizer: a ``ZeroOptimizer``. Its ``max_grad_norm`` setting clips.
         accumulation_steps: iterations in a window.
         output_transform: takes the loss from the output. By default it is the output itself, its first item, or its
-            ``"loss"`` key or attribute.
+            ``"loss"`` key or attribute. A batch whose loss is ``None`` adds nothing, on one rank or on all.
         loss_weight: takes the engine and gives the weight of this batch's loss, such as its number of counted tokens.
             A step is then that of the weighted mean over the window and the ranks. A batch of weight 0 adds nothing,
             even if its loss is NaN.
@@ -90,7 +92,7 @@ class ZeroUpdate:
         self,
         optimizer: ZeroOptimizer,
         accumulation_steps: int = 1,
-        output_transform: Callable[[Any], Tensor] = _find_loss,
+        output_transform: Callable[[Any], Tensor | None] = _find_loss,
         loss_weight: Callable[[Engine], float | Tensor] | None = None,
     ) -> None:
         if not isinstance(optimizer, ZeroOptimizer):
@@ -111,29 +113,31 @@ class ZeroUpdate:
             raise TypeError(
                 f"loss_weight={loss_weight!r} is not allowed. Give a function from the engine to the batch's weight."
             )
-        self.optimizer, self.loss_weight = optimizer, loss_weight
+        self.optimizer = optimizer
+        self.loss_weight = loss_weight
         self.accumulation_steps = int(accumulation_steps)
         self.output_transform = output_transform
 
     def attach(self, trainer: Engine) -> None:
         """Attach to ``trainer`` on every rank, and register ``ZeroEvents`` on it."""
-        sync, extension = sync_of(trainer), extension_of(trainer)
+        sync = sync_of(trainer)
+        extension = extension_of(trainer)
         if is_stock_trainer(trainer):
             raise TypeError("A trainer from create_supervised_trainer steps by itself, so it needs ZeroJoin instead.")
         if not isinstance(extension.windows, _Windows):
             trainer.register_events(*ZeroEvents, event_to_attr=_COUNTERS)
-            extension.windows = _Windows(self.accumulation_steps)
+            extension.windows = _Windows(self.accumulation_steps, MissingLosses(self.optimizer._core.group))
             extension.windows.load_state_dict(trainer.state, {})
         extension.windows.add(self)
         sync.trains = True
         ZeroJoin(self.optimizer._core.model).attach(trainer)
 
-    def _weights(self, engine: Engine) -> list[float]:
-        """Called on every rank: each rank's weight for this batch."""
+    def _weights(self, engine: Engine, has_loss: bool) -> list[float]:
+        """Return each rank's weight for this batch. Call it on every rank."""
         group = self.optimizer._core.group
         if self.loss_weight is None:
             return [1.0] * group.size
-        mine = self.loss_weight(engine)
+        mine = self.loss_weight(engine) if has_loss else 0.0
         is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1)
         weights: list[float | str] = group.share("loss_weight", float(mine) if is_number else repr(mine))
         for rank, weight in zip(group.ranks, weights):
@@ -144,8 +148,11 @@ class ZeroUpdate:
                 )
         return list(map(float, weights))
 
-    def _loss(self, output: Any) -> Tensor:
-        loss = self.output_transform(output)
+    def _loss(self, output: Any) -> Any:
+        return None if output is None else self.output_transform(output)
+
+    @staticmethod
+    def _check_loss(loss: object) -> None:
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"ZeroUpdate needs the loss as a tensor, and found {type(loss).__name__}. Return it from the process "
@@ -161,7 +168,6 @@ class ZeroUpdate:
                 "ZeroUpdate found a loss that needs no gradient. Return it without .detach(), compute it outside "
                 "torch.no_grad(), and leave some parameter unfrozen."
             )
-        return loss
 
 
 class _Windows:
@@ -172,21 +178,23 @@ class _Windows:
         divisor: what the weighted losses have been divided by. It is an estimate of the window's whole weight.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, missing_losses: MissingLosses) -> None:
         self.size = size
+        self._missing_losses = missing_losses
+        self._has_had_weight = False
         self.updates: list[ZeroUpdate] = []
         self.planned = self.done = 0
         self.weight = self.divisor = 0.0
 
     def add(self, update: ZeroUpdate) -> None:
-        if any(each.optimizer is update.optimizer for each in self.updates):
+        if any(other.optimizer is update.optimizer for other in self.updates):
             raise ValueError("This trainer already has a ZeroUpdate for this optimizer. Attach it once.")
         if update.accumulation_steps != self.size:
             raise ValueError(
                 f"accumulation_steps={update.accumulation_steps} differs from the {self.size} of this trainer's other "
                 "ZeroUpdate. Give them the same, or write the step by hand and attach ZeroJoin."
             )
-        if any(each.loss_weight != update.loss_weight for each in self.updates):
+        if any(other.loss_weight != update.loss_weight for other in self.updates):
             raise ValueError("This trainer's other ZeroUpdate has another loss_weight. Give both the same function.")
         self.updates.append(update)
 
@@ -203,6 +211,12 @@ class _Windows:
             self.abandon()
             if engine.state.iteration == 0:
                 self.load_state_dict(engine.state, {})
+        if event is Events.EPOCH_COMPLETED and not (self._has_had_weight or vars(engine.state)["zero_steps"]):
+            warnings.warn(
+                "ZeroUpdate has trained nothing so far, because each batch's loss was None or had a weight of 0. "
+                "Return the loss from the process function.",
+                stacklevel=2,
+            )
 
     def abandon(self) -> None:
         self._set_done(0)
@@ -229,21 +243,35 @@ class _Windows:
             self.planned = min(self.planned, state.max_iters - state.iteration + 1)
 
     def _backward(self, engine: Engine) -> None:
-        weights, optimizers = self.updates[0]._weights(engine), [update.optimizer for update in self.updates]
-        mine = weights[optimizers[0]._core.group.rank]
-        transforms = {id(update.output_transform): update for update in self.updates if mine}
-        losses = {id(loss): loss for loss in [update._loss(engine.state.output) for update in transforms.values()]}
-        self.weight += math.fsum(weights) / len(weights)
-        if (estimate := self.weight / (self.done + 1) * self.planned) > _MOST_UNDERESTIMATE * self.divisor:
+        first = self.updates[0]
+        group = first.optimizer._core.group
+        by_transform = {id(update.output_transform): update for update in self.updates}
+        found = [update._loss(engine.state.output) for update in by_transform.values()]
+        losses = list({id(loss): loss for loss in found if loss is not None}.values())
+        weights = first._weights(engine, has_loss=bool(losses))
+        mine = weights[group.rank]
+        if not mine:
+            losses = []
+        for loss in losses:
+            first._check_loss(loss)
+        batch_weight = math.fsum(weights) / group.size
+        estimate = (self.weight + batch_weight) / (self.done + 1) * self.planned
+        if estimate > _MOST_UNDERESTIMATE * self.divisor:
             self._divide_by(estimate)
+        optimizers = [update.optimizer for update in self.updates]
         scaling = min(optimizers, key=lambda optimizer: optimizer._core.loss_scale or math.inf)
         with contextlib.ExitStack() as stack:
-            for optimizer in optimizers if self.done + 1 < self.planned else ():
-                stack.enter_context(optimizer.no_sync())
-            for optimizer in optimizers if not all(weights) else ():  # a rank without a backward serves the others
-                stack.enter_context(join(optimizer._core.model))
-            for loss in losses.values():
+            for optimizer in optimizers:
+                if self.done + 1 < self.planned:
+                    stack.enter_context(optimizer.no_sync())
+                if not all(weights):  # A rank without a backward serves the others.
+                    stack.enter_context(join(optimizer._core.model))
+            for loss in losses:
                 scaling.backward(loss if self.divisor == mine else loss / (self.divisor / mine))
+            if first.loss_weight is None:  # Nothing has told the ranks yet which of them have no loss.
+                batch_weight -= self._missing_losses.count(has_loss=bool(losses)) / group.size
+        self.weight += batch_weight
+        self._has_had_weight |= batch_weight > 0
         self._set_done(self.done + 1)
         if self.done == self.planned:
             self._divide_by(self.weight)
@@ -252,6 +280,8 @@ class _Windows:
 
     def _divide_by(self, divisor: float) -> None:
         """Make the gradients so far what they would be if the losses had been divided by that."""
+        if not divisor:  # The window has no gradients.
+            return
         if self.divisor not in (0, divisor):
             factor = self.divisor / divisor
             for update in self.updates:
@@ -261,8 +291,9 @@ class _Windows:
     def _step(self, engine: Engine) -> None:
         optimizers = [update.optimizer for update in self.updates]
         self._divide_by(self.weight)  # the window may have ended without notice
-        cores = [each._core for each in optimizers if each._core.loss_scale or each.config.skip_nonfinite]
-        overflow = len(optimizers) > 1 and not all(gradients_are_finite(core, core.gradient_norm()) for core in cores)
+        cores = [optimizer._core for optimizer in optimizers]
+        may_skip = [core for core in cores if core.loss_scale or core.config.skip_nonfinite]
+        overflow = len(cores) > 1 and not all(gradients_are_finite(core, core.gradient_norm()) for core in may_skip)
         for optimizer in optimizers:
             if self.weight:
                 optimizer._core.skip_next = overflow
@@ -270,7 +301,7 @@ class _Windows:
             else:
                 optimizer._core.last_step = StepResult(skipped=True)
         self._set_done(0)
-        skipped = any(each._core.last_step.skipped for each in optimizers)
+        skipped = any(core.last_step.skipped for core in cores)
         event = ZeroEvents.STEP_SKIPPED if skipped else ZeroEvents.STEP_COMPLETED
         setattr(engine.state, _COUNTERS[event], getattr(engine.state, _COUNTERS[event]) + 1)
         engine.fire_event(event)

@@ -368,6 +368,49 @@ def test_a_step_is_that_of_the_weighted_mean(ranks, stage, settings):
         torch.testing.assert_close(found, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
 
 
+# By rank and batch. No rank has a loss for batch 2, or in the window of batches 6 to 8.
+HAS_LOSS = [[1, 1, 0, 1, 1, 0, 0, 0, 0, 0, 1], [1, 0, 0, 1, 1, 1, 0, 0, 0, 1, 0]]
+
+
+def _with_missing_losses(stage, calls_the_model, loss_weight):
+    model, optimizer = sharded(stage)
+
+    def loss(engine, index):
+        x, y = batch(rank(), index)
+        if HAS_LOSS[rank()][index]:
+            return criterion(model(x), y)
+        return {"loss": None, "logits": model(x)} if calls_the_model else None
+
+    trainer = Engine(loss)
+    zero.ZeroUpdate(optimizer, 3, loss_weight=(lambda engine: 5) if loss_weight else None).attach(trainer)
+    state = trainer.run(range(11), max_epochs=2)
+    assert (state.zero_steps, state.zero_skipped_steps) == (6, 2)
+    return weights(model)
+
+
+@pytest.mark.parametrize(
+    ("stage", "calls_the_model", "loss_weight"),
+    [(1, False, False), (2, True, False), (3, False, False), (3, True, False), (3, False, True)],
+)
+def test_a_batch_whose_loss_is_none_adds_nothing(ranks, stage, calls_the_model, loss_weight):
+    model = make_model()
+    optimizer = make_optimizer(model)
+    for window in 2 * [[0, 1, 2], [3, 4, 5], [9, 10]]:
+        optimizer.zero_grad()
+        pairs = [batch(of_rank, index) for of_rank in range(2) for index in window if HAS_LOSS[of_rank][index]]
+        torch.stack([criterion(model(x), y) for x, y in pairs]).mean().backward()
+        optimizer.step()
+    for found in ranks(2).run(_with_missing_losses, stage, calls_the_model, loss_weight):
+        torch.testing.assert_close(found, dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def test_a_process_function_that_never_returns_a_loss_is_pointed_out():
+    trainer = Engine(lambda engine, batch: None)
+    zero.ZeroUpdate(sharded(2)[1]).attach(trainer)
+    with pytest.warns(UserWarning, match="trained nothing so far"):
+        trainer.run(range(2))
+
+
 @pytest.mark.parametrize("weight", [-1, float("nan"), None, torch.ones(2)])
 def test_a_loss_weight_that_is_no_weight(weight):
     model, optimizer = sharded(2)
