@@ -24,8 +24,8 @@ Handler = Callable[..., Any]
 def _require(owner: type | ModuleType, name: str, attribute: bool = False) -> str:
     """Return ``name`` if the owner has it. An instance's ``attribute`` is looked for in the code of the methods."""
     classes = owner.__mro__ if attribute and isinstance(owner, type) else ()
-    methods = [each for cls in classes for _, each in inspect.getmembers(cls, inspect.isfunction)]
-    if not (hasattr(owner, name) or any(name in inspect.unwrap(each).__code__.co_names for each in methods)):
+    methods = [method for cls in classes for _, method in inspect.getmembers(cls, inspect.isfunction)]
+    if not (hasattr(owner, name) or any(name in inspect.unwrap(method).__code__.co_names for method in methods)):
         raise ImportError(
             f"ignite_zero does not support pytorch-ignite {ignite.__version__}: {owner.__name__} has no {name}. "
             "Install pytorch-ignite 0.5.5, which it is tested with, or a newer release of ignite_zero."
@@ -60,7 +60,7 @@ first_iteration = _Attribute[int | None](Engine, "_init_iter")
 run_loop = _Attribute[Generator[State | None, None, State] | None](Engine, "_internal_run_generator")
 new_run_loop: Callable[[Engine], Generator[State | None, None, State]] = _method(Engine, "_internal_run_as_gen")
 data_length: Callable[[Engine, Data], int | None] = _method(Engine, "_get_data_length")
-is_done: Callable[[State], bool] = getattr(Engine, _require(Engine, "_is_done"))
+IS_DONE = _require(Engine, "_is_done")
 MAKE_ITERATOR = _require(Engine, "_setup_dataloader_iter")
 WRAPPED_HANDLER = _require(Engine, "_parent", attribute=True)  # on a wrapper, a function that gives the user's handler
 FIRE_EVENT = _require(Engine, "_fire_event")
@@ -85,6 +85,7 @@ wrapped_scheduler = _Attribute[LRScheduler](WarmRestarts, "_lr_scheduler")
 
 # Metrics. A metric's state is a list under one key, with an item for each rank.
 metric_device = _Attribute[device](Metric, "_device")
+metric_state_keys = _Attribute[tuple[str, ...]](Metric, "_state_dict_all_req_keys")
 predictions = _Attribute[list[Tensor]](EpochMetric, "_predictions")
 targets = _Attribute[list[Tensor]](EpochMetric, "_targets")
 LEARNED_FROM_DATA = [_require(Precision, name, attribute=True) for name in ("_updated", "_type", "_num_classes")]
@@ -122,6 +123,10 @@ class HookedCheckpoint(Checkpoint):
     @classmethod
     def zero_has_hook(cls) -> bool:
         return cls._setup_checkpoint is not HookedCheckpoint._setup_checkpoint
+
+
+def is_done(engine: Engine) -> bool:
+    return getattr(engine, IS_DONE)(engine.state)
 
 
 def set_up_distributed() -> None:

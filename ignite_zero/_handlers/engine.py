@@ -8,6 +8,7 @@ takes either becomes an instance of a subclass of its own class, whose methods r
 instance, and its patches run outside the user's methods.
 """
 
+import copy
 import dataclasses
 import functools
 import weakref
@@ -39,6 +40,9 @@ class Windows(Protocol):
 class Tracker(Protocol):
     """What ``Checkpoint`` keeps on an engine."""
 
+    resized: bool
+    given_epoch_length: int | None
+
     def new_pass(self, engine: Engine, data: _ignite.Data | None, make_iterator: Callable[[], None]) -> None: ...
 
 
@@ -65,13 +69,14 @@ class Extension:
         if not isinstance(event, Events):
             run_handlers()
             return
-        self.event, self.in_handlers = event, True
+        self.event = event
+        self.in_handlers = True
         try:
             run_handlers()
         finally:
             self.in_handlers = False
-        for each in list(self.after_handlers):
-            each(engine, event)
+        for hook in list(self.after_handlers):
+            hook(engine, event)
 
 
 def extension_of(engine: Engine) -> Extension:
@@ -108,7 +113,8 @@ class JoinedEngine(_ignite.HookedEngine):
         sync.after(self, event)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        state, windows = super().state_dict(), extension_of(self).windows
+        state = super().state_dict()
+        windows = extension_of(self).windows
         extra = windows.state_dict(self.state) if windows else {}
         if sync_of(self).uneven:
             extra["uneven"] = True
@@ -125,7 +131,7 @@ class JoinedEngine(_ignite.HookedEngine):
 
 
 def sync_of(engine: Engine) -> EngineSync:
-    """The engine's ``EngineSync``. The first call makes it a ``JoinedEngine``, in step with the other ranks."""
+    """Return the engine's ``EngineSync``. The first call makes the engine a ``JoinedEngine``."""
     if not isinstance(engine, Engine):
         raise TypeError(f"attach needs an ignite.engine.Engine, not {type(engine).__name__}.")
     extension = extension_of(engine)
@@ -162,7 +168,7 @@ def _patch(engine: Engine, name: str, method: _ignite.Handler) -> None:
 
 
 def follow_events(engine: Engine) -> Extension:
-    """The engine's extension, whose ``event``, ``after_handlers`` and ``after_vote`` work from now on."""
+    """Return the engine's extension, whose ``event``, ``after_handlers`` and ``after_vote`` work from now on."""
 
     def fire(engine: Engine, event: _ignite.Event, *args: Any, **kwargs: Any) -> None:
         extension = extension_of(engine)
@@ -172,8 +178,8 @@ def follow_events(engine: Engine) -> Extension:
         else:
             extension.fire(engine, event, run)
         if isinstance(event, Events):
-            for each in extension.after_vote:
-                each(engine, event)
+            for hook in extension.after_vote:
+                hook(engine, event)
 
     _patch(engine, _ignite.FIRE_EVENT, fire)
     return extension_of(engine)
@@ -191,8 +197,19 @@ def surround_runs(engine: Engine, context: Callable[[Engine], AbstractContextMan
 
 
 def track(engine: Engine, tracker: Tracker) -> None:
-    """Wrap the methods that make an iterator over the data, since no event comes right before they do."""
+    """Show the tracker what no event does: the arguments of ``run``, and each making of an iterator over the data."""
     follow_events(engine).tracker = tracker
+    earlier_run = vars(engine).get("run")
+
+    def run(engine: Engine, *args: Any, **kwargs: Any) -> State:
+        tracker.given_epoch_length = args[3] if len(args) > 3 else kwargs.get("epoch_length")
+        return earlier_run(*args, **kwargs) if earlier_run else type(engine).run(engine, *args, **kwargs)
+
+    def is_done(engine: Engine, state: State) -> bool:
+        if tracker.resized:  # Ignite would end the run after max_epochs * epoch_length iterations.
+            state = copy.copy(state)
+            state.epoch_length = None
+        return getattr(type(engine), _ignite.IS_DONE)(state)
 
     def set_data(engine: Engine, data: _ignite.Data) -> None:
         tracker.new_pass(engine, data, lambda: type(engine).set_data(engine, data))
@@ -208,6 +225,8 @@ def track(engine: Engine, tracker: Tracker) -> None:
         make_iterator(engine)
         return _ignite.data_iterator.get(engine)
 
+    _patch(engine, "run", run)
+    _patch(engine, _ignite.IS_DONE, is_done)
     _patch(engine, "set_data", set_data)
     _patch(engine, _ignite.MAKE_ITERATOR, make_iterator)
     if isinstance(engine, DeterministicEngine):

@@ -35,7 +35,7 @@ _ATTRIBUTES = {
 
 
 def take_stops(engine: Engine) -> Flag:
-    """The engine's stop flags, which are cleared."""
+    """Return the engine's stop flags, and clear them."""
     flags = Flag.NONE
     for name, (stop, skipping, skip) in _ATTRIBUTES.items():
         if value := getattr(engine, name):

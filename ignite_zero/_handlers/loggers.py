@@ -23,7 +23,9 @@ class Outlet:
                 f"{type(logger).__name__}. Derive a logger of your own from Ignite's BaseLogger."
             )
         self.writer = logger.writer if isinstance(logger, TensorboardLogger) else None
-        self._logger, self._tag, self._engine = logger, tag, Engine(lambda *_: None)
+        self._logger = logger
+        self._tag = tag
+        self._engine = Engine(lambda *_: None)
         self._print: Callable[[str], None] | None = None
         if isinstance(logger, FBResearchLogger | ProgressBar):
             self._print = logger.log_message if isinstance(logger, ProgressBar) else logger.logger.info

@@ -30,21 +30,22 @@ def aligned_metrics(engine: Engine, share: Share) -> Iterator[None]:
     metrics = attached_metrics(engine)
     everyone = share([(type(metric).__name__, _outline(metric)) for metric in metrics])
     with contextlib.ExitStack() as stack:
-        if len({tuple(name for name, _ in each) for each in everyone}) == 1:
+        if len({tuple(name for name, _ in of_rank) for of_rank in everyone}) == 1:
             for index, metric in enumerate(metrics):
-                outlines = [each[index][1] for each in everyone]
+                outlines = [of_rank[index][1] for of_rank in everyone]
                 if not _keeps_rows(metric):
                     _widen(metric, outlines)
-                elif any(each != outlines[0] for each in outlines):
+                elif any(outline != outlines[0] for outline in outlines):
                     stack.enter_context(_on_all_rows(metric, share))
         yield
 
 
 def attached_metrics(engine: Engine) -> list[Metric]:
-    """The metrics that the engine updates, and those inside them."""
+    """Return the metrics that the engine updates, and those inside them."""
     listed = _ignite.handlers.get(engine)[Events.ITERATION_COMPLETED]
-    handlers = (inspect.unwrap(each, stop=inspect.ismethod) for each, _, _ in listed)
-    waiting, found = [getattr(handler, "__self__", None) for handler in handlers], {}
+    handlers = (inspect.unwrap(handler, stop=inspect.ismethod) for handler, _, _ in listed)
+    waiting = [getattr(handler, "__self__", None) for handler in handlers]
+    found: dict[int, Metric] = {}
     while waiting:
         metric = waiting.pop()
         if isinstance(metric, Metric) and id(metric) not in found:

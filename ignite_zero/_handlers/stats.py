@@ -63,8 +63,11 @@ class ZeroStatsHandler(BaseHandler):
             )
         if global_step_transform is not None and not callable(global_step_transform):
             raise TypeError(f"global_step_transform={global_step_transform!r} is not allowed. Give a function or None.")
-        self.optimizer, self.tag, self.global_step_transform = optimizer, tag, global_step_transform
-        self.parameter_norms, self.histograms = parameter_norms, histograms
+        self.optimizer = optimizer
+        self.tag = tag
+        self.global_step_transform = global_step_transform
+        self.parameter_norms = parameter_norms
+        self.histograms = histograms
         self._prefixes = _prefixes(optimizer._core.model, whitelist, parameter_norms or histograms)
         self._recorder = _Recorder(optimizer) if timeline else None
         self._calls = 0
@@ -74,7 +77,8 @@ class ZeroStatsHandler(BaseHandler):
     def __call__(self, engine: Engine, logger: Logger, event_name: str | Events) -> None:
         if id(logger) not in self._outlets:
             self._outlets[id(logger)] = Outlet(logger, self.tag)
-        outlet, transform = self._outlets[id(logger)], self.global_step_transform
+        outlet = self._outlets[id(logger)]
+        transform = self.global_step_transform
         step = transform(engine, event_name) if transform else engine.state.get_event_attrib_value(event_name)
         outlet.log(dict(self._scalars()), step)
         self._draw(outlet, step)
@@ -113,7 +117,7 @@ class ZeroStatsHandler(BaseHandler):
         if self._recorder is None or not self._recorder.has_stepped:
             return
         if outlet.writer is None:
-            if not any(each.writer for each in self._outlets.values()):
+            if not any(other.writer for other in self._outlets.values()):
                 self._recorder.record(False)
             return
         self._calls += 1
@@ -137,7 +141,7 @@ class ZeroStatsHandler(BaseHandler):
 
     @torch.no_grad()
     def _describe(self, outlet: Outlet, step: int, kind: str, name: str, tensor: Tensor) -> dict[str, float]:
-        """The numbers to log for a tensor. A histogram is written at once, so that the tensor can go."""
+        """Return the numbers to log for a tensor. A histogram is written at once, so that the tensor can go."""
         whole = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
         name = name.replace(".", "/")
         numbers = {f"{kind}_norm/{name}": whole.norm().item()} if self.parameter_norms else {}

@@ -65,9 +65,14 @@ class EngineSync:
         self.iterations = 0
         self.uneven = False
         self.before_vote: list[Callable[[], None]] = []
-        self._explicit = self._measured = self._warned = False
-        self._agreed = self._held = self._extra_votes = Flag.NONE
-        self._steps = self._work_before = 0
+        self._explicit = False  # run() was given an epoch_length other than the data's length.
+        self._measured = False  # The last run took its epoch_length from the data.
+        self._warned = False
+        self._agreed = Flag.NONE  # the stops on which all ranks act
+        self._held = Flag.NONE  # this rank's own stops, which wait for the next vote
+        self._extra_votes = Flag.NONE  # the events of an iteration after which some rank wants a vote
+        self._steps = 0  # those of any optimizer, while the engine is taken for an evaluator
+        self._work_before = 0  # ``_training_work`` as this iteration began
         self._limits: tuple[int | None, int | None] = (None, None)
         self._data: list[_DataInfo] = []
         self._sharded_models: list[ShardedModel] = []
@@ -100,7 +105,7 @@ class EngineSync:
             yield
 
     def _find_sharded_models(self) -> list[ShardedModel]:
-        return list(dict.fromkeys(each for model in self.models.values() for each in sharded_models_of(model)))
+        return list(dict.fromkeys(sharded for model in self.models.values() for sharded in sharded_models_of(model)))
 
     def before(self, engine: Engine, event: _ignite.Event) -> bool:
         """Runs before an event's handlers, and says whether they run."""
@@ -148,8 +153,10 @@ class EngineSync:
         self._group = group_of(self._sharded_models, _DIFFERENT_GROUPS)
         self._agreed = self._held = self._extra_votes = Flag.NONE
         self._warned = False
+        self._limits = (None, None)
         self.before_vote.clear()
-        state, size = engine.state, _ignite.length_of(engine.state.dataloader)
+        state = engine.state
+        size = _ignite.length_of(state.dataloader)
         if state.iteration == 0:
             self.uneven = False
             # Ignite would carry the last run's length over to data that has none.
@@ -216,12 +223,14 @@ class EngineSync:
             self._note_uneven(self.iterations)
             # The engine takes this for the end of data of unknown length. _finish_epoch puts both limits back.
             engine.state.epoch_length = engine.state.max_iters = None
-            engine.state.batch, engine.state.output = None, self._output
+            engine.state.batch = None
+            engine.state.output = self._output
             raise StopIteration
         self._output = None
 
     def _finish_iteration(self, engine: Engine) -> None:
-        state, flags = engine.state, Flag.ACTIVE
+        state = engine.state
+        flags = Flag.ACTIVE
         if self._training_work() != self._work_before:
             flags |= Flag.TRAINS
         if state.iteration == state.max_iters and self.iterations != state.epoch_length:
@@ -239,7 +248,8 @@ class EngineSync:
 
     def _finish_epoch(self, engine: Engine) -> bool:
         """Wait for the other ranks, and return whether they fire ``EPOCH_COMPLETED``. See Note [Draining]."""
-        state, self._output = engine.state, None
+        state = engine.state
+        self._output = None
         self._hold(engine)
         while (result := self._vote(_IN_EPOCH, Flag.DONE)) & Flag.ACTIVE:
             self._note_role(state, result)
@@ -269,21 +279,22 @@ class EngineSync:
 
     def _leave_epoch(self, engine: Engine) -> None:
         stuck = self.trains and self.iterations == 0 and engine.state.max_iters is not None
-        done = _ignite.is_done(engine.state)
+        done = _ignite.is_done(engine)
         flags = (Flag.FINISHED if done else Flag.UNFINISHED) | (Flag.TERMINATE if stuck else Flag.NONE)
         result = self._agree(engine, "the end of an epoch", flags)
         if result & Flag.FINISHED and result & Flag.UNFINISHED:
             self._apply(engine, result | Flag.TERMINATE)
 
     def _training_work(self) -> int:
-        """A count that rises with each gradient and each step, while the engine is still taken for an evaluator."""
+        """Return a count that rises with each gradient and each step, while the engine counts as an evaluator."""
         arrivals = (sharded.schedule.reducer.arrivals for sharded in self._sharded_models)
         return 0 if self.trains else self._steps + sum(arrivals)
 
     def _agree(self, engine: Engine, label: str, flags: Flag = Flag.NONE) -> Flag:
         """Vote, and apply the stops that any rank asks for. See Note [Stops are agreed]."""
         self._run_deferred()
-        stops, self._held = self._held | take_stops(engine), Flag.NONE
+        stops = self._held | take_stops(engine)
+        self._held = Flag.NONE
         result = self._vote(label, flags | stops | self._wanted_votes(engine))
         self._held = take_stops(engine)  # A signal handler may have run during the vote.
         self._extra_votes = result
@@ -303,7 +314,9 @@ class EngineSync:
     def _wanted_votes(self, engine: Engine) -> Flag:
         if self._group.size == 1:
             return Flag.NONE
-        handlers, data, wanted = _ignite.handlers.get(engine), engine.state.dataloader, Flag.NONE
+        handlers = _ignite.handlers.get(engine)
+        data = engine.state.dataloader
+        wanted = Flag.NONE
         for event, flag in _OPTIONAL_VOTES.items():
             # Schedulers are the usual handlers here, and they neither stop a run nor read a weight.
             if any(not isinstance(handler, BaseParamScheduler) for handler, _, _ in handlers.get(event, ())):

@@ -23,11 +23,17 @@ _COLOURS = {
     "buffers": "#cccccc",
 }
 _BUDGET = "#d55e00"
-_DPI, _WIDTH, _LEGEND, _TITLE, _PLOT, _AXIS = 100, 960, 36, 30, 170, 48  # the sizes are in pixels
+_DPI = 100
+# In pixels, the width of the picture and the heights of its parts.
+_WIDTH = 960
+_LEGEND = 36
+_TITLE = 30
+_PLOT = 170
+_AXIS = 48
 
 
 def draw_timeline(moments: Sequence[Moment], host_limit: int = 0) -> np.ndarray:
-    """An RGB picture, height by width by 3, of the moments that a memory pool recorded."""
+    """Return an RGB picture, height by width by 3, of the moments that a memory pool recorded."""
     used = {tier for moment in moments for (tier, _), size in moment.held.items() if size}
     tiers = [tier for tier in TIERS if tier in used or tier == DEVICE]
     height = _LEGEND + len(tiers) * (_TITLE + _PLOT) + _AXIS
@@ -47,7 +53,8 @@ def _draw_tier(axes: Axes, tier: str, moments: Sequence[Moment], limits: Sequenc
     # The last moment is repeated, since each is drawn up to the next.
     held = np.array([[moment.held.get((tier, kind), 0) for moment in [*moments, moments[-1]]] for kind in _COLOURS])
     budgets = sorted(set(filter(None, limits)))
-    peak, budget = int(held.sum(0).max()), max(budgets, default=0)
+    peak = int(held.sum(0).max())
+    budget = max(budgets, default=0)
     # A budget far above what is used would flatten the chart, so it is then only stated.
     ceiling = max(peak, budget if budget <= 4 * peak else 0, 1) * 1.08
     power = min(int(math.log(ceiling, 1024)), 4)

@@ -17,21 +17,33 @@ _BEST = ("best_metric", "best_metric_epoch")
 
 
 def _cumulatives(engine: Engine) -> list["Cumulative"]:
-    handlers = (each for each in attached_metrics(engine) if is_from(each, "monai", "IgniteMetricHandler"))
-    return [vars(each)["metric_fn"] for each in handlers]
+    handlers = [metric for metric in attached_metrics(engine) if is_from(metric, "monai", "IgniteMetricHandler")]
+    return [vars(handler)["metric_fn"] for handler in handlers]
+
+
+def _rows_of(metric: "Cumulative") -> list[Tensor]:
+    """Return one tensor for each of the metric's buffers."""
+    buffers = getattr(metric, "_buffers", None) or []
+    return [torch.stack([row.as_subclass(Tensor) for row in buffer]) for buffer in buffers if buffer]
 
 
 def capture(engine: Engine, in_epoch: bool) -> StateDict:
-    best = {name: getattr(engine.state, name) for name in _BEST} if is_from(engine, "monai", "Workflow") else {}
-    buffers = [getattr(each, "_buffers", None) or [] for each in _cumulatives(engine) if in_epoch]
-    rows = [[torch.stack([row.as_subclass(Tensor) for row in it]) for it in each if it] for each in buffers]
-    return {key: value for key, value in {"best": best, "rows": rows}.items() if value}
+    results: dict[str, object] = {}
+    if is_from(engine, "monai", "Workflow"):
+        results["best"] = {name: getattr(engine.state, name) for name in _BEST}
+    if in_epoch and (metrics := _cumulatives(engine)):
+        results["rows"] = [_rows_of(metric) for metric in metrics]
+    return results
 
 
 def restore(engine: Engine, results: StateDict) -> None:
     vars(engine.state).update(results.get("best", {}))
-    metrics, rows = _cumulatives(engine), results.get("rows", ())
-    for metric, tensors in zip(metrics, rows) if len(metrics) == len(rows) else ():
+    metrics = _cumulatives(engine)
+    rows = results.get("rows", ())
+    if len(metrics) != len(rows):
+        return
+    device = getattr(engine.state, "device", None)
+    for metric, tensors in zip(metrics, rows):
         metric.reset()
         if tensors:
-            metric.extend(*(each.to(getattr(engine.state, "device", None)) for each in tensors))
+            metric.extend(*(tensor.to(device) for tensor in tensors))

@@ -28,8 +28,9 @@ from ignite_zero._tree import StateDict, Stateful, leaves
 
 T = TypeVar("T")
 ROOT = "data"
-_MOST_ITEMS, _MOST_OBJECTS = 256, 5000  # A longer list is taken to hold samples.
-_MOST_BYTES = 64 << 20  # So is a larger state.
+_MOST_ITEMS = 256  # A longer list is taken to hold samples.
+_MOST_BYTES = 64 << 20  # A larger state is taken to hold samples.
+_MOST_OBJECTS = 5000
 _NO_PARTS = (
     *(str, bytes, int, float, type(None), Tensor, numpy.ndarray, type, types.ModuleType, types.FunctionType),
     *(logging.Logger, nn.Module, Optimizer, Engine),
@@ -59,7 +60,8 @@ class Pipeline:
     """
 
     def __init__(self, data: Data | None) -> None:
-        self.data, self._parts = data, {}
+        self.data = data
+        self._parts: dict[str, Any] = {}
         self.stateful: dict[str, Stateful] = {}
         self._inside: set[str] = set()  # the parts that the state of one of ``stateful`` may cover
         for name, part, inside in _walk(data):
@@ -68,12 +70,12 @@ class Pipeline:
                 self._inside.add(name)
             elif _keeps_state(part):
                 self.stateful[name] = part
-        self._streams = [each for each in self._parts.values() if is_from(each, "datasets", "IterableDataset")]
-        self._loaders = [each for each in self._parts.values() if _is_torchdata(each)]
+        self._streams = [part for part in self._parts.values() if is_from(part, "datasets", "IterableDataset")]
+        self._loaders = [part for part in self._parts.values() if _is_torchdata(part)]
         in_sequence = isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset)
         self.is_stream = bool(self.stateful or self._streams or self._loaders)
         self.is_stream &= in_sequence or not isinstance(data, DataLoader)
-        self.loses_samples = any(is_from(each, "datasets", "BufferShuffledExamplesIterable") for each in self)
+        self.loses_samples = any(is_from(part, "datasets", "BufferShuffledExamplesIterable") for part in self)
         self.source = ROOT if has_state(data) else None
         if not self.source and in_sequence and not self.workers and has_state(self._parts.get("data.dataset")):
             self.source = "data.dataset"
@@ -81,37 +83,40 @@ class Pipeline:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts.values())
 
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._parts.items()
+
     def __getitem__(self, name: str) -> Any:
         return self._parts[name]
 
     @property
     def workers(self) -> int:
-        return self.data.num_workers if isinstance(self.data, DataLoader) else 0
+        return worker_count(self.data)
 
     def capture(self, states: bool = False) -> Order:
-        generators = {name: rank_state.generator_state(each) for name, each in self._generators().items()}
+        generators = {name: rank_state.generator_state(generator) for name, generator in self.generators().items()}
         order = Order(random=rank_state.capture_random(), generators=generators, epochs=self.epochs())
         return order | Order(states=self.states()) if states else order
 
-    def _generators(self) -> dict[str, rank_state.Generator]:
-        return {name: each for name, each in self._parts.items() if _is_generator(each)}
+    def generators(self) -> dict[str, rank_state.Generator]:
+        return {name: part for name, part in self._parts.items() if _is_generator(part)}
 
     @property
     def draws_in_workers(self) -> bool:
         """Whether the dataset has generators of its own, of which each worker uses a copy."""
-        names = () if self._streams or not self.workers else self._generators()
+        names = () if self._streams or not self.workers else self.generators()
         return any(name.startswith("data.dataset") for name in names)
 
     def epochs(self) -> dict[str, int]:
-        found = {name: _epoch_of(each) for name, each in self._parts.items() if hasattr(type(each), "set_epoch")}
+        found = {name: _epoch_of(part) for name, part in self._parts.items() if hasattr(type(part), "set_epoch")}
         return {name: epoch for name, epoch in found.items() if isinstance(epoch, int)}
 
     def states(self) -> dict[str, StateDict]:
         found = {}
-        for name, each in self.stateful.items():
+        for name, part in self.stateful.items():
             with contextlib.suppress(Exception):  # Nobody asked for this state, and the method may need arguments.
-                state = each.state_dict()
-                if sum(it.nbytes for _, it in leaves(state) if isinstance(it, Tensor | numpy.ndarray)) <= _MOST_BYTES:
+                state = part.state_dict()
+                if _bytes_in(state) <= _MOST_BYTES:
                     found[name] = copy.deepcopy(portable(state))
         return found
 
@@ -126,10 +131,10 @@ class Pipeline:
             self.restore_generators(order, inside=True)
 
     def restore_generators(self, order: Order, inside: bool) -> None:
-        for name, each in self._generators().items():
+        for name, generator in self.generators().items():
             state = _saved_for(name, order.get("generators", {}))
             if state is not None and (name in self._inside) == inside:
-                rank_state.set_generator_state(each, state)
+                rank_state.set_generator_state(generator, state)
 
     def set_epochs(self, epochs: dict[str, int], always: bool = False) -> None:
         for name, now in self.epochs().items():
@@ -146,22 +151,29 @@ class Pipeline:
         kept it for its next pass, so it gets its own back."""
 
         def differing() -> dict[str, StateDict]:
-            wanted, now = order.get("states", {}), self.states()
-            return {name: it for name, it in now.items() if fingerprint(wanted.get(name, it)) != fingerprint(it)}
+            wanted = order.get("states", {})
+            now = self.states()
+            return {
+                name: now[name]
+                for name in now
+                if name in wanted and fingerprint(wanted[name]) != fingerprint(now[name])
+            }
 
         self.load_states(Order(states={name: order["states"][name] for name in differing()}))
         self.load_states(Order(states=differing()))
 
     def forget_loaded(self) -> None:
         """Have the next pass start from the beginning, even if a state was loaded."""
-        for each in (*self._loaders, *self._streams):
-            each.load_state_dict({} if isinstance(each, DataLoader) else None)
+        for part in (*self._loaders, *self._streams):
+            part.load_state_dict({} if isinstance(part, DataLoader) else None)
 
     def end_resumed_pass(self) -> None:
-        """A stream of Hugging Face would start at its loaded state in every pass, until its epoch changes."""
-        for each in self._streams:
-            each.load_state_dict(None)
-        for loader in self._loaders if self._streams else ():
+        """Clear the loaded state of Hugging Face's streams, which would start there in every pass of the epoch."""
+        if not self._streams:
+            return
+        for stream in self._streams:
+            stream.load_state_dict(None)
+        for loader in self._loaders:
             if getattr(loader, "persistent_workers", False):  # They have copies of the stream.
                 order = self.capture()
                 loader.load_state_dict({})
@@ -175,16 +187,28 @@ class Pipeline:
         Hugging Face would show workers the next epoch at once, and a ``Loader`` at its end would start the next pass.
         """
         changes = [
-            (it, "_epoch", it._epoch.clone()) for it in self._streams if isinstance(vars(it).get("_epoch"), Tensor)
+            (stream, "_epoch", stream._epoch.clone())
+            for stream in self._streams
+            if isinstance(vars(stream).get("_epoch"), Tensor)
         ]
         changes += [
-            (each, "restart_on_stop_iteration", False) for each in self._loaders if not isinstance(each, DataLoader)
+            (loader, "restart_on_stop_iteration", False)
+            for loader in self._loaders
+            if not isinstance(loader, DataLoader)
         ]
         with contextlib.ExitStack() as stack:
             for part, name, value in changes:
                 stack.callback(setattr, part, name, getattr(part, name))
                 setattr(part, name, value)
             yield
+
+
+def worker_count(data: Data | None) -> int:
+    return data.num_workers if isinstance(data, DataLoader) else 0
+
+
+def _bytes_in(state: StateDict) -> int:
+    return sum(leaf.nbytes for _, leaf in leaves(state) if isinstance(leaf, Tensor | numpy.ndarray))
 
 
 def has_state(part: object) -> bool:
@@ -212,12 +236,13 @@ def _epoch_of(part: object) -> object:
 
 def _saved_for(name: str, saved: Mapping[str, T]) -> T | None:
     names = (name, *_FIRST_NAMES.get(name.removesuffix(".generator"), ()))
-    return next((saved[each] for each in names if each in saved), None)
+    return next((saved[known] for known in names if known in saved), None)
 
 
 def _walk(data: Data | None) -> Iterator[tuple[str, Any, bool]]:
-    """Each object once, the nearest first, with its name and whether it is inside one that keeps a state."""
-    waiting, seen = collections.deque([(ROOT, data, False)]), {id(data)}
+    """Yield each object once, the nearest first, with its name and whether it is inside one that keeps a state."""
+    waiting = collections.deque([(ROOT, data, False)])
+    seen = {id(data)}
     while waiting and len(seen) < _MOST_OBJECTS + len(waiting):
         name, part, inside = waiting.popleft()
         yield name, part, inside
@@ -244,11 +269,11 @@ def _children(part: object) -> dict[Any, Any]:
 
 
 def _shared_generators(kind: type) -> dict[str, rank_state.Generator]:
-    """The generators that are attributes of a class, as MONAI's transforms have until they are seeded."""
+    """Return the generators that are attributes of a class, as MONAI's transforms have until they are seeded."""
     return {name: getattr(kind, name) for name in _generator_attributes(kind)}  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)
 def _generator_attributes(kind: type) -> list[str]:
-    found = ((name, value) for each in kind.__mro__ for name, value in vars(each).items())
+    found = ((name, value) for base in kind.__mro__ for name, value in vars(base).items())
     return [name for name, value in found if issubclass(type(value), rank_state.Generator)]

@@ -17,13 +17,15 @@ from ignite.engine import Engine, Events
 from torch.optim import Optimizer
 
 from ignite_zero._checkpoint.objects import group_for, sharded_models_in
+from ignite_zero._handlers.checkpoint.batches import following_all_loaders
 from ignite_zero._handlers.checkpoint.position import tracker_of
+from ignite_zero._handlers.checkpoint.profilers import profiled
+from ignite_zero._handlers.checkpoint.signal_handlers import Handler, handled
 from ignite_zero._handlers.checkpoint.workers import WorkerGuard
 from ignite_zero._handlers.engine import extension_of, follow_events, surround_runs
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tree import StateDict, find
 
-_Handler = Callable[[int, FrameType | None], None]
 Signals = int | Iterable[int]
 _LABEL = "the check for a signal"
 _ORPHAN_SECONDS = 0.5
@@ -33,7 +35,7 @@ def checked_signals(given: Signals) -> set[signal.Signals]:
     allowed = set(signal.Signals) - {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP", "SIGCHLD")}
     numbers = list(given) if isinstance(given, Iterable) else [given]
     if not numbers or not all(
-        isinstance(each, int) and not isinstance(each, bool) and each in allowed for each in numbers
+        isinstance(number, int) and not isinstance(number, bool) and number in allowed for number in numbers
     ):
         raise ValueError(
             f"on_signal={given!r} is not allowed. Give a signal that a process can catch, such as signal.SIGTERM, or a "
@@ -55,13 +57,14 @@ class SignalWatch:
         self._saves: list[Callable[[Engine], None]] = []
         self._objects: dict[str, StateDict] = {}
         self._stepped = False
+        self._is_watching = False
         follow_events(trainer).after_vote.append(self._after_event)
         surround_runs(trainer, self._watching)
 
     @classmethod
     def of(cls, trainer: Engine) -> "SignalWatch":
-        owners = (getattr(each, "__self__", None) for each in extension_of(trainer).after_vote)
-        return next((each for each in owners if isinstance(each, cls)), None) or cls(trainer)
+        owners = (getattr(hook, "__self__", None) for hook in extension_of(trainer).after_vote)
+        return next((owner for owner in owners if isinstance(owner, cls)), None) or cls(trainer)
 
     def add(self, signals: set[signal.Signals], objects: StateDict, save: Callable[[Engine], None]) -> None:
         self._signals |= signals
@@ -72,30 +75,37 @@ class SignalWatch:
     def _watching(self, trainer: Engine) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("on_signal needs run() in the main thread, which alone gets signals. Run it there.")
-        self._group, tracker = group_for(self._objects), tracker_of(trainer)
-        self._alarm, self.interrupted = self._group.coordinator.alarm, False
-        self._guard = tracker.guard = WorkerGuard(self._signals)
-        tracker.unpause(trainer)
+        self._group = group_for(self._objects)
+        self._alarm = self._group.coordinator.alarm
+        self._guard = WorkerGuard(self._signals)
+        self.interrupted = False
+        tracker_of(trainer).unpause(trainer)
         with contextlib.ExitStack() as stack:
-            stack.callback(self._leave, trainer)
+            self._is_watching = True
+            stack.callback(self._leave)
             stack.enter_context(self._guard.active())
+            stack.enter_context(following_all_loaders())
             for number in self._signals:
-                stack.enter_context(_handled(number, self._on_signal))
+                stack.enter_context(handled(number, self._on_signal))
             if multiprocessing.parent_process() and signal.SIGINT not in self._signals:
-                stack.enter_context(_handled(signal.SIGINT, self._on_interrupt(signal.getsignal(signal.SIGINT))))
+                stack.enter_context(handled(signal.SIGINT, self._on_interrupt(signal.getsignal(signal.SIGINT))))
             for optimizer in find(self._objects, Optimizer).values():
                 stack.enter_context(optimizer.register_step_post_hook(self._on_step))
             yield
 
-    def _leave(self, trainer: Engine) -> None:
-        tracker_of(trainer).guard = None
+    def _leave(self) -> None:
+        self._is_watching = False
         self._alarm.raised = self._alarm.heard = False
 
     def _on_signal(self, *_: object) -> None:
-        self._alarm.raised = self._guard.signalled = True
+        self._alarm.raised = True
+        self._guard.signalled = True
 
-    def _on_interrupt(self, earlier: _Handler | int | None) -> _Handler:
-        """The launcher of ``idist.Parallel`` passes no signal on. It dies, and its ranks then get SIGINT."""
+    def _on_interrupt(self, earlier: Handler | int | None) -> Handler:
+        """Return a handler of SIGINT that takes the launcher's death for the watched signal.
+
+        The launcher of ``idist.Parallel`` passes no signal on. It dies, and its ranks then get SIGINT.
+        """
         launcher = os.getppid()
 
         def handler(number: int, frame: FrameType | None) -> None:
@@ -115,43 +125,27 @@ class SignalWatch:
     def _after_event(self, trainer: Engine, event: Events) -> None:
         if event is Events.ITERATION_STARTED:
             self._stepped = False
-        if event not in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED) or not tracker_of(trainer).guard:
+        if event not in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED) or not self._is_watching:
             return
-        meets = extension_of(trainer).sync or any(each.optimizers for each in sharded_models_in(self._objects))
+        meets = extension_of(trainer).sync or any(model.optimizers for model in sharded_models_in(self._objects))
         if not meets or self._group.size == 1:  # Nothing else would carry the alarm.
             self._group.vote(_LABEL)
         if self._alarm.heard and not self._group.vote(_LABEL, self._in_window(trainer)):
-            for save in self._saves:
-                save(trainer)
+            with profiled(trainer, event):
+                for save in self._saves:
+                    save(trainer)
             self.interrupted = True
             tracker_of(trainer).pause(trainer, self._objects)
             trainer.terminate(skip_completed=True)
 
     def _in_window(self, trainer: Engine) -> bool:
-        """Whether this rank has gradients that are still to go into a step."""
+        """Return whether this rank has gradients that are still to go into a step."""
         if windows := extension_of(trainer).windows:
             return windows.done > 0
-        optimizers = find(self._objects, Optimizer).values()
-        sharded = [each._core for each in optimizers if isinstance(each, ZeroOptimizer)]
-        groups = (group for each in optimizers if not isinstance(each, ZeroOptimizer) for group in each.param_groups)
-        plain = any(parameter.grad is not None for group in groups for parameter in group["params"])
-        return not self._stepped and (plain or any(each.has_unused_gradients() for each in sharded))
+        return not self._stepped and any(map(_has_gradients, find(self._objects, Optimizer).values()))
 
 
-@contextlib.contextmanager
-def _handled(number: signal.Signals, handler: _Handler) -> Iterator[None]:
-    rank, earlier = os.getpid(), signal.getsignal(number)
-    earlier = signal.SIG_DFL if earlier is None else earlier  # None: it was set outside Python.
-
-    def in_rank(_: int, frame: FrameType | None) -> None:
-        if os.getpid() == rank:
-            handler(number, frame)
-        else:  # A forked process inherits the handler, and must still be able to end.
-            signal.signal(number, earlier)
-            signal.raise_signal(number)
-
-    signal.signal(number, in_rank)
-    try:
-        yield
-    finally:
-        signal.signal(number, earlier)
+def _has_gradients(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, ZeroOptimizer):
+        return optimizer._core.has_unused_gradients()
+    return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

@@ -1,6 +1,7 @@
 """A trainer with all of Ignite's stateful handlers at once, saved at each kind of event."""
 
 import contextlib
+import time
 import warnings
 
 import pytest
@@ -144,3 +145,59 @@ def test_handlers_after_the_checkpoint_are_in_it(attached, tmp_path):
         trainer.run([0])
     assert [each["optimizer"]["param_groups"][0]["lr"] for each in saves] == ([0.5] if attached else [1.0, 0.5])
     assert any("'optimizer', so the checkpoint is written again" in str(each.message) for each in caught) != attached
+
+
+class Counter:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+LATER_HANDLERS = {
+    "a validation that draws a seed": lambda trainer, counter: Engine(lambda *_: None).run(DataLoader(range(2))),
+    "a key of the trainer": lambda trainer, counter: setattr(trainer.state, "heat", trainer.state.heat / 2),
+    "an object of the user's": lambda trainer, counter: setattr(counter, "count", counter.count + 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*written again")
+@pytest.mark.parametrize("name", LATER_HANDLERS)
+def test_a_run_resumes_exactly_whatever_a_handler_after_the_checkpoint_changes(name, tmp_path):
+    def run(folder, epochs):
+        torch.manual_seed(0)
+        seen = []
+        counter = Counter()
+        trainer = Engine(lambda engine, batch: seen.append((batch.tolist(), engine.state.heat, counter.count)))
+        trainer.state.heat = 1.0
+        trainer.state_dict_user_keys.append("heat")
+        checkpoint = zero.Checkpoint({"trainer": trainer, "counter": counter}, folder)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, checkpoint)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, LATER_HANDLERS[name], counter)
+        checkpoint.resume()
+        trainer.run(DataLoader(range(8), 2, shuffle=True), max_epochs=epochs)
+        return seen
+
+    assert run(tmp_path / "cut", 1) + run(tmp_path / "cut", 2) == run(tmp_path / "whole", 2)
+
+
+@pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.ITERATION_STARTED(once=2)], ids=["last", "postponed"])
+def test_ignites_profilers_count_a_save_that_runs_after_the_handlers(event, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def save_slowly(state, filename):
+        clock[0] += 1000
+
+    trainer = Engine(lambda *_: None)
+    zero.Checkpoint({"trainer": trainer}, save_slowly).attach(trainer, event)
+    by_handler = handlers.HandlersTimeProfiler()
+    by_event = handlers.BasicTimeProfiler()
+    by_handler.attach(trainer)
+    by_event.attach(trainer)
+    trainer.run(range(3))
+    assert [round(row[2], -3) for row in by_handler.get_results() if row[0] == "Total"] == [1000]
+    assert round(by_event.get_results()["event_handlers_stats"]["total_time"].item(), -3) == 1000

@@ -138,11 +138,13 @@ def test_bad_arguments_are_refused(tmp_path):
     errors[0].match("main thread")
 
 
-def test_a_forked_process_can_still_be_terminated(tmp_path):
+@pytest.mark.parametrize("waits", [True, False], ids=["once it runs", "at once"])
+def test_a_forked_process_can_still_be_terminated(waits, tmp_path):
     def fork():
         ready = context.Event()
         (child := context.Process(target=lambda: (ready.set(), time.sleep(60)))).start()
-        ready.wait()
+        if waits:
+            ready.wait()
         child.terminate()
         child.join()
         assert child.exitcode == -signal.SIGTERM

@@ -7,7 +7,7 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import EMAHandler, ExpStateScheduler, LRScheduler, ReduceLROnPlateauScheduler
 from ignite.handlers.ema_handler import EMAWarmUp
-from ignite.metrics import Average, RunningAverage
+from ignite.metrics import Average, EpochMetric, Precision, RunningAverage
 
 import ignite_zero as zero
 from tests.checkpoint.common import batch, build, engine_at, listing, no_warnings, rank_and_size, save
@@ -85,6 +85,38 @@ def with_running_state(folder, crash_at=None):
 def test_running_metrics_user_keys_and_an_average_go_on(crash_at, tmp_path):
     with_running_state(tmp_path / "cut", crash_at)
     assert with_running_state(tmp_path / "cut") == with_running_state(tmp_path / "whole")
+
+
+def with_metrics_that_are_not_listed(folder, crash_at=None):
+    trainer, _, to_save = training()
+    seen = []
+
+    def classes(_):
+        labels = batch(trainer.state.iteration, *rank_and_size()).flatten() % 2
+        return labels.roll(1), labels
+
+    metrics = {
+        "mean": Average(),
+        "running": RunningAverage(output_transform=float),
+        "rows": EpochMetric(lambda guesses, labels: (guesses * labels).sum().item(), classes),
+        "twice the precision": 2 * Precision(classes),
+    }
+    for name, metric in metrics.items():
+        metric.attach(trainer, name)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: seen.append(dict(trainer.state.metrics)))
+    with no_warnings():
+        run(trainer, to_save, folder, crash_at)
+    return seen
+
+
+def unlisted_metrics_go_on(folder, crash_at):
+    first = with_metrics_that_are_not_listed(folder / "cut", crash_at)
+    assert first + with_metrics_that_are_not_listed(folder / "cut") == with_metrics_that_are_not_listed(folder / "b")
+
+
+@pytest.mark.parametrize("crash_at", [6, 8], ids=["mid-epoch", "last iteration"])
+def test_the_trainers_metrics_go_on_though_they_are_not_in_to_save(crash_at, ranks, tmp_path):
+    ranks(2).run(unlisted_metrics_go_on, tmp_path, crash_at)
 
 
 def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):

@@ -225,13 +225,38 @@ def test_workers_resume_also_when_stopped_again_at_once(make, options, tmp_path)
     assert sum(parts, []) == run(make, **options)
 
 
-def test_generators_that_workers_cannot_get_back_are_a_warning(tmp_path):
-    def make():
-        return StatefulDataLoader(Noisy(), 2, num_workers=1, multiprocessing_context="fork")
+class Augmented(Noisy):
+    def __getitem__(self, index):
+        return super().__getitem__(index + torch.rand(()).item() + random.random() + numpy.random.rand())
 
-    run(make, tmp_path, after(10))
-    with pytest.warns(UserWarning, match="random transforms differ"):
-        assert len(run(make, tmp_path)) == 2
+
+class Shuffled(IterableDataset):
+    """Draws its order as the pass begins, before the first batch is asked for."""
+
+    def __iter__(self):
+        return map(read, torch.rand(4).tolist())
+
+
+PERSISTENT = WORKERS | {"persistent_workers": True}
+RANDOM_WORKERS = {
+    "persistent": lambda: DataLoader(Augmented(), 2, shuffle=True, **PERSISTENT),
+    "persistent stream": lambda: DataLoader(Shuffled(), 2, **PERSISTENT),
+    "stateful": lambda: StatefulDataLoader(Augmented(), 2, shuffle=True, **WORKERS),
+    "stateful, persistent": lambda: StatefulDataLoader(Augmented(), 2, shuffle=True, **PERSISTENT),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM_WORKERS)
+def test_random_numbers_in_workers_are_those_of_a_run_without_a_checkpoint(name, tmp_path):
+    stops = [after(3), Events.EPOCH_COMPLETED(once=1), after(7), after(8), after(9), None]
+    parts = [run(RANDOM_WORKERS[name], tmp_path, stop) for stop in stops]
+    assert sum(parts, []) == run(RANDOM_WORKERS[name])
+
+
+def test_random_numbers_in_persistent_workers_go_on_after_an_epoch_that_was_cut_short(tmp_path):
+    options = {"make": RANDOM_WORKERS["persistent"], "cut": True}
+    first = run(folder=tmp_path, stop=Events.EPOCH_COMPLETED, **options)
+    assert first + run(folder=tmp_path, **options) == run(**options)
 
 
 def test_a_state_that_nobody_asked_for_does_not_spoil_the_checkpoint(tmp_path):
