@@ -9,6 +9,9 @@ from ignite_zero._handlers.checkpoint.data_identity import DataSize
 from ignite_zero._handlers.checkpoint.pipeline import Order
 from ignite_zero._tree import StateDict
 
+# These fields are stored inside ``results``. Releases that do not know them would refuse them at the top.
+_ABOUT_THE_DATA = ("sizes", "digests", "resized", "same_ranks")
+
 
 @dataclasses.dataclass
 class Position:
@@ -51,11 +54,15 @@ class Position:
     @classmethod
     def from_dict(cls, saved: StateDict) -> "Position":
         fields = dict(saved)
-        return cls(data_pass=fields.pop("pass", None), **fields)
+        fields["data_pass"] = fields.pop("pass", None)
+        fields["results"] = dict(fields.get("results") or {})
+        about_the_data = fields["results"].pop("data", {})
+        return cls(**fields, **about_the_data)
 
     def to_dict(self) -> StateDict:
         fields = dict(vars(self))
         fields["pass"] = fields.pop("data_pass")
+        fields["results"] = {**(self.results or {}), "data": {name: fields.pop(name) for name in _ABOUT_THE_DATA}}
         return fields
 
     def for_another_size(self) -> "Position":

@@ -114,8 +114,7 @@ def forget_the_data(folder):
     (path,) = folder.glob("*.pt")
     checkpoint = torch.load(path)
     _, extras = split_extras(checkpoint, str(path))
-    for key in ("sizes", "digests", "resized", "same_ranks"):
-        del extras["ranks"][0]["places"]["trainer"][key]
+    del extras["ranks"][0]["places"]["trainer"]["results"]["data"]
     path.unlink()
     torch.save(checkpoint, path)
 
