@@ -45,7 +45,7 @@ class Entry:
     member: Member
     index: int  # in the chunk
     param_group: int = 0
-    stepped_by: int | None = None  # for whole tensors: the rank that steps it, or None if all do
+    owner: int | None = None  # for whole tensors: the rank that steps it, or None if all do
     mine: bool = True  # whether this rank has anything of it to step
     outline: Outline = dataclasses.field(default_factory=dict)
     spans: list[Span] = dataclasses.field(default_factory=list)  # for the outline's slots
@@ -90,6 +90,27 @@ class Bucket:
     def forget_views(self) -> None:
         """Drop the tensors that an update has kept for the next."""
         self.chunk.master.derived.pop(self, None)
+
+    def note_gradient_edit(self) -> None:
+        """Called on all ranks at once after the optimizer has changed gradients, so that no old norm is used again."""
+        if self.chunk.gradients.reduced:
+            self.sharded.schedule.reducer.before_change()
+            self.chunk.gradients.note_edit(-1, 1)
+
+    def drop_gradient(self, entry: Entry) -> None:
+        """Called on all ranks at once after the optimizer has set a ``.grad`` to ``None``."""
+        self.sharded.schedule.reducer.clear(self.chunk, 1 << entry.index)
+
+    @contextlib.contextmanager
+    def pieces(self, edits_gradients: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Context that gives the master shard and the gradient shard at ``tier``, and rounds the weights at its end."""
+        chunk = self.chunk
+        tier = self.tier
+        shard = chunk.gradients.shard
+        with chunk.master.opened(tier, write=True) as master:
+            with shard.opened(tier, write=edits_gradients) if shard else contextlib.nullcontext() as gradients:
+                yield master, gradients
+            chunk.round_weights(master, tier)
 
     @contextlib.contextmanager
     def tensors(self, entries: Sequence[Entry], tier: str) -> Iterator[dict[Entry, tuple[Outline, list[Tensor]]]]:

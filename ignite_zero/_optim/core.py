@@ -86,7 +86,6 @@ class OptimizerCore:
         self._follow_groups()
         self.state.load(self._taken_over(earlier))
         _take_over(self, run_method)
-        self.runner.prepare(self.state)
 
     @property
     def state(self) -> ShardedState:
@@ -96,6 +95,13 @@ class OptimizerCore:
         if self._state is None:
             raise RuntimeError("This ZeroOptimizer has been destroyed. Build a new one around the model.")
         return self._state
+
+    def check_step_not_replaced(self) -> None:
+        if vars(self.inner).get("step") is not _refuse_call:
+            raise RuntimeError(
+                f"The step of the {self.wrapped.name} inside this ZeroOptimizer has been replaced, which would have no "
+                "effect. Replace it before you build the ZeroOptimizer, or replace the ZeroOptimizer's own."
+            )
 
     def _shard(self, groups: Sequence[ParamGroup], earlier: Mapping[Tensor, State]) -> None:
         parameters = [parameter for group in groups for parameter in parameters_of(group)]
@@ -110,10 +116,7 @@ class OptimizerCore:
         try:
             refuse_unsupported(self.inner)
             _refuse_taken(parameters)
-            if not self.runner.known:
-                with _torch.internal_ops():
-                    self.runner.trial.take_first_state(earlier)
-            states = self.runner.survey()
+            states = self.runner.state_multiple()
         except ValueError as error:
             problem = ValueError(*error.args)
         try:
@@ -123,13 +126,14 @@ class OptimizerCore:
 
     def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
         """State from before the sharding. It becomes rank 0's as the weights have, and as wide as their masters."""
+        chosen_dtypes = self.wrapped.chosen_dtypes()
 
         def change(handle: ParamHandle, key: object, value: object) -> object:
             if not isinstance(value, Tensor):
                 return value
-            if not self.runner.known:  # it may have been made from the weights
+            if not (self.runner.known and self.runner.known.is_standard):  # it may have been made from the weights
                 value = broadcast(self.group, value)
-            follows = value.dtype == handle.member.original_dtype and (key, value.dtype) not in self.runner.trial.dtypes
+            follows = value.dtype == handle.member.original_dtype and value.dtype not in chosen_dtypes
             return value.to(handle.chunk.master_dtype) if follows and key != "step" else value
 
         with _torch.internal_ops():
@@ -181,7 +185,7 @@ class OptimizerCore:
         made: dict[Tensor, State] = {}
         count = len(groups)
         try:
-            Call(self.wrapped, "add_param_group", (group,))(made, bool)
+            Call(self.wrapped, "add_param_group", (group,))(made)
             added = [parameter for each in groups[count:] for parameter in parameters_of(each)]
             made = _states_in(made, added)
             self._shard(groups[count:], made)
@@ -192,7 +196,7 @@ class OptimizerCore:
         self._follow_groups()
         if made:
             with _torch.internal_ops():
-                state.change_kind(state.kind, lambda _: None, self._taken_over(made))
+                state.change_kind(state.kind, self._taken_over(made))
 
     def _drop_state(self, parameter: Tensor | None) -> None:
         state = self.check_open()
@@ -318,14 +322,18 @@ def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None
             )
 
 
+def _refuse_call(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "This optimizer is inside a ZeroOptimizer, which holds its state. Call the method on the ZeroOptimizer."
+    )
+
+
+_torch.hide_from_schedulers(_refuse_call)
+
+
 def _take_over(core: OptimizerCore, run_method: RunMethod) -> None:
     """Replace the methods of the user's optimizer. They hold ``core`` weakly, since the user may keep the optimizer."""
     wrapped, attributes, reference = core.wrapped, vars(core.inner), weakref.ref(core)
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise RuntimeError(
-            "This optimizer is inside a ZeroOptimizer, which holds its state. Call the method on the ZeroOptimizer."
-        )
 
     def forwarded(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(type(core.inner), name))
@@ -336,8 +344,7 @@ def _take_over(core: OptimizerCore, run_method: RunMethod) -> None:
 
         return method
 
-    _torch.hide_from_schedulers(refuse)
-    methods = dict.fromkeys(_TAKEN_OVER, refuse) | {name: forwarded(name) for name in wrapped.own_methods()}
+    methods = dict.fromkeys(_TAKEN_OVER, _refuse_call) | {name: forwarded(name) for name in wrapped.own_methods()}
     wrapped.replaced = {name: attributes.get(name) for name in methods}
     attributes.update(methods, state=core.state_view)
 

@@ -19,14 +19,16 @@ SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # of those optimizers; all t
 
 
 def state_multiple(optimizer: optim.Optimizer) -> float:
-    """The state that a step leaves, as a multiple of the parameters' size."""
-    tensors = {index: [torch.ones(8, device="cpu")] for index, it in enumerate(optimizer.param_groups) if it["params"]}
+    """Return the state that one of torch's optimizers keeps, as a multiple of the parameters' size."""
+    shape = (8, 8)
+    groups = optimizer.param_groups
+    tensors = {index: [torch.ones(shape, device="cpu")] for index, group in enumerate(groups) if group["params"]}
     states: dict[Tensor, State] = {}
     for (tensor,) in tensors.values():
         tensor.grad = torch.ones_like(tensor)
     run(optimizer, tensors, states)
-    sized = (isinstance(each, Tensor) and each.dim() > 0 for state in states.values() for each in state.values())
-    return sum(sized) / max(len(tensors), 1)
+    values = [value for state in states.values() for value in state.values()]
+    return sum(isinstance(value, Tensor) and value.shape == shape for value in values) / max(len(tensors), 1)
 
 
 def settings_of(group: ParamGroup) -> dict[str, object]:

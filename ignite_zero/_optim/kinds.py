@@ -1,11 +1,14 @@
 """The ways to run an optimizer, and what is known of one from its class alone."""
 
+import dataclasses
 import enum
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import optim
+
+from ignite_zero._optim import published
 
 _ELEMENTWISE = (
     optim.Adadelta,
@@ -21,8 +24,8 @@ _ELEMENTWISE = (
     optim.SGD,
 )
 _PER_TENSOR = (optim.Adafactor, optim.Muon)
-# Their kernels are compiled, or want a real device, so they cannot be tried. Each quantises a tensor in blocks.
-_PER_TENSOR_PACKAGES = ("bitsandbytes.optim", "torchao.optim")
+_PER_TENSOR_PACKAGES = ("bitsandbytes.optim.", "torchao.optim.")  # each quantises a tensor in blocks
+_COMPILED_PACKAGES = ("apex.", "deepspeed.", "transformer_engine.")  # their kernels cannot take stand-ins
 _NOT_IN_A_STEP = ("state_dict", "load_state_dict", "add_param_group", "zero_grad")
 
 
@@ -30,7 +33,7 @@ class Kind(enum.Enum):
     """From the cheapest to the safest. The values are those of ``optimizer_sharding``."""
 
     ELEMENTWISE = "elementwise"  # is given flat pieces
-    RECORDED = "auto"  # is given tensors without values, and what it does to them is repeated on the pieces
+    RECORDED = "auto"  # is given tensors without values, and what it does to them is carried out on the pieces
     PER_TENSOR = "per_tensor"  # is given whole tensors, each on one rank
     REPLICATED = "replicated"  # is given all tensors, on every rank
 
@@ -38,26 +41,105 @@ class Kind(enum.Enum):
     def in_pieces(self) -> bool:
         return self in (Kind.ELEMENTWISE, Kind.RECORDED)
 
+    def is_safer_than(self, other: "Kind") -> bool:
+        return list(Kind).index(self) > list(Kind).index(other)
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownClass:
+    """The class of an optimizer whose step has been read: its own, or a base whose step it leaves alone."""
+
+    optimizer: optim.Optimizer
+    cls: type[optim.Optimizer]
+
+    @staticmethod
+    def of(optimizer: optim.Optimizer) -> "KnownClass | None":
+        added = set(replaced_on_instance(optimizer))  # the methods that come before those of the class at hand
+        for cls in type(optimizer).__mro__:
+            known = KnownClass(optimizer, cls)
+            if known.is_standard or published.entry_for(cls):
+                replaced = {name for name in added if hasattr(cls, name) and name not in _NOT_IN_A_STEP}
+                has_own_step = step_of(type(optimizer)) is step_of(cls) and _package(step_of(cls)) == _package(cls)
+                return known if has_own_step and not replaced else None
+            methods = (name for name, value in vars(cls).items() if callable(value) or isinstance(value, property))
+            added |= {name for name in methods if not name.startswith("__") and name != "step"}
+        return None
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.cls in _ELEMENTWISE or self.cls in _PER_TENSOR
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it ignores the loss, leaves parameters without a gradient alone, and has no option that couples."""
+        return self.is_torchs or self.cls.__module__.startswith(_PER_TENSOR_PACKAGES)
+
+    def kind(self) -> Kind:
+        """Return the kind that the optimizer needs with its present options."""
+        if self.cls in _ELEMENTWISE:
+            return Kind.ELEMENTWISE
+        entry = published.entry_for(self.cls)
+        if entry is None:
+            return Kind.PER_TENSOR
+        if self._turned_on(entry.couples_with):
+            return Kind.REPLICATED
+        is_whole = entry.whole_with is None or self._turned_on(entry.whole_with)
+        return Kind.PER_TENSOR if is_whole else Kind.RECORDED
+
+    def reason_to_replicate(self) -> str:
+        entry = published.entry_for(self.cls)
+        assert entry is not None
+        return f"needs all parameters in one call with the option {self._turned_on(entry.couples_with)[0]!r}"
+
+    def is_per_tensor_method(self, name: str) -> bool:
+        """Return whether a method is the known class's own switch between two sets of weights."""
+        return name in ("train", "eval") and getattr(type(self.optimizer), name) is getattr(self.cls, name, None)
+
+    def _turned_on(self, options: Iterable[str]) -> list[str]:
+        holders = [*self.optimizer.param_groups, self.optimizer.defaults, vars(self.optimizer)]
+        return [option for option in options if any(published.is_on(option, holder) for holder in holders)]
+
+
+def has_compiled_kernels(optimizer: optim.Optimizer) -> bool:
+    return any(cls.__module__.startswith(_COMPILED_PACKAGES) for cls in type(optimizer).__mro__)
+
+
+def _module_of(function: object) -> str:
+    """Return the module in which a function was written, which ``functools.wraps`` does not change."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _package(function_or_class: object) -> str:
+    module = function_or_class.__module__ if isinstance(function_or_class, type) else _module_of(function_or_class)
+    return module.partition(".")[0]
+
+
+def _without_torchs_wrappers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what is inside ``no_grad``, the wrapper that runs hooks, and the one that a scheduler adds."""
+    return inspect.unwrap(function, stop=lambda wrapper: _package(wrapper) != "torch")
+
 
 def step_of(cls: type[optim.Optimizer]) -> Callable[..., object]:
-    return inspect.unwrap(cls.step)
+    return _without_torchs_wrappers(cls.step)
 
 
-def known_kind(optimizer: optim.Optimizer) -> Kind | None:
-    """That of a class whose step has been read, or of a subclass that changes no part of the step."""
-    own: set[str] = set()
-    for cls in type(optimizer).__mro__:
-        packaged = any(name in sys.modules and cls.__module__.startswith(f"{name}.") for name in _PER_TENSOR_PACKAGES)
-        if cls in _ELEMENTWISE or cls in _PER_TENSOR or packaged:
-            replaced = [name for name in own if hasattr(cls, name) and name not in (*_NOT_IN_A_STEP, "step")]
-            if replaced or step_of(type(optimizer)) is not step_of(cls):
-                return None
-            return Kind.ELEMENTWISE if cls in _ELEMENTWISE else Kind.PER_TENSOR
-        own |= {name for name, value in vars(cls).items() if callable(value) and not name.startswith("__")}
-    return None
+def replaced_on_instance(optimizer: optim.Optimizer) -> dict[str, Callable[..., Any]]:
+    """Return the methods that the user has replaced on the object itself, as by ``optimizer.step = ...``."""
+    cls = type(optimizer)
+    replaced = {
+        name: value
+        for name, value in vars(optimizer).items()
+        if callable(value) and inspect.isroutine(getattr(cls, name, None))
+    }
+    if "step" in replaced:
+        step = _without_torchs_wrappers(replaced["step"])
+        if _without_torchs_wrappers(getattr(step, "__func__", step)) is step_of(cls):
+            del replaced["step"]
+    return replaced
 
 
 def refuse_unsupported(optimizer: object) -> None:
+    """Raise for what can be told not to work before the first step."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(f"The optimizer must be a torch.optim.Optimizer that is already built, not {name}.")

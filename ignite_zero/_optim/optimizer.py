@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._config import Setting, ZeroConfig, merge
+from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._model import calls
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
@@ -54,7 +54,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     ) -> None:
         default = config_of(model) or ZeroConfig()
         if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
-            default = dataclasses.replace(default, max_grad_norm=None, optimizer_sharding="auto")
+            default = dataclasses.replace(default, **{name: getattr(ZeroConfig, name) for name in OF_THE_STEP})
         self.config = merge(config, settings, default)
         if not (isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")):  # a wrapper may lack it
             refuse_unsupported(optimizer)
@@ -143,12 +143,12 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the weights. Call it on every rank. Under fp16, all ranks skip a step whose gradients overflowed."""
         self._core.check_open()
+        self._core.check_step_not_replaced()
         if self._core.offloads:
             raise RuntimeError("step() was called inside `with optimizer.offloaded()`. Leave that block first.")
         loss = None
         calls.unwind()
         if closure is not None:
-            self._core.runner.check_closure()
             with torch.enable_grad():
                 loss = closure()
         _torch.note_step_for_schedulers(self._inner)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
+from ignite_zero._optim.counters import Counters
 from ignite_zero._optim.inner import settings_of
 from ignite_zero._optim.outline import (
     Change,
@@ -23,7 +24,6 @@ from ignite_zero._optim.outline import (
     values_in,
 )
 from ignite_zero._optim.runner import Runner
-from ignite_zero._optim.shared import Snapshot
 from ignite_zero._optim.standin import NeedsValues, StandIn, as_leaf, aten, makes_new
 from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.wrapped import Call, Unsupported, Wrapped, standing_in
@@ -44,7 +44,7 @@ def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Change = lam
     live = dict(wrapped.loose)
     wrapped.loose.update(mapped(live, copied))
     try:
-        packed = Call(wrapped, "state_dict")(states, bool)
+        packed = Call(wrapped, "state_dict")(states)
     finally:
         wrapped.loose.update(live)
     if "param_groups" not in packed:
@@ -134,15 +134,18 @@ def load(runner: Runner, state: ShardedState, saved: StateDict) -> bool:
         for key, each in saved["state"].items()
     }
     saved = {**from_file(read_whole({**saved, "state": None})), "state": states}
-    before, originals = Snapshot(wrapped), list(groups)
+    before = Counters(wrapped)
+    originals = list(groups)
     try:
         loaded = _own_load(wrapped, state, saved)
         if type(wrapped.optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            is_torchs = runner.known and runner.known.is_torchs
+            kept_dtypes = set() if is_torchs else wrapped.chosen_dtypes() | {torch.float32}
             for key in saved["state"].keys() & numbers.keys():
-                _undo_casts(loaded.get(numbers[key]), saved["state"][key], runner.trial.dtypes)
+                _undo_casts(loaded.get(numbers[key]), saved["state"][key], kept_dtypes)
         take(runner, state, loaded)
     except BaseException:
-        before.restore()
+        before.reset()
         raise
     finally:
         new, wrapped.optimizer.param_groups = list(wrapped.optimizer.param_groups), groups
@@ -170,7 +173,7 @@ def _own_load(wrapped: Wrapped, state: ShardedState, saved: StateDict) -> dict[T
         states: dict[Tensor, State] = {}
         try:
             with standing_in(tensors):
-                Call(wrapped, "load_state_dict", (dict(given),))(states, bool)
+                Call(wrapped, "load_state_dict", (dict(given),))(states)
         except NeedsValues:
             raise Unsupported(
                 f"{wrapped.name}.load_state_dict() uses the values of the weights, which are sharded. Load the state "
@@ -188,11 +191,13 @@ def _own_load(wrapped: Wrapped, state: ShardedState, saved: StateDict) -> dict[T
     return attempt({**own, **saved})
 
 
-def _undo_casts(loaded: State, saved: State, own: set[tuple[object, torch.dtype | None]]) -> None:
-    """torch casts all state to its parameter's dtype, also where the optimizer would never make it so."""
-    for key in saved.keys() & loaded.keys() - {"step"} if isinstance(saved, dict) and isinstance(loaded, dict) else ():
-        tensors = [each for each in values_in(saved[key]) if isinstance(each, Tensor)]
-        if all(not each.is_floating_point() or (key, each.dtype) in own for each in tensors):
+def _undo_casts(loaded: State, saved: State, kept_dtypes: set[torch.dtype]) -> None:
+    """Put back what torch has cast to the parameter's dtype: masks, counts, and state in one of ``kept_dtypes``."""
+    if not (isinstance(saved, dict) and isinstance(loaded, dict)):
+        return
+    for key in saved.keys() & loaded.keys() - {"step"}:
+        tensors = [value for value in values_in(saved[key]) if isinstance(value, Tensor)]
+        if all(not tensor.is_floating_point() or tensor.dtype in kept_dtypes for tensor in tensors):
             loaded[key] = saved[key]
 
 
@@ -207,6 +212,4 @@ def take(runner: Runner, state: ShardedState, states: Mapping[Tensor, State]) ->
     state.load(states)
     with _torch.internal_ops():
         state.edits = digest([list(map(describe, values_in(each))) for each in states.values()])
-        if not runner.known:
-            runner.trial.take_state(states, replace=True)
     runner.failure = None

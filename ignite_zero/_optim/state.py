@@ -1,7 +1,7 @@
 """Where each parameter's optimizer state lives, and how it gets there from whole tensors and back."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ignite_zero._model.state import check_room
 from ignite_zero._optim.bucket import Bucket, Entry, Source, Span
 from ignite_zero._optim.inner import SCALAR_STATE
 from ignite_zero._optim.kinds import Kind
-from ignite_zero._optim.outline import Outline, Slot, State, copied, is_empty, put_together, split, taken_apart
+from ignite_zero._optim.outline import Outline, Slot, State, copied, filled, is_empty, put_together, split, taken_apart
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.shards import FileTensor, LocalShard, shards_in, whole_bytes, with_wholes
@@ -72,14 +72,28 @@ class ShardedState:
         self._describe()
 
     def _assign(self, entries: Sequence[Entry]) -> None:
-        """Whole tensors go, the largest first, to the rank that has the least so far."""
+        """Decide which ranks step each entry."""
         for entry in sorted(entries, key=lambda entry: -entry.member.numel):
-            member, entry.stepped_by = entry.member, None
-            if self.kind is Kind.PER_TENSOR:
-                entry.stepped_by = self._loads.index(min(self._loads))
-                self._loads[entry.stepped_by] += member.numel * entry.parameter.requires_grad + 1
-            has_piece = bool(member.span or not member.numel)
-            entry.mine = has_piece if self.kind is Kind.ELEMENTWISE else entry.stepped_by in (None, self.group.rank)
+            entry.owner = self._choose_owner(entry) if self.kind is Kind.PER_TENSOR else None
+            if self.kind is Kind.ELEMENTWISE:
+                entry.mine = bool(entry.member.span or not entry.member.numel)
+            else:
+                entry.mine = entry.owner in (None, self.group.rank)
+
+    def _choose_owner(self, entry: Entry) -> int:
+        """Return the rank that owns the least so far. Of several, take the one that has the longest piece already."""
+        member = entry.member
+        bucket, _ = self._held[entry.parameter]
+        shards = bucket.chunk.context.transport.size
+
+        def piece_length(rank: int) -> int:
+            start = rank % shards * member.shard_length
+            return len(member.span_in(range(start, start + member.shard_length)))
+
+        least = min(self._loads)
+        owner = max((rank for rank, load in enumerate(self._loads) if load == least), key=piece_length)
+        self._loads[owner] += member.numel + 1 if entry.parameter.requires_grad else 1
+        return owner
 
     def _describe(self) -> None:
         self.layout = digest(self.kind.value, [(entry.member.name, entry.param_group) for _, entry in self.entries])
@@ -89,8 +103,8 @@ class ShardedState:
         self._assign([entry for _, entry in self._held.values()])
         self._describe()
 
-    def change_kind(self, kind: Kind, observe: Callable[[States], None], added: States | None = None) -> None:
-        """Called on all ranks at once. One bucket's state is whole at a time, and is shown to ``observe``.
+    def change_kind(self, kind: Kind, added: States | None = None) -> None:
+        """Called on all ranks at once. One bucket's state is whole at a time.
 
         Args:
             added: state for parameters that have none yet.
@@ -105,8 +119,26 @@ class ShardedState:
             wholes = collect(self.group, shards_in(tree), True, _LABEL) if tree else {}
             states = {entry: put_together(each, lambda it: it) for entry, each in with_wholes(tree, wholes).items()}
             states |= {entry: added[entry.parameter] for entry in bucket.entries if added and entry.parameter in added}
-            observe({entry.parameter: state for entry, state in states.items()})
             bucket.load({entry: self._share(entry, state) for entry, state in states.items() if entry.mine})
+
+    def replicate_and_take_tensors(self) -> dict[Entry, list[Tensor]]:
+        """Called on all ranks at once, in the middle of a recorded call, which has the outlines in use.
+
+        Return the large tensors of the state, whole and on the CPU. The parameters in the groups keep none here.
+        """
+        tensors: dict[Entry, list[Tensor]] = {}
+        for bucket in self.buckets:
+            shards = {
+                entry: [self._local_shard(bucket, entry, index, span) for index, span in enumerate(entry.spans)]
+                for entry in bucket.entries
+            }
+            wholes = collect(self.group, shards_in(shards), True, _LABEL)
+            tensors |= with_wholes(shards, wholes)
+        self._start_as(Kind.REPLICATED)
+        for bucket in self.buckets:
+            unlisted = set(bucket.entries) - set(bucket.listed())
+            bucket.load({entry: self._share(entry, filled(entry.outline, tensors.pop(entry))) for entry in unlisted})
+        return tensors
 
     # Saving
 
@@ -143,7 +175,7 @@ class ShardedState:
         if self.kind.in_pieces:
             return entry.member.local_shard(span.dtype, read, bucket.chunk.context.primary)
         order = tuple(range(len(span.shape)))
-        if self.group.rank == (entry.stepped_by or 0):
+        if self.group.rank == (entry.owner or 0):
             return LocalShard(span.shape, span.dtype, order, 0, span.shape.numel(), read)
         return LocalShard(span.shape, span.dtype, order, 0, 0, lambda: torch.empty(0, dtype=span.dtype))
 
@@ -179,8 +211,6 @@ class ShardedState:
         misfit = next((found for entry, state in mine.items() if (found := _misfit(entry, state))), None)
         if misfit and self.kind is Kind.ELEMENTWISE:
             raise ValueError(f"{misfit} Load the state of an optimizer over the same parameters, in order.")
-        if misfit and self.kind is Kind.RECORDED:
-            self._start_as(Kind.PER_TENSOR)
         with _torch.internal_ops():
             shares = {entry: self._share(entry, state) for entry, state in mine.items() if entry.mine}
             for bucket in self.buckets:

@@ -29,7 +29,7 @@ def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
     """Called on every rank, with what the closure has returned. It leaves its outcome in ``core.last_step``."""
     state, max_norm = core.current(), core.config.max_grad_norm
     buckets = state.buckets
-    with _torch.profiled("ignite_zero::step"), _at_rest(core, _LABEL) as reports_norm:
+    with _torch.profiled("ignite_zero::step"), _torch.internal_ops(), _at_rest(core, _LABEL) as reports_norm:
         follow_rank_0(core.model, core.sharded_models[0].context)
         skips = bool(core.scaler or core.config.skip_nonfinite)
         norm = _gradient_norm(core) if max_norm is not None or skips or reports_norm else None
@@ -38,7 +38,7 @@ def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
         core.last_step, core.skip_next = StepResult(overflowed or core.skip_next, reported), False
         if not core.last_step.skipped:
             factor = None if max_norm is None or norm is None else clipping.begin(buckets, norm, max_norm)
-            core.runner.run(Call(core.wrapped, loss=_mean_loss(core, loss)), state, factor)
+            core.runner.step(Call(core.wrapped, loss=_mean_loss(core, loss)), state, factor)
             core.state_view.stepped = True
         for sharded in core.sharded_models:
             sharded.schedule.after_step()
@@ -49,13 +49,16 @@ def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
 
 
 def run_method(core: OptimizerCore, call: Call) -> object:
-    """A method that the optimizer's class has added. If it uses any tensor of a parameter, every rank must call it."""
+    """Run a method that the optimizer's class has added. If it uses a parameter's tensors, every rank must call it."""
     state = core.current()
-    if result := core.runner.run_locally(call, state):
-        return result[0]
-    calls.unwind()
-    with _at_rest(core, f"optimizer.{call.method}()"):
-        return core.runner.run(call, state)
+    with contextlib.ExitStack() as contexts:
+
+        def join() -> None:
+            calls.unwind()
+            with _torch.internal_ops():
+                contexts.enter_context(_at_rest(core, f"optimizer.{call.method}()"))
+
+        return core.runner.run_method(call, state, join)
 
 
 def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
@@ -67,7 +70,7 @@ def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
 def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
     """Context in which all ranks are here and the shards may change. It gives whether any rank reports the norm."""
     core.runner.check_intact()
-    with _torch.internal_ops(), contextlib.ExitStack() as contexts:
+    with contextlib.ExitStack() as contexts:
         for sharded in core.sharded_models:
             contexts.enter_context(sharded.context)
             sharded.check_snapshots()
@@ -81,7 +84,7 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
 
 def _mean_loss(core: OptimizerCore, loss: tuple[object] | None) -> tuple[object] | None:
     """For an optimizer that may use it: the loss that plain PyTorch would see, which is the mean of the ranks'."""
-    if loss is None or core.runner.known or not core.wrapped.takes_closure:
+    if loss is None or core.runner.ignores_loss:
         return None
     (mine,) = loss
     is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1 and not mine.is_meta)

@@ -1,7 +1,7 @@
 """The update itself, a chunk at a time, so that offloaded state streams through a few buffers."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,20 @@ class _Prepared(NamedTuple):
 
 def with_gradients(buckets: Sequence[Bucket]) -> Work:
     return {bucket: entries for bucket in buckets if (entries := bucket.with_gradient())}
+
+
+def trained(buckets: Sequence[Bucket], also: Collection[Entry] = ()) -> Work:
+    """Return the parameters that are not frozen. Some optimizers change even those that have no gradient."""
+    work = {}
+    for bucket in buckets:
+        entries = [
+            entry
+            for entry in bucket.listed()
+            if entry.parameter.requires_grad or bucket.has_gradient(entry) or entry in also
+        ]
+        if entries:
+            work[bucket] = entries
+    return work
 
 
 def update(optimizer: torch.optim.Optimizer, work: Work, factor: Factor | None) -> None:

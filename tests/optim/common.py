@@ -51,6 +51,12 @@ class Joint(Momentum):
         return 1 / joint_norm(group)
 
 
+def kind_for(make):
+    """The setting that puts ``Normalised`` and its subclasses on whole tensors, each on one rank."""
+    is_normalised = isinstance(make, type) and issubclass(make, Normalised)
+    return {"optimizer_sharding": "per_tensor" if is_normalised else "auto"}
+
+
 def kind_of(pair):
     return pair.optimizer._core.state.kind.name.lower()
 

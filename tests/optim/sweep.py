@@ -1,9 +1,10 @@
 """Every optimizer of torch, pytorch-optimizer, schedulefree and madgrad, against plain PyTorch on two ranks.
 
-    python -m tests.optim.sweep [--stage N] [NAME ...]
+    python -m tests.optim.sweep [--stage N] [--options] [NAME ...]
 
 Each runs at stages 1 to 3, with warm-ups and periods made short, and is saved and resumed on the way. It must give
-plain PyTorch's weights or be refused by name. A name selects those that contain it.
+plain PyTorch's weights or be refused by name. A name selects those that contain it. With --options, each class that
+ignite_zero knows from its table runs once for each switch that it has, at one stage.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import ignite_zero as zero
+from ignite_zero._optim import published
 from tests.support.ranks import Ranks
 from tests.support.truth import batch, rank, world
 
@@ -47,6 +49,14 @@ SHORT = (
     | {"num_iterations": STEPS + 2, "num_data": 100, "rank": 4, "leading_basis": 2}
 )
 MATRICES_ONLY = ("SpectralSphere", "Alice", "RACS", "LoRARite")
+LOW_RANK = {"rank": 4, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
+OTHER_OPTIONS = {
+    "AdamWSN": [{"group": {"sn": True}}],
+    "Conda": [{"projection_type": "random"}],
+    "Fira": [{"group": LOW_RANK}],
+    "GaLore": [{"group": LOW_RANK}, {"group": LOW_RANK | {"projection_type": "random"}}],
+    "StableSPAM": [{"t_max": 20}],
+}
 
 
 @functools.cache
@@ -75,12 +85,29 @@ class Small(nn.Module):
         return x
 
 
-def build(cls, model):
+def switches(cls):
+    """Settings that each turn one option of a class in the table on, or off if it is on by default."""
+    entry = published.entry_for(cls)
+    if entry is None:
+        return []
+    found = {}
+    for name, argument in inspect.signature(cls.__init__).parameters.items():
+        if isinstance(argument.default, bool) and not name.startswith(("compile", "fused")):
+            found[name] = not argument.default
+        elif isinstance(argument.default, float) and not argument.default:
+            found[name] = 0.1
+    source = inspect.getsource(inspect.getmodule(cls))
+    found |= {name: True for name in published._TENSOR_OPTIONS if name not in found and f"get('{name}'" in source}
+    return [{name: value} for name, value in found.items()] + OTHER_OPTIONS.get(cls.__name__, [])
+
+
+def build(cls, model, switch):
     accepted = inspect.signature(cls.__init__).parameters
-    options = {name: value for name, value in SHORT.items() if name in accepted}
+    options = {name: value for name, value in SHORT.items() if name in accepted} | switch
     first = list(accepted)[1]
     matrices, vectors = ([each for each in model.parameters() if (each.dim() == 2) == it] for it in (True, False))
     groups = [{"params": matrices, "use_muon": True}, {"params": vectors, "use_muon": False}]
+    groups[0] |= options.pop("group", {})
     if cls is torch.optim.Muon or cls.__name__ in MATRICES_ONLY:
         groups = groups[:1]
     if cls.__name__ == "DistributedMuon":  # it gathers tensors of one shape
@@ -113,10 +140,10 @@ def seed(step):
 class Run:
     """A model and its optimizer: sharded under ``settings``, or else in plain PyTorch."""
 
-    def __init__(self, cls, settings=None, noise=0.0, contiguous=False):
+    def __init__(self, cls, settings=None, noise=0.0, contiguous=False, switch=None):
         self.model, self.noise, self.contiguous = seed(0) or Small(), noise, contiguous
         seed(0)
-        self.inner = self.optimizer = build(cls, self.model)
+        self.inner = self.optimizer = build(cls, self.model, switch or {})
         self.ranks = range(world()) if settings is None else [rank()]
         if settings is not None:
             self.optimizer = zero.ZeroOptimizer(self.model, self.inner, timeout=20, **settings)
@@ -159,9 +186,10 @@ def plain(cls, **options):
     return [run.train(range(SAVED_AT, STEPS)).weights() for run in (first, second)]
 
 
-def sharded(cls, stage, folder):
+def sharded(cls, stage, folder, switch):
     """The weights after a run that is resumed at the next stage, and how the optimizer was run at its end."""
-    first, second = Run(cls, STAGES[stage]).train(range(SAVED_AT)), Run(cls, STAGES[stage % 3 + 1])
+    first = Run(cls, STAGES[stage], switch=switch).train(range(SAVED_AT))
+    second = Run(cls, STAGES[stage % 3 + 1], switch=switch)
     to_save, to_load = ({"model": run.model, "optimizer": run.optimizer} for run in (first, second))
     saver = zero.ShardedSaver(folder) if stage != 2 else DiskSaver(folder, require_empty=False)
     checkpoint = zero.Checkpoint(to_save, saver)
@@ -180,19 +208,19 @@ def distance(first, second):
     return (first - second).abs().max().item()
 
 
-def try_one(name, folder, stages=(1, 2, 3)):
+def try_one(name, folder, stages=(1, 2, 3), switch=None):
     """Called on every rank. It returns the outcome and a remark, or raises if the result is wrong."""
     cls, start = classes()[name], Run(torch.optim.SGD).weights()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         truths, problem = None, None
         try:
-            truths = plain(cls)
+            truths = plain(cls, switch=switch)
         except Exception as raised:
             problem = raised
         for stage in stages:
             try:
-                found, kind = sharded(cls, stage, Path(folder, name, str(stage)))
+                found, kind = sharded(cls, stage, Path(folder, name, str(stage)), switch)
             except Exception as raised:
                 if isinstance(raised, ValueError) and str(raised).startswith(cls.__name__):
                     return "refused", str(raised)
@@ -203,25 +231,28 @@ def try_one(name, folder, stages=(1, 2, 3)):
             error, moved = min(distance(found, truth) for truth in truths), distance(truths[0], start)
             allowed = 1e-4 * moved + 2e-7
             if error > allowed:  # sharded state is contiguous, and a transposed matrix may be rounded otherwise
-                error = min(error, *(distance(found, truth) for truth in plain(cls, contiguous=True)))
+                error = min(error, *(distance(found, truth) for truth in plain(cls, contiguous=True, switch=switch)))
             if error > allowed:  # it may be so sensitive that rounding shows, as a loss with another last bit tells
-                allowed += min(4 * max(map(distance, truths, plain(cls, noise=2e-7))), 0.05 * moved)
+                allowed += min(4 * max(map(distance, truths, plain(cls, noise=2e-7, switch=switch))), 0.05 * moved)
             assert moved > 0 and error <= allowed, f"at stage {stage} it is {error:.1e} off, not {allowed:.1e}"
     reasons = [f"; {text.split('. So every')[0]}" for each in caught if "So every" in (text := str(each.message))]
     return {"recorded": "elementwise"}.get(kind, kind), f"{error:.0e} off" + "".join(reasons[:1])
 
 
-def main(selection, stages):
+def main(selection, stages, with_options):
     names = [name for name in classes() if not selection or any(each in name for each in selection)]
     outcomes = collections.defaultdict(list)
-    with Ranks(2) as ranks, tempfile.TemporaryDirectory() as folder:
-        for name in names:
+    runs = [(name, switch) for name in names for switch in (switches(classes()[name]) if with_options else [None])]
+    with Ranks(2) as ranks:
+        for name, switch in runs:
             try:
-                outcome, remark = ranks.run(_try_one, name, folder, stages)[0]
+                with tempfile.TemporaryDirectory() as folder:
+                    outcome, remark = ranks.run(_try_one, name, folder, stages, switch)[0]
             except AssertionError as error:
                 outcome, remark = "WRONG", f"\n{error}"
-            outcomes[outcome].append(name)
-            print(f"{name}: {outcome}; {remark}", flush=True)
+            label = f"{name} {switch}" if switch else name
+            outcomes[outcome].append(label)
+            print(f"{label}: {outcome}; {remark}", flush=True)
     for outcome, found in sorted(outcomes.items()):
         print(f"\n{len(found)} {outcome}: {', '.join(found)}")
     return bool(outcomes["WRONG"] or not names)
@@ -233,5 +264,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--stage", type=int, choices=list(STAGES), action="append", help="by default all")
+    parser.add_argument("--options", action="store_true", help="try each switch of the classes in the table")
     arguments = parser.parse_args()
-    sys.exit(main(arguments.names, arguments.stage or list(STAGES)))
+    default_stages = [2] if arguments.options else list(STAGES)
+    sys.exit(main(arguments.names, arguments.stage or default_stages, arguments.options))

@@ -93,11 +93,12 @@ def away_and_back(settings, make):
 
 
 SHARDED = {"stage": 3, "param_persistence_threshold": 0}
+PER_TENSOR = SHARDED | {"optimizer_sharding": "per_tensor"}
 
 
 @pytest.mark.parametrize(
     ("settings", "make"),
-    [({"stage": 1, "precision": "bf16"}, adamw), (SHARDED | {"precision": "bf16"}, adamw), (SHARDED, Normalised)],
+    [({"stage": 1, "precision": "bf16"}, adamw), (SHARDED | {"precision": "bf16"}, adamw), (PER_TENSOR, Normalised)],
 )
 def test_offloaded_frees_the_device_and_changes_nothing(ranks, settings, make):
     ranks(2, simulated.BACKEND, simulated.install).run(away_and_back, settings, make)

@@ -1,7 +1,6 @@
 """Each optimizer is sharded as far as its steps allow, and no further."""
 
 import functools
-import random
 import warnings
 
 import pytest
@@ -80,7 +79,7 @@ class PositionAndNorm(ByPosition):
 
 
 @on_ranks(2, stages=[1, 3])
-def test_separable_optimizers_are_divided_by_tensor(settings):
+def test_an_optimizer_that_is_stated_to_be_per_tensor_is_divided_by_tensor(settings):
     def groups(model):  # one rank has nothing of the second
         return [
             {"params": [each for each in model.parameters() if each is not model.last.bias]},
@@ -88,7 +87,7 @@ def test_separable_optimizers_are_divided_by_tensor(settings):
         ]
 
     for make, select in ((Normalised, groups), (PositionAndNorm, nn.Module.parameters)):
-        pair = Pair(make=make, select=select, **settings).train(2)
+        pair = Pair(make=make, select=select, optimizer_sharding="per_tensor", **settings).train(2)
         torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
         pair.train(2, lambda model, *key: model(batch(*key), order=[0]).mean()).check()
         whole = 4 * sum(each.numel() for each in pair.plain.parameters())
@@ -114,13 +113,12 @@ class LateByState(Normalised):
 
 
 def change_of_kind(folder, settings):
-    for make, first in ((Late, "recorded"), (LateByState, "per_tensor")):
-        pair = Pair(SMALL, make, **settings).train(2)
+    for make, first in ((Late, "recorded"), (LateByState, "replicated")):
+        pair = quietly(Pair(SMALL, make, **settings).train, 2)
         assert kind_of(pair) == first
-        pair = resumed(pair.train(2, start=2), Pair(SMALL, make, **settings), folder / first, sharded=True)
-        assert kind_of(pair.train(1, start=4)) == "per_tensor"
+        pair = resumed(quietly(pair.train, 2, start=2), Pair(SMALL, make, **settings), folder / first, sharded=True)
         with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
-            pair.train(3, start=5)
+            pair.train(4, start=4)
         assert len(caught) == 1 and kind_of(pair.check()) == "replicated"
 
 
@@ -130,7 +128,7 @@ def test_behaviour_that_starts_at_a_later_step(ranks, tmp_path, stage):
 
 
 class ClipsRarely(Momentum):
-    """Its limit is never reached on made-up gradients."""
+    """Its limit is reached in some steps only."""
 
     def factor(self, group):
         total = sum(each.grad.norm().item() for each in group["params"] if each.grad is not None)
@@ -194,11 +192,6 @@ def test_a_coupling_of_some_parameters_only():
         assert kind_of(Pair(build, make, stage=2).train(1).check()) == "replicated"
 
 
-class Draws(Momentum):
-    def factor(self, group):
-        return random.random()
-
-
 def partly_frozen():
     model = SMALL()
     model.first.requires_grad_(False)
@@ -213,7 +206,6 @@ def test_couplings_that_are_easy_to_miss(settings):
     for make in (ClipsRarely, Carries, CountsElements, KeepsAList, DecaysAll, ReadsFrozen):
         pair = quietly(lambda: Pair(partly_frozen, make, **settings).train(3, loss))  # noqa: B023
         assert kind_of(pair.check()) == "replicated", make
-    assert kind_of(quietly(Pair, SMALL, Draws, **settings)) == "replicated"
 
     pair = quietly(Pair, SMALL, functools.partial(Joint, lr=0.0), **settings).train(1)
     pair.both(lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05))
@@ -221,7 +213,7 @@ def test_couplings_that_are_easy_to_miss(settings):
 
 
 @on_ranks(1, 3, stages=[3])
-def test_the_users_word(settings):
+def test_a_stated_kind_is_used(settings):
     cases = [(make, word) for make in (adamw, ByPosition) for word in ("elementwise", "per_tensor", "replicated")]
     for make, word in [*cases, (Rebinds, "elementwise"), (Normalised, "per_tensor"), (Joint, "replicated")]:
         with warnings.catch_warnings():
@@ -231,19 +223,24 @@ def test_the_users_word(settings):
         assert kind_of(pair.train(1).check()) == word
 
 
-def test_a_word_that_is_seen_to_be_wrong_raises():
+def test_a_kind_that_does_not_exist_raises():
     with pytest.raises(ValueError, match="optimizer_sharding='tensor'.*'per_tensor'"):
         Pair(optimizer_sharding="tensor")
+
+
+@on_ranks(2, stages=[3])
+def test_a_stated_kind_that_is_seen_to_be_wrong_raises(settings):
     with pytest.raises(ValueError, match="Carries keeps in the attribute 'last'.*'replicated'"):
-        Pair(make=Carries, optimizer_sharding="per_tensor", **TIGHT).train(1)
+        Pair(make=Carries, optimizer_sharding="per_tensor", **settings).train(1)
 
 
 def offloaded_state(folder):
     simulated.reset()
     placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": folder}]
     for placement in placements:
-        for make in (Rebinds, Late):
-            pair = quietly(lambda: Pair(SMALL, make, device="sim", **placement, **TIGHT).train(4))  # noqa: B023
+        for make, stated in ((Rebinds, "auto"), (Late, "auto"), (Normalised, "per_tensor")):
+            pair = Pair(SMALL, make, device="sim", optimizer_sharding=stated, **placement, **TIGHT)
+            quietly(pair.train, 4)
             pair.optimizer.load_state_dict(pair.optimizer.state_dict()) if make is Late else None
             quietly(pair.train, 3).check()
     assert simulated.races() == [] and world() == 2

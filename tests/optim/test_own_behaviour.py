@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ignite_zero as zero
-from tests.optim.common import Joint, Momentum, Normalised, kind_of, resumed, saved, state_bytes
+from tests.optim.common import Joint, Momentum, Normalised, kind_for, kind_of, resumed, saved, state_bytes
 from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, net_loss, on_ranks, rank, seeded, sgd, world
 
 SMALL = functools.partial(Net, 2)
@@ -79,8 +79,9 @@ class SavesOtherValues(Momentum):
 def through_checkpoints(folder):
     warnings.filterwarnings("ignore", ".*saves no memory")
     for make, kind in zip(each_kind(KeepsMore), ("recorded", "per_tensor", "replicated")):
-        first = Pair(SMALL, make, **TIGHT).train(2)
-        pair = resumed(first, Pair(SMALL, make, **STAGES[1]), folder / kind, sharded=True).train(2, start=2)
+        first = Pair(SMALL, make, **kind_for(make), **TIGHT).train(2)
+        second = Pair(SMALL, make, **kind_for(make), **STAGES[1])
+        pair = resumed(first, second, folder / kind, sharded=True).train(2, start=2)
         assert kind_of(pair.check(atol=1e-3, state=False)) == kind
         ours, theirs = pair.optimizer.state_dict(), pair.plain_optimizer.state_dict()
         assert (ours["count"], ours["state"]["k"], pair.optimizer.state["k"], pair.optimizer.count) == (4, 6, 6, 4)
@@ -149,7 +150,7 @@ def test_its_own_methods(settings):
     warnings.filterwarnings("ignore", ".*saves no memory")
     adam = type("Adam", (LooksAhead, torch.optim.AdamW), {})
     for make in (*each_kind(LooksAhead), functools.partial(adam, eps=1e-4)):
-        pair = Pair(SMALL, make, **settings).train(2)
+        pair = Pair(SMALL, make, **kind_for(make), **settings).train(2)
         kind = kind_of(pair)
         if rank() == 0:  # it uses no tensors, so it needs no other rank
             assert pair.optimizer.rate() == pair.plain_optimizer.rate()
@@ -192,7 +193,7 @@ def test_a_closure_gives_the_mean_loss_or_is_refused(settings):
         optimizer.step(closure)
 
     for make in each_kind(UsesTheLoss):
-        pair = Pair(SMALL, make, **settings)
+        pair = Pair(SMALL, make, **kind_for(make), **settings)
         pair.both(step), pair.both(step)
         pair.check()
     pair = Pair(SMALL, Probes, **settings)
@@ -220,7 +221,7 @@ def test_edits_of_the_groups_and_resets_of_the_state(settings):
         lambda model, it: setattr(it, "state", collections.defaultdict(dict)),
     ]
     for make in (sgd, Normalised):
-        pair = Pair(SMALL, make, select, **settings).train(2)
+        pair = Pair(SMALL, make, select, **kind_for(make), **settings).train(2)
         for edit in edits:
             pair.both(edit)
             pair.both(lambda model, _: model.zero_grad())
@@ -390,7 +391,7 @@ def test_a_quantised_weight_may_stay_in_the_groups():
         return model
 
     for make in (adamw, *BASES):
-        pair = Pair(build, make, **TIGHT).train(2)
+        pair = Pair(build, make, **kind_for(make), **TIGHT).train(2)
         pair.optimizer.load_state_dict(pair.optimizer.state_dict())
         pair.train(1)
         torch.testing.assert_close(pair.optimizer.state_dict()["state"], pair.plain_optimizer.state_dict()["state"])

@@ -231,15 +231,15 @@ def test_optimizers_that_need_whole_tensors(settings):
 
     Pair(make=torch.optim.Adafactor, **settings).train().check()
     Pair(make=torch.optim.Muon, select=matrices, **settings).train().check(atol=2e-4)  # it works in bf16
-    pair = Pair(make=Lamb, **settings).train().check()
+    pair = Pair(make=Lamb, optimizer_sharding="per_tensor", **settings).train().check()
     total = 4 * sum(each.numel() for each in pair.plain.parameters())
     assert zero.memory_stats(pair.model)["device"]["optimizer"]["current"] < 1.5 * total / world()
     pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
     pair.train().check()
     if world() > 1:
         with pytest.warns(UserWarning, match="saves no memory"):
-            pair = Pair(make=lambda parameters: Lamb(parameters, shared=True), **settings)
-        pair.train().check()
+            pair = Pair(make=lambda parameters: Lamb(parameters, shared=True), **settings).train()
+        pair.check()
 
 
 @on_ranks(2)

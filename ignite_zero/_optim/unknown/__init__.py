@@ -1,0 +1,1 @@
+"""Running an optimizer whose class is not known."""
