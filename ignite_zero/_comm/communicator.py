@@ -108,9 +108,22 @@ class Communicator:
             transfer.wait()
         return transfer
 
-    def all_to_all(self, received: Tensor, sent: Tensor, group: RankGroup, label: str) -> Transfer:
-        """Send an equal part of ``sent`` to each rank, and fill ``received`` with theirs. They must not overlap."""
-        return self._launch(dist.all_to_all_single, received.view(torch.uint8), sent.view(torch.uint8), group, label)
+    def all_to_all(
+        self,
+        received: Tensor,
+        sent: Tensor,
+        group: RankGroup,
+        label: str,
+        sizes: tuple[list[int], list[int]] | None = None,
+    ) -> Transfer:
+        """Send a part of ``sent`` to each rank, and fill ``received`` with theirs. The two must not overlap.
+
+        Args:
+            sizes: the bytes from each rank, and the bytes to each rank. By default all parts are equal.
+        """
+        from_each, to_each = sizes or (None, None)
+        collective = functools.partial(dist.all_to_all_single, output_split_sizes=from_each, input_split_sizes=to_each)
+        return self._launch(collective, received.view(torch.uint8), sent.view(torch.uint8), group, label)
 
     def is_first_use(self, collective: str, nbytes: int) -> bool:
         """Return whether the backend may have yet to connect for a collective of about that size, and note the use."""
