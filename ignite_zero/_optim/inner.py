@@ -136,7 +136,7 @@ def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Ten
         return changes | {"fused": not (wrong or device == "meta")}
     undecided = group["fused"] is None and group.get("foreach") is None and not group.get("capturable")
     adam = undecided and _is_adam(optimizer)
-    if adam and device in ("cpu", "cuda") and all(each.dtype == torch.float32 for each in tensors):
+    if adam and device != "meta" and all(each.dtype == torch.float32 for each in tensors):
         changes["fused"] = not any(isinstance(beta, Tensor) for beta in group["betas"])
     return changes
 

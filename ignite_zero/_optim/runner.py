@@ -110,7 +110,8 @@ class Runner:
             return self._noting_refusal(run_replicated(call, state))
         only_with_gradient = self.known and self.known.is_standard
         work = update.with_gradients(state.buckets) if only_with_gradient else update.trained(state.buckets)
-        return Outcome(run_apart(call, state, work, is_known=bool(self.known)))
+        is_known = bool(self.known and self.known.kind() is not Kind.REPLICATED)
+        return Outcome(run_apart(call, state, work, is_known))
 
     def _record(self, call: Call, state: ShardedState) -> Outcome:
         collectives = _torch.count_user_collectives()
@@ -129,10 +130,10 @@ class Runner:
                 "its form for one process. If every rank keeps the same state, set optimizer_sharding='replicated'."
             )
             outcome = Outcome(error=refusal)
-        if outcome.error:  # then this step says nothing about the next
-            state.change_kind(Kind.RECORDED)
-        else:
+        if not outcome.error:
             self._reason = recording.reason
+        elif not isinstance(outcome.error, Unsupported):  # a step that raises says nothing about the next
+            state.change_kind(Kind.RECORDED)
         return self._noting_refusal(outcome)
 
     def _check_no_other_edit(self, state: ShardedState) -> None:

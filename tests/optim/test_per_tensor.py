@@ -28,7 +28,7 @@ def published_muon(parameters):
 def bytes_moved_for_a_parameter(make, chunk_size):
     """What this rank receives in ``step()``, at stage 3."""
     pair = Pair(matrices, make, stage=3, param_persistence_threshold=0, chunk_size=chunk_size)
-    pair.backward(0, lambda model, *key: (model(batch(*key, 40, WIDTH)) * 1e5 - 1).square().mean())
+    pair.backward(0, lambda model, *_: (model(batch(0, 0, 40, WIDTH)) * 1e5 - 1).square().mean())
     before = zero.memory_stats(pair.model)["moved"]
     pair.both(lambda _, optimizer: optimizer.step())
     after = zero.memory_stats(pair.model)["moved"]
