@@ -32,10 +32,10 @@ class ZeroConfig:
         fp32_modules: names or classes of modules that compute in fp32 under ``precision``. By default those that a
             transformers model declares in ``_keep_in_fp32_modules_strict``.
         loss_scale: ``"dynamic"`` or a fixed number; fp16 only.
-        max_grad_norm: clip the global gradient norm to this inside ``step()``.
+        max_grad_norm: clip to this, inside ``step()``, the norm of the optimizer's gradients over its process group.
         skip_nonfinite: skip, on all ranks, a step in which any gradient holds a NaN or an infinity.
-        optimizer_sharding: your word on what the optimizer needs: ``"elementwise"``, ``"per_tensor"``, or
-            ``"replicated"`` for all tensors on every rank. ``"auto"`` checks it before each step.
+        optimizer_sharding: states what the optimizer needs: ``"elementwise"``, ``"per_tensor"``, or
+            ``"replicated"`` for all tensors on every rank. ``"auto"`` goes by its class, or follows its step.
         max_live_parameters: cap, in elements, on gathered stage-3 weights. By default a few chunks. Under a large
             cap, weights stay gathered from one pass to the next. ``"auto"`` keeps them while the device has room.
         param_persistence_threshold: at stage 3, a parameter of at most this many elements stays whole.

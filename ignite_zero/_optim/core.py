@@ -20,6 +20,7 @@ from ignite_zero._model.wrap import apply_sharding
 from ignite_zero._optim import clipping, inner, paging, saving
 from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.kinds import refuse_unsupported
+from ignite_zero._optim.models import ModelList, refuse_missing_model
 from ignite_zero._optim.outline import Outline, State, is_empty, put_together, taken_apart, values_in
 from ignite_zero._optim.runner import Runner
 from ignite_zero._optim.scaler import LossScaler
@@ -34,6 +35,12 @@ _TAKEN_OVER = ("step", "state_dict", "load_state_dict", "add_param_group")
 _NOT_SHARDED = (
     "param_groups has gained a parameter that is not part of the sharded model. Add it with add_param_group(), on "
     "every rank."
+)
+_DESTROYED = "This ZeroOptimizer has been destroyed. Build a new one around the model."
+_REPLACED = (
+    "This ZeroOptimizer has been replaced by a newer one over some of the same parameters, and its state is gone. Use "
+    "the new one, and take state_dict() before you build it. Optimizers that are used side by side need parameters of "
+    "their own."
 )
 RunMethod = Callable[["OptimizerCore", Call], object]
 
@@ -65,7 +72,7 @@ class OptimizerCore:
         self.wrapped = Wrapped(optimizer)
         self.runner = Runner(self.wrapped, config)
         earlier = _states_in(optimizer.state, self.wrapped.parameters())
-        self._shard(optimizer.param_groups, earlier)
+        replaced = self._shard_in_place_of_others(earlier)
         if self.wrapped.was_paged:
             paging.turn_paging_off(optimizer, config)
         self.state_view = StateElsewhere(self.wrapped.loose, self._drop_state, stepped=bool(earlier))
@@ -83,7 +90,10 @@ class OptimizerCore:
         self._listing: list[list[int]] = []
         self._finalizer = weakref.finalize(self, _give_back, self.wrapped, self._handles)
         self._finalizer.atexit = False
+        self._closed_because = _DESTROYED
         self._follow_groups()
+        for other in replaced:
+            other.close(_REPLACED)
         self.state.load(self._taken_over(earlier))
         _take_over(self, run_method)
 
@@ -93,7 +103,7 @@ class OptimizerCore:
 
     def check_open(self) -> ShardedState:
         if self._state is None:
-            raise RuntimeError("This ZeroOptimizer has been destroyed. Build a new one around the model.")
+            raise RuntimeError(self._closed_because)
         return self._state
 
     def check_step_not_replaced(self) -> None:
@@ -102,6 +112,27 @@ class OptimizerCore:
                 f"The step of the {self.wrapped.name} inside this ZeroOptimizer has been replaced, which would have no "
                 "effect. Replace it before you build the ZeroOptimizer, or replace the ZeroOptimizer's own."
             )
+
+    def _shard_in_place_of_others(self, earlier: Mapping[Tensor, State]) -> list["OptimizerCore"]:
+        """Shard the model, and return the optimizers that have had some of the parameters. The caller closes those.
+
+        If this fails they stay in use, unless their memory was needed.
+        """
+        others = cores_of(self.wrapped.parameters())
+        for other in others:
+            other._let_go()
+        try:
+            self._shard(self.inner.param_groups, earlier)
+            return others
+        except BaseException as error:
+            if not (others and isinstance(error, MemoryError)):
+                for other in others:
+                    other._take_hold()
+                raise
+        for other in others:
+            other.close(_REPLACED)
+        self._shard(self.inner.param_groups, earlier)
+        return []
 
     def _shard(self, groups: Sequence[ParamGroup], earlier: Mapping[Tensor, State]) -> None:
         parameters = [parameter for group in groups for parameter in parameters_of(group)]
@@ -116,6 +147,7 @@ class OptimizerCore:
         try:
             refuse_unsupported(self.inner)
             _refuse_taken(parameters)
+            refuse_missing_model(self.model, parameters)
             states = self.runner.state_multiple()
         except ValueError as error:
             problem = ValueError(*error.args)
@@ -123,6 +155,9 @@ class OptimizerCore:
             self.group = apply_sharding(self.model, self.config, parameters, states, facts, problem)
         finally:
             del problem
+        if isinstance(self.model, ModelList):  # each model gets the hooks of an outermost module
+            for model in self.model:
+                apply_sharding(model, self.config)
 
     def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
         """State from before the sharding. It becomes rank 0's as the weights have, and as wide as their masters."""
@@ -164,13 +199,25 @@ class OptimizerCore:
         if self._listing and any(it.sharded not in self.sharded_models for group in pairs for _, it in group):
             raise ValueError(_NOT_SHARDED)
         self.state.set_groups(pairs)
-        for handle in (each for each in self._handles if each.member.optimizer() is self):
-            handle.member.optimizer = lambda: None
-        self._listing, self._handles[:] = listing, [handle for group in pairs for _, handle in group]
+        self._let_go()
+        self._listing = listing
+        self._handles[:] = [handle for group in pairs for _, handle in group]
+        self._take_hold()
+        self.forget_consolidated()
+
+    def _take_hold(self) -> None:
+        """Become the optimizer of the parameters in the groups, and one of their models'."""
         for handle in self._handles:
             handle.member.optimizer = weakref.ref(self)
         self._follow_models(self._handles)
-        self.forget_consolidated()
+
+    def _let_go(self) -> None:
+        """Undo ``_take_hold``. The state stays."""
+        for handle in self._handles:
+            if handle.member.optimizer() is self:
+                handle.member.optimizer = lambda: None
+        for sharded in self.sharded_models:
+            sharded.optimizers.discard(self)
 
     def _follow_models(self, handles: Sequence[ParamHandle]) -> None:
         found = [*sharded_models_of(self.model), *self.sharded_models, *(handle.sharded for handle in handles)]
@@ -205,8 +252,11 @@ class OptimizerCore:
             state.clear(each)
         self.forget_consolidated()
 
-    def close(self) -> None:
+    def close(self, reason: str = _DESTROYED) -> None:
+        """Free the state. Any later use raises with ``reason``."""
+        self._closed_because = reason
         self.forget_consolidated()
+        self._let_go()
         self._state = self.holder = None
         self.sharded_models = []
         self._finalizer()
@@ -307,6 +357,15 @@ def _handle(parameter: Tensor) -> ParamHandle:
     return handle
 
 
+def cores_of(parameters: Sequence[Tensor]) -> list[OptimizerCore]:
+    """Return the optimizers that have any of the parameters and are still in use."""
+    members = [handle.member for handle in map(handle_of, parameters) if handle]
+    if any(member.optimizer() for member in members):
+        gc.collect()  # an optimizer may have been dropped in a reference cycle, and then all ranks must see it gone
+    found = (member.optimizer() for member in members)
+    return list(dict.fromkeys(core for core in found if isinstance(core, OptimizerCore)))
+
+
 def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None) -> None:
     if len(set(map(id, parameters))) < len(parameters):
         raise ValueError("The optimizer lists a parameter twice. List each once, as model.parameters() does.")
@@ -317,8 +376,8 @@ def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None
     for member in members:
         if member.optimizer():
             raise ValueError(
-                f"{member.name!r} already belongs to a ZeroOptimizer. Give each parameter to one optimizer, "
-                "or destroy() the first."
+                f"{member.name!r} already belongs to a ZeroOptimizer. Give each parameter to one optimizer, or build a "
+                "new ZeroOptimizer to replace the first."
             )
 
 
@@ -359,8 +418,6 @@ def _give_back(wrapped: Wrapped, handles: list[ParamHandle]) -> None:
         attributes["state"] = collections.defaultdict(dict, wrapped.loose)
     if wrapped.was_paged:
         attributes["is_paged"] = True
-    for handle in handles:
-        handle.member.optimizer = lambda: None
     for chunk in {handle.chunk for handle in handles}:
         if not any(member.optimizer() for member in chunk.members):
             chunk.gradients.forget()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ignite_zero import _torch
@@ -19,12 +20,13 @@ from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
 from ignite_zero._model.wrap import config_of
 from ignite_zero._optim import clipping, offload, saving
-from ignite_zero._optim.core import OptimizerCore
+from ignite_zero._optim.core import OptimizerCore, cores_of
 from ignite_zero._optim.kinds import refuse_unsupported
+from ignite_zero._optim.models import Models, as_one_module, roots_of
 from ignite_zero._optim.outline import Outline
 from ignite_zero._optim.saving import OptimizerState
 from ignite_zero._optim.step import run_method, run_step
-from ignite_zero._optim.wrapped import HOOKS
+from ignite_zero._optim.wrapped import HOOKS, parameters_of
 from ignite_zero._sharding.reducer import scaled_loss
 
 Loss = TypeVar("Loss")
@@ -37,8 +39,10 @@ class ZeroOptimizer(torch.optim.Optimizer):
     and each step is the one that plain PyTorch takes on the mean of the ranks' losses.
 
     Args:
-        model: keeps its Parameter objects and ``state_dict`` keys, and moves to the compute device.
+        model: a module, or a list of them. Each keeps its Parameter objects and ``state_dict`` keys, and moves to the
+            compute device.
         optimizer: over any of the model's parameters. Its ``param_groups`` stay live, so a scheduler may hold either.
+            An earlier ``ZeroOptimizer`` that has any of those parameters is replaced, and can no longer be used.
         config: by default the one that the model was built under.
         settings: override ``config``; see :class:`ZeroConfig`.
 
@@ -50,18 +54,24 @@ class ZeroOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Setting
+        self, model: Models, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Setting
     ) -> None:
+        model = as_one_module(model)
+        if isinstance(optimizer, ZeroOptimizer):
+            optimizer._core.check_open()
+            optimizer = optimizer._inner
+        if not (isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")):  # a wrapper may lack it
+            refuse_unsupported(optimizer)
         default = config_of(model) or ZeroConfig()
         if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
             default = dataclasses.replace(default, **{name: getattr(ZeroConfig, name) for name in OF_THE_STEP})
         self.config = merge(config, settings, default)
-        if not (isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")):  # a wrapper may lack it
-            refuse_unsupported(optimizer)
-        self._core = core = OptimizerCore(model, optimizer, self.config, run_method)
+        core = _core_around(optimizer, model, self.config) or OptimizerCore(model, optimizer, self.config, run_method)
+        self._core = core
         self._inner = optimizer
         _warn_of_one_thread(core)
         _warn_of_separate_clipping(core)
+        _warn_of_clipping_by_group(core)
         self.__setstate__({"defaults": {}})  # which it would add to
         del vars(self)["defaults"]
         for name in HOOKS:
@@ -212,6 +222,33 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         remove_sharding(self._core.model, self._core.sharded_models, keep_weights=True, communicate=kind is None)
+
+
+def _core_around(optimizer: torch.optim.Optimizer, model: nn.Module, config: ZeroConfig) -> OptimizerCore | None:
+    """Return the core that has ``optimizer`` already, as when a notebook's cell is run again. It keeps its state."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in parameters_of(group)]
+    core = next((core for core in cores_of(parameters) if core.inner is optimizer), None)
+    if core is None:
+        return None
+    changed = [f"{name}={value!r}" for name, value in vars(core.config).items() if getattr(config, name) != value]
+    if roots_of(core.model) != roots_of(model):
+        changed.insert(0, "another model")
+    if changed:
+        raise ValueError(
+            f"This {core.wrapped.name} is already wrapped in a ZeroOptimizer with {changed[0]}. To change that, build "
+            "a new optimizer and wrap that. Carry the state over with state_dict() and load_state_dict()."
+        )
+    return core
+
+
+def _warn_of_clipping_by_group(core: OptimizerCore) -> None:
+    if core.config.max_grad_norm and dist.is_initialized() and core.group.size < dist.get_world_size():
+        warnings.warn(
+            f"max_grad_norm clips by the norm of the gradients in this process_group, of ranks {core.group.ranks}. The "
+            "gradients of other ranks do not count, as under DDP. If they are parts of one model, leave it out and "
+            "clip by a norm that you reduce over all ranks.",
+            stacklevel=3,
+        )
 
 
 def _warn_of_one_thread(core: OptimizerCore) -> None:

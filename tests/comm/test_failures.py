@@ -55,10 +55,8 @@ def test_what_cannot_be_sharded_is_refused(settings):
     pair = Pair(**settings)
     with pytest.raises(RuntimeError, match="takes the place of idist.auto_model"):
         idist.auto_model(pair.model)
-    with pytest.raises(ValueError, match="'first.weight' already belongs to a ZeroOptimizer"):
-        wrap(pair.model, **settings)
-    with pytest.raises(ValueError, match="wraps another optimizer"):
-        zero.ZeroOptimizer(pair.model, pair.optimizer)
+    with pytest.raises(ValueError, match="already wrapped in a ZeroOptimizer"):
+        zero.ZeroOptimizer(pair.model, pair.optimizer, stage=1)
     with pytest.raises(ValueError, match="LBFGS runs the model again"):
         wrap(Net(), torch.optim.LBFGS, **settings)
     with pytest.raises(ValueError, match="sparse=False"):

@@ -13,7 +13,19 @@ from torch import nn
 
 import ignite_zero as zero
 from tests.optim.common import Joint, Momentum, Normalised, kind_of
-from tests.support.truth import STAGES, TIGHT, Net, Pair, batch, net_loss, on_ranks, rank, seeded, sgd
+from tests.support.truth import (
+    STAGES,
+    TIGHT,
+    Net,
+    Pair,
+    assert_same_weights,
+    batch,
+    net_loss,
+    on_ranks,
+    rank,
+    seeded,
+    sgd,
+)
 
 SMALL = functools.partial(Net, 2)
 pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory")
@@ -159,6 +171,30 @@ def goes_on_with_real_tensors(make, settings):
 def test_a_step_goes_on_with_real_tensors(ranks, make):
     for stage in (2, 3):
         ranks(2).run(goes_on_with_real_tensors, make, STAGES[stage])
+
+
+def under_precision(make, stated, stage):
+    settings = STAGES[stage] | {"precision": "bf16", "optimizer_sharding": stated}
+    masters = seeded(SMALL)
+    plain_optimizer = make(masters.parameters())
+    model = seeded(SMALL)
+    optimizer = zero.ZeroOptimizer(model, make(model.parameters()), **settings)
+    for step in range(3):
+        net_loss(model, step, rank()).backward()
+        for master, parameter in zip(masters.parameters(), model.parameters()):
+            master.grad = parameter.grad.clone()
+        plain_optimizer.step()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_weights(model, masters)
+
+
+@pytest.mark.parametrize(
+    ("make", "stated", "stage"),
+    [(ReadsAnUpdatedWeight, "auto", 2), (ReadsAnUpdatedWeight, "auto", 3), (Normalised, "per_tensor", 2)],
+)
+def test_under_precision_the_step_works_on_the_masters(ranks, make, stated, stage):
+    ranks(2).run(under_precision, make, stated, stage)
 
 
 class Flattens(Momentum):
