@@ -63,7 +63,8 @@ class Reducer:
         if self._context.config.precision == "fp16" and not _loss_scales:
             raise RuntimeError(
                 "With precision='fp16' the loss must be scaled, which a bare loss.backward() does not do. "
-                "Call optimizer.backward(loss), or attach ZeroUpdate."
+                "Call optimizer.backward(loss), or attach ZeroUpdate. If a trainer calls backward() for you, as "
+                "MONAI's do, set precision='bf16', or leave precision out and use the trainer's own amp=True."
             )
 
     def add(self, chunk: Chunk, index: int, gradient: Tensor) -> Iterator[Chunk]:
