@@ -257,7 +257,10 @@ class OptimizerCore:
         self._closed_because = reason
         self.forget_consolidated()
         self._let_go()
-        self._state = self.holder = None
+        if self._state is not None:
+            self._state.is_closed = True
+        self._state = None
+        self.holder = None
         self.sharded_models = []
         self._finalizer()
 

@@ -187,7 +187,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> OptimizerState:
         """The whole state on the CPU, in the wrapped optimizer's own format.
 
-        Call it on every rank, or on one after ``consolidate_state_dict``.
+        One rank may call it alone. The others hand over their shards when they next wait, as in a barrier.
         """
         core = self._core
         core.current()

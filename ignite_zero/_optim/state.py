@@ -9,6 +9,7 @@ from torch import Tensor
 from ignite_zero import _torch, _tree
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import Phase, Request, digest
+from ignite_zero._memory.tiers import DISK
 from ignite_zero._model.handles import ParamHandle
 from ignite_zero._model.state import check_room
 from ignite_zero._optim.bucket import Bucket, Entry, Source, Span
@@ -17,6 +18,7 @@ from ignite_zero._optim.kinds import Kind
 from ignite_zero._optim.outline import Outline, Slot, State, copied, filled, is_empty, put_together, split, taken_apart
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
+from ignite_zero._sharding.dropped import keep_for_others
 from ignite_zero._sharding.shards import FileTensor, LocalShard, shards_in, whole_bytes, with_wholes
 
 _LABEL = "the optimizer's state_dict()"
@@ -35,17 +37,31 @@ class ShardedState:
         entries: the parameters in its groups, numbered as in a state dict: through all groups, in order.
         layout: a digest of those and of the kind.
         edits: a digest of the loads and resets since the ranks last agreed.
+        is_closed: set on all ranks at once, when none of them can ask for the state any more.
     """
 
     def __init__(self, kind: Kind, group: RankGroup, host_memory: int | str | None) -> None:
-        self.kind, self.group, self._host_memory = kind, group, host_memory
+        self.kind = kind
+        self.group = group
+        self._host_memory = host_memory
         self.entries: list[Held] = []
-        self.layout = self.edits = 0
+        self.layout = 0
+        self.edits = 0
+        self.is_closed = False
         self._held: dict[Tensor, Held] = {}  # also those that have left their group, and may return
         self._buckets: dict[Chunk, Bucket] = {}
         self._loads = [0] * group.size
         self.number = next(group.coordinator.numbers)
         group.coordinator.services[self.number] = self
+
+    def __del__(self) -> None:
+        """Stay for a rank that still saves the optimizer, after this one has returned from the training function."""
+        services = self.group.coordinator.services
+        was_in_a_cycle = services.get(self.number) is not self  # then its space on disk has been given back already
+        on_disk = any(bucket.buffer and bucket.buffer.home == DISK for bucket in self.buckets)
+        if not (self.is_closed or (was_in_a_cycle and on_disk)):
+            services[self.number] = self
+            keep_for_others(self.group, self.number, self)
 
     @property
     def buckets(self) -> list[Bucket]:
