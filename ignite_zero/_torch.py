@@ -69,6 +69,8 @@ try:
     _set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
     function_modes = torch.overrides._get_current_function_mode_stack
     _tensor_use_count = _TensorBase._use_count  # type: ignore[attr-defined]
+    _forward_grad_enabled = torch._C._is_fwd_grad_enabled
+    _work_from_future = torch._C._distributed_c10d._create_work_from_future
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
 
@@ -204,6 +206,11 @@ def top_saved_hooks() -> SavedHooks | None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
+
+
+def in_custom_forward() -> bool:
+    """Return whether a custom autograd function's ``forward`` may be running. It turns forward-mode gradients off."""
+    return not _forward_grad_enabled()
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:
@@ -405,6 +412,22 @@ def _sequence_number(group: dist.ProcessGroup, device: torch.device) -> int | No
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> torch._C._distributed_c10d.Backend:
     return group._get_backend(device)
+
+
+def finished(outputs: Any) -> Any:
+    """Wait for the work that a ``c10d`` operator returns last, and put a finished one in its place.
+
+    The caller will wait again, and on gloo a second wait for a receive never ends.
+    """
+    boxed = outputs[-1] if isinstance(outputs, tuple) else outputs
+    work = dist.Work.unbox(boxed)
+    if work is None:  # NCCL has none for a collective on the current stream
+        return outputs
+    work.wait()
+    future: torch.futures.Future[None] = torch.futures.Future()
+    future.set_result(None)
+    done = _work_from_future(future).boxed()
+    return (*outputs[:-1], done) if isinstance(outputs, tuple) else done
 
 
 def completion(work: dist.Work) -> Callable[[], bool]:

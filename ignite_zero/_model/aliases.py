@@ -18,10 +18,11 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import RemovableHandle
 
 from ignite_zero import _torch
+from ignite_zero._model import casting
 from ignite_zero._model.handles import ParamHandle, resident_parameters
 from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, WholeParameter, class_for
 from ignite_zero._model.proxy import ProxyTensor, assign
-from ignite_zero._sharding.edits import EditTracker
+from ignite_zero._sharding.edits import merged
 from ignite_zero._sharding.member import LastingAlias
 from ignite_zero._torch import Args, Kwargs
 
@@ -171,39 +172,27 @@ class ParamAlias(_AnyAlias, WholeParameter):
     """An alias in a full buffer."""
 
 
-class _EditsTheMaster(Tensor):
-    """A 16-bit alias, or its ``.data``, whose arithmetic in place is done on the master. Small steps then add up."""
-
-    __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    _zero: Any
-
-
 def _on_the_master(name: str) -> _torch.Hook:
+    """Return the method that makes the edit ``name`` on the parameter in its alias's place."""
+
     @torch.compiler.disable
-    def edit(self: _EditsTheMaster, *args: Any, **kwargs: Any) -> Tensor:
-        handle = vars(self)["_zero"]
+    def edit(alias: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        handle = vars(alias)["_zero"]
         parameter = handle.member.parameter()
         if parameter is None:
-            return getattr(Tensor, name)(self, *args, **kwargs)
-        keep_alias_edit(handle)
-        # Through the parameter itself, the edit counts as a version, and is refused if gradients are on.
-        getattr(parameter if isinstance(self, nn.Parameter) else parameter.data, name)(*args, **kwargs)
+            return getattr(Tensor, name)(alias, *args, **kwargs)
+        _keep_alias_edit(handle)
+        getattr(parameter, name)(*args, **kwargs)
         handle.chunk.notice_edits()
-        torch.autograd.graph.increment_version(self)
-        if not isinstance(self, ProxyTensor):
+        torch.autograd.graph.increment_version(alias)
+        if not isinstance(alias, ProxyTensor):
             handle.member.alias_edits.seen += 1  # the master has it
-        return self
+        return alias
 
     return edit
 
 
-for _name in ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "copy"):
-    setattr(_EditsTheMaster, f"{_name}_", _on_the_master(f"{_name}_"))
-for _name in ("add", "sub", "mul", "truediv"):
-    setattr(_EditsTheMaster, f"__i{_name}__", _on_the_master(f"__i{_name}__"))
-
-
-def keep_alias_edit(handle: ParamHandle) -> None:
+def _keep_alias_edit(handle: ParamHandle) -> None:
     """Carry into the master what has been written to the alias of the block that is running."""
     chunk, member = handle.chunk, handle.member
     alias = member.alias()
@@ -212,59 +201,58 @@ def keep_alias_edit(handle: ParamHandle) -> None:
             chunk.keep_edit(member, chunk.view_of(member).copy_(alias))
 
 
-class RecastAlias(_EditsTheMaster, ParamAlias):  # type: ignore[misc]
-    """An alias in a full buffer whose dtype is not the parameter's."""
+class _EditsTheMaster(_AnyAlias):
+    """An alias of a recast parameter. Its ``.data`` and its arithmetic in place are the master's.
 
-    @property
-    def _edits(self) -> EditTracker:
-        return self._zero.member.alias_edits
+    Small steps in a forward then add up, as those of a router's bias or of a momentum encoder must.
+    """
+
+    add_ = __iadd__ = _on_the_master("add_")
+    sub_ = __isub__ = _on_the_master("sub_")
+    mul_ = __imul__ = _on_the_master("mul_")
+    div_ = __itruediv__ = _on_the_master("div_")
+    lerp_ = _on_the_master("lerp_")
+    addcmul_ = _on_the_master("addcmul_")
+    addcdiv_ = _on_the_master("addcdiv_")
+    _copy_into_master = _on_the_master("copy_")
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Copy as usual. Where a 16-bit source equals the alias, the master keeps its finer values."""
+        if isinstance(other, Tensor) and other.element_size() > self.element_size():
+            return self._copy_into_master(other, non_blocking)
+        return Tensor.copy_(self, other, non_blocking)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        data = super().data
-        data.__class__ = _AliasData
-        vars(data)["_zero"] = self._zero
-        return data
+        handle = vars(self)["_zero"]
+        parameter = handle.member.parameter()
+        if parameter is None:
+            return self.detach()
+        _keep_alias_edit(handle)
+        casting.watch_operators(self.dtype)  # what is computed from the master will meet 16-bit tensors
+        return parameter.data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, _AliasData) and value._zero is self._zero:  # the end of ``p.data += x``
-            return
-        if value.dtype == self._zero.member.original_dtype:
-            parameter_of(self).data = value
-        else:
+        parameter = parameter_of(self)
+        if value.dtype == self.dtype and value.shape == self.shape and parameter is not self:
+            value = merged(self.data.clone(), value).to(parameter.dtype)
+        if parameter is self:
             assign(self, value)
-
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        return _copy_into_alias(self, other, non_blocking)
-
-
-class _AliasData(_EditsTheMaster):
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        return _copy_into_alias(self, other, non_blocking)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+        else:
+            parameter.data = value
 
 
-def _copy_into_alias(alias: _EditsTheMaster, source: Tensor, non_blocking: bool) -> Tensor:
-    """Copy a 16-bit source into the alias, so that the elements which it leaves equal keep the master's precision."""
-    is_wider = isinstance(source, Tensor) and source.element_size() > alias.element_size()
-    return (_EditsTheMaster if is_wider else Tensor).copy_(alias, source, non_blocking)
+class RecastAlias(_EditsTheMaster, ParamAlias):
+    """An alias in a full buffer whose dtype is not the parameter's."""
 
 
-class ProxyAlias(_EditsTheMaster, _AnyAlias, ShardedParameter):  # type: ignore[misc]
+class ProxyAlias(_EditsTheMaster, ShardedParameter):
     """The lasting alias of a sharded parameter, for the code of the model that uses it outside its block."""
 
     @property
     def _zero(self) -> ParamHandle:  # type: ignore[override]
         return vars(self)["_zero"].for_compute
-
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        return _copy_into_alias(self, other, non_blocking)
 
 
 class KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]

@@ -10,8 +10,8 @@ from ignite_zero import _torch
 from ignite_zero._comm.contribution import Contribution
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._model import bitsandbytes
+from ignite_zero._model.ddp import left_alone_by_ddp, own_weights
 from ignite_zero._model.handles import resident_parameters
-from ignite_zero._model.hooks import left_alone_by_ddp
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.context import ChunkContext
@@ -34,7 +34,10 @@ def _each_ranks_own(model: nn.Module) -> set[int]:
 
 
 def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup | None = None) -> None:
-    """With a ``group``, they also become rank 0's."""
+    """Move the buffers, and the weights that are each rank's own. With a ``group``, shared buffers become rank 0's."""
+    for weight in own_weights(model).values():
+        if torch.device(device).type != "meta" and not weight.is_meta:
+            weight.data = weight.data.to(device)
     moved: dict[Tensor, Tensor] = {}
     own = _each_ranks_own(model)
 

@@ -3,6 +3,7 @@
 The hooks hold nothing and look at the module anew each time, so they survive copying, pickling and editing a model.
 """
 
+import functools
 import math
 import sys
 import threading
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model import casting
+from ignite_zero._model import addresses, casting
 from ignite_zero._model.activations import ActivationOffload
 from ignite_zero._model.aliases import ParamAlias, ProxyAlias, hidden_by, make_alias, parameter_of
 from ignite_zero._model.escaped import make_proxy
@@ -31,6 +32,10 @@ from ignite_zero._sharding.stored import is_wrapper_class, stored, tables_of
 
 OPEN_CALLS = "_zero_open_calls"
 COVERED = "_zero_covered"  # whether a block around the module has given it its weights
+NO_EXPORT = (
+    "A sharded model cannot be traced, scripted or exported. Do that after unshard(model) or optimizer.destroy(), "
+    "which make it an ordinary one, or load its state_dict() into a new model."
+)
 _NO_TRANSFORMS = (
     " At stage 3, sharded blocks need those hooks. Use torch.autograd.grad with create_graph=True inside a block, or "
     "apply the transform around the model, or set stage=2."
@@ -77,6 +82,7 @@ class _Call:
             _refuse_tracing()
             self.lowering = Lowering()
             self.lowering.apply(self.module)
+            casting.running.casts = self.module.__dict__.get(casting.CASTS, casting.running.casts)
         if with_aliases and not _torch.in_functional_transform():  # there, each operator fetches what it needs
             self._install_aliases()
         if with_aliases or self.offload:
@@ -131,6 +137,8 @@ class _Call:
             _torch.pop_saved_hooks()
         if self.offload:
             self.offload.finish()
+        if addresses.scopes.by_depth:
+            addresses.release(this_thread.open_calls)
         for attributes in self.covered:
             attributes[COVERED] = False
         for module in self.modules:
@@ -183,10 +191,7 @@ class _Call:
 
 def _refuse_tracing() -> None:
     if torch.jit.is_tracing():
-        raise RuntimeError(
-            "A model with sharded weights cannot be traced. Trace it after unshard(model) or optimizer.destroy(), "
-            "which make it an ordinary one."
-        )
+        raise RuntimeError(NO_EXPORT)
 
 
 class _OpenCalls(threading.local):
@@ -197,8 +202,10 @@ class _OpenCalls(threading.local):
 _calls = _OpenCalls()
 
 
-@torch.compiler.disable
+@functools.partial(torch.compiler.disable, reason=f"ignite_zero puts the weights in place here. {NO_EXPORT}")
 def _open(module: nn.Module, inputs: object, with_aliases: bool) -> None:
+    if not _calls.stack and torch.compiler.is_exporting():
+        raise RuntimeError(NO_EXPORT)
     call = _Call(module)
     _calls.stack.append(call)
     this_thread.open_calls += 1

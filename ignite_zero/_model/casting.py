@@ -6,6 +6,7 @@ of matrices gets 16 bits, and any other gets the wider dtype.
 """
 
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,6 +117,20 @@ class Casts:
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
         return Casts, (self.mixed,)
+
+
+class _Running(threading.local):
+    casts: Casts | None = None  # those of the model whose aliases this thread has put in place
+
+
+running = _Running()
+
+
+def watch_operators(dtype: torch.dtype) -> None:
+    """Cast where needed for the rest of the running call, because its code has got a wider tensor in another way."""
+    casts = running.casts
+    if casts is not None and casts.calls and casts.mode is None:
+        _open(casts, dtype)
 
 
 def enter(module: nn.Module, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> None:

@@ -10,7 +10,7 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model import bitsandbytes
-from ignite_zero._model.hooks import DDP_ERROR, left_alone_by_ddp
+from ignite_zero._model.ddp import DDP_ERROR, left_alone_by_ddp
 from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._sharding.edits import checksum
 
@@ -43,8 +43,9 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
     for name in left_alone_by_ddp(model) if ranks > 1 else ():
         if name in parameters and parameters[name].requires_grad:
             raise ValueError(
-                f"{name!r} is in _ddp_params_and_buffers_to_ignore, but sharding makes one weight of all ranks' and "
-                "averages its gradient. Take it off that list, or keep it in a module that is not sharded."
+                f"{name!r} is in _ddp_params_and_buffers_to_ignore, and ZeroOptimizer averages the gradients of all "
+                "that it steps. Give each rank's own weights an ordinary optimizer beside it, and build them "
+                "outside Init."
             )
     for name, parameter in parameters.items():
         if isinstance(parameter, ManagedParameter):
@@ -61,6 +62,15 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             raise ValueError(
                 f"{name!r} is on {parameter.device} and device is {device}. A parameter on meta has no values: to "
                 "build a model that no rank can hold, use `with Init():`; to lay one out only, set device='meta'."
+            )
+
+
+def check_own_weights(own: Mapping[str, Tensor], config: ZeroConfig) -> None:
+    for name, weight in own.items():
+        if weight.requires_grad and config.precision == "fp16":
+            raise ValueError(
+                f"{name!r} is in _ddp_params_and_buffers_to_ignore, so nothing would take the loss scale of "
+                "precision='fp16' out of its gradient. Use precision='bf16', or autocast with a GradScaler."
             )
 
 

@@ -14,7 +14,6 @@ from ignite_zero._model.parameters import ShardedParameter, bind
 from ignite_zero._model.proxy import ProxyTensor, geometry_of
 from ignite_zero._model.saved import locate
 from ignite_zero._model.search import tensors_over
-from ignite_zero._model.state import in_state_dicts
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.model import ShardedModel
@@ -133,13 +132,8 @@ def _note_kept_views(chunks: Iterable[Chunk], copies: dict[ParamHandle, Tensor])
             views.append((tensor, (handle, geometry_of(tensor))))
     copies.clear()
     for tensor, found in views:
-        if found is None or isinstance(tensor, nn.Parameter):
-            continue
-        handle, geometry = found
-        if tensor in in_state_dicts:  # it is a copy from now on, as any other state dict is
-            handle.sharded.watch(handle.member.name, tensor)
-        else:
-            handle.sharded.kept.append(replace_later(tensor, handle, geometry))
+        if found is not None and not isinstance(tensor, nn.Parameter):
+            found[0].sharded.kept.append(replace_later(tensor, *found))
 
 
 def _shard_again(parameter: Tensor, handle: ParamHandle, copies: dict[ParamHandle, Tensor]) -> None:
@@ -153,7 +147,11 @@ def _keep_edits(
     sharded: ShardedModel, members: Mapping[ParamHandle, Tensor], counts: Mapping[ParamHandle, int], write: bool
 ) -> None:
     for handle, parameter in members.items():
+        changes = handle.member.changes
+        handle.sharded.write_back(handle.member)
         handle.member.edits.edited(parameter)
+        if handle.member.changes != changes:  # through a state dict
+            handle.member.edits.count += 1
     edited = [each.member.name for each in members if each.member.edits.count != counts[each]]
     loaded = {each.member.name for each in members if each.member.edits.source is not None}
     everyone = sharded.group.share("the end of gathered()", (edited, loaded))

@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._memory.pool import MemoryPool
+from ignite_zero._model import addresses
 from ignite_zero._model.proxy import OVERWRITES, ProxyTensor, aten, is_whole
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.edits import checksum, merged
@@ -62,6 +63,9 @@ class _Handle:
     def rounded(self) -> "ParamHandle | None":
         return None
 
+    def with_address(self) -> Tensor | None:
+        return None
+
 
 class ParamHandle(_Handle):
     """One parameter's weights, in the dtype that it was built with."""
@@ -74,12 +78,16 @@ class ParamHandle(_Handle):
     def rounded(self) -> "ParamHandle | None":
         return self.for_compute if self.member.recast else None
 
+    def with_address(self) -> Tensor | None:
+        return addresses.values_with_address(self)
+
     @property
     def pool(self) -> MemoryPool:
         return self.sharded.pool
 
     def _check(self) -> None:
         self.chunk.context.check_alive()
+        self.sharded.write_back(self.member)
         if self.member.moved:
             raise RuntimeError(
                 f"This view of {self.member.name!r} dates from before the model was sharded with other settings. "
@@ -142,6 +150,7 @@ class ParamHandle(_Handle):
         return not self.chunk.resident  # a resident full buffer needs the other ranks' new values too
 
     def piece(self) -> Tensor:
+        self.sharded.write_back(self.member)
         self.chunk.notice_edits()
         return self.chunk.master.read(self.member.low, self.member.high)
 
@@ -180,10 +189,14 @@ class ParamHandle(_Handle):
     def master(self) -> Tensor:
         """The whole weight in full precision, on the CPU. The other ranks serve it."""
         self.chunk.context.check_alive()
+        self.sharded.write_back(self.member)
         self.chunk.notice_edits()
+        if self.member.whole and self.member.original_dtype == self.chunk.master_dtype:  # inside gathered()
+            return self.chunk.values_of(self.member).to("cpu", copy=True)
         return self.sharded.schedule.read_master(self.chunk, self.index)
 
     def local_shard(self) -> LocalShard:
+        self.sharded.write_back(self.member)
         self.chunk.notice_edits()
         return self.chunk.local_shard(self.member)
 

@@ -1,44 +1,30 @@
 """Which of a model's modules get which hooks."""
 
 import functools
-from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
 from ignite_zero import _torch
-from ignite_zero._config import ZeroConfig
-from ignite_zero._model import bitsandbytes, calls, casting, lowering, state
+from ignite_zero._config import PRECISIONS, ZeroConfig
+from ignite_zero._model import bitsandbytes, calls, casting, lowering, pickling, state
+from ignite_zero._model.ddp import RefuseDDP, left_alone_by_ddp, own_weights
 from ignite_zero._model.handles import ParamHandle, handle_of
+from ignite_zero._model.parameters import pickles_on_cpu
 from ignite_zero._sharding.fp32 import fp32_modules_in, is_torch_layer, keeps_fp32
 from ignite_zero._sharding.layout import is_callable
 from ignite_zero._sharding.stored import stored
 from ignite_zero._torch import Args, Kwargs
 
-DDP_ERROR = (
-    "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "
-    "place of idist.auto_model and idist.auto_optim: pass it the plain model, and leave those out."
+_BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script calls this first
+_ATTRIBUTES = (
+    calls.OPEN_CALLS,
+    calls.COVERED,
+    casting.CASTS,
+    *lowering.ATTRIBUTES,
+    pickling.ATTRIBUTE,
+    _BEFORE_SCRIPTING,
 )
-_ATTRIBUTES = (calls.OPEN_CALLS, calls.COVERED, casting.CASTS, *lowering.ATTRIBUTES)
-
-
-class _RefuseDDP:
-    """DistributedDataParallel reads this attribute before it does anything else to a model."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = list(names)  # the user's own
-
-    def __iter__(self) -> Iterator[str]:
-        raise RuntimeError(DDP_ERROR)
-
-    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
-        return tuple, (self.names,)
-
-
-def left_alone_by_ddp(model: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that the user has marked as each rank's own."""
-    names = getattr(model, _torch.DDP_IGNORES, ())
-    return names.names if isinstance(names, _RefuseDDP) else list(names)
 
 
 def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -70,10 +56,16 @@ def _install_casts(model: nn.Module, config: ZeroConfig) -> None:
         if in_fp32 and is_torch_layer(module) and not keeps_fp32(module):
             wide.add(module)
     casts = casting.Casts(mixed=bool(wide))
+    own = {id(weight) for weight in own_weights(model).values() if weight.is_floating_point()}
     for module in filter(is_callable, model.modules()):
         lowered = any(handle.chunk.lowered for handle in _handles_of(module, recurse=False))
         if keeps_fp32(module):
             continue
+        names = [name for name, weight in _torch.own_parameters(module).items() if id(weight) in own]
+        if names and module not in wide:  # a rank's own weights are cast for each call
+            lowered = True
+            dtypes = vars(module).setdefault(lowering.COMPUTE_DTYPES, {})
+            dtypes.update(dict.fromkeys(names, PRECISIONS[str(config.precision)]))
         if lowered and is_torch_layer(module):  # those check the dtype themselves
             cast = cast_to_bf16 if config.precision == "bf16" else cast_to_fp16
             module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
@@ -84,6 +76,10 @@ def _install_casts(model: nn.Module, config: ZeroConfig) -> None:
             enter = _enter_bf16 if config.precision == "bf16" else _enter_fp16
             module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             _torch.follow_call(module, casting.leave)
+
+
+def _refuse_scripting() -> None:
+    raise RuntimeError(calls.NO_EXPORT)
 
 
 def _leave_weights_in_place() -> None:
@@ -106,24 +102,27 @@ def install(model: nn.Module, blocks: list[nn.Module], config: ZeroConfig, every
     for module in model.modules():
         _install_for_state(module)
         _install_for_layer(module)
+        vars(module)[pickling.ATTRIBUTE] = pickling.StateGetter(module, _strip, pickles_on_cpu(config))
     if config.precision:
         _install_casts(model, config)
     block_set = set(blocks)
     for module in filter(is_callable, model.modules()):
         handles = _handles_of(module)
+        recast = config.precision and any(lowering.COMPUTE_DTYPES in vars(inner) for inner in module.modules())
         if module in block_set:
             enter = calls.enter_block
         elif (module is model and every_call) or not all(handle.chunk.resident for handle in handles):
             enter = calls.enter_parent
-        elif any(handle.member.recast for handle in handles):
+        elif recast:
             enter = calls.enter_resident
         else:
             continue
         vars(module).update({calls.OPEN_CALLS: 0, calls.COVERED: False})
-        if any(handle.member.recast for handle in handles):
+        if recast:
             vars(module)[lowering.LOWERED] = False
+        vars(module)[_BEFORE_SCRIPTING] = _refuse_scripting
         _torch.surround_call(module, enter, calls.leave, with_kwargs=module is model)
-    vars(model)[_torch.DDP_IGNORES] = _RefuseDDP(left_alone_by_ddp(model))
+    vars(model)[_torch.DDP_IGNORES] = RefuseDDP(left_alone_by_ddp(model))
 
 
 def _install_for_state(module: nn.Module) -> None:
@@ -153,17 +152,22 @@ def _install_for_layer(module: nn.Module) -> None:
 
 def remove(model: nn.Module) -> None:
     for module in model.modules():
-        _torch.remove_module_hooks(
-            module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model")
-        )
         casting.unwind(module)
-        for name in _ATTRIBUTES:
-            vars(module).pop(name, None)
-        if isinstance(vars(module).get(_torch.SAVE_METHOD), functools.partial):
-            del vars(module)[_torch.SAVE_METHOD]
-        if vars(module).get("flatten_parameters") is _leave_weights_in_place:
-            del vars(module)["flatten_parameters"]
-        if isinstance(vars(module).get(_torch.DDP_IGNORES), _RefuseDDP) or vars(module).get(_torch.DDP_IGNORES) == ():
-            names = left_alone_by_ddp(module)
-            del vars(module)[_torch.DDP_IGNORES]
-            vars(module).update({_torch.DDP_IGNORES: names} if names else {})
+        _strip(module)
+
+
+def _strip(module: nn.Module) -> None:
+    """Take the library's hooks and attributes off one module."""
+    attributes = vars(module)
+    _torch.remove_module_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model"))
+    for name in _ATTRIBUTES:
+        attributes.pop(name, None)
+    if isinstance(attributes.get(_torch.SAVE_METHOD), functools.partial):
+        del attributes[_torch.SAVE_METHOD]
+    if attributes.get("flatten_parameters") is _leave_weights_in_place:
+        del attributes["flatten_parameters"]
+    if isinstance(attributes.get(_torch.DDP_IGNORES), RefuseDDP) or attributes.get(_torch.DDP_IGNORES) == ():
+        names = left_alone_by_ddp(module)
+        del attributes[_torch.DDP_IGNORES]
+        if names:
+            attributes[_torch.DDP_IGNORES] = names

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 import weakref
 from typing import Any, SupportsIndex, TypeVar
 
@@ -10,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import NO_GRAPH, GradHandle, ParamHandle, handle_of, resident_parameters
 from ignite_zero._model.proxy import ProxyTensor, assign
-from ignite_zero._sharding.edits import EditTracker, checksum
+from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import this_thread
 from ignite_zero._sharding.shards import FileTensor
 
 P = TypeVar("P", bound="ManagedParameter")
 _OURS = ("_zero", "_zero_grad")
+_models_with_ties: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class _Equal(Tensor):
@@ -124,6 +126,8 @@ class ManagedParameter(nn.Parameter):
             values = self.detach().clone()
         else:
             values = handle.master().to(handle.member.original_dtype)
+        if handle and pickles_on_cpu(handle.sharded.config) and not values.is_meta:
+            values = values.cpu()
         plain = self.original_class(values, self.requires_grad)
         vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OURS)
         return plain.__reduce_ex__(protocol)
@@ -157,13 +161,9 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
 class WholeParameter(ManagedParameter):
     """A parameter with memory. Operators run on it at full speed, and edits are found by its version."""
 
-    @property
-    def _edits(self) -> EditTracker:
-        return self._zero.member.edits
-
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        edits = self._edits
+        edits = self._zero.member.edits
         if edits.data is None:
             with _torch.internal_ops():
                 edits.data = _torch.raw_data.__get__(self)
@@ -204,6 +204,11 @@ class WholeParameter(ManagedParameter):
         return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
 
 
+def pickles_on_cpu(config: ZeroConfig) -> bool:
+    """Return whether a pickle has the weights on the CPU, because the device may have no room for whole masters."""
+    return config.stage == 3 or config.precision is not None
+
+
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
     """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
     handle = handle_of(parameter)
@@ -224,19 +229,13 @@ def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
 
 def _note_tie(handle: ParamHandle, value: Tensor) -> None:
     """In plain PyTorch the two would share memory until either is assigned again, as they are in a swap."""
-    ties, member = handle.sharded.ties, handle.member
-    ties[:] = [pair for pair in ties if member not in pair]
+    member = handle.member
+    for sharded in _models_with_ties:
+        sharded.ties[:] = [pair for pair in sharded.ties if member not in pair]
     other = handle_of(resident_parameters.get(_torch.storage_id(value), value))
-    if other is None or other.member is member:
-        return
-    if other.sharded is handle.sharded:
-        ties.append((member, other.member))
-    else:
-        warnings.warn(
-            f"The data of {member.name!r} is assigned from another sharded model's weight. The values are copied, and "
-            "the two do not share memory as they would in plain PyTorch. Write a.data.copy_(b.data) to say so.",
-            stacklevel=4,
-        )
+    if other is not None and other.member is not member:
+        handle.sharded.ties.append((member, other.member))
+        _models_with_ties.add(handle.sharded)
 
 
 @functools.cache

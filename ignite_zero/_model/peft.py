@@ -6,19 +6,37 @@ import warnings
 from collections.abc import Callable
 from types import FrameType
 
-from torch import Tensor
+from torch import Tensor, nn
 
+_PICK = "get_peft_model_state_dict"
 Select = Callable[[dict[str, object]], dict[str, Tensor]]
 
 
-def selection() -> Select | None:
-    """If it is peft that asks for the state: the function with which it will pick an adapter's entries."""
-    pick = getattr(sys.modules.get("peft"), "get_peft_model_state_dict", None)
-    frame: FrameType | None = sys._getframe(1)  # a frame that refers to itself would keep its callers' variables
+def _frames() -> list[FrameType]:
+    """Return the callers from the innermost up to peft's ``get_peft_model_state_dict``, if that is among them."""
+    pick = getattr(sys.modules.get("peft"), _PICK, None)
+    frames = []
+    frame: FrameType | None = sys._getframe(2)  # a frame that refers to itself would keep its callers' variables
     while pick and frame:
-        if frame.f_code.co_name == pick.__name__ and frame.f_globals.get("__name__") == pick.__module__:
-            return _bound(pick, frame)
+        frames.append(frame)
+        if frame.f_code.co_name == _PICK and frame.f_globals.get("__name__") == pick.__module__:
+            return frames
         frame = frame.f_back
+    return []
+
+
+def is_asking() -> bool:
+    """Return whether it is peft that asks for the state."""
+    return bool(_frames())
+
+
+def selection(module: nn.Module) -> Select | None:
+    """If it is peft that asks for a module's state, return the function that picks the entries which peft will use."""
+    frames = _frames()
+    if any(frame.f_code.co_name == "adapter_state_dict" for frame in frames):
+        return lambda state: {}  # of a module in ``modules_to_save``, it wants only the keys
+    if frames and frames[-1].f_locals["model"] is module:
+        return _bound(getattr(sys.modules["peft"], _PICK), frames[-1])
     return None
 
 

@@ -57,6 +57,9 @@ class ProxySource(Protocol):
     def rounded(self) -> "ProxySource | None":
         """The same values as modules compute with them, if that is in another dtype."""
 
+    def with_address(self) -> Tensor | None:
+        """All of it, flat, in memory that lasts for as long as the running code can use it. See addresses.py."""
+
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """The result of an operator that needs no whole tensor, or ``NotImplemented``."""
 
@@ -98,9 +101,21 @@ class ProxyTensor(Tensor):
     def data_ptr(self) -> int:
         if peft.compares_addresses(sys._getframe(1)):
             return -id(self._zero.member) - int(self.storage_offset())
-        raise RuntimeError(
-            f"{self._zero.member.name!r} is sharded and has no address here. Use it inside its module's forward, "
-            "clone() it, or enter `with gathered(model)`."
+        flat = self._zero.with_address() if hasattr(self._zero, "with_address") else None  # not inside Init
+        if flat is None:
+            raise self._no_address()
+        return flat.data_ptr() + int(self.storage_offset()) * self.element_size()
+
+    def storage(self) -> NoReturn:
+        raise self._no_address()  # safetensors asks for this
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self._no_address()
+
+    def _no_address(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self._zero.member.name!r} is sharded and has no address here. Use it inside the model's forward, "
+            "clone() it, take it from state_dict(), or enter `with gathered(model)`."
         )
 
     # These two take the device from the dispatch keys, which a proxy's own would confuse.
@@ -138,6 +153,8 @@ class ProxyTensor(Tensor):
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if func.namespace == "c10d":
+            return _communicate(func, args, kwargs)
         with _torch.internal_ops():
             result = _without_fetching(func, args, kwargs)
         return _in_one_dtype(func, args, kwargs) if result is NotImplemented else result
@@ -283,6 +300,35 @@ def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype, start: int = 0) ->
     return flat.as_strided(like[0], like[1], flat.storage_offset() + start + like[2])
 
 
+def _communicate(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+    """Run one of the user's collectives on whole copies, and write back those that it changes.
+
+    These operators do not declare what they write. A sender changes nothing, so one rank may send alone.
+    """
+    copies: dict[int, tuple[ProxyTensor, Tensor]] = {}
+
+    def whole(proxy: ProxyTensor) -> Tensor:
+        with _torch.internal_ops():
+            values = proxy.clone()
+        copies[id(values)] = proxy, values
+        return values
+
+    args, kwargs = _torch.tree_map_only(ProxyTensor, whole, (args, kwargs))
+    if func.overloadpacket is torch.ops.c10d.send:
+        return func(*args, **kwargs)
+    if func.overloadpacket is torch.ops.c10d.recv_any_source_:
+        raise RuntimeError(
+            "Name the source to receive into a sharded tensor, or receive into a clone() and copy_() it."
+        )
+    before = {key: checksum(values) for key, (_, values) in copies.items()}
+    outputs = _torch.finished(func(*args, **kwargs))
+    with _torch.internal_ops():
+        for key, (proxy, values) in copies.items():
+            if checksum(values) != before[key]:
+                proxy.copy_(values)
+    return _torch.tree_map_only(Tensor, lambda output: copies.get(id(output), (output,))[0], outputs)
+
+
 def _in_one_dtype(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     """Run an operator on whole tensors. As under autocast, a recast weight is rounded to meet a 16-bit activation."""
     tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -313,9 +359,9 @@ def _rounded(tensor: Tensor, dtypes: Container[object]) -> ProxyTensor | None:
 
 def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     sources = dict.fromkeys(each._zero for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, ProxyTensor))
-    collective = func.namespace == "c10d"  # these do not declare what they write, and finish later
-    declared = {each._zero for each in _torch.written_arguments(func, args, kwargs) if isinstance(each, ProxyTensor)}
-    written = set(sources) if collective else declared
+    written = {
+        tensor._zero for tensor in _torch.written_arguments(func, args, kwargs) if isinstance(tensor, ProxyTensor)
+    }
     flats: dict[ProxySource, Tensor] = {}
     originals: dict[int, ProxyTensor] = {}
 
@@ -342,10 +388,7 @@ def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         borrowed = {_torch.storage_id(flats[source]) for source in kept}
         args, kwargs = _torch.tree_map_only(ProxyTensor, real, (args, kwargs))
         try:
-            outputs = func(*args, **kwargs)
-            if collective:
-                _torch.tree_leaves(outputs)[-1].wait()
-            return _torch.tree_map_only(Tensor, result, outputs)
+            return _torch.tree_map_only(Tensor, result, func(*args, **kwargs))
         finally:
             flats.clear()
 

@@ -2,8 +2,12 @@
 
 import dataclasses
 import gc
+import inspect
+import sys
 import types
-from collections.abc import Container, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -13,6 +17,7 @@ from ignite_zero import _torch
 from ignite_zero._sharding.stored import parts_of
 
 _memory_of = WeakIdKeyDictionary()
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred frozen objects of its own
 _WITHOUT_TENSORS = (int, float, str, types.NoneType, nn.Module, type)  # a module's own are searched separately
 
 
@@ -29,12 +34,55 @@ def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
             yield from tensors_in(each, depth - 1)
 
 
-def tensors_over(storages: Container[int]) -> list[Tensor]:
-    """Every tensor object of the process that is over one of those. This takes a tenth of a second."""
-    gc.unfreeze()  # After a script's gc.freeze(), the older objects would not be listed.
+def tensors_over(storages: Collection[int]) -> list[Tensor]:
+    """Return every tensor object of the process that is over one of those storages. This takes a tenth of a second."""
+    tensors = _among(gc.get_objects(), storages)
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON and not _are_all_users(tensors, storages):
+        tensors = _among(_with_frozen(gc.get_objects()), storages)
     own = set(map(id, _memory_of.values()))
-    tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
-    return [each for each in tensors if _torch.storage_id(each) in storages and id(each) not in own]
+    return [tensor for tensor in tensors if id(tensor) not in own]
+
+
+def _among(objects: list[object], storages: Collection[int]) -> list[Tensor]:
+    tensors: list[Any] = [found for found in objects if issubclass(type(found), Tensor)]
+    return [tensor for tensor in tensors if _torch.storage_id(tensor) in storages]
+
+
+def _are_all_users(tensors: list[Tensor], storages: Collection[int]) -> bool:
+    counts = Counter(map(_torch.storage_id, tensors))
+    unseen = (
+        _torch.storage_users(tensor) >= _torch.SOLE_USER + counts[_torch.storage_id(tensor)] for tensor in tensors
+    )
+    return len(counts) == len(storages) and not any(unseen)
+
+
+def _with_frozen(objects: list[object]) -> list[object]:
+    """Add the objects that ``gc.freeze()`` has taken off the collector's lists. Following references leaves them so."""
+    found = dict(zip(map(id, objects), objects))
+    newest = [*gc.get_referents(*objects), sys.modules, *_local_variables()]
+    while newest:
+        tracked = list(filter(gc.is_tracked, newest))
+        by_id = dict(zip(map(id, tracked), tracked))
+        unseen = {key: value for key, value in by_id.items() if key not in found}
+        found.update(unseen)
+        newest = gc.get_referents(*unseen.values())
+    return list(found.values())
+
+
+def _local_variables() -> list[object]:
+    """Return the variables of every thread's running functions, to which no object refers."""
+    values: list[object] = []
+    frames: list[types.FrameType | None] = list(sys._current_frames().values())
+    for frame in frames:
+        while frame is not None:
+            if frame.f_globals is not globals():
+                variables = frame.f_locals
+                values += list(variables.values())
+                if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
+                    variables.clear()  # before Python 3.13 it is a copy, which would keep the values alive
+            frame = frame.f_back
+    frames.clear()  # this function's own frame is among them
+    return values
 
 
 def keep_for_numpy(tensor: Tensor) -> Tensor:

@@ -9,14 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.host import Neighbours, host_capacity
-from ignite_zero._model import bitsandbytes, peft, wrappers
+from ignite_zero._model import bitsandbytes, peft, transformers, wrappers
 from ignite_zero._model.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
-from ignite_zero._model.parameters import WholeParameter
 from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
 from ignite_zero._model.views import geometry_in
 from ignite_zero._sharding.chunk import Chunk
@@ -30,19 +28,17 @@ from ignite_zero._sizes import format_bytes
 from ignite_zero._tree import StateDict
 
 T = TypeVar("T")
-in_state_dicts = WeakIdKeyDictionary()
-"""The entries that are views of a gathered chunk."""
 _for_checkpoint = contextvars.ContextVar("for_checkpoint", default=False)
 _for_adapter: contextvars.ContextVar[Container[int] | None] = contextvars.ContextVar("for_adapter", default=None)
 """After peft has asked for the state: the ids of the members that it wants."""
 
 
 def needs_collecting(parameter: Tensor) -> bool:
-    """Return whether the master must be fetched. Otherwise it is the parameter itself."""
+    """Return whether a state dict gets a copy of the master. Otherwise the parameter is whole, and is the master."""
     handle = handle_of(parameter)
     if handle is None:
         return False
-    return not (isinstance(parameter, WholeParameter) and parameter.dtype == handle.chunk.master_dtype)
+    return handle.member.recast or handle.chunk.lowered or not handle.chunk.resident
 
 
 def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neighbours | None = None) -> None:
@@ -101,15 +97,17 @@ def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     for sharded in {handle.sharded for handle in handles}:
         sharded.check_snapshots(forget=False)
     _for_adapter.set(None)
-    if handles and (select := peft.selection()):
+    if handles and (select := peft.selection(module)):
         with _unfetched():
-            sources = (vars(each).get("_zero") for each in select(module.state_dict()).values())
-        handles &= {each.weights for each in sources if isinstance(each, MasterHandle)}
-        _for_adapter.set({id(each.member) for each in handles})
-    shards = [each.chunk.local_shard(each.member) for each in handles if not torch.is_tensor(each.member.consolidated)]
-    if nbytes := whole_bytes(shards):
-        sharded = next(iter(handles)).sharded
-        check_room(nbytes, sharded.config.host_memory, "The model's whole state_dict()", sharded.group.neighbours)
+            sources = (vars(entry).get("_zero") for entry in select(module.state_dict()).values())
+        handles &= {source.weights for source in sources if isinstance(source, MasterHandle)}
+        _for_adapter.set({id(handle.member) for handle in handles})
+    missing = [handle for handle in handles if not torch.is_tensor(handle.member.consolidated)]
+    if nbytes := whole_bytes(handle.chunk.local_shard(handle.member) for handle in missing):
+        sharded = missing[0].sharded
+        on_every_rank = transformers.writes_on_this_rank() is None
+        neighbours = sharded.group.neighbours if on_every_rank else None
+        check_room(nbytes, sharded.config.host_memory, "The model's whole state_dict()", neighbours)
 
 
 def save_from_masters(
@@ -161,12 +159,10 @@ def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: 
             continue
         member, collecting, wanted = handle.member, needs_collecting(parameter), _for_adapter.get()
         geometry = geometry[0], geometry[1] or member.strides, geometry[2]
-        unwanted = collecting and wanted is not None and id(member) not in wanted and peft.selection()
+        unwanted = collecting and wanted is not None and id(member) not in wanted and peft.is_asking()
         if _for_checkpoint.get() or unwanted:
             return _unfetched_master(handle, geometry)
         if not collecting:
-            if member.recast or not handle.chunk.resident:
-                in_state_dicts[value] = None
             return value
         whole = _whole(handle, state, key)
         entire = geometry == (member.shape, member.strides, 0)
@@ -176,6 +172,7 @@ def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: 
 
 def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
     member = handle.member
+    handle.sharded.write_back(member)
     handle.chunk.notice_edits()
     if isinstance(member.consolidated, Tensor) and not _torch.version(member.consolidated):
         whole = member.consolidated
@@ -185,14 +182,17 @@ def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
         whole = fetched
     else:
         whole = handle.master()
+    if transformers.writes_on_this_rank() is False:  # this rank has only served the one that writes
+        whole = torch.empty_like(whole, device="meta")
+    else:
+        handle.sharded.snapshots.add(key, whole, handle.chunk, member)
     member.last_saved = key, weakref.ref(whole)
-    handle.sharded.watch(key, whole)
     return whole
 
 
 def before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
-    for sharded in sharded_models_of(stored(module, recurse=False)):
-        sharded.snapshots.clear()  # an edited snapshot that is loaded again is no lost edit
+    for handle in filter(None, map(handle_of, stored(module, recurse=False))):
+        handle.sharded.write_back(handle.member, loads=True)
     if not metadata.get("assign_to_params_buffers"):
         _widen_for_masters(module, state, prefix)
     wrappers.load_parts(module, state, prefix)

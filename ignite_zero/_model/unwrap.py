@@ -1,6 +1,5 @@
 """Making a sharded model an ordinary one again."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -39,13 +38,11 @@ def remove_sharding(
     if not alive:
         return
     group = alive[0].group
-    for name in [each.name for sharded in alive if keep_weights for each in sharded.snapshots if each.edited()][:1]:
-        warnings.warn(
-            f"{name!r} was changed in place in a state_dict(), which for a sharded model is a copy, so the model has "
-            "not changed. Pass the dict to load_state_dict().",
-            stacklevel=3,
-        )
     if communicate:
+        if keep_weights:
+            for sharded in alive:
+                for member in list(sharded.snapshots.by_member):
+                    sharded.write_back(member)
         check_equal(alive if keep_weights else [], _LABEL)
         group.vote(_LABEL)
     if keep_weights and communicate:
@@ -53,6 +50,7 @@ def remove_sharding(
         group.run_local(_LABEL, lambda: check_room(nbytes, None, "The whole model", group.neighbours))
     for sharded in alive:
         sharded.kept.clear()
+        sharded.snapshots.by_member.clear()
         for optimizer in list(sharded.optimizers):
             optimizer.close()
         with _torch.internal_ops():

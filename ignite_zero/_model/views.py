@@ -1,7 +1,6 @@
 """Other tensors over a parameter's memory, such as an earlier ``p.data``. They follow it when it moves."""
 
 import itertools
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -100,13 +99,11 @@ def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[i
             if not isinstance(tensor, nn.Parameter) and (geometry := geometry_in(tensor, parameter)):
                 found.setdefault(id(parameter), []).append((keep_for_numpy(tensor), geometry))
             elif parameter.requires_grad:
-                warnings.warn(
-                    f"{name!r} shares its memory with a {type(tensor).__name__} of shape {tuple(tensor.shape)} that "
-                    "cannot follow it. Sharding parts them, so that one keeps today's values. Delete it if it is no "
-                    "longer needed, build the weight from a clone(), or tie the two by assigning the Parameter itself.",
-                    stacklevel=2,
+                raise ValueError(
+                    f"{name!r} shares its memory with a {type(tensor).__name__} of shape {tuple(tensor.shape)}, which "
+                    "would keep today's values once the weight is sharded. Delete that tensor first, build the weight "
+                    "from a clone(), or tie the two by assigning the Parameter itself."
                 )
-                break
     return found
 
 

@@ -14,6 +14,7 @@ from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._memory.tiers import trim_heap
 from ignite_zero._model import aliases, bitsandbytes, checks, escaped, hooks, views, wrappers
 from ignite_zero._model.buffers import move_buffers
+from ignite_zero._model.ddp import own_weights
 from ignite_zero._model.device import compute_device
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.parameters import ManagedParameter, bind
@@ -104,7 +105,9 @@ def apply_sharding(
     group = RankGroup.of(config.process_group, config.timeout)
     group.vote(_SET_UP)
     group.run_collective(_SET_UP, lambda: _prepare_quantised(model))
-    parameters = dict(named_stored(model))
+    own = own_weights(model, trained)
+    own_ids = set(map(id, own.values()))
+    parameters = {name: tensor for name, tensor in named_stored(model) if id(tensor) not in own_ids}
     known = {id(each) for each in (*model.parameters(), *parameters.values())}
     parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
     earlier: dict[int, views.Views] = {}
@@ -114,6 +117,7 @@ def apply_sharding(
         if problem:
             raise problem
         checks.check_shard_size(config, group)
+        checks.check_own_weights(own, config)
         if trained:  # inside Init, the model may not have all of its modules yet
             check_choice(model, config.fp32_modules)
         checks.check_model(model, parameters, device, group.size)
@@ -198,7 +202,9 @@ def _lay_out(
     lengths = {id(each): each.shard_length(transport.size, replicas) for each in plans} | earlier
     chunks: list[Chunk | ChunkPlan] = [*plans, *sharded.chunks.values()]
     sizes = [(lengths[id(each)], each.kind.dtype.itemsize) for each in chunks]
-    updated = [holders[id(each)] for each in (*model.parameters(), *trained) if each.requires_grad]
+    updated = [
+        holders[id(each)] for each in (*model.parameters(), *trained) if each.requires_grad and id(each) in holders
+    ]
     widest = max((gradient_bytes(lengths[id(each)], each.kind) for each in updated), default=0)
     gradient = sum(
         each.numel() * holders[id(each)].kind.master_dtype.itemsize for each in trained if each.requires_grad

@@ -60,6 +60,7 @@ class Chunk(abc.ABC):
         pins: the number of uses of the full buffer that are going on.
         uncounted: the number of reasons why ``max_live_parameters`` does not count it.
         held_by_all: the number of ``gathered()`` blocks around it, inside which every rank is known to hold it.
+        updates: how many steps have updated it.
         on_change: called once, when its values first change.
         on_drop: called when nothing refers to it any more. It may keep the chunk alive.
         job: describes a transfer of this chunk, given its verb.
@@ -82,7 +83,7 @@ class Chunk(abc.ABC):
         self.lease: Lease | None = None
         self.flat: Tensor | None = None
         self.present = self.resident
-        self.pins = self.uncounted = self.held_by_all = 0
+        self.pins = self.uncounted = self.held_by_all = self.updates = 0
         self._digest: int | None = None
         self.on_change: list[Callable[[], None]] = []
         self.weights = self._allocate_weights()
@@ -219,7 +220,9 @@ class Chunk(abc.ABC):
     def thaw(self) -> None:
         """Before an update: have the master where a trainable chunk has it."""
         self.note_change()
-        frozen, self.frozen = self.frozen, False
+        self.updates += 1
+        frozen = self.frozen
+        self.frozen = False
         if frozen and self.lowered:
             self._renew_master()
 
@@ -258,7 +261,9 @@ class Chunk(abc.ABC):
             with self._edit_master(member, read=False) as target:
                 target.copy_(piece)
         self.note_change()
-        member.edits.digest, member.consolidated, self._digest = edit_digest, None, None
+        member.changes += 1
+        member.edits.digest = edit_digest
+        member.consolidated = self._digest = None
         self.context.group.coordinator.note_edit()
 
     @contextlib.contextmanager

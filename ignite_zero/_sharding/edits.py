@@ -1,6 +1,5 @@
 """Noticing the user's edits of a parameter, so that they reach its master and can be compared between ranks."""
 
-import functools
 import weakref
 import zlib
 
@@ -64,32 +63,6 @@ class EditTracker:
             changed, self.exposed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole)), None
         self.count += changed
         return changed
-
-
-class Snapshot:
-    """Tells whether a copy that ``state_dict()`` has handed out was edited, without keeping its memory.
-
-    An edit through ``.data`` or NumPy raises no version. So the values are compared too, at the latest when the user
-    lets go of the copy.
-    """
-
-    def __init__(self, name: str, copy: Tensor) -> None:
-        self.name, self._watch, self._version = name, _torch.version_watch(copy), _torch.version(copy)
-        self._values: Tensor | None = copy.data
-        self._checksum, self._edited = checksum(copy.data), False
-        self._copy = weakref.ref(copy, functools.partial(Snapshot._settle, weakref.ref(self)))
-
-    @staticmethod
-    def _settle(reference: "weakref.ref[Snapshot]", _: object) -> None:
-        self = reference()
-        if self and self._values is not None and _torch.storage_users(self._values) <= _torch.SOLE_USER + 1:  # the copy
-            self._edited, self._values = self.edited(), None
-
-    def edited(self) -> bool:
-        if self._edited or _torch.version(self._watch) != self._version:
-            return True
-        with _torch.internal_ops():
-            return self._values is not None and checksum(self._values) != self._checksum
 
 
 def merged(fine: Tensor, edited: Tensor) -> Tensor:

@@ -106,7 +106,11 @@ def plan(
             resident.add(key)
             persistent += parameter.numel()
 
+    planned = set(names)
+
     def weight(parameter: Tensor) -> int:
+        if id(parameter) not in planned:  # such as a rank's own, whose size may differ by rank
+            return 0
         return parameter.numel() if config.stage < 3 or id(parameter) not in resident else 0
 
     chunks: list[ChunkPlan] = []

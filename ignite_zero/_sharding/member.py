@@ -109,6 +109,7 @@ class Member(ParamLayout):
         self.alias_edits = self.edits  # a recast parameter and its aliases are edited apart
         self.whole = False  # whether the parameter is a tensor with memory, and no proxy
         self.moved = False  # whether the parameter has gone to another chunk
+        self.changes = 0  # how often the user has changed the weight
         self.cleared = 0  # how often the gradient has been dropped
         self.had_graph = -1  # that count, when a gradient last came from ``backward(create_graph=True)``
         # Its whole master after ``consolidate_state_dict``, or what fetches that from the rank that has it.

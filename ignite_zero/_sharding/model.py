@@ -6,7 +6,6 @@ is weak. So dropping a model on all ranks returns its memory at once, without th
 
 from __future__ import annotations
 
-import collections
 import copy
 import weakref
 from collections.abc import Callable, Iterable
@@ -22,10 +21,10 @@ from ignite_zero._config import ZeroConfig
 from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
 from ignite_zero._sharding.dropped import ChunkKeeper
-from ignite_zero._sharding.edits import Snapshot
 from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.schedule import Schedule
+from ignite_zero._sharding.snapshots import Snapshots
 from ignite_zero._sharding.user_collectives import serve_at_collectives
 
 _by_context: weakref.WeakValueDictionary[int, ShardedModel] = weakref.WeakValueDictionary()
@@ -47,7 +46,7 @@ class ShardedModel:
     Attributes:
         trained: whether it has ever had an optimizer.
         consolidated: whether any member holds a whole copy of itself.
-        snapshots: the copies that ``state_dict()`` has handed out since the model last ran.
+        snapshots: the copies that ``state_dict()`` has handed out.
         ties: pairs of which the first was assigned the other's ``.data``.
         sources: for a frozen weight, watches on the tensors that it was built from, each with its version then.
         kept: for each view that has outlived ``gathered()``, what makes it a proxy.
@@ -65,7 +64,7 @@ class ShardedModel:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.next_index = self._copies = 0
         self.trained = self.consolidated = False
-        self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=100_000)
+        self.snapshots = Snapshots()
         self.ties: list[tuple[Member, Member]] = []
         self.sources: dict[Member, list[tuple[Tensor, int]]] = {}
         self.kept: list[Callable[[], None]] = []
@@ -124,11 +123,17 @@ class ShardedModel:
         while self.kept:
             self.kept.pop()()
 
-    def watch(self, name: str, snapshot: Tensor) -> None:
-        self.snapshots.append(Snapshot(name, snapshot))
+    def write_back(self, member: Member, runs: bool = False, loads: bool = False) -> None:
+        """Called before a weight is used. See Note [A state dict writes back]."""
+        if member in self.snapshots.by_member:
+            self.snapshots.write_back(member, self.before_change, runs, loads)
 
     def check_snapshots(self, forget: bool = True) -> None:
-        """Raise if a copy that the user takes for a weight has been edited, since that edit would be lost."""
+        """Keep the edits of copies that the user takes for weights, and raise for those that would be lost.
+
+        Args:
+            forget: whether the model is about to run or step, after which the copies' values are no longer compared.
+        """
         if self.ties:
             first, second = (member.name for member in self.ties.pop())
             raise RuntimeError(
@@ -142,16 +147,8 @@ class ShardedModel:
                     f"The tensor that the frozen {member.name!r} was built from has been changed in place. The shards "
                     "are a copy, so the model has not changed. Edit the parameter itself, or build it from a clone()."
                 )
-        snapshots = list(self.snapshots)
-        if forget:
-            self.snapshots.clear()
-        for snapshot in snapshots:
-            if snapshot.edited():
-                self.snapshots.clear()
-                raise RuntimeError(
-                    f"{snapshot.name!r} was changed in place in a state_dict(), which for a sharded model is a copy, "
-                    "so the model has not changed. Pass the dict to load_state_dict(), or edit the parameter itself."
-                )
+        for member in list(self.snapshots.by_member):
+            self.write_back(member, runs=forget)
 
     def __deepcopy__(self, memo: dict[int, object]) -> ShardedModel:
         """A model without chunks, numbered after this one so that a copy on one rank alone confuses no other."""

@@ -8,7 +8,9 @@ choice = lambda *values: st.sampled_from(values)  # noqa: E731
 index = st.integers(0, 11)  # of a layer or parameter, taken modulo their number
 path = st.lists(index, min_size=1, max_size=4)  # the layers that a forward calls
 paths = st.lists(path, min_size=1, max_size=3)  # by rank, taken modulo their number
-edit = choice("scale", "data", "row", "assign", "copy", "clamp")
+edit = choice(
+    "scale", "data", "row", "assign", "copy", "clamp", "nudge", "copy_data", "rewrite", "restore", "state_dict"
+)
 
 layers = st.fixed_dictionaries(
     {"kind": choice("linear", "gated", "norm", "outside", "custom"), "recompute": choice(None, None, False, True)}
@@ -53,6 +55,7 @@ simple = st.one_of(
     operation("clip", choice("ours", "torch", "value")),
     operation("edit_gradient", index, choice("scale", "assign", "drop")),
     operation("read", index),
+    operation("average"),
     operation("freeze", index),
     operation("save", choice("state_dict", "whole", "sharded")),
     operation("load"),
@@ -72,7 +75,7 @@ operations = st.one_of(
 programs = st.fixed_dictionaries(
     {
         "ranks": choice(2, 2, 2, 1, 3),
-        "precision": choice(None, None, None, "bf16"),
+        "precision": choice(None, None, "bf16"),
         "model": models,
         "settings": settings(),
         "operations": st.lists(operations, min_size=3, max_size=14),

@@ -93,7 +93,8 @@ def pick(items, index):
 
 
 @torch.no_grad()
-def change(parameter, how):
+def change(model, index, how):
+    name, parameter = pick(model.named_parameters(), index)
     values = batch(99, 0, *parameter.shape) / 4
     match how:
         case "scale":
@@ -108,6 +109,18 @@ def change(parameter, how):
             parameter.copy_(values)
         case "clamp":
             parameter.clamp_(-0.125, 0.125)
+        case "nudge":  # too little for 16 bits
+            parameter.add_(values, alpha=1e-3)
+        case "copy_data":
+            parameter.data.copy_(values)
+        case "rewrite":
+            parameter.copy_(parameter.clamp(-5, 5))
+        case "restore":
+            backup = parameter.detach().clone()
+            parameter.add_(values)
+            parameter.copy_(backup)
+        case "state_dict":
+            model.state_dict()[name].mul_(1.001)
 
 
 class Run:
@@ -138,7 +151,25 @@ class Run:
 
     def _same(self, ours, theirs):
         tolerance = 0.03 if self.precision else 2e-5
-        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, check_dtype=not self.precision)
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+    @contextlib.contextmanager
+    def _exactly(self):
+        """Training under ``precision`` rounds. What is done to the weights between steps must not."""
+        if not self.precision:
+            yield
+            return
+        self._same(self.model.state_dict(), self.plain.state_dict())
+        for parameter, master in zip(self.plain.parameters(), self._masters()):
+            parameter.data.copy_(master)
+        yield
+        torch.testing.assert_close(
+            self._masters(), [weight.data for weight in self.plain.parameters()], atol=1e-7, rtol=1e-6
+        )
+
+    def _masters(self):
+        state = self.model.state_dict()
+        return [state[name] for name, _ in self.model.named_parameters()]
 
     def _rounded(self):
         """Under ``precision`` the plain model holds the masters, and a copy computes."""
@@ -230,8 +261,20 @@ class Run:
         self._same(None if ours.grad is None else ours.grad.clone(), theirs.grad)
 
     def edit(self, index, how):
-        for model, _ in self._both():
-            change(pick(model.parameters(), index), how)
+        with self._exactly():
+            for model, _ in self._both():
+                change(model, index, how)
+
+    def average(self):
+        """A moving average in clones of the weights."""
+        with self._exactly():
+            averages = []
+            for model, _ in self._both():
+                clones = [parameter.detach().clone() for parameter in model.parameters()]
+                averages.append(
+                    [clone.lerp_(2 * weight.detach(), 1e-3) for clone, weight in zip(clones, model.parameters())]
+                )
+            torch.testing.assert_close(*averages, atol=1e-7 if self.precision else 2e-5, rtol=2e-5)
 
     def edit_gradient(self, index, how):
         for parameter in (pick(model.parameters(), index) for model, _ in self._both()):
@@ -256,10 +299,11 @@ class Run:
     def edit_on_rank_0(self, index, how):
         if how == "assign":  # which parts the views of rank 0 alone from the weight
             self.views.clear()
-        change(pick(self.plain.parameters(), index), how)
-        with zero.gathered(self.model, write=True):
-            if rank() == 0:
-                change(pick(self.model.parameters(), index), how)
+        with self._exactly():
+            change(self.plain, index, how)
+            with zero.gathered(self.model, write=True):
+                if rank() == 0:
+                    change(self.model, index, how)
 
     def differ(self, what, size):
         if what == "buffer":

@@ -163,3 +163,36 @@ def peft_as_written(folder):
 
 def test_peft_works_as_written(ranks, tmp_path):
     ranks(2).run(peft_as_written, tmp_path)
+
+
+def classifier():
+    config = transformers.LlamaConfig(**llama().config.to_diff_dict() | {"pad_token_id": 0})
+    adapter = peft.LoraConfig(r=4, target_modules=["q_proj"], task_type="SEQ_CLS", modules_to_save=["norm"])
+    return peft.get_peft_model(transformers.LlamaForSequenceClassification(config), adapter)
+
+
+def save_a_classifier(folder):
+    pair = Pair(classifier, sgd, trainable, **SHARDED)
+    pair.train(1, lambda model, *key: model(input_ids=tokens(*key)).logits.square().mean())
+    pair.model.save_pretrained(folder, is_main_process=rank() == 0)
+    dist.barrier()
+    torch.testing.assert_close(peft.load_peft_weights(str(folder)), peft.get_peft_model_state_dict(pair.plain))
+
+
+def test_the_head_and_other_modules_to_save_are_saved_with_the_adapter(ranks, tmp_path):
+    ranks(2).run(save_a_classifier, tmp_path)
+
+
+def save_a_whole_model(folder):
+    pair = Pair(lambda: llama(tie_word_embeddings=True), **SHARDED)
+    held = []
+    pair.model.register_state_dict_post_hook(lambda _, state, *rest: held.extend(state.values()))
+    pair.model.save_pretrained(folder)
+    assert {value.device.type for value in held} == {"cpu" if rank() == 0 else "meta"}
+    dist.barrier()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(loaded.state_dict(), pair.plain.state_dict(), **EXACT)
+
+
+def test_save_pretrained_holds_the_whole_model_on_the_writing_rank_only(ranks, tmp_path):
+    ranks(2).run(save_a_whole_model, tmp_path)

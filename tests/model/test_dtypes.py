@@ -187,6 +187,27 @@ def test_small_edits_in_forward_add_up(settings):
     torch.testing.assert_close(pair.model.mean.clone(), torch.full((4,), 0.999**5))
 
 
+class WithMomentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+
+    def forward(self, x):
+        for fast, slow in zip(self.student.parameters(), self.teacher.parameters()):
+            slow.data = slow.data * 0.999 + fast.data * 0.001
+        return (self.student(x) - self.teacher(x)) @ self.student.weight.data.sign()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_a_momentum_encoder_that_forward_updates_moves(settings):
+    pair = Pair(WithMomentum, lambda parameters: torch.optim.SGD(parameters, 0.0), **settings, **BF16)
+    for step in range(4):
+        pair.plain(batch(step, 0))
+        net_loss(pair.model, step, rank()).backward()
+        pair.optimizer.step()
+    assert_same_weights(pair.model, pair.plain, atol=1e-7)
+
+
 class RecomputesAMethod(Net):
     def __init__(self, reentrant):
         super().__init__()
@@ -246,22 +267,31 @@ def test_tensors_that_take_the_parameters_place_are_cast_too(settings):
     torch.testing.assert_close(*pair.both(lambda model, _: torch.vmap(model)(batch(0, 0)).float()), **ROUNDING)
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)))
+
+
 @on_ranks(2, stages=[2, 3])
 def test_a_compiled_block_is_one_graph(settings):
     graphs = []
 
-    def build():
-        blocks = [nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)) for _ in range(3)]
-        return nn.Sequential(*blocks)
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
 
     torch._dynamo.reset()
-    pair = Pair(build, sgd, **settings | {"param_persistence_threshold": 8}, **BF16)
+    pair = Pair(
+        lambda: nn.Sequential(Block(), Block(), Block()), sgd, **settings | {"param_persistence_threshold": 8}, **BF16
+    )
     for block in pair.model:
-        block.forward = torch.compile(
-            block.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
-        )
+        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
     pair.train().check(atol=0.01, state=False)
-    assert len(graphs) <= 2
+    assert len(graphs) == 2  # for an input in fp32, and for one in 16 bits
 
 
 # fp32_modules

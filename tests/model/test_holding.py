@@ -127,9 +127,20 @@ def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
         zero.shard(model)
     both = torch.randn(16, 32)
     model.layers[0].weight, model.layers[1].weight = nn.Parameter(both[:, :16]), nn.Parameter(both[:, 16:])
-    with pytest.warns(UserWarning, match="shares its memory with a Tensor of shape .16, 32."):
+    with pytest.raises(ValueError, match="shares its memory with a Tensor of shape .16, 32."):
         zero.shard(model)
-    torch.testing.assert_close(model.layers[1].weight.clone(), both[:, 16:])
+    both = both.clone()
+    torch.testing.assert_close(zero.shard(model).layers[1].weight.clone(), both[:, 16:])
+
+
+def test_a_tie_by_data_between_two_models_is_refused_and_a_swap_is_not():
+    first, second = (zero.shard(seeded(Net, seed), **TIGHT) for seed in (0, 1))
+    first.last.weight.data, second.last.weight.data = second.last.weight.data, first.last.weight.data
+    assert torch.equal(first.state_dict()["last.weight"], seeded(Net, 1).last.weight)
+    assert torch.equal(second.state_dict()["last.weight"], seeded(Net, 0).last.weight)
+    first.last.weight.data = second.last.weight.data
+    with pytest.raises(RuntimeError, match="'last.weight' was assigned the data of 'last.weight'"):
+        first(batch(0, 0))
 
 
 @on_ranks(2, stages=[2, 3])
@@ -231,6 +242,36 @@ def test_ddps_list_of_things_to_leave_alone_is_kept_to(settings):
     with zero.ZeroOptimizer(model, sgd(model.parameters()), broadcast_buffers=True, **settings) as optimizer:
         optimizer.step()
     assert model.mine == rank() and model._ddp_params_and_buffers_to_ignore == ["mine"]
+
+
+def with_a_head_of_its_own():
+    model = seeded(Net)
+    model.last = seeded(lambda: nn.Linear(16, 3 + rank()), rank())
+    model._ddp_params_and_buffers_to_ignore = ["last.weight", "last.bias"]
+    return model
+
+
+@on_ranks(2, stages=[2, 3])
+def test_weights_on_ddps_ignore_list_stay_each_ranks_own(settings):
+    def train(model, shared_optimizer, head):
+        optimizers = shared_optimizer, sgd(head.parameters())
+        for step in range(3):
+            model.zero_grad()
+            net_loss(model, step, rank()).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    def shared(model):
+        return [parameter for name, parameter in model.named_parameters() if not name.startswith("last")]
+
+    plain = with_a_head_of_its_own()
+    train(nn.parallel.DistributedDataParallel(plain), sgd(shared(plain)), plain.last)
+    for precision, tolerance in ((None, 2e-5), ("bf16", 0.01)):
+        model = with_a_head_of_its_own()
+        train(model, zero.ZeroOptimizer(model, sgd(shared(model)), **settings, precision=precision), model.last)
+        assert_same_weights(model, plain, tolerance)
+    with pytest.raises(ValueError, match="'last.weight' is in _ddp_params.*loss scale"):
+        zero.ZeroOptimizer(model := with_a_head_of_its_own(), sgd(shared(model)), **settings, precision="fp16")
 
 
 # The weight inside its module's call
@@ -433,15 +474,6 @@ def saves_moved_parameters(settings, folder):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_parameter_that_has_moved_to_a_new_module_is_saved_from_its_master(ranks, stage, tmp_path):
     ranks(2).run(saves_moved_parameters, STAGES[stage], tmp_path)
-
-
-@on_ranks(2, stages=[3])
-def test_an_edited_state_dict_is_noticed_in_a_model_that_never_runs(settings):
-    model = zero.shard(Net(), **settings)
-    for edit in (torch.Tensor.zero_, lambda tensor: tensor.data.zero_(), lambda tensor: tensor.numpy().fill(0)):
-        edit(model.state_dict()["last.bias"])
-        with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict"):
-            model.state_dict()
 
 
 # Inside gathered(write=True)

@@ -107,7 +107,7 @@ def test_init_leaves_no_trace(settings):
         raise KeyError
     assert traces() == before
     assert type(Net().first.weight) is nn.Parameter
-    assert [each.first.weight.dtype for each in (first, second, third)] == [torch.float32] * 2 + [torch.bfloat16]
+    assert [model(torch.ones(8)).dtype for model in (first, second, third)] == [torch.float32] * 2 + [torch.bfloat16]
     for model in (first, second, third):
         assert_same_weights(model, seeded(Net), atol=0)
         assert zero.memory_stats(model)["device"]["weights"]["current"] > 0

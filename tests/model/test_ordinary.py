@@ -1,0 +1,253 @@
+"""Other people's code sees an ordinary model, or is told the cure."""
+
+import copy
+import ctypes
+import gc
+import io
+import zipfile
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ignite_zero as zero
+from tests.support.truth import (
+    STAGES,
+    TIGHT,
+    Net,
+    Pair,
+    assert_same_weights,
+    batch,
+    on_ranks,
+    rank,
+    seeded,
+    sgd,
+)
+
+WAYS = [STAGES[2], STAGES[2] | {"precision": "bf16"}, TIGHT]
+
+
+# Edits through a state dict
+
+
+@on_ranks(2, stages=[3])
+def test_an_average_may_be_updated_through_its_state_dict(settings):
+    for way in WAYS[1:]:
+        pair = Pair(make=sgd, **way)
+        average, expected = copy.deepcopy(pair.model), copy.deepcopy(pair.plain)
+        kept = average.state_dict()
+        for step in range(4):
+            pair.train(1, start=step)
+            for target in (kept if step < 2 else average.state_dict(), expected.state_dict()):
+                for mean, value in zip(target.values(), pair.model.state_dict().values()):
+                    mean.lerp_(value, 0.5)
+            torch.testing.assert_close(average(batch(0, 0)).float(), expected(batch(0, 0)), atol=0.05, rtol=0)
+        assert_same_weights(average, expected, atol=0)
+
+
+@on_ranks(2, stages=[3])
+def test_an_edit_of_a_state_dict_comes_before_the_next_use_of_the_weight(settings):
+    pair = Pair(**settings)
+    for edit in (lambda value: value.mul_(2), lambda value: value.data.add_(1), lambda value: value.numpy().fill(3)):
+        for model in (pair.plain, pair.model):
+            edit(model.state_dict()["last.bias"])
+            model.last.bias.data.add_(1)
+        assert torch.equal(pair.model.last.bias, pair.plain.last.bias)
+    pair.both(lambda model, _: model.state_dict()["first.weight"][2].zero_())
+    pair.optimizer.destroy()
+    assert_same_weights(pair.model, pair.plain, atol=0)
+
+
+@on_ranks(2, stages=[3])
+def test_an_edit_of_a_state_dict_that_is_out_of_date_raises_unless_it_is_loaded(settings):
+    pair = Pair(**settings)
+    state = pair.model.state_dict()
+    pair.train(2)
+    state["last.bias"].zero_()
+    with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict.. from before"):
+        pair.model(batch(0, 0))
+    state["first.bias"].zero_()
+    pair.both(lambda model, _: model.load_state_dict(state))
+    pair.train(1).check(state=False)
+
+
+@on_ranks(2, stages=[3])
+def test_rank_0_may_edit_a_state_dict_inside_gathered(settings):
+    pair = Pair(**settings)
+    pair.plain.state_dict()["last.weight"].mul_(2)
+    with zero.gathered(pair.model, write=True):
+        if rank() == 0:
+            pair.model.state_dict()["last.weight"].mul_(2)
+    pair.train(1).check()
+
+
+# Files
+
+
+def with_statistics():
+    model = Net()
+    model.norm = nn.BatchNorm1d(16)
+    return model
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+@on_ranks(2, stages=[3])
+def test_a_saved_model_is_an_ordinary_one(settings):
+    for way in WAYS:
+        pair = Pair(with_statistics, **way).train(1)
+        pair.plain.load_state_dict(pair.model.state_dict())
+        pair.plain.zero_grad()
+        for model in (pair.model, copy.deepcopy(pair.model)):
+            data = saved(model)
+            assert b"ignite_zero" not in data and b"_zero" not in data
+            assert len(data) < 1.1 * len(saved(pair.plain))
+            loaded = torch.load(io.BytesIO(data), weights_only=False)
+            assert torch.equal(loaded(batch(0, 0)), copy.deepcopy(pair.plain)(batch(0, 0)))
+        pair.train(1)  # the model itself has kept its hooks
+
+
+def safetensors_of_a_model(folder):
+    pair, path = Pair(**TIGHT), folder / str(rank())
+    with zero.gathered(pair.model):
+        safetensors.torch.save_model(pair.model, path)
+        assert len(saved(pair.model.last.state_dict())) == len(saved(pair.plain.last.state_dict()))
+    torch.testing.assert_close(safetensors.torch.load_file(path), dict(pair.plain.state_dict()))
+    weight = pair.model.last.weight.detach()
+    for use in (lambda: safetensors.torch.save({"weight": weight}), lambda: torch.from_dlpack(weight)):
+        with pytest.raises(RuntimeError, match="'last.weight' is sharded and has no address.*gathered"):
+            use()
+
+
+def test_safetensors_and_dlpack_get_values_or_the_cure(ranks, tmp_path):
+    ranks(2).run(safetensors_of_a_model, tmp_path)
+
+
+def small():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize("settings", WAYS[1:], ids=["precision", "stage 3"])
+def test_scripting_and_exporting_name_the_cure(settings):
+    model, inputs = small(), (batch(0, 0),)
+    with zero.ZeroOptimizer(model, sgd(model.parameters()), **settings):
+        for convert in (torch.export.export, torch.jit.trace, lambda model, _: torch.jit.script(model)):
+            with pytest.raises(RuntimeError, match="unshard"):
+                convert(model, inputs)
+    assert torch.equal(torch.jit.script(model)(*inputs), model(*inputs))
+
+
+def test_a_model_with_whole_weights_is_exported_as_an_ordinary_one():
+    model, inputs, file = small(), (batch(0, 0),), io.BytesIO()
+    with zero.ZeroOptimizer(model, sgd(model.parameters())):
+        torch.export.save(torch.export.export(model, inputs), file)
+    archive = zipfile.ZipFile(file)
+    assert not any(b"ignite_zero._" in archive.read(name) for name in archive.namelist())
+    file.seek(0)
+    assert torch.equal(torch.export.load(file).module()(*inputs), model(*inputs))
+
+
+# Sending weights
+
+
+def send_to_an_engine():
+    trainers, link, plain = dist.new_group([0, 1]), dist.new_group([0, 2]), seeded(Net)
+    if rank() == 2:
+        received = torch.empty_like(plain.last.weight)
+        dist.broadcast(received, 0, group=link)
+        assert torch.equal(received, plain.last.weight)
+        dist.recv(received.zero_(), 1)
+        assert torch.equal(received, plain.last.weight)
+        for trainer in (0, 1):
+            dist.send(2 * received, trainer)
+        return
+    model = zero.shard(seeded(Net), process_group=trainers, **TIGHT, timeout=30)
+    with zero.join(model):
+        if rank() == 0:
+            dist.broadcast(model.last.weight.data, 0, group=link)
+    with zero.join(model):
+        if rank() == 1:
+            dist.send(model.last.weight.data, 2)
+    dist.recv(model.last.weight.data, 2)
+    assert torch.equal(model.last.weight, 2 * plain.last.weight)
+
+
+def test_a_weight_can_be_sent_to_and_received_from_a_process_outside_the_group(ranks):
+    ranks(3).run(send_to_an_engine)
+
+
+# Addresses
+
+
+def through_its_address(weight):
+    memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+    return torch.frombuffer(memory, dtype=weight.dtype).view(weight.shape).clone()
+
+
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ through_its_address(weight).t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ through_its_address(weight), gradient.t() @ x
+
+
+class FusedHead(Net):
+    def forward(self, x, head=True):
+        hidden = self.layers[0](self.first(x))
+        return Kernel.apply(hidden, self.last.weight[1:]) if head else hidden
+
+
+@on_ranks(2, stages=[3])
+def test_a_kernel_may_take_the_address_of_a_weight_outside_its_module(settings):
+    def loss_outside(model, *key):
+        return Kernel.apply(model(batch(*key), head=False), model.last.weight).square().mean()
+
+    pair = Pair(FusedHead, **settings).train(3).train(3, loss_outside).check()
+    assert zero.memory_stats(pair.model)["gathered_parameters"]["current"] == 0
+    Pair(FusedHead, sgd, **settings, precision="bf16").train(3).check(atol=0.01, state=False)
+
+
+# gathered
+
+
+@on_ranks(2, stages=[3])
+def test_gathered_takes_parameters_and_lists(settings):
+    pair = Pair(**settings)
+    weight = pair.model.last.weight
+    with zero.gathered(weight):
+        assert torch.equal(through_its_address(weight), pair.plain.last.weight)
+    with zero.gathered([pair.model.first, weight], write=True):
+        for model in (pair.plain, pair.model) if rank() == 0 else (pair.plain,):
+            model.first.bias.data.zero_()
+            model.last.weight.data.mul_(2)
+    pair.train(1).check()
+    for wrong in (weight.data, "last"):
+        with pytest.raises(TypeError, match=r"gathered\(\)"), zero.gathered(wrong):
+            pass
+
+
+# The collector
+
+
+def test_sharding_finds_views_among_frozen_objects_and_leaves_them_frozen():
+    model = Net()
+    view = model.last.weight.data[1]
+    gc.freeze()
+    try:
+        frozen = gc.get_freeze_count()
+        zero.shard(model, **TIGHT)
+        assert frozen >= gc.get_freeze_count() > frozen / 2
+    finally:
+        gc.unfreeze()
+    model.last.weight.data.zero_()
+    assert not view.any()
