@@ -15,7 +15,8 @@ def adapters_in(objects: StateDict) -> dict[str, Adapters]:
 def _adapters_of(module: nn.Module) -> Adapters | None:
     try:
         fields = {name: config.to_dict() for name, config in module.peft_config.items()}  # type: ignore[union-attr, operator]
-        configs = {name: json.dumps(each, default=sorted) for name, each in fields.items()}  # peft keeps names in sets
+        configs = {name: json.dumps(config, default=sorted) for name, config in fields.items()}  # for peft's sets
     except Exception:  # It is no peft model, and a checkpoint must not fail for the sake of a convenience.
         return None
-    return Adapters(configs=configs, trained=[name for name, each in module.named_parameters() if each.requires_grad])
+    trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
+    return Adapters(configs=configs, trained=trained)

@@ -65,7 +65,9 @@ class Capture:
     """
 
     def __init__(self, objects: StateDict, group: RankGroup, saving: int) -> None:
-        self.group, self.saving, self.is_saving_rank = group, saving, group.rank == saving
+        self.group = group
+        self.saving = saving
+        self.is_saving_rank = group.rank == saving
         models = sharded_models_in(objects)
         self.pools = list(dict.fromkeys(sharded.pool for sharded in models))
         self._objects = rebuild(dict(objects), lambda _, obj: unwrapped(obj))
@@ -112,9 +114,11 @@ class Capture:
             if base := baseline.bases.get(dotted(keys)):
                 state: Any = self._states[keys]
                 everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, module, state))
-                self._left_out[dotted(keys)] = digests = frozen.alike_everywhere(everyone, self.saving)
-                for key in [key for key, it in state.items() if frozen.in_parts({key: it}).keys() <= digests.keys()]:
-                    del state[key]
+                digests = frozen.alike_everywhere(everyone, self.saving)
+                self._left_out[dotted(keys)] = digests
+                for key, value in list(state.items()):
+                    if frozen.in_parts({key: value}).keys() <= digests.keys():
+                        del state[key]
 
     def rank_state(self, positions: StateDict) -> RankState:
         """Return what is saved for every rank: its random generators, and the engines' ``positions``."""
@@ -163,12 +167,17 @@ class Capture:
 
     def extras(self, everyone: list[RankState]) -> Extras:
         """What the objects' own state leaves out: each rank's state, loss scalers, and configurations for export."""
-        scalers = {name: each._core.scaler for name, each in find(self._objects, ZeroOptimizer).items()}
-        configs = {name: it for name, each in find(self._objects, nn.Module).items() if (it := _config_of(each))}
-        states = {name: {"loss_scaler": each.state_dict()} if each else {} for name, each in scalers.items()}
+        scalers = {}
+        for name, optimizer in find(self._objects, ZeroOptimizer).items():
+            scaler = optimizer._core.scaler
+            scalers[name] = {"loss_scaler": scaler.state_dict()} if scaler else {}
+        modules = find(self._objects, nn.Module)
+        configs = {name: config for name, module in modules.items() if (config := _config_of(module))}
         adapters = adapters_in(self._objects)
-        extras = Extras(saved_by=self.saving, ranks=everyone, scalers=states, configs=configs, adapters=adapters)
-        return extras | Extras(frozen=self._left_out) if self._left_out else extras
+        extras = Extras(saved_by=self.saving, ranks=everyone, scalers=scalers, configs=configs, adapters=adapters)
+        if self._left_out:
+            extras["frozen"] = self._left_out
+        return extras
 
     def sharded(self) -> StateDict:
         """The state with this rank's ``LocalShard`` of each sharded tensor."""
@@ -190,7 +199,7 @@ class Capture:
         models = {keys: obj for keys, obj in models.items() if dotted(keys) not in self._left_out}
         limit = self._host_limit()
         if self.pools:
-            size = self._collected_bytes(models) * self.is_saving_rank
+            size = self._collected_bytes(models) if self.is_saving_rank else 0
             self.group.run_local(SAVING, lambda: check_room(size, limit, "The whole state"))
         wanted = {sharded for model in models.values() for sharded in sharded_models_of(model)}
         try:
@@ -210,7 +219,7 @@ class Capture:
         """What ``whole`` holds at once. Of ``models`` it takes the weights that are whole already as they are."""
         states: dict[Keys, Any] = self._states | self._optimizer_shards
         for keys, model in models.items():
-            names = {name for name, each in model.named_parameters() if needs_collecting(each)}
+            names = {name for name, weight in model.named_parameters() if needs_collecting(weight)}
             states[keys] = [value for name, value in states[keys].items() if name in names]
         return whole_bytes(shards_in(states))
 

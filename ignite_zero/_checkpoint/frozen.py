@@ -43,13 +43,13 @@ def in_parts(state: StateDict) -> StateDict:
     found: dict[str, Any] = {}
     for key, value in state.items():
         inside = stored.parts_of(value) if isinstance(value, Tensor) else {}
-        found |= {f"{key}.{name}": each for name, each in inside.items()} or {key: value}
+        found |= {f"{key}.{name}": part for name, part in inside.items()} or {key: value}
     return found
 
 
 def frozen_keys(module: nn.Module, state: StateDict) -> list[str]:
     """The keys of frozen parameters, and those that a quantised one adds below its own."""
-    frozen = {name for name, each in module.named_parameters(remove_duplicate=False) if not each.requires_grad}
+    frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
 
     def is_frozen(key: str) -> bool:
         return key in frozen or ("." in key and is_frozen(key.rpartition(".")[0]))
@@ -79,8 +79,8 @@ def _is_edited(now: Part, before: Part) -> bool:
 def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
     """With ``saved``, floating-point values count as rounded to the dtypes that they were saved in."""
     tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, LocalShard | Tensor)]
-    dtypes = [getattr(torch, each[0], None) for each in saved] if saved and len(saved) == len(tensors) else []
-    return [_part(each, dtypes[index] if dtypes else None) for index, each in enumerate(tensors)]
+    dtypes = [getattr(torch, digest[0], None) for digest in saved] if saved and len(saved) == len(tensors) else []
+    return [_part(tensor, dtypes[index] if dtypes else None) for index, tensor in enumerate(tensors)]
 
 
 def _part(tensor: LocalShard | Tensor, like: object) -> Part:
@@ -88,10 +88,13 @@ def _part(tensor: LocalShard | Tensor, like: object) -> Part:
     if isinstance(like, torch.dtype) and like.is_floating_point and dtype.is_floating_point:
         dtype = like
     if isinstance(tensor, LocalShard):
-        span, after = (tensor.start, tensor.stop), math.prod(tensor.shape) - tensor.stop
+        span = (tensor.start, tensor.stop)
+        after = math.prod(tensor.shape) - tensor.stop
         values = tensor.read() if tensor.start < tensor.stop else torch.empty(0)
     else:
-        span, after, dense = None, 0, torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
+        span = None
+        after = 0
+        dense = torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
         values = dense.permute(memory_order(dense.shape, dense.stride()))
     values = values.to("cpu", dtype).contiguous()
     crc = shifted(zlib.crc32(bytes_of(values)), after * dtype.itemsize)
@@ -103,10 +106,15 @@ def combine(everyone: list[Parts], rank: int) -> Digests:
 
     def digest(parts: tuple[Part, ...]) -> Digest:
         own = parts[rank]
-        return own.dtype, own.shape, functools.reduce(operator.xor, (it.crc for it in parts)) if own.span else own.crc
+        crc = functools.reduce(operator.xor, (part.crc for part in parts)) if own.span else own.crc
+        return own.dtype, own.shape, crc
 
-    keys = [key for key in everyone[rank] if all(key in each for each in everyone)]
-    return {key: [digest(parts) for parts in zip(*(each[key] for each in everyone))] for key in keys}
+    digests = {}
+    for key in everyone[rank]:
+        if all(key in held for held in everyone):
+            by_tensor = zip(*(held[key] for held in everyone))
+            digests[key] = [digest(parts) for parts in by_tensor]
+    return digests
 
 
 def alike_everywhere(everyone: list[Parts], rank: int) -> Digests:
@@ -124,10 +132,10 @@ def differing(state: StateDict, saved: Mapping[str, list[Digest]], group: RankGr
 
     everyone = group.run_local(label, mine) if group else [mine()]
     found = [combine(everyone, rank) for rank in _distinct(everyone)]
-    return [key for key in found[0] if any(each[key] != saved[key] for each in found)]
+    return [key for key in found[0] if any(version[key] != saved[key] for version in found)]
 
 
 def _distinct(everyone: list[Parts]) -> list[int]:
     """One rank for each version of the tensors that are not sharded."""
-    wholes = (tuple(part for parts in each.values() for part in parts if not part.span) for each in everyone)
-    return list({each: rank for rank, each in enumerate(wholes)}.values())
+    wholes = (tuple(part for parts in held.values() for part in parts if not part.span) for held in everyone)
+    return list({version: rank for rank, version in enumerate(wholes)}.values())

@@ -19,7 +19,7 @@ def is_dtensor(value: object) -> bool:
 def manages(module: nn.Module) -> bool:
     """Whether FSDP2 shards a module. Its parameters may be whole after a forward, so its classes are checked too."""
     package = sys.modules.get("torch.distributed.fsdp")
-    marked = package is not None and any(isinstance(each, package.FSDPModule) for each in module.modules())
+    marked = package is not None and any(isinstance(child, package.FSDPModule) for child in module.modules())
     return marked or any(map(is_dtensor, module.parameters()))
 
 
@@ -35,7 +35,8 @@ def load_model(module: nn.Module, state: StateDict, strict: bool = True) -> None
     current = model_state(module)
     for name, value in state.items():
         if is_dtensor(current.get(name)) and value.shape != current[name].shape:
-            found, expected = tuple(value.shape), tuple(current[name].shape)
+            found = tuple(value.shape)
+            expected = tuple(current[name].shape)
             raise RuntimeError(f"{name!r} has shape {found}, not the model's {expected}.")
     local = {name: distribute_like(current.get(name), value) for name, value in state.items()}
     set_model_state_dict(module, local, options=StateDictOptions(strict=strict))
@@ -59,10 +60,12 @@ def _shard(tensor: Any) -> LocalShard | Tensor:
     """This rank's shard: a flat range, once the sharded dimension comes first. Other layouts are gathered."""
     from torch.distributed.tensor import Shard
 
-    mesh, cuts = tensor.device_mesh, [axis for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
+    mesh = tensor.device_mesh
+    cuts = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     if len(cuts) != 1 or type(tensor.placements[cuts[0]]) is not Shard:
         return tensor.full_tensor().detach().cpu()
-    dimension, coordinate = tensor.placements[cuts[0]].dim, mesh.get_coordinate()
+    dimension = tensor.placements[cuts[0]].dim
+    coordinate = mesh.get_coordinate()
     order = (dimension, *(other for other in range(tensor.dim()) if other != dimension))
     local = tensor.to_local().detach()
     rows = -(-tensor.shape[dimension] // mesh.size(cuts[0]))

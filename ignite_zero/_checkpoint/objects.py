@@ -23,7 +23,7 @@ def unwrapped(obj: Any) -> Any:
 
 def sharded_models_in(objects: StateDict) -> list[ShardedModel]:
     found = (obj._core.model if isinstance(obj, ZeroOptimizer) else obj for _, obj in _tree.leaves(objects))
-    modules = {id(each): each for each in found if isinstance(each, nn.Module)}.values()
+    modules = {id(obj): obj for obj in found if isinstance(obj, nn.Module)}.values()
     return list(dict.fromkeys(sharded for module in modules for sharded in sharded_models_of(module)))
 
 
@@ -40,4 +40,4 @@ def is_from(obj: object, package: str, name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _ancestors(kind: type) -> frozenset[tuple[str, str]]:
-    return frozenset((str(each.__module__).partition(".")[0], each.__name__) for each in kind.__mro__)
+    return frozenset((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)

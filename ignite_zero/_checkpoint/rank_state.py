@@ -68,13 +68,13 @@ def set_generator_state(generator: Generator | ModuleType, state: Any) -> None:
 
 def capture_random() -> StateDict:
     """The state of every global generator that training draws from."""
-    state = {name: generator_state(each) for name, each in _GLOBAL.items()}
+    state = {name: generator_state(generator) for name, generator in _GLOBAL.items()}
     return state | {key: module.get_rng_state(device) for key, (module, device) in _generators().items()}
 
 
 def restore_random(state: StateDict) -> None:
-    for name, each in _GLOBAL.items():
-        set_generator_state(each, state[name])
+    for name, generator in _GLOBAL.items():
+        set_generator_state(generator, state[name])
     for key, (module, device) in _generators().items():
         if key in state:
             module.set_rng_state(state[key], device)
@@ -82,7 +82,8 @@ def restore_random(state: StateDict) -> None:
 
 def unpack_buffers(module: nn.Module, packed: StateDict) -> None:
     """Restore a rank's buffers from format 1. One whose name, shape or dtype has changed since is left as it is."""
-    live, offset = dict(module.named_buffers()), 0
+    live = dict(module.named_buffers())
+    offset = 0
     for name, dtype, shape, nbytes in packed["layout"]:
         if name in live and _can_pack(live[name]) and _layout(live[name]) == (dtype, shape, nbytes):
             values = packed["bytes"][offset : offset + nbytes].clone().view(live[name].dtype)

@@ -27,7 +27,8 @@ _COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod(\.|$))+")
 
 def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Match]:
     """For each object its saved name and state: models first, then optimizers. Nothing is changed yet."""
-    saved, lone = opened.state, opened.extras.get("lone")
+    saved = opened.state
+    lone = opened.extras.get("lone")
     wanted = [key for key in objects if key != CHECKPOINTER]
     keyed = isinstance(saved, Mapping) and ("lone" in opened.extras or all(key in saved for key in wanted))
     if lone is not None or (len(wanted) == 1 and not keyed):
@@ -72,7 +73,7 @@ def check_base(matched: list[Match], extras: Extras, source: str, group: RankGro
     for name, module, saved in matched:
         if name not in extras.get("frozen", ()) or not isinstance(module, nn.Module):
             continue
-        digests = {_bare_name(key): each for key, each in extras["frozen"][name].items()}
+        digests = {_bare_name(key): digest for key, digest in extras["frozen"][name].items()}
         live = {_bare_name(key): value for key, value in frozen.in_parts(local_state(module)).items()}
         ranks = group or (RankGroup.of() if shards_in(live) else None)
         unmatched = sorted(live.keys() ^ {*digests, *map(_bare_name, frozen.in_parts(saved))}) if strict else []
@@ -161,12 +162,13 @@ def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     if isinstance(optimizer, ZeroOptimizer):
         optimizer.load_state_dict({**saved, "param_groups": read_whole(saved["param_groups"])})
         return
-    ids = [each for group in saved["param_groups"] for each in group["params"]]
+    ids = [key for group in saved["param_groups"] for key in group["params"]]
     parameters = dict(zip(ids, _parameters(optimizer)))
     local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
     mine = set(map(id, _parameters(local)))
     others = {key for key, parameter in parameters.items() if id(parameter) not in mine}
-    state = {key: _like_parameter(it, parameters.get(key)) for key, it in saved["state"].items() if key not in others}
+    own = {key: values for key, values in saved["state"].items() if key not in others}
+    state = {key: _like_parameter(values, parameters.get(key)) for key, values in own.items()}
     optimizer.load_state_dict(from_file({**read_whole({**saved, "state": None}), "state": state}))
 
 

@@ -46,10 +46,11 @@ def why_no_room(size: int, pools: Sequence[MemoryPool]) -> str | None:
     if not pools:
         return None
     first = pools[0]
-    if not any(each.given[HOST] for each in pools) and any(each.held[DISK, "total"] for each in pools):
+    if not any(pool.given[HOST] for pool in pools) and any(pool.held[DISK, "total"] for pool in pools):
         return "the state is offloaded to disk, and no host_memory says that a copy of it may be held"
-    kinds = [(tier, kind) for tier in (HOST, DEVICE)[: 1 + first.in_host_memory] for kind in _TRANSIENT]
-    transient = sum(each.peak[kind] - each.held[kind] for each in pools for kind in kinds)
+    tiers = (HOST, DEVICE) if first.in_host_memory else (HOST,)
+    kinds = [(tier, kind) for tier in tiers for kind in _TRANSIENT]
+    transient = sum(pool.peak[kind] - pool.held[kind] for pool in pools for kind in kinds)
     needed = first.used(HOST) + transient + size
     if needed > first.limit(HOST):
         limit = format_bytes(first.limit(HOST))

@@ -28,7 +28,8 @@ def state_of(obj: Stateful) -> StateDict:
     if isinstance(obj, LambdaStateScheduler) and type(obj.lambda_obj) not in torch.serialization.get_safe_globals():
         # As in torch's LambdaLR, the script supplies the function, and the checkpoint has only its attributes.
         attributes = getattr(obj.lambda_obj, "__dict__", {})
-        state[_FUNCTION] = {name: it for name, it in attributes.items() if isinstance(it, int | float | str | Tensor)}
+        plain = int | float | str | Tensor
+        state[_FUNCTION] = {name: value for name, value in attributes.items() if isinstance(value, plain)}
     return state
 
 
@@ -54,8 +55,10 @@ def _complete_wrappers(scheduler: object) -> None:
     if isinstance(wrapper := attributes.get("lr_scheduler"), _ignite.WarmRestarts):
         inner = _ignite.wrapped_scheduler.get(wrapper)
         vars(wrapper).update(state_dict=inner.state_dict, load_state_dict=inner.load_state_dict)
-    for each in inside if isinstance(inside := attributes.get("schedulers"), list | tuple) else ():
-        _complete_wrappers(each)
+    children = attributes.get("schedulers")
+    if isinstance(children, list | tuple):
+        for child in children:
+            _complete_wrappers(child)
 
 
 def _resize_lists(live: Any, saved: Any) -> None:

@@ -59,7 +59,8 @@ class Store:
     """A driver with its credentials. Every call goes through ``errors``, so that no message repeats them."""
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
-        self._url, self._options = url, dict(options)
+        self._url = url
+        self._options = dict(options)
         self.timeout = _TIMEOUT  # for one request, with the driver's own retries
         self._connect()
 
@@ -76,7 +77,8 @@ class Store:
             raise ValueError(
                 f"{without_credentials(self._url)} cannot be opened: {self._tell(error)}. {cure}"
             ) from None
-        self.root, self._process = root.rstrip("/"), os.getpid()
+        self.root = root.rstrip("/")
+        self._process = os.getpid()
 
     @property
     def driver(self) -> AbstractFileSystem:
@@ -143,7 +145,8 @@ class Url(str):
 
     def __new__(cls, text: str, store: Store, key: str) -> Url:
         url = super().__new__(cls, text)
-        url.store, url.key = store, key
+        url.store = store
+        url.key = key
         return url
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:

@@ -40,7 +40,10 @@ class _FileRange(io.RawIOBase):
     """A range of an open file, as a file of its own."""
 
     def __init__(self, file: io.BufferedIOBase | io.RawIOBase, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._position = file, start, length, 0
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -139,9 +142,11 @@ def open_range(path: Location, start: int, length: int) -> OpenCheckpoint:
             raise damaged(path, f"it is cut short or altered, or torch.save did not write it ({error})") from None
         state = _load_lazily(path, source, start, records) if direct else None
         if state is None:
-            for record in records if has_checksums else ():
-                record.verify()
-            state, records = _load_whole(path, source), []
+            if has_checksums:
+                for record in records:
+                    record.verify()
+            state = _load_whole(path, source)
+            records = []
     return OpenCheckpoint(state, {}, records if has_checksums else [], has_checksums)
 
 
@@ -156,7 +161,8 @@ def holds_tensor(info: zipfile.ZipInfo) -> bool:
 
 def _index(path: Location, source: _FileRange, start: int, length: int) -> tuple[list[Checksum], bool, bool]:
     """The records that hold tensors, whether there are checksums, and whether the bytes need no decoding."""
-    records, direct = [], True
+    records = []
+    direct = True
     with zipfile.ZipFile(source) as archive:
         infos = archive.infolist()
         limits.check_unpacked(path, length, sum(info.file_size for info in infos))

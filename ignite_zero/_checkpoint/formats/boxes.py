@@ -24,7 +24,8 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
         yield Box((), ())
         return
     row = math.prod(shape[1:])
-    first_whole, last_whole = -(-start // row), stop // row
+    first_whole = -(-start // row)
+    last_whole = stop // row
     head_stop = min(stop, first_whole * row)
     yield from _within_row(shape, start // row, start, head_stop)
     if first_whole < last_whole:
@@ -49,11 +50,13 @@ def cut(shard: LocalShard, most_bytes: int | None = None) -> Iterator[tuple[Box,
     """The shard as boxes, with their values. Nothing is copied."""
     if shard.start >= shard.stop:
         return
-    flat, position = shard.read().detach().contiguous(), 0
+    flat = shard.read().detach().contiguous()
+    position = 0
     back = [shard.order.index(dimension) for dimension in range(len(shard.shape))]
     shape = [shard.shape[dimension] for dimension in shard.order]
     most = most_bytes // shard.dtype.itemsize if most_bytes else math.prod(shape)
-    for box in (box for each in _ranges(shape, shard.start, shard.stop, most) for box in _boxes(shape, *each)):
+    steps = _ranges(shape, shard.start, shard.stop, most)
+    for box in (box for start, stop in steps for box in _boxes(shape, start, stop)):
         count = math.prod(box.sizes)
         values = own_storage(flat[position : position + count]).view(box.sizes).permute(back)
         yield Box(tuple(box.offsets[dimension] for dimension in back), tuple(values.shape)), values

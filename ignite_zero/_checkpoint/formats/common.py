@@ -18,7 +18,8 @@ KEY = "__ignite_zero__"
 MANIFEST = uploads.MANIFEST
 STRUCTURE = "structure.pt"
 METADATA = ".metadata"
-_BLOCK, _BLOCK_OF_STORE = 1 << 20, 8 << 20
+_BLOCK = 1 << 20
+_BLOCK_OF_STORE = 8 << 20
 
 
 class RankState(TypedDict, total=False):
@@ -150,9 +151,11 @@ def split_extras(state: Any, source: object) -> tuple[Any, Extras]:
     """The reverse of ``with_extras``. It refuses a newer format."""
     metadata = getattr(state, "_metadata", None) or {}
     if isinstance(state, Mapping) and KEY in state:
-        extras, state = state[KEY], {key: value for key, value in state.items() if key != KEY}
+        extras = state[KEY]
+        state = {key: value for key, value in state.items() if key != KEY}
     elif KEY in metadata:
-        extras, state = metadata[KEY], OrderedDict(state)
+        extras = metadata[KEY]
+        state = OrderedDict(state)
         state._metadata = OrderedDict((key, value) for key, value in metadata.items() if key != KEY)
     else:
         return state, {}

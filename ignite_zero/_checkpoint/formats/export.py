@@ -23,7 +23,9 @@ from ignite_zero._tree import Keys, StateDict, find, rebuild
 T = TypeVar("T")
 Progress = Callable[[int], object]
 
-_FREE_BYTES, _MOST_GROWTH, _MOST_TIES = 64 << 20, 20, 200
+_FREE_BYTES = 64 << 20
+_MOST_GROWTH = 20
+_MOST_TIES = 200
 _SAFETENSORS_TYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
@@ -51,7 +53,7 @@ def check_values(state: StateDict, source: Location, stored: int) -> None:
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise ValueError(f"{source} has no values for {name!r}, which was on the meta device. Save a loaded model.")
-    sizes = [each.numel() * each.itemsize for each in tensors.values()]
+    sizes = [tensor.numel() * tensor.itemsize for tensor in tensors.values()]
     if max(sizes, default=0) > _FREE_BYTES + _MOST_GROWTH * stored or sum(sizes) > _FREE_BYTES + _MOST_TIES * stored:
         raise ValueError(
             f"{source} is refused: its {format_bytes(stored)} repeat values so often that the export would take "
@@ -104,7 +106,8 @@ def write_pt(state: StateDict, path: Location, dtype: torch.dtype | None, progre
     with tempfile.TemporaryFile(dir=path.parent if isinstance(path, Path) else None) as outline:
         with archive.with_crcs(), torch.serialization.skip_data():
             torch.save(skeleton, outline)
-        records, position = list(_records(outline)), 0
+        records = list(_records(outline))
+        position = 0
         if len(records) != len(sources):
             raise ValueError("The state holds sparse or quantized tensors, which cannot be exported piecewise.")
         with storage_at(path).create() as sink:
@@ -130,7 +133,8 @@ def _records(file: io.BufferedRandom) -> Iterator[tuple[int, list[int]]]:
         for info in zipped.infolist():
             if archive.holds_tensor(info):
                 start = archive.data_start(file, info)
-                in_header, in_trailer = info.header_offset + 14, start + info.file_size + 4
+                in_header = info.header_offset + 14
+                in_trailer = start + info.file_size + 4
                 yield start, [entry + 16, in_trailer if info.flag_bits & 8 else in_header]
             file.seek(entry + 28)
             entry += 46 + sum(struct.unpack("<HHH", file.read(6)))

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from ignite_zero._sizes import format_bytes
 
 MOST_LEVELS = 100
-_FREE_VALUES, _FREE_BYTES, _MOST_GROWTH = 100_000, 64 << 20, 20
+_FREE_VALUES = 100_000
+_FREE_BYTES = 64 << 20
+_MOST_GROWTH = 20
 
 
 class TooLarge(ValueError):
@@ -32,9 +34,10 @@ def check_structure(source: object, state: object) -> None:
             inside = [*value.values(), getattr(value, "_metadata", None)] if isinstance(value, Mapping) else value
             stored += len(inside)
             values = levels = 0
-            for each in inside:
-                count, depth = measure(each, level + 1)
-                values, levels = values + count, max(levels, depth)
+            for child in inside:
+                count, depth = measure(child, level + 1)
+                values = values + count
+                levels = max(levels, depth)
             known[id(value)] = values + 1, levels + 1
         if id(value) not in known or level + known[id(value)][1] > MOST_LEVELS:
             problem = f"it is nested more than {MOST_LEVELS} levels deep, or contains itself"

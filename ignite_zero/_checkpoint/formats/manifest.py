@@ -18,7 +18,9 @@ from ignite_zero._storage import storage_at
 from ignite_zero._storage.url import Location
 
 Facts = dict[str, dict[str, int]]  # by file name, its bytes and crc32
-MOST_BYTES, MOST_FILES, MOST_LEVELS = 16 << 20, 100_000, 8
+MOST_BYTES = 16 << 20
+MOST_FILES = 100_000
+MOST_LEVELS = 8
 
 
 def _crc(content: object) -> int:
@@ -62,7 +64,8 @@ def _files(folder: Location, size: int) -> Facts:
         content = json.loads(text)
         if _is_deeper(content, MOST_LEVELS):
             raise RecursionError
-        crc, version = content.pop("crc32"), content["version"]
+        crc = content.pop("crc32")
+        version = content["version"]
     except RecursionError:
         raise damaged(path, f"it is nested more than {MOST_LEVELS} levels deep") from None
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -78,8 +81,10 @@ def _files(folder: Location, size: int) -> Facts:
 
 
 def _is_deeper(value: object, levels: int) -> bool:
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return inside is not None and (not levels or any(_is_deeper(each, levels - 1) for each in inside))
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
 
 
 def _is_sound(entry: tuple[str, object]) -> bool:

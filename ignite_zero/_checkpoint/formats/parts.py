@@ -14,9 +14,11 @@ from ignite_zero._storage import uploads
 from ignite_zero._storage.local import Sink
 from ignite_zero._storage.url import Location, Url
 
-_SMALLEST, _USUAL = 256 << 10, 8 << 20
+_SMALLEST = 256 << 10  # bytes in a part
+_USUAL = 8 << 20
 _MOST_PARTS = 30_000  # They are at least half full, so the manifest stays within its limit.
-_PARTS, _PARTS_FROM_DISK = 18, 48  # for a rank whose share is small
+_PARTS = 18  # for a rank whose share is small
+_PARTS_FROM_DISK = 48
 _SPARE = 3  # A part on its way is held twice, by us and by the driver. These are for the one being filled.
 
 
@@ -37,13 +39,14 @@ class Parts(Protocol):
 
 def part_size(folder: Url, total: int, ranks: int, pools: Sequence[MemoryPool]) -> int:
     """The bytes in one object of a checkpoint of ``total`` bytes, within what ``host_memory`` leaves."""
-    held, least = 2 * folder.store.writers + _SPARE, max(_SMALLEST, total // _MOST_PARTS)
+    held = 2 * folder.store.writers + _SPARE
+    least = max(_SMALLEST, total // _MOST_PARTS)
     needed = min(held * least, total // ranks)
     if pools and pools[0].free(HOST) < needed:
         pools[0].lease(HOST, "buffers", needed, lasting=True)  # This makes room, or refuses with the size.
     room = pools[0].limit(HOST) - pools[0].used(HOST) if pools else math.inf
     # Each request has a cost, so parts are few. State that is on disk for lack of memory gets smaller ones.
-    count = _PARTS_FROM_DISK if any(each.held[DISK, "total"] for each in pools) else _PARTS
+    count = _PARTS_FROM_DISK if any(pool.held[DISK, "total"] for pool in pools) else _PARTS
     return max(least, int(min(_USUAL, total / ranks / count, room / held)))
 
 
@@ -65,7 +68,8 @@ def writing(folder: Location, rank: int, size: int | None) -> Iterator[Parts]:
 class _OneFile:
     def __init__(self, name: str, sink: Sink) -> None:
         self.facts: Facts = {}
-        self._name, self._sink = name, sink
+        self._name = name
+        self._sink = sink
 
     def with_room(self, nbytes: int) -> tuple[str, Writable]:
         return self._name, self._sink
@@ -76,7 +80,10 @@ class _Objects:
 
     def __init__(self, upload: Callable[[str, bytes], None], rank: int, size: int) -> None:
         self.facts: Facts = {}
-        self._upload, self._rank, self._size, self._buffer = upload, rank, size, io.BytesIO()
+        self._upload = upload
+        self._rank = rank
+        self._size = size
+        self._buffer = io.BytesIO()
 
     @property
     def _name(self) -> str:
@@ -88,7 +95,9 @@ class _Objects:
         return self._name, self._buffer
 
     def send(self) -> None:
-        name, content, self._buffer = self._name, self._buffer.getvalue(), io.BytesIO()
+        name = self._name
+        content = self._buffer.getvalue()
+        self._buffer = io.BytesIO()
         if content:
             self.facts[name] = {"bytes": len(content), "crc32": zlib.crc32(content)}
             self._upload(name, content)

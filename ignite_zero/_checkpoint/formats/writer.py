@@ -101,13 +101,14 @@ def _dumps(value: Any) -> bytes:
 def stored_bytes(checkpoint: StateDict) -> int:
     """About the size of all ranks' files together."""
     tensors = [leaf for _, leaf in leaves(checkpoint) if isinstance(leaf, LocalShard) or is_dense(leaf)]
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in tensors)
+    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
 
 
 def write(checkpoint: StateDict, draft: Draft, rank: int, is_saving_rank: bool, part_size: int | None) -> None:
     """Write and flush one rank's files, then its receipt. ``part_size`` bounds an object on a store."""
     state, extras = split_extras(checkpoint, "The checkpoint")
-    items, records = _items(state, is_saving_rank), {}
+    items = _items(state, is_saving_rank)
+    records = {}
     written: dict[int, list[tuple[boxes.Box | None, Span]]] = {}
     with parts.writing(draft.folder, rank, part_size) as files:
         for key, (keys, value) in items.items():

@@ -111,7 +111,9 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._tag: str | None = None  # in front of its names; ``None`` until it is known whether it needs one
         self._last_good = LastGood()
         self._retention.matcher()  # A bad pattern should fail now, not at the first save.
-        self._serial, self._swept, self._delay = 0, False, SaveDelay(self)
+        self._serial = 0
+        self._swept = False
+        self._delay = SaveDelay(self)
         self._failed: list[str] = []
         self._baseline = Baseline(to_save, trainable_only) if to_save else None
         self._signal_watch: SignalWatch | None = None
@@ -146,7 +148,8 @@ class Checkpoint(_ignite.HookedCheckpoint):
 
     @property
     def last_checkpoint(self) -> str | Path | None:
-        saved, folder = _ignite.saved.get(self), self._saver.dirname
+        saved = _ignite.saved.get(self)
+        folder = self._saver.dirname
         return folder / saved[-1].filename if saved and folder else super().last_checkpoint
 
     @property
@@ -178,7 +181,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
             )
         signals = None if on_signal is None else checked_signals(on_signal)
         trainer.add_event_handler(event, self)
-        trainer.register_events(*(it for it in CheckpointEvents if not trainer.has_registered_events(it)))
+        trainer.register_events(*(name for name in CheckpointEvents if not trainer.has_registered_events(name)))
         follow_events(trainer)
         self._delay.goes_last.add(trainer)
         if signals:
@@ -330,7 +333,9 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if not self._swept and capture.is_saving_rank and saver.dirname:
             with contextlib.suppress(OSError):
                 retention.sweep(saver.dirname)
-        self._swept, self._knows_folder, self._failed = True, True, []
+        self._swept = True
+        self._knows_folder = True
+        self._failed = []
         self._serial = max(self._serial + 1, time.time_ns())
         version = common.VERSION if "own" in extras else common.FIRST_VERSION
         extras |= common.Extras(version=version, serial=self._serial, priority=plan.priority)
@@ -413,15 +418,17 @@ class Checkpoint(_ignite.HookedCheckpoint):
         """Take over the files of the run that was cut off, and finish its last commit and deletions."""
         own_state = opened.state.get(CHECKPOINTER, {}) if isinstance(opened.state, Mapping) else {}
         kept = opened.extras.get("kept", own_state.get(_ignite.saved.name, ()))
-        self._retention.keep([each for each in kept if each[1] in present])
-        self._serial, self._knows_folder = opened.extras.get("serial", 0), True
+        self._retention.keep([(priority, filename) for priority, filename in kept if filename in present])
+        self._serial = opened.extras.get("serial", 0)
+        self._knows_folder = True
         self._last_good.continue_from(opened.extras, present)
         self._delay.cancel()
         if is_saving_rank:
-            folder, older = self._folder("resume"), present[present.index(name) + 1 :]
+            folder = self._folder("resume")
+            older = present[present.index(name) + 1 :]
             with contextlib.suppress(OSError):
                 storage_at(folder / name).recover()
-            delete_old(folder / each for each in opened.extras.get("obsolete", ()) if each in older)
+            delete_old(folder / obsolete for obsolete in opened.extras.get("obsolete", ()) if obsolete in older)
 
     def _folder(self, method: str) -> Location:
         """The saver's folder, once no write to it is pending."""

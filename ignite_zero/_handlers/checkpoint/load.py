@@ -33,7 +33,7 @@ _resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 def continues_a_run(objects: StateDict) -> bool:
     """Whether a model among ``objects`` was loaded to go on with an earlier run, by whichever handler."""
-    return any(unwrapped(each) in _resumed for each in find(objects, nn.Module).values())
+    return any(unwrapped(module) in _resumed for module in find(objects, nn.Module).values())
 
 
 class Resumed(NamedTuple):
@@ -128,8 +128,10 @@ def _together(group: RankGroup | None, work: Callable[[], T]) -> T:
 
 def _refuse_moving_streams(objects: StateDict, extras: Extras, size: int, source: str) -> None:
     everyone = extras.get("ranks") or ()
-    for name in find(objects, Engine) if len(everyone) != size else ():
-        if any(is_inside_stream(each["places"].get(name, {}).get("pass")) for each in everyone):
+    if len(everyone) == size:
+        return
+    for name in find(objects, Engine):
+        if any(is_inside_stream(state["places"].get(name, {}).get("pass")) for state in everyone):
             raise ValueError(
                 f"{source} was saved at world size {len(everyone)} in the middle of a stream, and this run has world "
                 f"size {size}. Each rank has its own place in the stream, so other ranks would repeat some samples and "
@@ -152,15 +154,16 @@ def log_resume(objects: StateDict, path: Location, is_saving_rank: bool) -> None
 def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup | None) -> None:
     """Restore what a run needs beyond its objects: each rank's random state and buffers, and each engine's position."""
     rank, size = _rank_and_size(group)
-    everyone, engines = extras.get("ranks"), find(objects, Engine)
+    everyone = extras.get("ranks")
+    engines = find(objects, Engine)
     positions = {name: Position.from_counters(engine) for name, engine in engines.items()}
     if everyone and len(everyone) == size:
-        positions |= {name: Position.from_dict(each) for name, each in everyone[rank]["places"].items()}
+        positions |= {name: Position.from_dict(place) for name, place in everyone[rank]["places"].items()}
         rank_state.restore_random(everyone[rank]["random"])
         for keys, obj in leaves(objects):
             if packed := everyone[rank].get("buffers", {}).get(dotted(keys)):
                 rank_state.unpack_buffers(unwrapped(obj), packed)
-        if any(each.done and each.data_pass and not each.data_pass["at_iter"] for each in positions.values()):
+        if any(place.done and place.data_pass and not place.data_pass["at_iter"] for place in positions.values()):
             warnings.warn(
                 f"{path} was saved in mid-epoch by a handler that had not seen the epoch begin. As many batches are "
                 "skipped as had been used, but shuffling will differ. Put the trainer in a Checkpoint before run().",
@@ -168,7 +171,7 @@ def restore_run(objects: StateDict, extras: Extras, path: str, group: RankGroup 
             )
     elif everyone:
         saved = everyone[extras["saved_by"]]["places"]
-        positions |= {name: Position.from_dict(each).for_another_size() for name, each in saved.items()}
+        positions |= {name: Position.from_dict(place).for_another_size() for name, place in saved.items()}
         warnings.warn(
             f"{path} was saved at world size {len(everyone)} and is resumed at world size {size}. Each rank's buffers, "
             "its metrics, its random state and its exact place in the data cannot carry over: the ranks get the saving "

@@ -53,7 +53,8 @@ class Retention:
 
     def admits(self, step: int | None, priority: float) -> bool:
         """Whether the kept checkpoints leave room for one of this priority."""
-        handler, saved = self._handler, _ignite.saved.get(self._handler)
+        handler = self._handler
+        saved = _ignite.saved.get(self._handler)
         if not handler.score_function and any(item.priority == priority for item in saved):
             return True  # The state has moved on, though the step has not.
         if handler.score_function and saved:
@@ -72,15 +73,17 @@ class Retention:
 
     def plan(self, step: int | None, priority: float, failed: list[str]) -> Plan:
         """The plan for a checkpoint that has been admitted. ``failed`` are deleted too."""
-        handler, filename = self._handler, self._filename_of(step, priority)
+        handler = self._handler
+        filename = self._filename_of(step, priority)
         kept = [(item.priority, item.filename) for item in _ignite.saved.get(handler) if item.filename != filename]
         surplus = max(0, len(kept) + 1 - handler.n_saved) if handler.n_saved else 0
         names = [name for _, name in kept]
         obsolete = names[:surplus] + [name for name in failed if name not in (*names, filename)]
-        return Plan(filename, priority, sorted([*kept[surplus:], (priority, filename)], key=lambda it: it[0]), obsolete)
+        remaining = sorted([*kept[surplus:], (priority, filename)], key=lambda item: item[0])
+        return Plan(filename, priority, remaining, obsolete)
 
     def keep(self, kept: Kept) -> None:
-        _ignite.saved.set(self._handler, [self._handler.Item(*each) for each in kept])
+        _ignite.saved.set(self._handler, [self._handler.Item(priority, name) for priority, name in kept])
 
     def filename(self, fields: StateDict) -> str:
         fields = {**self._fields, **fields}
@@ -186,7 +189,8 @@ def _matches_in(root: Location, matcher: re.Pattern[str]) -> list[re.Match[str]]
 
 def _name_matcher(pattern: str, fixed: StateDict, varying: Mapping[str, str]) -> re.Pattern[str]:
     """Matches the names that ``pattern.format`` can give, where ``varying`` has an expression for each free field."""
-    pieces, seen = [], set()
+    pieces = []
+    seen = set()
     for literal, field, specification, _ in string.Formatter().parse(pattern):
         pieces.append(re.escape(literal))
         if field is not None and field in varying:

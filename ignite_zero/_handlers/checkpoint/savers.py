@@ -115,7 +115,8 @@ def _flushing(handler: _ignite.Handler, is_kept: Callable[[Path], bool]) -> Iter
 
     The list that it yields says, for each file to be written, whether one of that name was there already.
     """
-    name, stock = _ignite.WRITE_FILE, getattr(DiskSaver, _ignite.WRITE_FILE)
+    name = _ignite.WRITE_FILE
+    stock = getattr(DiskSaver, _ignite.WRITE_FILE)
     if not isinstance(handler, DiskSaver) or getattr(getattr(handler, name), "__func__", None) is not stock:
         yield []
         return

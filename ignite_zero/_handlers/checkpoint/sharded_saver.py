@@ -96,7 +96,8 @@ class ShardedSaver(BaseSaveHandler):
         """Like ``wait``, but it keeps the copy's memory, since filling fresh memory takes several times as long."""
         if self._pending is None:
             return
-        (write, undo), self._pending = self._pending, None
+        write, undo = self._pending
+        self._pending = None
         try:
             write.conclude(write.join)
         except Exception:
@@ -124,7 +125,8 @@ class ShardedSaver(BaseSaveHandler):
     def _stage(self, capture: Capture, checkpoint: StateDict, draft: Draft) -> StateDict | None:
         """Check that all ranks see the folder, and copy the state if the write is to be asynchronous."""
         tensors = staging.large_tensors(checkpoint, capture.is_saving_rank) if self.asynchronous else {}
-        size, no_room = sum(map(staging.size_of, tensors.values())), None
+        size = sum(map(staging.size_of, tensors.values()))
+        no_room = None
         if self._buffer is not None and self._buffer.numel() < size:
             self._buffer = None
         if self.asynchronous and self._buffer is None:
@@ -138,7 +140,7 @@ class ShardedSaver(BaseSaveHandler):
             )
         if len({asynchronous for _, asynchronous, _ in reports}) > 1:
             raise ValueError("ShardedSaver's asynchronous differs between the ranks. Give them all the same.")
-        no_room = next((each for _, _, each in reports if each), None)
+        no_room = next((reason for _, _, reason in reports if reason), None)
         if no_room and not self._warned:
             self._warned = True
             warnings.warn(f"ShardedSaver saves synchronously, because {no_room}. Raise host_memory.", stacklevel=2)
@@ -169,8 +171,11 @@ class _Write:
     """One rank's side of one save, from the draft to the commit."""
 
     def __init__(self, capture: Capture, path: Location, obsolete: list[Location]) -> None:
-        self.group, self.is_saving_rank = capture.group, capture.is_saving_rank
-        self.path, self.obsolete, self._committed = path, obsolete, False
+        self.group = capture.group
+        self.is_saving_rank = capture.is_saving_rank
+        self.path = path
+        self.obsolete = obsolete
+        self._committed = False
         self._errors: list[Exception] = []
         self._part_size: int | None = None
         if isinstance(path, Url):
