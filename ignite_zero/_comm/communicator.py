@@ -56,7 +56,8 @@ class Communicator:
         self.connects_lazily = self._backend == "nccl"
         self._used: set[tuple[str, int]] = set()
         # This also meets the other ranks first. A backend would wait for a missing one without naming it.
-        gpus = group.gather(_SET_UP, _gpu_identity(device) if self._backend == "nccl" else None)
+        needs_own_gpu = self._backend == "nccl" and device.type == "cuda"
+        gpus = group.gather(_SET_UP, _gpu_identity(device) if needs_own_gpu else None)
         _check_own_gpus(dict(zip(group.ranks, gpus)), device)
         self._watchdog = Watchdog(connection, [rank for rank in ranks if rank != group.rank], group.timeout)
         # On another thread, because nothing can interrupt a backend that is connecting.
