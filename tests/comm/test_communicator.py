@@ -209,7 +209,7 @@ class Device:
         group.connection.backends["sim"] = "another backend"
         with (
             mock.patch.object(_torch, "all_gather", self.launch(_torch.all_gather)),
-            mock.patch.object(dist, "all_to_all_single", self.launch(dist.all_to_all_single)),
+            mock.patch.object(_torch, "reduce_scatter", self.launch(_torch.reduce_scatter)),
             mock.patch.object(simulated.Event, "query", lambda _: not self.stuck),
             mock.patch.object(dist.ProcessGroup, "abort", lambda _: self.abort(group)),
             mock.patch.object(logging.getLogger("ignite_zero"), "handle", lambda x: self.log.append(x.getMessage())),
