@@ -56,7 +56,8 @@ class Bucket:
     """Its ``entries`` include parameters that have been taken out of their group. ``members``, a bit mask, does not."""
 
     def __init__(self, sharded: ShardedModel, chunk: Chunk) -> None:
-        self.sharded, self.chunk = sharded, chunk
+        self.sharded = sharded
+        self.chunk = chunk
         self.entries: list[Entry] = []
         self.members = 0
         self.buffer: TieredBuffer | None = None
@@ -69,7 +70,7 @@ class Bucket:
 
     @property
     def device(self) -> torch.device:
-        """That of ``tier``."""
+        """The device of ``tier``."""
         on_device = self.tier == DEVICE or self.sharded.pool.in_host_memory
         return self.sharded.device if on_device else torch.device("cpu")
 
@@ -86,6 +87,11 @@ class Bucket:
 
     def has_gradient(self, entry: Entry) -> bool:
         return bool(self.chunk.gradients.reduced >> entry.index & 1)
+
+    def has_any_gradient(self) -> bool:
+        """Return whether this rank has a gradient for any parameter in the groups, reduced or not."""
+        gradients = self.chunk.gradients
+        return bool((gradients.reduced | gradients.unreduced) & self.members)
 
     def forget_views(self) -> None:
         """Drop the tensors that an update has kept for the next."""
@@ -124,13 +130,15 @@ class Bucket:
             if all(_fits(views[entry], found[entry][1]) for entry in entries):
                 _write_back([pair for entry in entries for pair in zip(views[entry], found[entry][1])], raw)
                 return
-            self._pack({each: found[each][1] if each in found else _views(each, raw) for each in self.entries}, tier)
+            self._pack(
+                {entry: found[entry][1] if entry in found else _views(entry, raw) for entry in self.entries}, tier
+            )
             found.clear()
             trim_heap()  # the optimizer made its state on the heap, which would keep the pages
 
     @contextlib.contextmanager
     def states(self, entries: Sequence[Entry], tier: str, is_large: IsLarge) -> Iterator[dict[Entry, State]]:
-        """The same, as the optimizer has it."""
+        """Context like ``tensors``, which gives each state as the optimizer has it."""
         with self.tensors(entries, tier) as found:
             states = {entry: filled(*found[entry]) for entry in entries}
             yield states
@@ -142,8 +150,9 @@ class Bucket:
         self.buffer = None
         self.forget_views()
         for entry in self.entries:
-            entry.outline, entry.device = states[entry][0] if entry in states else {}, None
-        self._allocate({each: states[each][1] if each in states else [] for each in self.entries})
+            entry.outline = states[entry][0] if entry in states else {}
+            entry.device = None
+        self._allocate({entry: states[entry][1] if entry in states else [] for entry in self.entries})
         for entry in self.entries:
             for index, span in enumerate(entry.spans):
                 assert self.buffer is not None
@@ -151,9 +160,10 @@ class Bucket:
                     raw.view(span.dtype).view(span.shape).copy_(states[entry][1][index].read())
 
     def clear(self, entry: Entry) -> None:
-        entry.outline, entry.spans = {}, []
+        entry.outline = {}
+        entry.spans = []
         self.forget_views()
-        if not any(each.spans for each in self.entries):
+        if not any(other.spans for other in self.entries):
             self.buffer = None
 
     def read(self, span: Span) -> Tensor:
@@ -177,7 +187,8 @@ class Bucket:
                 stop = end + value.shape.numel() * value.dtype.itemsize
                 spans[entry].append(Span(end, stop, value.dtype, value.shape))
                 end = round_up(stop, _ALIGNMENT)
-        pool, placement = self.sharded.pool, self.sharded.config.offload_optimizer
+        pool = self.sharded.pool
+        placement = self.sharded.config.offload_optimizer
         self.buffer = TieredBuffer(pool, "optimizer", end, torch.uint8, placement) if any(spans.values()) else None
         for entry in large:
             entry.spans = spans[entry]
@@ -202,5 +213,6 @@ def _write_back(pairs: list[tuple[Tensor, Tensor]], raw: Tensor | None) -> None:
     if replaced := [(view, value) for view, value in pairs if value is not view]:
         assert raw is not None
         ours = _torch.storage_id(raw)
-        for view, value in [(view, it.clone() if _torch.storage_id(it) == ours else it) for view, it in replaced]:
+        values = [value.clone() if _torch.storage_id(value) == ours else value for _, value in replaced]
+        for (view, _), value in zip(replaced, values):
             view.copy_(value)

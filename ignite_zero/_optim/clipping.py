@@ -12,7 +12,7 @@ from ignite_zero._sharding.model import ShardedModel
 
 
 def total_norm(sharded_models: Sequence[ShardedModel], buckets: Sequence[Bucket], order: float) -> Tensor:
-    """The same on all ranks, to the bit. It is on the device, and nothing waits for it."""
+    """Return the norm, the same on all ranks to the bit. It stays on the device, so the host does not wait."""
     with _torch.internal_ops():
         norms = {sharded: sharded.schedule.gradient_norms(order) for sharded in sharded_models}
         columns = [torch.zeros(1, device=sharded_models[0].device)]
@@ -28,7 +28,8 @@ class Factor:
     """What clipping multiplies the gradients by, on whichever device they are."""
 
     def __init__(self, value: Tensor) -> None:
-        self._value, self._copies = value, {value.device: value}
+        self._value = value
+        self._copies = {value.device: value}
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._copies:
@@ -40,7 +41,7 @@ class Factor:
 
 
 def begin(buckets: Sequence[Bucket], norm: Tensor, max_norm: float) -> Factor | None:
-    """Count a clipping as done, and return the factor that is still to be applied, unless it is known to be 1."""
+    """Return the factor that the caller must multiply the gradients by, or ``None`` for 1. They count as edited."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if factor.is_cpu and factor.item() == 1:
         return None

@@ -1,23 +1,22 @@
 """``OptimizerCore``: what is behind a ``ZeroOptimizer``, for the step, the handlers and checkpoints to use."""
 
-import collections
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._comm.holder import Holder
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
-from ignite_zero._model.state import assemble, check_equal
+from ignite_zero._model.state import check_equal
 from ignite_zero._model.wrap import apply_sharding
-from ignite_zero._optim import clipping, inner, paging, saving
+from ignite_zero._optim import clipping, inner, paging, saving, takeover
+from ignite_zero._optim.consolidation import Consolidation
 from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.models import ModelList, refuse_missing_model
@@ -28,10 +27,8 @@ from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.view import StateElsewhere
 from ignite_zero._optim.wrapped import Call, Wrapped, parameters_of
 from ignite_zero._sharding.collect import broadcast
-from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 
-_TAKEN_OVER = ("step", "state_dict", "load_state_dict", "add_param_group")
 _NOT_SHARDED = (
     "param_groups has gained a parameter that is not part of the sharded model. Add it with add_param_group(), on "
     "every rank."
@@ -63,12 +60,13 @@ class OptimizerCore:
         in_window: whether ``ZeroUpdate`` is between the first backward of an accumulation window and its step.
         offloads: the number of ``offloaded()`` blocks that are open.
         consolidates_weights: whether ``consolidate`` collects the model too.
-        consolidated: the whole state, on the rank that it was last consolidated on.
-        holder: lets the other ranks fetch it from there. It stays until all have met at the next step.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig, run_method: RunMethod):
-        self.model, self.inner, self.config = model, optimizer, config
+        self.model = model
+        self.inner = optimizer
+        self.config = config
+        self._run_method = run_method
         self.wrapped = Wrapped(optimizer)
         self.runner = Runner(self.wrapped, config)
         earlier = _states_in(optimizer.state, self.wrapped.parameters())
@@ -79,13 +77,15 @@ class OptimizerCore:
         self._state: ShardedState | None = ShardedState(self.runner.first_kind, self.group, config.host_memory)
         self.scaler = LossScaler(config.loss_scale) if config.precision == "fp16" else None
         self.sharded_models: list[ShardedModel] = []
-        self.last_step, self.consolidates_weights = StepResult(), True
-        self.skip_next = self.reports_norm = self.in_window = False
+        self.last_step = StepResult()
+        self.consolidates_weights = True
+        self.consolidation = Consolidation()
+        self.skip_next = False
+        self.reports_norm = False
+        self.in_window = False
         self.clipped_norm: Tensor | None = None
-        self.consolidated: dict[int, Outline] | None = None
-        self.holder: Holder | None = None
-        self._fetch: Callable[[Hashable], Any] | None = None
-        self._arrivals = self.offloads = 0
+        self.offloads = 0
+        self._arrivals = 0
         self._handles: list[ParamHandle] = []
         self._listing: list[list[int]] = []
         self._finalizer = weakref.finalize(self, _give_back, self.wrapped, self._handles)
@@ -95,7 +95,7 @@ class OptimizerCore:
         for other in replaced:
             other.close(_REPLACED)
         self.state.load(self._taken_over(earlier))
-        _take_over(self, run_method)
+        takeover.take_over(self.wrapped, self.state_view, self._call_method)
 
     @property
     def state(self) -> ShardedState:
@@ -106,12 +106,8 @@ class OptimizerCore:
             raise RuntimeError(self._closed_because)
         return self._state
 
-    def check_step_not_replaced(self) -> None:
-        if vars(self.inner).get("step") is not _refuse_call:
-            raise RuntimeError(
-                f"The step of the {self.wrapped.name} inside this ZeroOptimizer has been replaced, which would have no "
-                "effect. Replace it before you build the ZeroOptimizer, or replace the ZeroOptimizer's own."
-            )
+    def _call_method(self, call: Call) -> object:
+        return self._run_method(self, call)
 
     def _shard_in_place_of_others(self, earlier: Mapping[Tensor, State]) -> list["OptimizerCore"]:
         """Shard the model, and return the optimizers that have had some of the parameters. The caller closes those.
@@ -143,7 +139,8 @@ class OptimizerCore:
             facts[f"the parameters of group {index}"] = f"digest {order:x}"
         shapes = [[getattr(value, "shape", None) for value in values_in(state)] for state in earlier.values()]
         facts["the optimizer's state so far, as from load_state_dict()"] = f"digest {digest(shapes):x}"
-        problem, states = None, 0.0
+        problem = None
+        states = 0.0
         try:
             refuse_unsupported(self.inner)
             _refuse_taken(parameters)
@@ -160,7 +157,7 @@ class OptimizerCore:
                 apply_sharding(model, self.config)
 
     def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
-        """State from before the sharding. It becomes rank 0's as the weights have, and as wide as their masters."""
+        """Return the state from before the sharding as rank 0 has it, and as wide as the masters."""
         chosen_dtypes = self.wrapped.chosen_dtypes()
 
         def change(handle: ParamHandle, key: object, value: object) -> object:
@@ -172,13 +169,15 @@ class OptimizerCore:
             return value.to(handle.chunk.master_dtype) if follows and key != "step" else value
 
         with _torch.internal_ops():
-            outlines = {it: taken_apart(state, functools.partial(change, _handle(it))) for it, state in states.items()}
-            return {parameter: put_together(outline, lambda it: it) for parameter, outline in outlines.items()}
+            return {
+                parameter: put_together(taken_apart(state, functools.partial(change, _handle(parameter))))
+                for parameter, state in states.items()
+            }
 
     # Following the user's edits
 
     def current(self) -> ShardedState:
-        """The state, after any edit of ``param_groups`` and any assignment to ``state``. It communicates nothing."""
+        """Return the state, after any edit of ``param_groups`` or assignment to ``state``. This is local."""
         state = self.check_open()
         self._follow_groups()
         if (assigned := self.inner.state) is not self.state_view:
@@ -195,13 +194,15 @@ class OptimizerCore:
         if listing == self._listing:
             return
         _refuse_taken(self.wrapped.parameters(), but=self)
-        pairs = [[(parameter, _handle(parameter)) for parameter in parameters_of(it)] for it in self.inner.param_groups]
-        if self._listing and any(it.sharded not in self.sharded_models for group in pairs for _, it in group):
+        groups = self.inner.param_groups
+        pairs = [[(parameter, _handle(parameter)) for parameter in parameters_of(group)] for group in groups]
+        handles = [handle for group in pairs for _, handle in group]
+        if self._listing and any(handle.sharded not in self.sharded_models for handle in handles):
             raise ValueError(_NOT_SHARDED)
         self.state.set_groups(pairs)
         self._let_go()
         self._listing = listing
-        self._handles[:] = [handle for group in pairs for _, handle in group]
+        self._handles[:] = handles
         self._take_hold()
         self.forget_consolidated()
 
@@ -228,12 +229,13 @@ class OptimizerCore:
 
     def add_group(self, group: dict[str, Any]) -> None:
         """Called on every rank. If it fails, the groups stay as they were."""
-        state, groups = self.current(), self.inner.param_groups
+        state = self.current()
+        groups = self.inner.param_groups
         made: dict[Tensor, State] = {}
         count = len(groups)
         try:
             Call(self.wrapped, "add_param_group", (group,))(made)
-            added = [parameter for each in groups[count:] for parameter in parameters_of(each)]
+            added = [parameter for new in groups[count:] for parameter in parameters_of(new)]
             made = _states_in(made, added)
             self._shard(groups[count:], made)
         except BaseException:
@@ -248,8 +250,9 @@ class OptimizerCore:
     def _drop_state(self, parameter: Tensor | None) -> None:
         state = self.check_open()
         self._follow_groups()
-        for each in self.wrapped.parameters() if parameter is None else [parameter]:
-            state.clear(each)
+        parameters = self.wrapped.parameters() if parameter is None else [parameter]
+        for dropped in parameters:
+            state.clear(dropped)
         self.forget_consolidated()
 
     def close(self, reason: str = _DESTROYED) -> None:
@@ -260,7 +263,7 @@ class OptimizerCore:
         if self._state is not None:
             self._state.is_closed = True
         self._state = None
-        self.holder = None
+        self.consolidation.stop_serving()
         self.sharded_models = []
         self._finalizer()
 
@@ -280,14 +283,13 @@ class OptimizerCore:
             clipping.edit_gradients(self.current().buckets, edit_digest, edit)
 
     def note_gradients_used(self) -> None:
-        """The gradients that have arrived so far went into a step, or were cleared."""
+        """Note that the gradients that have arrived so far went into a step, or were cleared."""
         self._arrivals = self._count_arrivals()
 
     def has_unused_gradients(self) -> bool:
-        """Whether this rank is between a backward and its step."""
-        gradients = ((bucket.chunk.gradients, bucket.members) for bucket in self.state.buckets)
-        arrived = self._count_arrivals() != self._arrivals
-        return arrived and any((each.reduced | each.unreduced) & members for each, members in gradients)
+        """Return whether this rank is between a backward and its step."""
+        buckets = self.state.buckets
+        return self._count_arrivals() != self._arrivals and any(bucket.has_any_gradient() for bucket in buckets)
 
     def _count_arrivals(self) -> int:
         return sum(sharded.schedule.reducer.arrivals for sharded in self.sharded_models)
@@ -302,56 +304,22 @@ class OptimizerCore:
         self.forget_consolidated()
         check_equal(self.sharded_models, "consolidate_state_dict()")
         models = self.sharded_models if self.consolidates_weights else []
-        chunks = [chunk for sharded in models for chunk in sharded.chunks.in_order() if not chunk.has_whole_masters]
-        weights = {member: chunk.local_shard(member) for chunk in chunks for member in chunk.members}
-        state: tuple[dict[int, Outline], dict[Member, Any]] = self.state.local_shards(), weights
-        whole = assemble(self.group, state, self.group.ranks.index(to), self.config.host_memory)
-        self.holder = Holder(self.group, self.group.ranks.index(to), functools.partial(_look_up, weakref.ref(self)))
-        self._fetch = functools.partial(self.holder.fetch, label="state_dict(), after consolidate_state_dict()")
-        for number, sharded in enumerate(models):
-            sharded.consolidated = True
-            for chunk in (each for each in chunks if each.context is sharded.context):
-                for index, member in enumerate(chunk.members):
-                    fetch = functools.partial(self._fetch, (number, chunk.index, index))
-                    member.consolidated = fetch if whole is None else whole[1][member]
-        self.consolidated = None if whole is None else whole[0]
+        self.consolidation.collect(self.state, models, self.group.ranks.index(to), self.config.host_memory)
 
     def whole_state(self) -> dict[int, Outline]:
-        """After ``consolidate`` it comes from the chosen rank, which need not be at any meeting."""
-        if self.consolidated is not None:
-            return self.consolidated
-        if self._fetch and (numbers := self._fetch(None)) is not None:
-            fetched = {number: self._fetch(number) for number in numbers}
-            if not any(each is None for each in fetched.values()):
-                return fetched
-        return self.state.whole()
+        """Return the whole state. After ``consolidate`` it comes from the chosen rank, and takes no meeting."""
+        collected = self.consolidation.whole_state()
+        return self.state.whole() if collected is None else collected
 
     def forget_consolidated(self) -> None:
-        self.consolidated = self._fetch = None
-        for sharded in self.sharded_models:
-            for chunk in sharded.chunks.values() if sharded.consolidated else ():
-                for member in chunk.members:
-                    member.consolidated = None
-            sharded.consolidated = False
-
-
-def _look_up(reference: weakref.ref[OptimizerCore], key: tuple[int, int, int] | int | None) -> object:
-    """What another rank fetches after ``consolidate``: a weight, one parameter's state, or the numbers of those."""
-    if (core := reference()) is None:
-        return RuntimeError(
-            "The rank that consolidate_state_dict() was given has dropped its optimizer, so it cannot serve this "
-            "state_dict(). Call that on the one rank only, or leave consolidate_state_dict() out."
-        )
-    if (state := core.consolidated) is None:
-        return None
-    if not isinstance(key, tuple):
-        return list(state) if key is None else state[key]
-    weight = core.sharded_models[key[0]].chunks[key[1]].members[key[2]].consolidated
-    return weight if isinstance(weight, Tensor) and not _torch.version(weight) else None
+        self.consolidation.forget(self.sharded_models)
 
 
 def _states_in(state: Mapping[Tensor, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:
-    return {each: state[each] for each in parameters if each in state and not is_empty(state[each])} if state else {}
+    if not state:
+        return {}
+    found = {parameter: state[parameter] for parameter in parameters if parameter in state}
+    return {parameter: value for parameter, value in found.items() if not is_empty(value)}
 
 
 def _handle(parameter: Tensor) -> ParamHandle:
@@ -384,43 +352,9 @@ def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None
             )
 
 
-def _refuse_call(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "This optimizer is inside a ZeroOptimizer, which holds its state. Call the method on the ZeroOptimizer."
-    )
-
-
-_torch.hide_from_schedulers(_refuse_call)
-
-
-def _take_over(core: OptimizerCore, run_method: RunMethod) -> None:
-    """Replace the methods of the user's optimizer. They hold ``core`` weakly, since the user may keep the optimizer."""
-    wrapped, attributes, reference = core.wrapped, vars(core.inner), weakref.ref(core)
-
-    def forwarded(name: str) -> Callable[..., object]:
-        @functools.wraps(getattr(type(core.inner), name))
-        def method(*args: object, **kwargs: object) -> object:
-            if (core := reference()) is None:
-                raise RuntimeError(f"{name}() was taken from a ZeroOptimizer that has been dropped. Look it up again.")
-            return run_method(core, Call(core.wrapped, name, args, kwargs))
-
-        return method
-
-    methods = dict.fromkeys(_TAKEN_OVER, _refuse_call) | {name: forwarded(name) for name in wrapped.own_methods()}
-    wrapped.replaced = {name: attributes.get(name) for name in methods}
-    attributes.update(methods, state=core.state_view)
-
-
 def _give_back(wrapped: Wrapped, handles: list[ParamHandle]) -> None:
-    """Undo ``_take_over`` when a ZeroOptimizer is destroyed or dropped. As a finaliser, it must not communicate."""
-    attributes = vars(wrapped.optimizer)
-    for name, original in wrapped.replaced.items():
-        attributes.pop(name, None)
-        attributes.update({name: original} if original else {})
-    if wrapped.replaced:
-        attributes["state"] = collections.defaultdict(dict, wrapped.loose)
-    if wrapped.was_paged:
-        attributes["is_paged"] = True
+    """Called when a ZeroOptimizer is destroyed or dropped. As a finaliser, it must not communicate."""
+    takeover.give_back(wrapped)
     for chunk in {handle.chunk for handle in handles}:
         if not any(member.optimizer() for member in chunk.members):
             chunk.gradients.forget()

@@ -36,7 +36,7 @@ def settings_of(group: ParamGroup) -> dict[str, object]:
 
 
 def hyperparameters(groups: Sequence[ParamGroup]) -> dict[str, str]:
-    """Those that can be compared between processes without waiting for the device."""
+    """Return the settings that can be compared between processes without waiting for the device."""
 
     def is_plain(value: object) -> bool:
         if isinstance(value, list | tuple):
@@ -52,7 +52,7 @@ def hyperparameters(groups: Sequence[ParamGroup]) -> dict[str, str]:
 
 
 def switches(optimizer: optim.Optimizer) -> list[list[bool]]:
-    """Which settings are on. While that stays the same, torch's optimizers update their state in place and add none."""
+    """Return which settings are on. While that stays the same, torch's optimizers make no new tensors of state."""
     groups = optimizer.param_groups
     return [[bool(value) for value in group.values() if isinstance(value, int | float)] for group in groups]
 
@@ -63,11 +63,12 @@ def run(
     states: dict[Tensor, State],
     factor: Tensor | None = None,
 ) -> None:
-    """One step on ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated.
+    """Step ``tensors``, by group, in place of the optimizer's parameters. ``states`` is updated.
 
     Their gradients are first multiplied by ``factor``, in place.
     """
-    groups, real_state = optimizer.param_groups, optimizer.state
+    groups = optimizer.param_groups
+    real_state = optimizer.state
     originals = []
     try:
         optimizer.state = collections.defaultdict(dict, states)
@@ -79,8 +80,9 @@ def run(
                 changes["param_names"] = [names.get(id(tensor), "") for tensor in mine]
             originals.append((group, {name: group[name] for name in changes}))
             group.update(changes)
-            for tensor in mine if _has_accelerator() else ():
-                _move_scalars(optimizer.state.get(tensor, {}), tensor, group)
+            if _has_accelerator():
+                for tensor in mine:
+                    _move_scalars(optimizer.state.get(tensor, {}), tensor, group)
         with _scaled(optimizer, factor) if factor is not None else contextlib.nullcontext():
             _torch.bare_step(optimizer)(optimizer)
         states.update(optimizer.state)
@@ -96,7 +98,7 @@ def _scaled(optimizer: optim.Optimizer, factor: Tensor) -> Iterator[None]:
     groups = [group for group in optimizer.param_groups if group["params"]]
     gradients = [tensor.grad for group in groups for tensor in group["params"]]
     fused = _is_adam(optimizer) and all(group.get("fused") for group in groups)
-    if not (fused and all(each.dtype == torch.float32 for each in (factor, *gradients))):
+    if not (fused and all(tensor.dtype == torch.float32 for tensor in (factor, *gradients))):
         for gradient in gradients:
             gradient.mul_(factor)
         yield
@@ -109,7 +111,7 @@ def _scaled(optimizer: optim.Optimizer, factor: Tensor) -> Iterator[None]:
 
 
 def is_fused(optimizer: optim.Optimizer, tensors: Mapping[int, Sequence[Tensor]]) -> bool:
-    """Whether a step on ``tensors``, by group, would run in fused kernels, which make no temporaries."""
+    """Return whether a step on ``tensors``, by group, would run in fused kernels, which make no temporaries."""
     groups = optimizer.param_groups
     return all(_kernel(optimizer, groups[index], mine).get("fused") for index, mine in tensors.items())
 
@@ -124,10 +126,11 @@ def _has_accelerator() -> bool:
 
 
 def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Tensor]) -> dict[str, bool]:
-    """Settings that choose an implementation, changed for the length of one call."""
+    """Return the settings that choose an implementation, to be changed for the length of one call."""
     if not tensors:
         return {}
-    device, dtype = tensors[0].device.type, tensors[0].dtype
+    device = tensors[0].device.type
+    dtype = tensors[0].dtype
     changes = {"capturable": False} if device == "cpu" and group.get("capturable") else {}
     if "fused" not in group:
         return changes
@@ -136,7 +139,7 @@ def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Ten
         return changes | {"fused": not (wrong or device == "meta")}
     undecided = group["fused"] is None and group.get("foreach") is None and not group.get("capturable")
     adam = undecided and _is_adam(optimizer)
-    if adam and device != "meta" and all(each.dtype == torch.float32 for each in tensors):
+    if adam and device != "meta" and all(tensor.dtype == torch.float32 for tensor in tensors):
         changes["fused"] = not any(isinstance(beta, Tensor) for beta in group["betas"])
     return changes
 
@@ -144,8 +147,11 @@ def _kernel(optimizer: optim.Optimizer, group: ParamGroup, tensors: Sequence[Ten
 def _move_scalars(state: State, tensor: Tensor, group: ParamGroup) -> None:
     """Fused kernels want the step count beside the parameter, and the others want it on the CPU."""
     beside = group.get("fused") or group.get("capturable")
-    for key in SCALAR_STATE if not tensor.is_meta else ():
-        value, device = state.get(key), tensor.device if beside else torch.device("cpu")
+    if tensor.is_meta:
+        return
+    device = tensor.device if beside else torch.device("cpu")
+    for key in SCALAR_STATE:
+        value = state.get(key)
         if isinstance(value, Tensor) and value.device != device and (key == "step" or beside or tensor.is_cpu):
             _torch.swap(value, value.to(device))  # in place, for whoever else holds it
 
@@ -158,4 +164,5 @@ def follow_parameter(entry: Entry, device: torch.device, group: ParamGroup) -> N
         return value.to("cpu" if on_host else device) if isinstance(value, Tensor) else value
 
     if entry.device != device:
-        entry.outline, entry.device = taken_apart(entry.outline, moved), device
+        entry.outline = taken_apart(entry.outline, moved)
+        entry.device = device

@@ -19,7 +19,7 @@ from ignite_zero._model import calls
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
 from ignite_zero._model.wrap import config_of
-from ignite_zero._optim import clipping, offload, saving
+from ignite_zero._optim import clipping, offload, saving, takeover
 from ignite_zero._optim.core import OptimizerCore, cores_of
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.models import Models, as_one_module, roots_of
@@ -52,6 +52,9 @@ class ZeroOptimizer(torch.optim.Optimizer):
         >>> model(torch.ones(8)).sum().backward()
         >>> optimizer.step()
     """
+
+    _core: OptimizerCore
+    _inner: torch.optim.Optimizer
 
     def __init__(
         self, model: Models, optimizer: torch.optim.Optimizer, config: ZeroConfig | None = None, **settings: Setting
@@ -103,7 +106,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             loss.backward(**kwargs)
             return
         # One backward serves all of a model's optimizers, so an overflow in any of them must lower its scale.
-        others = [each.loss_scale for sharded in self._core.sharded_models for each in sharded.optimizers]
+        others = [other.loss_scale for sharded in self._core.sharded_models for other in sharded.optimizers]
         scale = min(filter(None, (self._core.loss_scale, *others)))
         with scaled_loss(scale):
             (loss.float() * scale).backward(**kwargs)
@@ -122,13 +125,15 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in plain PyTorch."""
-        buckets, self._core.clipped_norm = self._core.current().buckets, None
+        buckets = self._core.current().buckets
+        self._core.clipped_norm = None
         calls.unwind()
-        if not set_to_none:
+        if set_to_none:
+            with _torch.internal_ops():
+                for bucket in buckets:
+                    bucket.sharded.schedule.reducer.clear(bucket.chunk, bucket.members)
+        else:
             self._core.edit_gradients(Tensor.zero_, 0)
-        with _torch.internal_ops():
-            for bucket in buckets if set_to_none else ():
-                bucket.sharded.schedule.reducer.clear(bucket.chunk, bucket.members)
         self._core.note_gradients_used()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -153,7 +158,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update the weights. Call it on every rank. Under fp16, all ranks skip a step whose gradients overflowed."""
         self._core.check_open()
-        self._core.check_step_not_replaced()
+        takeover.check_step_not_replaced(self._core.wrapped)
         if self._core.offloads:
             raise RuntimeError("step() was called inside `with optimizer.offloaded()`. Leave that block first.")
         loss = None
@@ -253,7 +258,8 @@ def _warn_of_clipping_by_group(core: OptimizerCore) -> None:
 
 def _warn_of_one_thread(core: OptimizerCore) -> None:
     """torchrun leaves each rank one thread, which is far too slow for an update on the host."""
-    on_host = core.config.offload_optimizer and not all(each.pool.in_host_memory for each in core.sharded_models)
+    has_device = not all(sharded.pool.in_host_memory for sharded in core.sharded_models)
+    on_host = core.config.offload_optimizer and has_device
     cores = (os.cpu_count() or 1) // max(core.group.neighbours.values(), default=1)
     if on_host and torch.get_num_threads() == 1 and cores >= 4:
         warnings.warn(
@@ -264,8 +270,8 @@ def _warn_of_one_thread(core: OptimizerCore) -> None:
 
 
 def _warn_of_separate_clipping(core: OptimizerCore) -> None:
-    others = {each for sharded in core.sharded_models for each in sharded.optimizers if each is not core}
-    clipping = (isinstance(each, OptimizerCore) and each.config.max_grad_norm for each in others)
+    others = {other for sharded in core.sharded_models for other in sharded.optimizers if other is not core}
+    clipping = (isinstance(other, OptimizerCore) and other.config.max_grad_norm for other in others)
     if core.config.max_grad_norm and any(clipping):
         warnings.warn(
             "Two optimizers of one model have max_grad_norm, and each clips by the norm of its own parameters. To clip "

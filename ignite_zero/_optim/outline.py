@@ -38,11 +38,12 @@ def has_dimensions(_: object, value: Tensor) -> bool:
 
 
 def taken_apart(state: State, change: Callable[[object, Any], object], key: object = None) -> Outline:
-    """A copy in plain containers, with ``change(key, value)`` in place of each value."""
+    """Return a copy in plain containers, with ``change(key, value)`` in place of each value."""
     if isinstance(state, collections.deque):
         state = {_MARK: _DEQUE, "parts": list(state), "context": state.maxlen}
     elif isinstance(state, Tensor) and is_wrapper_class(kind := type(state)):
-        parts, context = own_parts(state), state.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+        parts = own_parts(state)
+        _, context = state.__tensor_flatten__()  # type: ignore[attr-defined]
         state = {_MARK: _name(kind), "parts": parts, "context": context, "shape": list(state.shape)}
     if isinstance(state, dict):
         return _like(state, {name: taken_apart(value, change, name) for name, value in state.items()})
@@ -51,8 +52,12 @@ def taken_apart(state: State, change: Callable[[object, Any], object], key: obje
     return change(key, state)
 
 
-def put_together(outline: Outline, change: Change, trusted: bool = True) -> State:
-    """The reverse. Unless it is ``trusted``, it may name only classes that ``torch.load`` would build."""
+def _unchanged(value: object) -> object:
+    return value
+
+
+def put_together(outline: Outline, change: Change = _unchanged, trusted: bool = True) -> State:
+    """Undo ``taken_apart``. An outline that is not ``trusted`` may name only classes that ``torch.load`` builds."""
     if isinstance(outline, list | tuple):
         return _like(outline, [put_together(value, change, trusted) for value in outline])
     if not isinstance(outline, dict):
@@ -73,12 +78,12 @@ def put_together(outline: Outline, change: Change, trusted: bool = True) -> Stat
 
 
 def from_file(saved: Outline) -> State:
-    """A loaded state dict, with the objects that a sharded checkpoint stores taken apart."""
-    return put_together(saved, lambda value: value, trusted=False)
+    """Return a loaded state dict, with the objects that a sharded checkpoint stores taken apart."""
+    return put_together(saved, trusted=False)
 
 
 def mapped(state: State, change: Change) -> State:
-    """A copy of the containers, with ``change(value)`` in place of each value."""
+    """Return a copy of the containers, with ``change(value)`` in place of each value."""
     return put_together(taken_apart(state, lambda _, value: value), change)
 
 
@@ -89,7 +94,7 @@ def values_in(state: State) -> list[Any]:
 
 
 def split(state: State, is_large: IsLarge) -> tuple[Outline, list[Tensor]]:
-    """The outline, and the tensors that its slots stand for."""
+    """Return the outline, and the tensors that its slots stand for."""
     tensors: list[Tensor] = []
 
     def take(key: object, value: object) -> object:
@@ -101,13 +106,16 @@ def split(state: State, is_large: IsLarge) -> tuple[Outline, list[Tensor]]:
     return taken_apart(state, take), tensors
 
 
-def filled(outline: Outline, tensors: Sequence[object], small: Change = lambda value: value) -> State:
-    """The reverse of ``split``. All other values go through ``small``."""
-    return put_together(outline, lambda value: tensors[value.index] if type(value) is Slot else small(value))
+def filled(
+    outline: Outline,
+    tensors: Sequence[object],
+) -> State:
+    """Return the state that ``split`` has made this outline and these tensors from."""
+    return put_together(outline, lambda value: tensors[value.index] if type(value) is Slot else value)
 
 
 def copied(value: object) -> object:
-    """A copy of one value that shares nothing with it."""
+    """Return a copy of one value that shares nothing with it."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     return value if isinstance(value, int | float | str | None) else copy.deepcopy(value)
@@ -131,7 +139,7 @@ _subclasses: dict[str, type[Tensor]] = {}
 
 
 def _subclass(name: str) -> type[Tensor] | None:
-    """Among those that have been imported."""
+    """Return the subclass of Tensor with that name, if it has been imported."""
     waiting = [] if name in _subclasses else [Tensor]
     for kind in waiting:
         waiting += kind.__subclasses__()

@@ -37,8 +37,8 @@ _CPU = torch.device("cpu")
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
 
 
-def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Change = lambda it: it) -> OptimizerState:
-    """The state dict around the states of the parameters with these numbers, whose values go through ``change``."""
+def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Change = lambda value: value) -> OptimizerState:
+    """Return the state dict for the parameters with these numbers. Their values go through ``change``."""
     parameters = wrapped.parameters()
     states = {parameters[number]: put_together(outline, change) for number, outline in outlines.items()}
     live = dict(wrapped.loose)
@@ -53,7 +53,7 @@ def pack(wrapped: Wrapped, outlines: Mapping[int, Outline], change: Change = lam
 
 
 def pack_shards(wrapped: Wrapped, state: ShardedState, shards: Mapping[int, Outline]) -> OptimizerState:
-    """Called on all ranks at once: the same, in plain containers and with this rank's shard of each tensor."""
+    """Called on all ranks at once: return the state dict in plain containers, with this rank's shard of each tensor."""
 
     def unchanged(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Tensor:
         if func not in _COPIES or kwargs.get("dtype", args[0].dtype) != args[0].dtype:
@@ -89,9 +89,10 @@ class _Unread(FileTensor):
         return self.clone()
 
     def _keep(self) -> Tensor:
-        """Its values in memory from now on, since the caller may change them."""
+        """Return the values, and hold them in memory from now on, since the caller may change them."""
         if self.kept is None:
-            values = self.kept = self.whole().clone()
+            values = self.whole().clone()
+            self.kept = values
             self.read = lambda start, stop: values.view(-1)[start:stop]
         return self.kept
 
@@ -105,7 +106,8 @@ class _Unread(FileTensor):
             return _Unread.of(frozen, kwargs.get("dtype") or frozen.dtype)
         if func in _COPIES[2:]:
             return _Unread.of(args[0], args[0].dtype) if args[0].kept is None else args[0].kept.detach()
-        keeps = func.is_view or any(isinstance(it, _Unread) for it in _torch.written_arguments(func, args, kwargs))
+        written = _torch.written_arguments(func, args, kwargs)
+        keeps = func.is_view or any(isinstance(tensor, _Unread) for tensor in written)
         args, kwargs = _torch.tree_map_only(_Unread, _Unread._keep if keeps else _Unread.whole, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -119,19 +121,21 @@ def _unread(value: object) -> object:
 
 def load(runner: Runner, state: ShardedState, saved: StateDict) -> bool:
     """Load a whole state dict, or else change nothing. Return whether any parameter has state."""
-    wrapped, groups = runner.wrapped, runner.wrapped.optimizer.param_groups
-    found, expected = ([len(group["params"]) for group in each] for each in (saved["param_groups"], groups))
+    wrapped = runner.wrapped
+    groups = wrapped.optimizer.param_groups
+    found = [len(group["params"]) for group in saved["param_groups"]]
+    expected = [len(group["params"]) for group in groups]
     if found != expected:
         raise ValueError(
             f"The loaded state has parameter groups of sizes {found}, and this optimizer has {expected}. "
             "Build it with the same groups as the one that was saved."
         )
-    numbers = {
-        key: it for old, new in zip(saved["param_groups"], groups) for key, it in zip(old["params"], new["params"])
-    }
+    numbers: dict[object, Tensor] = {}  # each parameter, by its key in the saved state
+    for saved_group, group in zip(saved["param_groups"], groups):
+        numbers.update(zip(saved_group["params"], group["params"]))
     states = {
-        key: put_together(each, _unread if key in numbers else lambda value: copied(read_whole(value)), trusted=False)
-        for key, each in saved["state"].items()
+        key: put_together(kept, _unread if key in numbers else lambda value: copied(read_whole(value)), trusted=False)
+        for key, kept in saved["state"].items()
     }
     saved = {**from_file(read_whole({**saved, "state": None})), "state": states}
     before = Counters(wrapped)
@@ -148,7 +152,8 @@ def load(runner: Runner, state: ShardedState, saved: StateDict) -> bool:
         before.reset()
         raise
     finally:
-        new, wrapped.optimizer.param_groups = list(wrapped.optimizer.param_groups), groups
+        new = list(wrapped.optimizer.param_groups)
+        wrapped.optimizer.param_groups = groups
         groups[:] = originals
     for group, settings in zip(groups, map(settings_of, new)):  # in place, for the schedulers that hold them
         for name in group.keys() - {"params", "param_names", *wrapped.optimizer.defaults, *settings}:
@@ -164,12 +169,10 @@ def _own_load(wrapped: Wrapped, state: ShardedState, saved: StateDict) -> dict[T
         return func(torch.empty(args[0].shape, dtype=args[0].dtype, device=_CPU), *args[1:], **kwargs)
 
     def attempt(given: StateDict) -> dict[Tensor, State]:
-        tensors = {
-            it.parameter: as_leaf(
-                StandIn.of(None, shape_only, it.member.shape, b.chunk.master_dtype, _CPU), it.parameter
-            )
-            for b, it in state.entries
-        }
+        tensors = {}
+        for bucket, entry in state.entries:
+            stand_in = StandIn.of(None, shape_only, entry.member.shape, bucket.chunk.master_dtype, _CPU)
+            tensors[entry.parameter] = as_leaf(stand_in, entry.parameter)
         states: dict[Tensor, State] = {}
         try:
             with standing_in(tensors):
@@ -211,5 +214,5 @@ def take(runner: Runner, state: ShardedState, states: Mapping[Tensor, State]) ->
 
     state.load(states)
     with _torch.internal_ops():
-        state.edits = digest([list(map(describe, values_in(each))) for each in states.values()])
+        state.edits = digest([list(map(describe, values_in(whole))) for whole in states.values()])
     runner.failure = None

@@ -16,17 +16,20 @@ class LossScaler:
     def __init__(self, setting: float | str) -> None:
         self._dynamic = setting == "dynamic"
         self.scale = _FIRST_SCALE if self._dynamic else float(setting)
-        self._good_steps = self._skips = 0
+        self._good_steps = 0
+        self._skips = 0
         self._tolerance = _HYSTERESIS
 
     def update(self, overflow: bool) -> None:
-        self._good_steps, self._skips = (0, self._skips + 1) if overflow else (self._good_steps + 1, 0)
+        self._good_steps = 0 if overflow else self._good_steps + 1
+        self._skips = self._skips + 1 if overflow else 0
         if self._dynamic and overflow:
             self._tolerance = max(self._tolerance - 1, 0)
             if not self._tolerance:
                 self.scale = max(self.scale / 2, 1.0)
         elif self._dynamic and self._good_steps % _GROWTH_INTERVAL == 0:
-            self.scale, self._tolerance = min(self.scale * 2, _LARGEST_SCALE), _HYSTERESIS
+            self.scale = min(self.scale * 2, _LARGEST_SCALE)
+            self._tolerance = _HYSTERESIS
         if self._skips >= _MOST_SKIPS:
             cure = (
                 "look for a NaN in the data or the loss" if self._dynamic else "lower loss_scale or make it 'dynamic'"
@@ -43,6 +46,6 @@ class LossScaler:
         """A fixed scale is the user's setting, and stays."""
         if self._dynamic:
             self.scale = float(state["scale"])
-        self._good_steps, self._skips, self._tolerance = (
-            int(state[key]) for key in ("good_steps", "skips", "tolerance")
-        )
+        self._good_steps = int(state["good_steps"])
+        self._skips = int(state["skips"])
+        self._tolerance = int(state["tolerance"])

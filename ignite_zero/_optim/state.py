@@ -1,7 +1,9 @@
 """Where each parameter's optimizer state lives, and how it gets there from whole tensors and back."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,7 +117,8 @@ class ShardedState:
         self.layout = digest(self.kind.value, [(entry.member.name, entry.param_group) for _, entry in self.entries])
 
     def _start_as(self, kind: Kind) -> None:
-        self.kind, self._loads = kind, [0] * self.group.size
+        self.kind = kind
+        self._loads = [0] * self.group.size
         self._assign([entry for _, entry in self._held.values()])
         self._describe()
 
@@ -133,7 +136,7 @@ class ShardedState:
         for bucket in self.buckets:
             tree = {entry: outlines.pop(entry) for entry in bucket.entries if entry in outlines}
             wholes = collect(self.group, shards_in(tree), True, _LABEL) if tree else {}
-            states = {entry: put_together(each, lambda it: it) for entry, each in with_wholes(tree, wholes).items()}
+            states = {entry: put_together(outline) for entry, outline in with_wholes(tree, wholes).items()}
             states |= {entry: added[entry.parameter] for entry in bucket.entries if added and entry.parameter in added}
             bucket.load({entry: self._share(entry, state) for entry, state in states.items() if entry.mine})
 
@@ -144,7 +147,7 @@ class ShardedState:
         """
         tensors: dict[Entry, list[Tensor]] = {}
         for bucket in self.buckets:
-            shards = {
+            shards: dict[Entry, Any] = {
                 entry: [self._local_shard(bucket, entry, index, span) for index, span in enumerate(entry.spans)]
                 for entry in bucket.entries
             }
@@ -171,15 +174,16 @@ class ShardedState:
         everyone = self.group.gather(_LABEL, ((self.layout, self.edits), mine))
         if len({digests for digests, _ in everyone}) > 1:
             raise RuntimeError(STATE_DIFFERS)
-        if self.kind is Kind.REPLICATED and len({tuple(each) for _, each in everyone}) > 1:
+        if self.kind is Kind.REPLICATED and len({tuple(theirs) for _, theirs in everyone}) > 1:
             raise RuntimeError(
                 "The optimizer is replicated, and keeps state for other parameters on each rank, so no rank has all of "
                 "it. Use its form for one process."
             )
         outlines = {}
-        for number in sorted({number for _, each in everyone for number in each}):
-            # In the longest piece, state that has the parameter's shape is least like a single number.
-            _, outline, spans = max((each[number] for _, each in everyone if number in each), key=lambda it: it[0])
+        for number in sorted({number for _, theirs in everyone for number in theirs}):
+            # Go by the rank with the longest piece. In a piece of one element, ``exp_avg`` looks like ``step``.
+            candidates = [theirs[number] for _, theirs in everyone if number in theirs]
+            _, outline, spans = max(candidates, key=operator.itemgetter(0))
             shards = [self._local_shard(*held[number], index, span) for index, span in enumerate(spans)]
             outlines[number] = _with_shards(outline, shards)
         return outlines
@@ -196,7 +200,7 @@ class ShardedState:
         return LocalShard(span.shape, span.dtype, order, 0, 0, lambda: torch.empty(0, dtype=span.dtype))
 
     def whole(self) -> dict[int, Outline]:
-        """The other ranks serve this when they next meet, if they do not ask for it too."""
+        """Return the whole state. The other ranks send their shards when they next meet, unless they ask too."""
         state = self.group.ask(Request(Phase.READ, service=self.number), _LABEL)
         if isinstance(state, Exception):
             raise state
@@ -233,7 +237,8 @@ class ShardedState:
                 bucket.load(shares)
 
     def _share(self, entry: Entry, state: State) -> tuple[Outline, list[Source]]:
-        member, in_pieces = entry.member, self.kind.in_pieces
+        member = entry.member
+        in_pieces = self.kind.in_pieces
 
         def is_large(key: object, value: Tensor) -> bool:
             if not in_pieces:
@@ -246,9 +251,8 @@ class ShardedState:
             return Source(value.dtype, value.shape, lambda: value)
 
         outline, large = split(state, is_large)
-        return taken_apart(outline, lambda _, it: it if type(it) is Slot else copied(_read(it))), list(
-            map(source, large)
-        )
+        own_outline = taken_apart(outline, lambda _, value: value if type(value) is Slot else copied(_read(value)))
+        return own_outline, [source(tensor) for tensor in large]
 
     def clear(self, parameter: Tensor) -> None:
         bucket, entry = self._held[parameter]
@@ -265,8 +269,9 @@ def _with_shards(outline: Outline, shards: Sequence[LocalShard]) -> Outline:
 
 
 def _misfit(entry: Entry, state: State) -> str | None:
-    """What keeps a whole state from being cut into pieces, if anything does."""
-    member, found = entry.member, []
+    """Return what keeps a whole state from being cut into pieces, if anything does."""
+    member = entry.member
+    found = []
 
     def check(key: object, value: object) -> None:
         if isinstance(value, Tensor) and value.numel() > 1 and value.shape != member.shape:

@@ -22,20 +22,24 @@ from ignite_zero._optim.wrapped import Call
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER
 
 _LABEL = "optimizer.step()"
-_REPORTS_NORM, _HAS_DEFERRED = 1, 2  # what any rank may say at the meeting
+_REPORTS_NORM = 1  # flags that any rank may set at the meeting
+_HAS_DEFERRED = 2
 
 
 def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
     """Called on every rank, with what the closure has returned. It leaves its outcome in ``core.last_step``."""
-    state, max_norm = core.current(), core.config.max_grad_norm
+    state = core.current()
+    max_norm = core.config.max_grad_norm
     buckets = state.buckets
     with _torch.profiled("ignite_zero::step"), _torch.internal_ops(), _at_rest(core, _LABEL) as reports_norm:
         follow_rank_0(core.model, core.sharded_models[0].context)
         skips = bool(core.scaler or core.config.skip_nonfinite)
         norm = _gradient_norm(core) if max_norm is not None or skips or reports_norm else None
         overflowed = skips and norm is not None and not gradients_are_finite(core, norm)
-        reported, core.clipped_norm = norm if core.clipped_norm is None else core.clipped_norm, None
-        core.last_step, core.skip_next = StepResult(overflowed or core.skip_next, reported), False
+        reported = norm if core.clipped_norm is None else core.clipped_norm
+        core.last_step = StepResult(overflowed or core.skip_next, reported)
+        core.clipped_norm = None
+        core.skip_next = False
         if not core.last_step.skipped:
             factor = None if max_norm is None or norm is None else clipping.begin(buckets, norm, max_norm)
             core.runner.step(Call(core.wrapped, loss=_mean_loss(core, loss)), state, factor)
@@ -78,12 +82,12 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
             sharded.schedule.before_step()
         reports_norm = _meet(core, label)
         core.forget_consolidated()
-        core.holder = None
+        core.consolidation.stop_serving()
         yield reports_norm
 
 
 def _mean_loss(core: OptimizerCore, loss: tuple[object] | None) -> tuple[object] | None:
-    """For an optimizer that may use it: the loss that plain PyTorch would see, which is the mean of the ranks'."""
+    """Return the mean of the ranks' losses, which plain PyTorch would see, if the optimizer may use it."""
     if loss is None or core.runner.ignores_loss:
         return None
     (mine,) = loss
@@ -113,8 +117,9 @@ def _meet(core: OptimizerCore, label: str) -> bool:
         core.group.require_equal(label, facts, cure)
 
     deferred = any(sharded.schedule.reducer.has_deferred() for sharded in models)
+    flags = (_REPORTS_NORM if core.reports_norm else 0) | (_HAS_DEFERRED if deferred else 0)
     with models[0].pool.waiting:
-        decision = core.group.rendezvous(label, state, _REPORTS_NORM * core.reports_norm | _HAS_DEFERRED * deferred)
+        decision = core.group.rendezvous(label, state, flags)
     if decision.differs:
         require({"the optimizer": f"number {core.state.number}"}, "Step them in the same order on every rank.")
         require(
@@ -124,7 +129,7 @@ def _meet(core: OptimizerCore, label: str) -> bool:
         require({"the optimizer's state": f"digest {digest(core.state.layout, core.state.edits):x}"}, STATE_DIFFERS)
         require(hyperparameters(core.inner.param_groups), "Give every rank's scheduler the same inputs.")
         check_equal(models, label)
-        gradients = {f"the gradients of {each.name}": f"digest {each.gradients.state_digest():x}" for each in chunks}
+        gradients = {f"the gradients of {chunk.name}": f"digest {chunk.gradients.state_digest():x}" for chunk in chunks}
         require(gradients, f"One of them {GRADIENTS_DIFFER}")
     for sharded in models:
         sharded.schedule.reducer.sync(bool(decision.bits & _HAS_DEFERRED))
@@ -135,7 +140,7 @@ def _meet(core: OptimizerCore, label: str) -> bool:
 
 
 def _gradient_norm(core: OptimizerCore) -> Tensor:
-    """All ranks are here, so this takes no meeting of its own."""
+    """Return the global norm. All ranks are here, so this takes no meeting of its own."""
     with core.group.connection.transferring():
         for sharded in core.sharded_models:
             sharded.schedule.reducer.compute_norms(2.0)

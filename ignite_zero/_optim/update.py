@@ -50,7 +50,10 @@ def update(optimizer: torch.optim.Optimizer, work: Work, factor: Factor | None) 
     """Step one of torch's elementwise optimizers. ``factor`` clips the gradients on the way."""
     due = begin(work)
     together = [bucket for bucket in due if _needs_no_buffers(optimizer, bucket)]
-    for batch in in_turn([[bucket] for bucket in due if bucket not in together] + [together] * bool(together)):
+    batches = [[bucket] for bucket in due if bucket not in together]
+    if together:
+        batches.append(together)
+    for batch in in_turn(batches):
         _update_pieces(optimizer, batch, factor)
     finish(work)
 
@@ -70,7 +73,7 @@ def begin(work: Work) -> list[Bucket]:
 
 
 def in_turn(batches: Sequence[Sequence[Bucket]]) -> Iterator[Sequence[Bucket]]:
-    """Each batch, with the state of the next on its way. Its weights are gathered once the caller has updated them."""
+    """Yield each batch, with the state of the next on its way. Gather its weights once the caller has updated them."""
     for position, batch in enumerate(batches):
         for coming, *_ in batches[position : position + 2]:
             for buffer in filter(None, (coming.chunk.master, coming.chunk.gradients.shard, coming.buffer)):
@@ -91,8 +94,9 @@ def finish(work: Work) -> None:
 
 
 def _needs_no_buffers(optimizer: torch.optim.Optimizer, bucket: Bucket) -> bool:
-    """Whether a bucket may share one call with others: its update allocates nothing, and no transfer follows it."""
-    chunk, prepared = bucket.chunk, bucket.chunk.master.derived.get(bucket)
+    """Return whether a bucket may share a call with others: its update allocates nothing, and no transfer follows."""
+    chunk = bucket.chunk
+    prepared = chunk.master.derived.get(bucket)
     if prepared is None or chunk.lease is not None or prepared.key != _key(optimizer, bucket):
         return False
     return inner.is_fused(optimizer, prepared.groups)
@@ -108,12 +112,12 @@ def _update_pieces(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket], 
     states: dict[Tensor, State] = {}
     with contextlib.ExitStack() as stack:
         for bucket in buckets:
-            chunk, tier, shard, key = bucket.chunk, bucket.tier, bucket.chunk.gradients.shard, _key(optimizer, bucket)
-            assert shard is not None
-            master = stack.enter_context(chunk.master.opened(tier, write=True))
-            gradient = stack.enter_context(shard.opened(tier, write=bool(clipping)))
+            chunk = bucket.chunk
+            tier = bucket.tier
+            key = _key(optimizer, bucket)
+            master, gradient = stack.enter_context(bucket.pieces(edits_gradients=bool(clipping)))
+            assert gradient is not None
             factor = clipping.on(gradient.device) if clipping else None
-            stack.callback(chunk.round_weights, master, tier)
             prepared = chunk.master.derived.get(bucket)
             if prepared and prepared.key == key:
                 stack.enter_context(_with_gradients(prepared.pieces, gradient))
@@ -123,7 +127,8 @@ def _update_pieces(optimizer: torch.optim.Optimizer, buckets: Sequence[Bucket], 
                 continue
             bucket.forget_views()
             entries = [entry for entry in bucket.with_gradient() if entry.mine]
-            places = {master[it.member.low : it.member.high]: slice(it.member.low, it.member.high) for it in entries}
+            slices = [slice(entry.member.low, entry.member.high) for entry in entries]
+            places = {master[place]: place for place in slices}
             with bucket.states(entries, tier, has_dimensions) as theirs, _with_gradients(places, gradient):
                 prepared = _Prepared(key, places, {}, dict(zip(places, theirs.values())))
                 for entry, piece in zip(entries, places):
@@ -151,7 +156,10 @@ def _with_gradients(pieces: Mapping[Tensor, slice], gradient: Tensor) -> Iterato
 
 
 def _never_moves(chunk: Chunk) -> bool:
-    """Whether views of its buffers may be kept. Those of a lone rank's shard would pass for weights in use."""
+    """Return whether views of the chunk's buffers may be kept between steps.
+
+    On a lone rank the shard is the full buffer too, and a view of it would count as a weight in use.
+    """
     offloaded = chunk.context.config.offload_optimizer or chunk.context.config.offload_params
     return not offloaded and (chunk.resident or chunk.context.transport.size > 1)
 
@@ -163,7 +171,8 @@ def move_state_to_device(sharded: ShardedModel, buckets: Sequence[Bucket]) -> No
     spare = sharded.pool.spare()
     for bucket in buckets:
         away = [buffer for buffer in bucket.buffers() if buffer.flexible and buffer.home != DEVICE]
-        needed = sum(each.nbytes for each in away if each is not bucket.chunk.weights)  # those are counted already
+        # The weights are counted already.
+        needed = sum(buffer.nbytes for buffer in away if buffer is not bucket.chunk.weights)
         if bucket.sharded is sharded and bucket.chunk.gradients.shard and away and needed <= spare:
             spare -= needed
             with _torch.internal_ops():

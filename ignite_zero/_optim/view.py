@@ -18,7 +18,9 @@ class StateElsewhere(MutableMapping[Hashable, State]):
     """
 
     def __init__(self, loose: dict[Hashable, State], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
-        self._loose, self._drop, self.stepped = loose, weakref.WeakMethod(drop), stepped
+        self._loose = loose
+        self._drop = weakref.WeakMethod(drop)
+        self.stepped = stepped
 
     def _refuse(self) -> NoReturn:
         raise RuntimeError(

@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 
 def parameters_of(group: ParamGroup) -> list[Tensor]:
     """Return a group's parameters, without quantised wrappers. Those are frozen, and stay as they are in every call."""
-    return [parameter for parameter in group["params"] if not is_wrapper_class(type(parameter))]
+    return [parameter for parameter in group["params"] if not is_wrapper_class(type(parameter))]  # type: ignore[arg-type]
 
 
 class Wrapped:
