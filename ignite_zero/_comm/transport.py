@@ -114,7 +114,8 @@ class Collectives(Transport):
         In the first step that would wait for other ranks without a timeout, and need memory that activations hold.
         """
         communicator = self._communicator
-        collectives = [(communicator.all_gather, dtype, self.size, 1)]
+        collectives: list[tuple[Callable[..., Transfer], torch.dtype, int, int]] = []
+        collectives.append((communicator.all_gather, dtype, self.size, 1))
         if reduces:
             collectives.append((communicator.reduce_scatter, torch.float32, 1, self.size))
         if reduces and self.narrows and dtype.itemsize == 2:
