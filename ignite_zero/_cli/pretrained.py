@@ -69,7 +69,9 @@ def build_empty(config: "PreTrainedConfig") -> "PreTrainedModel":
 
     with torch.device("meta"):
         kind = class_of(config)
-        return kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        model = kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
+    model.tie_weights()  # transformers 5.0 ties nothing on the meta device.
+    return model
 
 
 class Pretrained:
