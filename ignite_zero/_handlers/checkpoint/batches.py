@@ -79,15 +79,16 @@ def _surviving(data: _ignite.Data, work: Callable[[], T], work_with_new_workers:
 def following_all_loaders() -> Iterator[None]:
     """Treat every loader with workers like the trainer's own. A validation's may be at work when a signal comes."""
     # torchdata's loader is a subclass that does not call the method of its base.
-    classes = [DataLoader, *(cls for cls in DataLoader.__subclasses__() if cls.__module__.startswith("torchdata."))]
+    classes: list[Any] = [cls for cls in DataLoader.__subclasses__() if cls.__module__.startswith("torchdata.")]
+    classes.append(DataLoader)
     originals = {cls: vars(cls)["__iter__"] for cls in classes if "__iter__" in vars(cls)}
     for cls, original in originals.items():
-        cls.__iter__ = _followed(original)  # type: ignore[method-assign, assignment]
+        cls.__iter__ = _followed(original)
     try:
         yield
     finally:
         for cls, original in originals.items():
-            cls.__iter__ = original  # type: ignore[method-assign]
+            cls.__iter__ = original
 
 
 def _followed(original: Callable[[Any], Iterator[T]]) -> Callable[[DataLoader], Iterator[T]]:

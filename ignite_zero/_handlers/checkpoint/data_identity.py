@@ -39,7 +39,7 @@ def size_of(data: _ignite.Data | None) -> DataSize:
         batch_size = getattr(data.batch_sampler, "batch_size", None)
         sampler = data.batch_sampler.sampler
     ranks = sampler.num_replicas if isinstance(sampler, DistributedSampler) else 1
-    samples = _ignite.length_of(data.dataset)  # type: ignore[arg-type]
+    samples = _length_of(data.dataset)
     return DataSize(batches=batches, samples=samples, batch_size=batch_size, ranks=ranks)
 
 
@@ -66,17 +66,19 @@ def digest_of(data: _ignite.Data | None) -> int:
     A stream seldom holds its samples, so its texts and paths count too.
     """
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
-    length = _ignite.length_of(dataset)
+    length = _length_of(dataset)
     found: list[object] = [length]
     # A stream's state is no part of its samples.
     parts = [part for name, part in Pipeline([dataset]).items() if "state" not in name]
     for part in parts[:_MOST_PARTS]:
         if is_from(part, "datasets", "Dataset"):
-            found.append(_sampled(part.data))
+            # A selection or a shuffle shares its table, and has a second one with its rows' numbers.
+            found += [_sampled(part.data), _sampled(vars(part).get("_indices"))]
             continue
         values = part.values() if type(part) is dict else getattr(part, "__dict__", {}).values()
         for value in (part, *values):
-            if isinstance(value, list | tuple | range | Tensor | numpy.ndarray):
+            # A subclass of these might load its items.
+            if type(value) in (list, tuple, range, Tensor, numpy.ndarray, numpy.memmap):
                 found.append(_sampled(value))
             elif length is None and isinstance(value, str | os.PathLike):
                 found.append(str(value))
@@ -85,18 +87,31 @@ def digest_of(data: _ignite.Data | None) -> int:
 
 def _sampled(items: Any) -> list[object]:
     """Return a summary of a few evenly spaced items of a sequence, or of an Arrow table."""
-    length = _ignite.length_of(items) or 0
+    length = _length_of(items) or 0
     indices = range(0, length, max(1, length // _SAMPLED_ITEMS))
     if hasattr(items, "to_pylist"):
         return [_summary(items.slice(index, 1).to_pylist()) for index in indices]
+    if isinstance(items, Tensor) and not _has_values(items):
+        return [length]
     return [length, *(_summary(items[index]) for index in indices)]
+
+
+def _length_of(items: Any) -> int | None:
+    try:
+        return len(items)
+    except Exception:  # Training may never ask for it, as with a dataset that has a sampler of its own.
+        return None
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _summary(item: Any, depth: int = 3) -> object:
     """Return the start of the plain values in ``item``. Other objects count for nothing."""
     if isinstance(item, Tensor):
-        has_values = type(item) is Tensor and item.layout == torch.strided and not (item.is_meta or item.is_quantized)
-        return item.detach().flatten()[:_MOST_VALUES].tolist() if has_values else None
+        return item.detach().flatten()[:_MOST_VALUES].tolist() if _has_values(item) else None
     if isinstance(item, numpy.ndarray | numpy.generic):
         return _summary(item.flat[:_MOST_VALUES].tolist(), depth)
     if isinstance(item, str | bytes):

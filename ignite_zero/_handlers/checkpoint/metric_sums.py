@@ -50,11 +50,15 @@ def _sums_of(metric: Metric) -> StateDict | None:
     attributes = vars(metric)
     names = [*_ignite.metric_state_keys.get(metric), *_ignite.LEARNED_FROM_DATA]
     # The metrics inside this one are among the engine's too.
-    sums = {name: attributes[name] for name in names if name in attributes and not find(attributes[name], Metric)}
+    sums = {name: attributes[name] for name in names if name in attributes and not _holds_metrics(attributes[name])}
     is_plain = all(type(leaf) in _PLAIN or isinstance(leaf, numpy.number) for _, leaf in leaves(sums))
     if not is_plain or sum(tensor.nbytes for tensor in find(sums, Tensor).values()) > MOST_BYTES:
         return None
     return portable(sums)
+
+
+def _holds_metrics(value: object) -> bool:
+    return any(isinstance(leaf, Metric) for _, leaf in leaves(value))
 
 
 def _on_device_of(metric: Metric, sums: StateDict) -> StateDict:

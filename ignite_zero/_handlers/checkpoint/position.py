@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 
+import torch.distributed as dist
 from ignite.engine import DeterministicEngine, Engine, Events
 
 from ignite_zero import _ignite, _torch
@@ -193,7 +194,7 @@ class PositionTracker:
             return
         saved_length = state.epoch_length
         self._expect(engine, changed_data.moved_to_data(engine, position, length_is_given))
-        if state.epoch_length != saved_length:
+        if state.epoch_length != saved_length and not (dist.is_initialized() and dist.get_rank()):
             logging.getLogger("ignite_zero").warning(
                 "An epoch now has %s iterations. It had %s when the checkpoint was saved.",
                 state.epoch_length,

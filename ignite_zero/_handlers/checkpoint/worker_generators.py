@@ -28,7 +28,10 @@ from ignite_zero._handlers.checkpoint.pipeline import Pipeline, has_state
 from ignite_zero._tree import StateDict, rebuild
 
 _WAIT_SECONDS = 10.0  # for a worker to begin a pass, or to finish the batches that it has been asked for
-_PASSES, _FETCHES = 0, 1  # the columns of ``_Log.counts``
+_MOST_BATCHES_BEHIND = 32  # of one worker, since the last snapshot of torchdata's loader
+# The columns of ``_Log.counts``.
+_PASSES = 0
+_FETCHES = 1
 _PASS_START = -1  # the slot for the states with which a worker's pass began
 _recorders: weakref.WeakKeyDictionary[object, "Recorder"] = weakref.WeakKeyDictionary()  # by the loader's iterator
 
@@ -46,11 +49,11 @@ class _Log:
     def __init__(self, loader: DataLoader) -> None:
         everything = _states_of(_generators([loader.dataset, loader.collate_fn]))
         size = 2 * len(pickle.dumps(everything))  # A worker_init_fn may add generators.
-        # A loader's state may lie this far behind its workers.
-        self._recent = (loader.prefetch_factor or 0) + _snapshot_interval(loader) // loader.num_workers + 3
-        self.counts = torch.zeros(loader.num_workers, 2, dtype=torch.int64).share_memory_()
-        self._headers = torch.zeros(loader.num_workers, self._recent + 1, 2, dtype=torch.int64).share_memory_()
-        self._slots = torch.zeros(loader.num_workers, self._recent + 1, size, dtype=torch.uint8).share_memory_()
+        behind = min(_snapshot_interval(loader) // loader.num_workers, _MOST_BATCHES_BEHIND)
+        self._recent = (loader.prefetch_factor or 0) + behind + 3
+        self.counts = _shared_zeros(torch.int64, loader.num_workers, 2)
+        self._headers = _shared_zeros(torch.int64, loader.num_workers, self._recent + 1, 2)  # length and checksum
+        self._slots = _shared_zeros(torch.uint8, loader.num_workers, self._recent + 1, size)
 
     def write(self, worker: int, fetches: int, states: dict[str, bytes]) -> None:
         data = pickle.dumps(states)
@@ -66,7 +69,9 @@ class _Log:
         if not length or zlib.crc32(data) != checksum:  # The worker has not started, or died as it wrote.
             return {}
         states = {name: pickle.loads(state) for name, state in pickle.loads(data).items()}
-        return rebuild(states, lambda _, leaf: torch.tensor(leaf) if isinstance(leaf, numpy.ndarray) else leaf)
+        return rebuild(
+            states, lambda _, leaf: torch.tensor(leaf, device="cpu") if isinstance(leaf, numpy.ndarray) else leaf
+        )
 
     def _slot(self, fetches: int) -> int:
         return fetches if fetches == _PASS_START else fetches % self._recent
@@ -135,7 +140,7 @@ def recording(loader: DataLoader, saved: WorkerStates | None = None, for_next_pa
         return
     own_generator = loader.generator
     if saved:
-        loader.generator = torch.Generator()
+        loader.generator = torch.Generator(own_generator.device if own_generator else "cpu")
         loader.generator.set_state(saved["seeded_from"])
     seeded_from = (loader.generator or torch.default_generator).get_state()
     earlier_iterator = _torch.kept_iterator(loader)
@@ -202,8 +207,7 @@ class _Writer:
 
 
 def _generators(parts: list[object]) -> dict[str, Generator | ModuleType]:
-    global_ones = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
-    return {**global_ones, **Pipeline(parts).generators()}
+    return {"torch": torch.default_generator, "python": random, "numpy": numpy.random, **Pipeline(parts).generators()}
 
 
 def _states_of(generators: dict[str, Generator | ModuleType]) -> dict[str, bytes]:
@@ -211,6 +215,10 @@ def _states_of(generators: dict[str, Generator | ModuleType]) -> dict[str, bytes
         return leaf.numpy() if isinstance(leaf, Tensor) else leaf
 
     return {name: pickle.dumps(rebuild(generator_state(source), to_array)) for name, source in generators.items()}
+
+
+def _shared_zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu").share_memory_()
 
 
 def _snapshot_interval(loader: DataLoader) -> int:

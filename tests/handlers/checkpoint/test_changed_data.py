@@ -93,6 +93,7 @@ DATASETS = {
     "list": lambda start: [f"text {start + index}" for index in range(500)],
     "tensors": lambda start: TensorDataset(torch.arange(start, start + 1000.0).view(500, 2)),
     "table": lambda start: datasets.Dataset.from_dict({"row": range(start, start + 500)}),
+    "selection": lambda start: datasets.Dataset.from_dict({"row": range(1001)}).select(list(range(start, 1000, 2))),
     "longer": lambda start: range(500 + start),
 }
 
@@ -107,6 +108,23 @@ def test_a_finished_run_stays_finished_on_its_own_samples_and_refuses_others(nam
     with pytest.raises(ValueError, match="finished in epoch 1 on other data"):
         run(tmp_path, data(1, 250), 1)
     assert list(run(tmp_path, data(1, 250), 2)) == [2]
+
+
+class Graph(torch.utils.data.Dataset):
+    def __init__(self):
+        self.edges = torch.eye(4).to_sparse_csr()
+
+    def __len__(self):
+        raise NotImplementedError
+
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_dataset_that_cannot_be_looked_into_is_trained_on_all_the_same(tmp_path):
+    data = DataLoader(Graph(), 2, sampler=range(4), collate_fn=list)
+    assert run(tmp_path, data, 1) | run(tmp_path, data, 2) == {1: [0, 1, 2, 3], 2: [0, 1, 2, 3]}
 
 
 def forget_the_data(folder):

@@ -93,6 +93,24 @@ def test_a_validation_is_finished_with_the_same_samples_and_the_run_is_saved(kin
     assert ranks(1).run(validate, tmp_path / "signalled", kind, moment, signalled=True) == expected
 
 
+def with_workers_that_are_not_forked(folder, context):
+    seen = []
+    trainer = watched(folder)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(trainer.state.batch))
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=2), signal_the_job)
+    loader = DataLoader(range(4), None, num_workers=1, persistent_workers=True, multiprocessing_context=context)
+    stopped_at = trainer.run(loader).iteration
+    trainer.run(loader)
+    loader._iterator = None
+    return stopped_at, seen
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+def test_a_run_whose_workers_are_not_forked_stops_and_goes_on(context, ranks, tmp_path):
+    assert ranks(1).run(with_workers_that_are_not_forked, tmp_path, context, deadline=400) == [(2, [0, 1, 2, 3])]
+
+
 class Decoded(Dataset):
     """Starts a program for each sample and stops it, as a video reader does with its decoder."""
 
