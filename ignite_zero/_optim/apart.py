@@ -47,19 +47,18 @@ class _Share:
         if not is_empty(state):
             self.states[entry.parameter] = state
 
-    def run(self, call: Call) -> object:
+    def run(self, call: Call) -> None:
         had_gradient = [entry for entry, leaf in self.leaves.items() if leaf.grad is not None]
         leaves = {entry.parameter: leaf for entry, leaf in self.leaves.items()}
         with standing_in(leaves):
-            result = call(self.states, watch_values(leaves if call.loss else ()))
+            call(self.states, watch_values(leaves if call.loss else ()))
             self.left = left_by_call(self.leaves)
         self.leaves.clear()
         self.without_gradient = [entry for entry in had_gradient if self.left[entry][1] is None]
-        return result
 
 
-def run_apart(call: Call, state: ShardedState, work: update.Work, is_known: bool) -> object:
-    """Called on all ranks at once: make the call, and return its result on this rank."""
+def run_apart(call: Call, state: ShardedState, work: update.Work, is_known: bool) -> None:
+    """Called on all ranks at once: take the step for the parameters in ``work``."""
     due = update.begin(work)
     batches = [[bucket] for bucket in due] if is_known or not due else [due]
     if state.kind is Kind.PER_TENSOR:
@@ -68,13 +67,15 @@ def run_apart(call: Call, state: ShardedState, work: update.Work, is_known: bool
         open_bucket = functools.partial(_pieces, name=call.wrapped.name)
     groups = call.wrapped.optimizer.param_groups
     counters = Counters(call.wrapped)
-    results: list[object] = []
+    has_run = False
     without_gradient: list[Entry] = []
 
     def run(share: _Share) -> None:
-        if results:
+        nonlocal has_run
+        if has_run:
             counters.reset()
-        results.append(share.run(call))
+        has_run = True
+        share.run(call)
         counters.note_call()
         without_gradient.extend(share.without_gradient)
 
@@ -92,11 +93,10 @@ def run_apart(call: Call, state: ShardedState, work: update.Work, is_known: bool
                     open_buckets.enter_context(open_bucket(bucket, work[bucket], share))
                 if share.leaves:
                     run(share)
-        if not results:  # the counters advance on this rank too
+        if not has_run:  # the counters advance on this rank too
             run(_Share())
     update.finish(work)
     _agree(state, counters, without_gradient)
-    return results[-1]
 
 
 def _agree(state: ShardedState, counters: Counters, without_gradient: Sequence[Entry]) -> None:

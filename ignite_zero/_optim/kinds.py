@@ -91,10 +91,6 @@ class KnownClass:
         assert entry is not None
         return f"needs all parameters in one call with the option {self._turned_on(entry.couples_with)[0]!r}"
 
-    def is_per_tensor_method(self, name: str) -> bool:
-        """Return whether a method is the known class's own switch between two sets of weights."""
-        return name in ("train", "eval") and getattr(type(self.optimizer), name) is getattr(self.cls, name, None)
-
     def _turned_on(self, options: Iterable[str]) -> list[str]:
         holders = [*self.optimizer.param_groups, self.optimizer.defaults, vars(self.optimizer)]
         return [option for option in options if any(published.is_on(option, holder) for holder in holders)]

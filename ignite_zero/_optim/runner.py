@@ -85,10 +85,6 @@ class Runner:
                 join()
                 together.enter_context(self._changing(state))
 
-            if state.kind is Kind.PER_TENSOR and self.known and self.known.is_per_tensor_method(call.method):
-                begin_change()
-                with _torch.internal_ops():
-                    return run_apart(call, state, update.trained(state.buckets), is_known=True)
             outcome = Recording(call, state, begin_change).run()
             with _torch.internal_ops():
                 state.change_kind(first_kind)  # what a method needs says nothing about the next step
@@ -111,7 +107,8 @@ class Runner:
         only_with_gradient = self.known and self.known.is_standard
         work = update.with_gradients(state.buckets) if only_with_gradient else update.trained(state.buckets)
         is_known = bool(self.known and self.known.kind() is not Kind.REPLICATED)
-        return Outcome(run_apart(call, state, work, is_known))
+        run_apart(call, state, work, is_known)
+        return Outcome()
 
     def _record(self, call: Call, state: ShardedState) -> Outcome:
         collectives = _torch.count_user_collectives()

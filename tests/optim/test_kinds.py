@@ -255,6 +255,7 @@ SAMPLE = {
     "schedulefree.AdamWScheduleFree": "elementwise",
     "schedulefree.AdamWScheduleFreeClosure": "refused",
     "pytorch_optimizer.Lion": "elementwise",
+    "pytorch_optimizer.SPlus": "per_tensor",
     "pytorch_optimizer.StableSPAM": "per_tensor",
     "pytorch_optimizer.FlashAdamW": "per_tensor",
     "pytorch_optimizer.Ranger21": "replicated",
