@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import logging
 import statistics
 import sys
 import uuid
@@ -51,6 +52,7 @@ def added_memory(work: Any) -> int:
 
 
 def measure(args: argparse.Namespace, url: str) -> tuple[Times, dict[str, int]]:
+    logging.getLogger("ignite_zero").setLevel(logging.ERROR)  # Each resume would log a line.
     rank = dist.get_rank()
     store, root = fsspec.url_to_fs(url)
     if args.delay:
@@ -94,6 +96,8 @@ def measure(args: argparse.Namespace, url: str) -> tuple[Times, dict[str, int]]:
     memory = {"resume": added_memory(resume)}
     times = race({"resume": resume, "download": download}, args.repeats, dist.barrier)
     empty()
+    if args.resume_only:
+        return times, memory
     memory["save"] = added_memory(save)
     empty()
     content = torch.randn(3 * count_parameters(args.width, args.depth) // dist.get_world_size()).numpy().tobytes()
@@ -101,10 +105,17 @@ def measure(args: argparse.Namespace, url: str) -> tuple[Times, dict[str, int]]:
     return times, memory
 
 
+def compare(seconds: dict[str, float], ours: str, plain: str) -> float:
+    ratio = seconds[ours] / seconds[plain]
+    print(f"A {ours} takes {seconds[ours]:.2f} s, {ratio:.2f} x fsspec's {plain} ({seconds[plain]:.2f} s)")
+    return ratio
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
     parser.add_argument("--delay", type=float, default=0, help="milliseconds to add to each request; for s3:// only")
+    parser.add_argument("--resume-only", action="store_true", help="do not time saves")
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--stage", type=int, default=3)
@@ -117,15 +128,14 @@ def main() -> int:
     print(f"{megabytes:.0f} MB, stage {args.stage}, {args.ranks} ranks, {args.delay:g} ms added to each request")
     results = launch(measure, args.ranks, args, f"{args.url.rstrip('/')}/{uuid.uuid4().hex}")
     seconds = {name: statistics.median(values) for name, values in results[0][0].items()}
-    for ours, plain in [("save", "pipe_file"), ("save", "open and write"), ("resume", "download")]:
-        ratio = seconds[ours] / seconds[plain]
-        print(f"A {ours} takes {seconds[ours]:.2f} s, {ratio:.2f} x fsspec's {plain} ({seconds[plain]:.2f} s)")
-    for name in ("save", "resume"):
+    too_slow = compare(seconds, "resume", "download") > RESUME_CEILING
+    if not args.resume_only:
+        ratios = [compare(seconds, "save", plain) for plain in ("pipe_file", "open and write")]
+        too_slow |= max(ratios) > SAVE_CEILING and not args.delay
+    for name in results[0][1]:
         added = max(memory[name] for _, memory in results)
         print(f"A {name} adds {added / 2**20:.0f} MiB to a rank's resident memory.")
-    slow_save = seconds["save"] > SAVE_CEILING * min(seconds["pipe_file"], seconds["open and write"])
-    slow_resume = seconds["resume"] > RESUME_CEILING * seconds["download"]
-    return int(slow_resume or (slow_save and not args.delay))
+    return int(too_slow)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The data files of a sharded checkpoint, as one rank reads and verifies them."""
 
 import contextlib
+import ctypes
 import functools
 import io
 import re
@@ -16,6 +17,8 @@ from ignite_zero import _torch
 from ignite_zero._checkpoint.formats import archive, boxes, unpickling
 from ignite_zero._checkpoint.formats.common import METADATA, Checksum, Need, damaged
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
+from ignite_zero._memory.tiers import host_tensor
+from ignite_zero._sharding.shards import FileTensor
 from ignite_zero._storage.read_ahead import Range, ReadAhead
 from ignite_zero._storage.url import Location, Url
 from ignite_zero._tree import dotted
@@ -32,7 +35,15 @@ class _Layout(NamedTuple):
     """How an archive holds its one tensor. ``head`` is all that comes before the values."""
 
     head: bytes
-    strides: tuple[int, ...] | None
+    strides: tuple[int, ...]
+
+
+class _Downloaded(FileTensor):
+    """``read`` may give a view of the downloaded bytes, from which a shard is copied. ``whole`` gives a copy."""
+
+    def whole(self) -> Tensor:
+        values = super().whole()
+        return host_tensor(values.numel(), values.dtype).view(values.shape).copy_(values)
 
 
 class DataFiles:
@@ -52,7 +63,10 @@ class DataFiles:
         key = (entry.shape, entry.dtype, *entry.spans)
         if key not in self._tensors:
             parts = [(box, functools.partial(self.open_box, entry, box, span)) for box, span in entry.spans if box]
-            self._tensors[key] = boxes.join(entry.shape, entry.dtype, parts)
+            tensor = boxes.join(entry.shape, entry.dtype, parts)
+            if isinstance(self._folder, Url):
+                tensor = _Downloaded(entry.shape, entry.dtype, tensor.read)
+            self._tensors[key] = tensor
             self._entries[id(self._tensors[key])] = entry
         return self._tensors[key]
 
@@ -69,12 +83,8 @@ class DataFiles:
         layout = self._layouts.get(key)
         if layout is None or content[: len(layout.head)] != layout.head:
             layout = self._layouts[key] = self._layout_of(content, entry, box, span)
-        values = numpy.frombuffer(content, numpy.uint8, offset=len(layout.head))
-
-        def fill(offset: int, target: memoryview) -> None:
-            numpy.frombuffer(target, numpy.uint8)[:] = values[offset : offset + len(target)]  # This releases the GIL.
-
-        return archive.lazy_tensor(box.sizes, layout.strides, entry.dtype, fill)
+        values = _over(content[len(layout.head) :], entry.dtype)
+        return values.as_strided(box.sizes, layout.strides)
 
     def _layout_of(self, content: memoryview, entry: Entry, box: boxes.Box, span: Span) -> _Layout:
         file = self._folder / span.file
@@ -89,7 +99,7 @@ class DataFiles:
         if start is None or sys.byteorder.encode() not in bytes(content[:start]):
             raise ValueError(f"{file} cannot be read in place on this host. Copy the checkpoint to a disk first.")
         head = bytes(content[: start + int(tensor.storage_offset()) * tensor.itemsize])
-        return _Layout(head, None if tensor.is_contiguous() else tensor.stride())
+        return _Layout(head, tensor.stride())
 
     def _check(self, found: object, entry: Entry, box: boxes.Box, span: Span) -> None:
         if not isinstance(found, Tensor) or (found.shape, found.dtype) != (box.sizes, entry.dtype):
@@ -149,6 +159,17 @@ class DataFiles:
                 checksum.verify()
             else:
                 checksum.compare(found[checksum.file.name])
+
+
+def _over(content: memoryview, dtype: torch.dtype) -> Tensor:
+    """Return a flat tensor over read-only bytes, or over a copy if they are not aligned."""
+    count = len(content) // dtype.itemsize
+    address = numpy.frombuffer(content, numpy.uint8).ctypes.data
+    if address % dtype.itemsize:
+        return torch.frombuffer(bytearray(content), dtype=dtype, count=count)
+    memory = (ctypes.c_char * len(content)).from_address(address)
+    memory.owner = content  # type: ignore[attr-defined]  # The tensor holds ``memory``, and so keeps the bytes alive.
+    return torch.frombuffer(memory, dtype=dtype, count=count)
 
 
 def _range_of(span: Span) -> Range:

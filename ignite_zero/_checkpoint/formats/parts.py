@@ -19,6 +19,7 @@ _USUAL = 8 << 20
 _MOST_PARTS = 30_000  # They are at least half full, so the manifest stays within its limit.
 _PARTS = 18  # for a rank whose share is small
 _PARTS_FROM_DISK = 48
+_ALIGNMENT = 16  # of each item in an object, so that a reader can use the downloaded values where they lie
 _SPARE = 3  # A part on its way is held twice, by us and by the driver. These are for the one being filled.
 
 
@@ -92,6 +93,7 @@ class _Objects:
     def with_room(self, nbytes: int) -> tuple[str, Writable]:
         if self._buffer.tell() + nbytes > self._size:
             self.send()
+        self._buffer.write(bytes(-self._buffer.tell() % _ALIGNMENT))
         return self._name, self._buffer
 
     def send(self) -> None:
