@@ -31,7 +31,7 @@ def _count_idle_backwards() -> int:
 
 
 class IdleBackwards:
-    """Counts such backwards while one model has no gradients."""
+    """Counts such backwards since one model's gradients were last cleared."""
 
     def __init__(self) -> None:
         self._before = 0

@@ -49,6 +49,7 @@ class Reducer:
         self.norms: dict[float, Norms] = {}
         self._idle = IdleBackwards() if context.group.connection.link.real and not context.config.lockstep else None
         self._with_gradients: set[int] = set()  # the indices of such chunks
+        self._stepped = False  # whether a step has used the gradients, and they have yet to be cleared
         self._waiting: dict[int, int] = {}  # for each chunk with gradients, the members that may yet add one
         self._in_flight: collections.deque[tuple[int, int, Transfer]] = collections.deque()  # index, numel
 
@@ -189,8 +190,15 @@ class Reducer:
         if chunk.index in self._with_gradients and not (chunk.gradients.reduced or chunk.gradients.unreduced):
             self._with_gradients.remove(chunk.index)
             if self._idle and not self._with_gradients:
+                self._stepped = False
                 self._idle.restart()
 
+    def note_step(self) -> None:
+        self._stepped = bool(self._with_gradients)
+
     def take_idle_backwards(self, parameter: object) -> int:
-        """Return how many backwards this rank has run without reaching the model, since it last had a gradient."""
-        return self._idle.take(parameter) if self._idle and not self._with_gradients else 0
+        """Return how many backwards this rank has run without reaching the model, since the last clearing.
+
+        One that comes between a step and the clearing belongs to something else, such as a saliency map.
+        """
+        return self._idle.take(parameter) if self._idle and not self._stepped else 0

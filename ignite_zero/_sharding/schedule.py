@@ -170,6 +170,7 @@ class Schedule:
         self._reduce(self.reducer.remaining())
 
     def after_step(self) -> None:
+        self.reducer.note_step()
         self.release_weights()
         self._end_step()
 

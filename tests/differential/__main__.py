@@ -21,7 +21,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             outcomes = search(pools, Path(folder), options.programs, options.seed, shrink=not options.no_shrink)
     finally:
-        for size in (1, 2, 3):
+        for size in (1, 2, 3, 4):
             pools(size).close()
     for outcome, count in outcomes.most_common():
         print(f"{count:6} {outcome or 'equal to plain PyTorch'}")

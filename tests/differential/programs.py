@@ -11,6 +11,7 @@ paths = st.lists(path, min_size=1, max_size=3)  # by rank, taken modulo their nu
 edit = choice(
     "scale", "data", "row", "assign", "copy", "clamp", "nudge", "copy_data", "rewrite", "restore", "state_dict"
 )
+collective = choice("barrier", "all_reduce", "asynchronous", "objects")
 
 layers = st.fixed_dictionaries(
     {"kind": choice("linear", "gated", "norm", "outside", "custom"), "recompute": choice(None, None, False, True)}
@@ -67,6 +68,10 @@ operations = st.one_of(
     *simple.element_strategies,
     operation("train", paths, st.integers(1, 4)),
     operation("uneven", paths),
+    operation("alone", index, choice("evaluate", "save", "log"), paths, collective),
+    operation("validate", paths, collective),
+    operation("constant_loss", paths, index),
+    operation("train_with_synchronised_layers", st.lists(st.tuples(paths, st.integers(1, 3)), min_size=1, max_size=2)),
     operation("gathered", st.none() | index, st.lists(simple, max_size=2)),
     operation("edit_on_rank_0", index, edit),
     operation("reshard", settings()),
@@ -74,7 +79,7 @@ operations = st.one_of(
 )
 programs = st.fixed_dictionaries(
     {
-        "ranks": choice(2, 2, 2, 1, 3),
+        "ranks": choice(2, 2, 2, 2, 1, 3, 3, 4),
         "precision": choice(None, None, "bf16"),
         "model": models,
         "settings": settings(),

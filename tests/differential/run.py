@@ -7,10 +7,13 @@ import re
 import warnings
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from ignite.engine import Engine
 from ignite.handlers import DiskSaver
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
@@ -19,6 +22,12 @@ from tests.support.truth import batch, rank, seeded, using, world
 WIDTH = 6
 # The errors that a valid program may end in. Each names its cure.
 NAMED = re.compile("max_live_parameters=[0-9,]+ is too small|was cleared or edited on some ranks only")
+COLLECTIVES = {
+    "barrier": dist.barrier,
+    "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
+    "asynchronous": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "objects": lambda: dist.broadcast_object_list([rank()]),
+}
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.5, weight_decay=0.1),
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.03, eps=0.03, weight_decay=0.3),
@@ -62,7 +71,12 @@ class Model(nn.Module):
         for index in spec["frozen"]:
             pick(self.parameters(), index).requires_grad_(False)
 
-    def forward(self, x, path):
+    def forward(self, x, path, synchronised=False):
+        """If ``synchronised``, all ranks have a collective before and after their first layer, and after their last."""
+        if synchronised:
+            for part in (path[:1], path[1:]):
+                x = self.forward(centred(x), part)
+            return centred(x)
         for layer in (pick(self.layers, index) for index in path):
             if layer.kind == "outside":  # its weight is used outside its call
                 y = F.linear(x, layer.linear.weight.t())
@@ -85,6 +99,10 @@ class Own(nn.Module):
     def load_state_dict(self, state):
         self.queue = torch.empty(state["queue"].shape)
         return super().load_state_dict(state)
+
+
+def centred(x):
+    return x - all_reduce(x.float().mean(0)).to(x.dtype) / world() / 2
 
 
 def pick(items, index):
@@ -195,23 +213,57 @@ class Run:
         for theirs, ours in self.views:
             self._same(ours.clone(), theirs)
 
-    def backward(self, forwards, no_sync):
+    def backward(self, forwards, no_sync, idle_rank=None):
         self.batches += 2
-        reached = set()
-        for each in range(world()):
+        for each in set(range(world())) - {idle_rank}:
             rounded = self._rounded()
-            with contextlib.ExitStack() as hooks:
-                for weight in filter(lambda weight: weight.requires_grad, rounded.parameters()):
-                    hooks.enter_context(weight.register_hook(lambda _, each=each: reached.add(each)))
-                (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
+            (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
             for master, weight in zip(self.plain.parameters(), rounded.parameters()) if self.precision else ():
                 if weight.grad is not None:
                     master.grad = weight.grad.float() / world() + (0 if master.grad is None else master.grad)
         with self.optimizer.no_sync() if no_sync else contextlib.nullcontext():
-            self._loss(self.model, forwards, rank()).backward()
-        if 0 < len(reached) < world():  # a rank that has reached no parameter has gradients once it meets the others
-            with zero.join(self.model):
-                pass
+            constant = torch.zeros((), requires_grad=True)
+            (constant if rank() == idle_rank else self._loss(self.model, forwards, rank())).backward()
+
+    def constant_loss(self, paths, who):
+        self.zero_grad("optimizer")
+        self.backward([paths], False, idle_rank=who % world())
+
+    def train_with_synchronised_layers(self, steps):
+        """Each step has its own paths, and may be repeated. The gradients are those that DDP gives."""
+        if not any(parameter.requires_grad for parameter in self.plain.parameters()):
+            return
+        for paths, repeats in steps:
+            for _ in range(repeats):
+                self.zero_grad("optimizer")
+                self.batches += 1
+                replica = copy.deepcopy(self.plain).to(self.dtype)
+                for layer in replica.layers:
+                    layer.recompute = None  # DDP cannot find unused parameters under a reentrant checkpoint
+                for model in (DistributedDataParallel(replica, find_unused_parameters=True), self.model):
+                    x = batch(self.batches, rank(), 3, WIDTH).to(self.dtype).requires_grad_()
+                    (4 * model(x, pick(paths, rank()), synchronised=True).float().sin().mean()).backward()
+                for master, weight in zip(self.plain.parameters(), replica.parameters()):
+                    master.grad = None if weight.grad is None else weight.grad.float()
+                self.step()
+
+    def alone(self, who, what, paths, collective):
+        """One rank works while the others wait in a collective. Under DDP it would find the plain model."""
+        if rank() == who % world() and what == "evaluate":
+            self.evaluate(paths)
+        elif rank() == who % world() and what == "save":
+            self._same(self.model.state_dict(), self.plain.state_dict())
+            self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
+        elif rank() == who % world():
+            for ours, theirs in zip(self.model.parameters(), self.plain.parameters()):
+                self._same(ours.norm(), theirs.norm())
+        COLLECTIVES[collective]()
+
+    def validate(self, paths, collective):
+        """Each rank has another number of batches."""
+        for _ in range(rank()):
+            self.evaluate(paths)
+        COLLECTIVES[collective]()
 
     def step(self):
         if self.optimizer.config.max_grad_norm:
