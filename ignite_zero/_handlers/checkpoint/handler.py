@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import math
-import numbers
 import os
 import time
 import warnings
@@ -25,8 +23,7 @@ from ignite_zero._checkpoint.objects import group_for, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._comm.missing import by_value
-from ignite_zero._handlers.checkpoint import groups
+from ignite_zero._handlers.checkpoint import groups, saving_rank
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
 from ignite_zero._handlers.checkpoint.last_good import LastGood
 from ignite_zero._handlers.checkpoint.load import continues_a_run, load, load_newest, log_resume, restore_run
@@ -99,7 +96,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if not isinstance(trainable_only, bool):
             raise ValueError(f"trainable_only={trainable_only!r} is not allowed. Give True or False.")
         to_save = with_held_objects(to_save)
-        rank = _saving_rank(to_save, save_handler, save_on_rank)
+        rank = saving_rank.choose(to_save, save_handler, save_on_rank)
         if isinstance(save_handler, str | Path):  # Ignite would insist on an empty folder, where nothing can resume.
             save_handler = _saver_at(location(save_handler), rank)
         elif type(save_handler) is DiskSaver:
@@ -212,16 +209,14 @@ class Checkpoint(_ignite.HookedCheckpoint):
         group = group_for(self.to_save)
         if isinstance(self.save_handler, DiskSaver) and group.size > 1:
             _ignite.set_up_distributed()  # The saver would do so on the saving rank alone, and wait for the others.
-        saving = self._agree_on_saving_rank(group)
+        saving = saving_rank.index_in(group, self.save_on_rank)
         self._saver._join_write()
         self._choose_tag(group, saving)
         if self.score_function and not self._knows_folder and continues_a_run(self.to_save):
             self._resume_scores(group)
-        ranking = group.run_collective(SAVING, lambda: self._ranking(engine, event, group.rank == saving, always))
-        ranking = group.share(SAVING, ranking)[saving]
-        if isinstance(ranking, str):
-            warnings.warn(ranking, stacklevel=2)
-        if not isinstance(ranking, tuple):
+        admits = (lambda step, priority: True) if always else self._retention.admits
+        ranking = saving_rank.decide(self, engine, event, admits, group, saving)
+        if ranking is None:
             return
         baseline = self._baseline = self._baseline or Baseline(self.to_save, trainable_only=False)
         capture = group.run_collective(SAVING, lambda: Capture(self.to_save, group, saving))
@@ -244,40 +239,6 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._saved_last_at = None if extension_of(engine).in_handlers else _moment(engine)
         self._wait_at_run_end(engine)
         engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
-
-    def _agree_on_saving_rank(self, group: RankGroup) -> int:
-        """The saving rank's index in the group."""
-        chosen = group.share(SAVING, self.save_on_rank)
-        if len(set(chosen)) > 1:
-            values = by_value(dict(zip(group.ranks, map(str, chosen))), "with")
-            raise ValueError(f"save_on_rank differs between the ranks: {values}. Give them all the same.")
-        if chosen[0] not in group.ranks:
-            raise ValueError(f"save_on_rank={chosen[0]} is not among the ranks {group.ranks}. Choose one of them.")
-        return group.ranks.index(chosen[0])
-
-    def _ranking(
-        self, engine: Engine, event: _ignite.Event, is_saving_rank: bool, always: bool
-    ) -> tuple[int | None, float] | str | None:
-        """The step and the priority; or a warning; or ``None`` if the kept checkpoints rank higher."""
-        if not is_saving_rank:
-            with contextlib.suppress(Exception):  # The score may need every rank, or may exist on one only.
-                self._step_and_score(engine, event)
-            return None
-        step, priority = self._step_and_score(engine, event)
-        priority = int(priority) if isinstance(priority, numbers.Integral) else float(priority)
-        if math.isnan(priority):
-            return "No checkpoint was saved, because the score is NaN. The earlier checkpoints are kept."
-        return (step, priority) if always or self._retention.admits(step, priority) else None
-
-    def _step_and_score(self, engine: Engine, event: _ignite.Event) -> tuple[int | None, float]:
-        step = self.global_step_transform(engine, event) if self.global_step_transform else None
-        if self.score_function is None:
-            step = engine.state.iteration if step is None else step
-            return step, step
-        score = self.score_function(engine)
-        if not isinstance(score, numbers.Real):
-            raise ValueError(f"Output of score_function should be a number, not {type(score).__name__}.")
-        return step, score
 
     def _reports(self, capture: Capture, baseline: Baseline) -> list[_Report]:
         engines = _tree.find(self.to_save, Engine)
@@ -388,7 +349,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         folder = self._folder("resume")
         self._retention.check_findable()
         group = group_for(self.to_save)
-        saving = self._agree_on_saving_rank(group)
+        saving = saving_rank.index_in(group, self.save_on_rank)
         self._choose_tag(group, saving)
         resumed = load_newest(self.to_save, folder, self._retention.newest_first, group, saving)
         if resumed is None:
@@ -406,7 +367,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
     def _resume_scores(self, group: RankGroup) -> None:
         """Read the kept scores from the files: a better model may have been saved since this handler's state was."""
         folder = self._saver.dirname
-        saving = self._agree_on_saving_rank(group)
+        saving = saving_rank.index_in(group, self.save_on_rank)
         self._choose_tag(group, saving)
         retention = self._retention
         self._knows_folder = True
@@ -477,7 +438,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
                 f"a {type(self.save_handler).__name__}. Fetch the checkpoint yourself and call load_objects."
             )
         if sharded_models_in(to_load) and groups.is_partial(group := group_for(to_load)):
-            self._choose_tag(group, self._agree_on_saving_rank(group))
+            self._choose_tag(group, saving_rank.index_in(group, self.save_on_rank))
         path = self._folder("reload_objects") / self._retention.filename(filename_components)
         self.load_objects(to_load, path, **(load_kwargs or {}))
 
@@ -493,17 +454,3 @@ def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:
 
 def _moment(engine: Engine) -> tuple[int, Events | None]:
     return engine.state.iteration, extension_of(engine).event
-
-
-def _saving_rank(to_save: StateDict, saver: object, given: int | None) -> int:
-    if given is not None and (not isinstance(given, int) or isinstance(given, bool) or given < 0):
-        raise ValueError(f"save_on_rank={given!r} is not allowed. Give the number of a rank.")
-    savers = getattr(saver, "save_on_rank", given)
-    if given is not None and savers != given:
-        raise ValueError(
-            f"save_on_rank={given} conflicts with the save_on_rank={savers} of the {type(saver).__name__}. "
-            "Give it to the save handler alone, or the same to both."
-        )
-    if savers is not None:
-        return savers
-    return next((sharded.group.ranks[0] for sharded in sharded_models_in(to_save)), 0)
