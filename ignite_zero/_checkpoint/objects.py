@@ -7,6 +7,7 @@ from torch import nn
 
 from ignite_zero import _torch, _tree
 from ignite_zero._comm.group import RankGroup
+from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.model import ShardedModel, group_of
@@ -25,6 +26,10 @@ def sharded_models_in(objects: StateDict) -> list[ShardedModel]:
     found = (obj._core.model if isinstance(obj, ZeroOptimizer) else obj for _, obj in _tree.leaves(objects))
     modules = {id(obj): obj for obj in found if isinstance(obj, nn.Module)}.values()
     return list(dict.fromkeys(sharded for module in modules for sharded in sharded_models_of(module)))
+
+
+def pools_of(objects: StateDict) -> list[MemoryPool]:
+    return list(dict.fromkeys(sharded.pool for sharded in sharded_models_in(objects)))
 
 
 def group_for(objects: StateDict) -> RankGroup:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ignite_zero._checkpoint import needs
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint
-from ignite_zero._checkpoint.formats.reader import open_checkpoint
+from ignite_zero._checkpoint.formats.reader import open_checkpoint, prefetch_share
 from ignite_zero._checkpoint.own_state import Match
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
@@ -30,13 +30,17 @@ class PartlyLoaded(DamagedCheckpoint):
     """The damage was found after the objects had been changed."""
 
 
+def _rank_and_size(group: RankGroup | None) -> tuple[int, int]:
+    return (group.rank, group.size) if group else (0, 1)
+
+
 def on_every_rank(group: RankGroup | None, work: Callable[[], T]) -> list[T]:
     """Run work that does not communicate. Return every rank's result, or raise one rank's error on all."""
     return [work()] if group is None else group.run_local(LOADING, work)
 
 
 @contextlib.contextmanager
-def opening(path: Location, group: RankGroup | None) -> Iterator[OpenCheckpoint]:
+def opening(path: Location, group: RankGroup | None, pools: Sequence[MemoryPool]) -> Iterator[OpenCheckpoint]:
     """Yield the checkpoint, which is not verified yet. Raise at the end if it was replaced in the meantime."""
     path = downloads.cached(path.expanduser())
     sees = on_every_rank(group, lambda: storage_at(path).locate().exists())
@@ -53,17 +57,18 @@ def opening(path: Location, group: RankGroup | None) -> Iterator[OpenCheckpoint]
             raise OSError(f"{path} was replaced while it was being loaded, as by a job that is saving. Load it again.")
 
     try:
-        yield _open_the_same(path, group)
+        yield _open_the_same(path, group, pools)
     except DamagedCheckpoint:
         on_every_rank(group, check_unchanged)
         raise
     on_every_rank(group, check_unchanged)
 
 
-def _open_the_same(path: Location, group: RankGroup | None) -> OpenCheckpoint:
+def _open_the_same(path: Location, group: RankGroup | None, pools: Sequence[MemoryPool]) -> OpenCheckpoint:
     results = []
 
     def open_here() -> object:
+        prefetch_share(path, *_rank_and_size(group), lambda share: needs.window_for(share, pools))
         opened = open_checkpoint(path)
         results.append(opened)
         return opened.extras.get("serial"), [checksum.crc for checksum in opened.checksums[:16]]
@@ -79,8 +84,7 @@ def verifying(
     opened: OpenCheckpoint, matched: list[Match], group: RankGroup | None, pools: Sequence[MemoryPool], resuming: bool
 ) -> Iterator[None]:
     """Verify a checkpoint for the block, which loads ``matched``. Each rank takes a share. See Note [One download]."""
-    rank = group.rank if group else 0
-    size = group.size if group else 1
+    rank, size = _rank_and_size(group)
     share = sum(checksum.length for checksum in opened.checksums) // size
     is_on_store = any(isinstance(checksum.file, Url) for checksum in opened.checksums[:1])
     verifies_first = not (resuming and is_on_store and opened.files and share > _SMALL_SHARE)

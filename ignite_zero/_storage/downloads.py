@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from ignite_zero._storage.url import Listing, Location, Status, Url
@@ -25,7 +26,7 @@ class Cache:
     def __init__(self) -> None:
         self.listings: Listings = {}
         self.kinds: dict[str, str | None] = {}
-        self.contents: dict[str, bytes] = {}
+        self.contents: dict[str, Future[bytes]] = {}
         self.blocks: dict[tuple[str, int], bytes] = {}
 
 
@@ -66,14 +67,12 @@ class CachedUrl(Url):
         return listed if listed and listed.st_mtime_ns else super().stat()
 
     def read_bytes(self) -> bytes:
-        if self.key not in self.cache.contents:
-            size = self.size()  # Without a range, s3fs first asks for the size.
-            self.cache.contents[self.key] = self.read_range(0, size) if size else b""
-        return self.cache.contents[self.key]
+        size = self.size()  # Without a range, s3fs first asks for the size.
+        return self.read_range(0, size) if size else b""
 
     def read_range(self, start: int, stop: int) -> bytes:
         content = self.cache.contents.get(self.key)
-        return super().read_range(start, stop) if content is None else content[start:stop]
+        return super().read_range(start, stop) if content is None else content.result()[start:stop]
 
 
 def cached(place: Location) -> Location:
@@ -98,12 +97,18 @@ def add_listings(place: Location, listings: Listings) -> None:
         place.cache.listings.update(listings)
 
 
-def fetch_together(folder: Location, names: Iterable[str], most_bytes: int) -> None:
-    """Download those of a folder's files that are there and are small enough into its cache, all at once."""
-    if isinstance(folder, CachedUrl):
-        sizes = folder.listing()
-        files = [folder / name for name in names if 0 < (sizes.get(name) or 0) <= most_bytes]
-        folder.store.at_once(lambda file: file.read_bytes(), files)
+def prefetch(folder: Location, names: Iterable[str], most_bytes: int) -> None:
+    """Start downloading a folder's files into its cache, in order. Leave out those that are missing or too large."""
+    if not isinstance(folder, CachedUrl):
+        return
+    sizes = folder.listing()
+    threads = ThreadPoolExecutor(folder.store.readers)
+    for name in names:
+        file = folder / name
+        size = sizes.get(name) or 0
+        if 0 < size <= most_bytes and file.key not in folder.cache.contents:
+            folder.cache.contents[file.key] = threads.submit(Url.read_range, file, 0, size)
+    threads.shutdown(wait=folder.store.readers == 1)  # Such a driver takes no call while another is under way.
 
 
 class Download(io.RawIOBase):

@@ -31,6 +31,22 @@ def own_file(rank: int) -> str:
     return f"__{rank}_own.pt"
 
 
+def share_of(names: Iterable[str], rank: int, size: int) -> list[str]:
+    """Return the files that a rank verifies, in the order of writing: as far as possible, those that it loads from."""
+    origins = {}
+    for name in names:
+        match = _DATA_FILE.fullmatch(name)
+        origins[name] = (int(match["writer"]), int(match["number"] or 0)) if match else (0, 0)
+    writers = 1 + max((writer for writer, _ in origins.values()), default=0)
+    share = []
+    for name, (writer, number) in origins.items():
+        # Shards are in rank order, so these readers hold now what that writer held.
+        readers = range(writer * size // writers, -(-(writer + 1) * size // writers))
+        if readers[number % len(readers)] == rank:
+            share.append(name)
+    return sorted(share, key=origins.__getitem__)
+
+
 class _Layout(NamedTuple):
     """How an archive holds its one tensor. ``head`` is all that comes before the values."""
 
@@ -121,18 +137,9 @@ class DataFiles:
         else:
             target[:] = self._ahead.read(Range(name, offset, offset + len(target)))
 
-    def share_of(self, rank: int, size: int) -> list[Checksum]:
-        """Return the files that a rank verifies: as far as possible, those that it loads from."""
-        matches = [_DATA_FILE.fullmatch(checksum.file.name) for checksum in self._checksums]
-        origins = [(int(match["writer"]), int(match["number"] or 0)) if match else (0, 0) for match in matches]
-        writers = 1 + max((writer for writer, _ in origins), default=0)
-        share = []
-        for checksum, (writer, number) in zip(self._checksums, origins):
-            # Shards are in rank order, so these readers hold now what that writer held.
-            readers = range(writer * size // writers, -(-(writer + 1) * size // writers))
-            if readers[number % len(readers)] == rank:
-                share.append(checksum)
-        return share
+    def _share_of(self, rank: int, size: int) -> list[Checksum]:
+        checksums = {checksum.file.name: checksum for checksum in self._checksums}
+        return [checksums[name] for name in share_of(checksums, rank, size)]
 
     @contextlib.contextmanager
     def reading_ahead(self, needs: Iterable[Need], rank: int, size: int, window: int) -> Iterator[None]:
@@ -143,7 +150,7 @@ class DataFiles:
             if entry := self._entries.get(id(tensor)):
                 touched = [span for box, span in entry.spans if box and boxes.touches(box, entry.shape, elements)]
                 reads += map(_range_of, touched)
-        verified = {checksum.file.name: checksum.length for checksum in self.share_of(rank, size)}
+        verified = {checksum.file.name: checksum.length for checksum in self._share_of(rank, size)}
         self._ahead = ReadAhead(self._folder, reads, verified, window)
         try:
             yield
@@ -154,7 +161,7 @@ class DataFiles:
     def verify(self, rank: int, size: int) -> None:
         """Verify a rank's share of the files."""
         found = self._ahead.checksums() if self._ahead else None
-        for checksum in self.share_of(rank, size):
+        for checksum in self._share_of(rank, size):
             if found is None:
                 checksum.verify()
             else:

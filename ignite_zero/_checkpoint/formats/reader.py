@@ -1,6 +1,7 @@
 """Opening a checkpoint of either format, or one that plain PyTorch wrote."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -8,12 +9,13 @@ from torch import Tensor
 from ignite_zero import _tree
 from ignite_zero._checkpoint.formats import archive, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, Extras, OpenCheckpoint, damaged
-from ignite_zero._checkpoint.formats.folder import DataFiles
+from ignite_zero._checkpoint.formats.folder import DataFiles, share_of
 from ignite_zero._sharding.shards import read_whole
 from ignite_zero._storage import downloads, storage_at
-from ignite_zero._storage.url import Location
+from ignite_zero._storage.url import Location, Url
 
 T = TypeVar("T")
+_INDEX = (MANIFEST, METADATA, STRUCTURE)
 
 
 def open_checkpoint(path: Location) -> OpenCheckpoint:
@@ -39,6 +41,18 @@ def open_checkpoint(path: Location) -> OpenCheckpoint:
     return opened._replace(extras=read_whole(opened.extras) | Extras(own=own))
 
 
+def prefetch_share(path: Location, rank: int, size: int, window_for: Callable[[int], int]) -> None:
+    """On a store: start on a rank's files together with the index, if they all fit ``window_for(their bytes)``."""
+    if not isinstance(path, Url):
+        return
+    folder = storage_at(path).content()
+    sizes = storage_at(folder).sizes() if folder.is_dir() else {}
+    share = share_of([name for name in sizes if name.endswith(".distcp")], rank, size)
+    total = sum(sizes[name] for name in share)
+    if MANIFEST in sizes and total <= window_for(total):
+        downloads.prefetch(folder, [*_INDEX, *share], manifest.MOST_BYTES)
+
+
 def read_extras(path: Location) -> Extras:
     """Return a checkpoint's extras without reading its index. Only their plain values are verified."""
     found = storage_at(downloads.cached(path)).content()
@@ -46,12 +60,12 @@ def read_extras(path: Location) -> Extras:
         return archive.open_file(found).extras
     if STRUCTURE not in storage_at(found).entries():
         return open_checkpoint(found).extras
-    downloads.fetch_together(found, [STRUCTURE], manifest.MOST_BYTES)
+    downloads.prefetch(found, [STRUCTURE], manifest.MOST_BYTES)
     return archive.open_file(found / STRUCTURE).extras
 
 
 def _open_sharded(folder: Location) -> OpenCheckpoint:
-    downloads.fetch_together(folder, (MANIFEST, METADATA, STRUCTURE), manifest.MOST_BYTES)
+    downloads.prefetch(folder, _INDEX, manifest.MOST_BYTES)
     checksums = manifest.load(folder)
     for name in (METADATA, STRUCTURE):
         checksums.pop(name).verify()

@@ -19,7 +19,7 @@ from ignite_zero._checkpoint import finite, own_state, verified
 from ignite_zero._checkpoint.capture import SAVING, Baseline, Capture, warn_if_not_loadable
 from ignite_zero._checkpoint.formats import common
 from ignite_zero._checkpoint.held import with_held_objects
-from ignite_zero._checkpoint.objects import group_for, sharded_models_in
+from ignite_zero._checkpoint.objects import group_for, pools_of, sharded_models_in
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
@@ -423,7 +423,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         else:
             path = location(checkpoint, kwargs.pop("storage_options", None))
             source = str(path)
-            with verified.opening(path, group) as opened:
+            with verified.opening(path, group, pools_of(to_load)) as opened:
                 load(to_load, opened, source, group, kwargs)
         if _tree.find(to_load, Engine) and "ranks" in opened.extras:
             restore_run(to_load, opened.extras, source, group)

@@ -16,7 +16,7 @@ from torch import nn
 
 from ignite_zero._checkpoint import held, own_state, rank_state, restore, verified
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, Extras, OpenCheckpoint
-from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
+from ignite_zero._checkpoint.objects import pools_of, unwrapped
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._handlers.checkpoint.passes import is_inside_stream
@@ -59,7 +59,7 @@ def load_newest(
     spoiled_by = None
     for name in names:
         try:
-            with verified.opening(folder / name, group) as opened:
+            with verified.opening(folder / name, group, pools_of(objects)) as opened:
                 load(objects, opened, str(folder / name), group, {}, resuming=True)
         except DamagedCheckpoint as error:
             reason = str(error).rsplit(". Use an", 1)[0]
@@ -103,7 +103,6 @@ def load(
         # A metric's state has an item for each rank.
         matched = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Metric)]
     restore.check_base(matched, extras, source, group, options.get("strict", True))
-    pools = list(dict.fromkeys(sharded.pool for sharded in sharded_models_in(objects)))
 
     def load_others() -> None:
         others = [(name, live, saved) for name, live, saved in matched if not isinstance(live, Engine)]
@@ -114,7 +113,7 @@ def load(
             if isinstance(live, Engine):
                 tracker_of(live).load_state(live, held.complete_state(live, read_whole(saved)))
 
-    with verified.verifying(opened, matched, group, pools, resuming):
+    with verified.verifying(opened, matched, group, pools_of(objects), resuming):
         if saved_size == size:
             # A model that is loaded only to be evaluated gets the saving rank's buffers on every rank.
             matched = _together(group, lambda: own_state.for_rank(matched, extras, rank, source, continues))
