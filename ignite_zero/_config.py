@@ -138,7 +138,7 @@ def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 def _module_choice(value: object) -> tuple[str | type, ...]:
     """Return ``fp32_modules`` in an order that is the same on all ranks."""
-    entries = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    entries: Collection[Any] = value if isinstance(value, list | tuple | set | frozenset) else [value]
     for entry in entries:
         if not (isinstance(entry, str) or (isinstance(entry, type) and issubclass(entry, torch.nn.Module))):
             raise ValueError(

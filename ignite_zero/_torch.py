@@ -70,7 +70,7 @@ try:
     function_modes = torch.overrides._get_current_function_mode_stack
     _tensor_use_count = _TensorBase._use_count  # type: ignore[attr-defined]
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
-    _work_from_future = torch._C._distributed_c10d._create_work_from_future
+    _work_from_future = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
 except (AttributeError, ImportError) as error:
     raise _unsupported(error) from error
 

@@ -47,10 +47,11 @@ def values_with_address(source: Any) -> Tensor | None:
     if this_thread.open_calls:
         return scopes.by_depth.setdefault(this_thread.open_calls, _Scope()).hold(source)
     if (node := _torch.running_node()) is not None:
-        if "ignite_zero" not in node.metadata:
-            node.metadata["ignite_zero"] = _Scope()
-            node.register_hook(node.metadata["ignite_zero"].close)
-        return node.metadata["ignite_zero"].hold(source)
+        notes: Any = node.metadata
+        if "ignite_zero" not in notes:
+            notes["ignite_zero"] = _Scope()
+            node.register_hook(notes["ignite_zero"].close)
+        return notes["ignite_zero"].hold(source)
     if not _torch.in_custom_forward():
         return None
     outside = scopes.outside

@@ -150,7 +150,7 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
         member = self._zero.member
         lasting = member.lasting() if this_thread.open_calls else None
         for alias in (member.alias(), lasting and lasting.tensor):
-            if hasattr(alias, "follow_requires_grad"):  # a call that has this alias is open
+            if alias is not None and hasattr(alias, "follow_requires_grad"):  # a call that has this alias is open
                 alias.follow_requires_grad(mode)
         return super().requires_grad_(mode)
 

@@ -34,6 +34,7 @@ class StateGetter:
     def __deepcopy__(self, memo: dict[int, Any]) -> "StateGetter":
         """Serve the module's copy, which ``deepcopy`` has noted before it copies the attributes."""
         module = self.module()
+        assert module is not None
         return StateGetter(memo.get(id(module), module), self.strip, self.to_cpu)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

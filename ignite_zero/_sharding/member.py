@@ -88,16 +88,6 @@ class Member(ParamLayout):
         self.reset()
         self.parameter: Callable[[], Tensor | None] = weakref.ref(like)
 
-    def computes_in(self, dtype: torch.dtype) -> None:
-        """Note the dtype of the chunk that it joins."""
-        self.recast = dtype != self.original_dtype
-        self.alias_edits = EditTracker() if self.recast else self.edits
-
-    def drop_lasting_alias(self) -> None:
-        if (lasting := self.lasting()) is not None:
-            lasting.tensor = None
-        self.lasting = lambda: None
-
     def reset(self) -> None:
         """Keep only the layout."""
         self.parameter = lambda: None
@@ -115,6 +105,16 @@ class Member(ParamLayout):
         # Its whole master after ``consolidate_state_dict``, or what fetches that from the rank that has it.
         self.consolidated: Tensor | Callable[[], Tensor | None] | None = None
         self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict
+
+    def computes_in(self, dtype: torch.dtype) -> None:
+        """Note the dtype of the chunk that it joins."""
+        self.recast = dtype != self.original_dtype
+        self.alias_edits = EditTracker() if self.recast else self.edits
+
+    def drop_lasting_alias(self) -> None:
+        if (lasting := self.lasting()) is not None:
+            lasting.tensor = None
+        self.lasting = lambda: None
 
 
 def memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 
 
-@functools.lru_cache(maxsize=256)  # it is asked of every weight and saved tensor in a step
-def is_wrapper_class(cls: type) -> bool:
+def _is_wrapper_class(cls: type) -> bool:
     return cls is not Tensor and hasattr(cls, "__tensor_flatten__")
+
+
+# A step asks this of every weight and every saved tensor.
+is_wrapper_class: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_is_wrapper_class)
 
 
 def own_parts(wrapper: Any) -> dict[str, Tensor]:
