@@ -15,7 +15,6 @@ from ignite_zero._model.handles import resident_parameters
 from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.context import ChunkContext
-from ignite_zero._sharding.fp32 import keeps_fp32
 from ignite_zero._sharding.layout import ALIGNMENT
 from ignite_zero._sizes import round_up
 
@@ -54,10 +53,11 @@ def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup 
 
 
 def _followers(model: nn.Module, setting: bool | None) -> list[Tensor]:
-    modules = [each for each in _torch.all_modules(model) if setting or keeps_fp32(each)]
+    tables = [table for table in map(_torch.own_buffers, _torch.all_modules(model)) if table]
     found = {
         buffer: None
-        for table in map(_torch.own_buffers, modules)
+        for table in tables
+        if setting or table.get("running_mean") is not None
         for name, buffer in table.items()
         if (setting or name in _STATISTICS) and buffer is not None and buffer.layout == torch.strided
     }

@@ -222,7 +222,7 @@ def _close(module: nn.Module, output: object) -> None:
         error.args = (f"{error}{_NO_TRANSFORMS}",)  # torch.func's refusal, which says nothing of the cause
     call = unwind(module, output)
     if call and (sharded := call.outermost) and _torch.backward_id() == -1:
-        gathers = any(map(_is_gathered_in_calls, stored(module)))
+        gathers = sharded.config.stage == 3 and any(map(_is_gathered_in_calls, stored(module)))
         sharded.schedule.after_forward(gathers, ends_step=not (sharded.optimizers or torch.is_grad_enabled()))
 
 

@@ -72,8 +72,13 @@ class Gradients:
         return hash((self.reduced, self.edit_digest)) >> 1
 
     def trainable(self) -> int:
-        parameters = (member.parameter() for member in self.members)
-        return sum(1 << index for index, each in enumerate(parameters) if each is not None and each.requires_grad)
+        """Return the members that require a gradient."""
+        members = 0
+        for index, member in enumerate(self.members):
+            parameter = member.parameter()
+            if parameter is not None and parameter.requires_grad:
+                members |= 1 << index
+        return members
 
     def is_trained(self) -> bool:
         """Whether a step may update the chunk."""
