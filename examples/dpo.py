@@ -28,13 +28,13 @@ RUDE = ["No. Do it yourself.", "Stop bothering me.", "That is not my problem."]
 
 
 def make_pairs(tasks):
-    """(prompt, chosen, rejected) for every task and every two answers."""
+    """Return (prompt, chosen, rejected) for every task and every two answers, shuffled."""
     pairs = [(f"Q: Could you {task}?\nA:", *answers) for task in tasks for answers in itertools.product(POLITE, RUDE)]
     return random.Random(0).sample(pairs, len(pairs))
 
 
 def encode(tokenizer, prompts, answers):
-    """Token rows, padded on the right, where a causal model never looks, and which of their tokens are the answer."""
+    """Return rows of tokens, and which of them are the answer. The padding is on the right, where no token looks."""
     starts = [tokenizer(prompt).input_ids for prompt in prompts]
     ends = [tokenizer(" " + answer, add_special_tokens=False).input_ids for answer in answers]
     tokens = [torch.tensor(start + end) for start, end in zip(starts, ends)]
@@ -53,10 +53,14 @@ def my_batches(pairs, size):
     return [mine[start : start + size] for start in range(0, len(mine), size)]
 
 
+def say(text):
+    if idist.get_rank() == 0:
+        print(text, flush=True)
+
+
 def training(local_rank, args):
     torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
     transformers.logging.disable_progress_bar()
-    say = print if idist.get_rank() == 0 else lambda *_, **__: None
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     config = zero.ZeroConfig(stage=3, max_live_parameters=args.max_live_parameters)
 
@@ -64,13 +68,15 @@ def training(local_rank, args):
         with zero.Init(config):
             return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
 
-    policy, reference = load(), zero.shard(load().requires_grad_(False))
+    policy = load()
+    reference = zero.shard(load().requires_grad_(False))
     optimizer = zero.ZeroOptimizer(policy, torch.optim.AdamW(policy.parameters(), lr=args.lr), max_grad_norm=1.0)
 
     def margin(batch):
-        """How much more than the reference the policy favours the chosen answer over the rejected one."""
-        prompts, *answers = zip(*batch)
-        chosen, rejected = (encode(tokenizer, prompts, each) for each in answers)
+        """Return how much more than the reference the policy favours the chosen answer over the rejected one."""
+        prompts, chosen_answers, rejected_answers = zip(*batch)
+        chosen = encode(tokenizer, prompts, chosen_answers)
+        rejected = encode(tokenizer, prompts, rejected_answers)
         with torch.no_grad():
             baseline = log_probability(reference, *chosen) - log_probability(reference, *rejected)
         return log_probability(policy, *chosen) - log_probability(policy, *rejected) - baseline
@@ -80,18 +86,21 @@ def training(local_rank, args):
 
     @trainer.on(Events.ITERATION_COMPLETED)
     def show():
-        say(f"step {trainer.state.iteration}: loss {trainer.state.output:.4f}", flush=True)
+        say(f"step {trainer.state.iteration}: loss {trainer.state.output:.4f}")
 
     trainer.run(itertools.cycle(my_batches(make_pairs(TASKS[2:]), args.batch_size)), epoch_length=args.steps)
 
-    evaluator = Engine(torch.no_grad()(lambda engine, batch: margin(batch)[:, None]))
+    @torch.no_grad()
+    def evaluate(engine, batch):
+        return margin(batch)[:, None]
+
+    evaluator = Engine(evaluate)
     Average().attach(evaluator, "margin")
-    zero.ZeroJoin(policy).attach(evaluator)
     held_out = evaluator.run(my_batches(make_pairs(TASKS[:2]), args.batch_size)).metrics["margin"]
     say(f"on unseen prompts the polite answer gained {float(held_out):.2f} nats on the rude one")
     for name, model in {"policy": policy, "reference": reference}.items():
-        peak, total = zero.memory_stats(model)["gathered_parameters"]["peak"], model.num_parameters()
-        say(f"{name}: peak gathered weights {peak:,} of {total:,} parameters")
+        peak = zero.memory_stats(model)["gathered_parameters"]["peak"]
+        say(f"{name}: peak gathered weights {peak:,} of {model.num_parameters():,} parameters")
 
 
 def main():

@@ -36,7 +36,7 @@ MAX_TEXT_BYTES = 200_000_000  # Every rank holds all the tokens.
 
 
 def read_text(path, encoding=None):
-    """The file's text, with Unix line ends. An encoding is taken from a byte-order mark, and never guessed."""
+    """Return the file's text, with Unix line ends. An encoding is taken from a byte-order mark, and never guessed."""
     with open(path, "rb") as file:
         too_large = os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES
         raw = b"" if too_large else file.read(MAX_TEXT_BYTES + 1)
@@ -76,7 +76,7 @@ def read_text(path, encoding=None):
 
 
 def load_blocks(args):
-    """The text as rows of tokens: those to train on, and those from its end to validate on."""
+    """Return the text as rows of tokens: those to train on, and those from its end to validate on."""
     text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
     try:
         positions = getattr(transformers.AutoConfig.from_pretrained(args.model), "max_position_embeddings", math.inf)
@@ -126,7 +126,7 @@ def zero_config(args):
 
 
 def make_perplexity(model, validation, batch_size):
-    """A function that measures it. The ranks split the rows as they fall, and ZeroJoin covers the difference."""
+    """Return a function that measures the perplexity. The ranks need not get equally many rows."""
 
     @torch.no_grad()
     def score(engine, batch):
@@ -135,13 +135,14 @@ def make_perplexity(model, validation, batch_size):
 
     evaluator = Engine(score)
     Loss(lambda loss, batch: loss, skip_unrolling=True).attach(evaluator, "loss")
-    zero.ZeroJoin(model).attach(evaluator)
     loader = DataLoader(validation[idist.get_rank() :: idist.get_world_size()], batch_size)
     return lambda: math.exp(min(evaluator.run(loader).metrics["loss"], 700))
 
 
 def training(local_rank, args, train, validation):
-    rank, device, config = idist.get_rank(), idist.device(), zero_config(args)
+    rank = idist.get_rank()
+    device = idist.device()
+    config = zero_config(args)
     torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -172,8 +173,10 @@ def training(local_rank, args, train, validation):
     checkpoint = zero.Checkpoint(to_save, DiskSaver(args.output, require_empty=False))
     trainer.add_event_handler(now_and_then, checkpoint)
 
-    if not (path := checkpoint.resume()):
-        state.perplexity = state.first_perplexity = perplexity()
+    path = checkpoint.resume()
+    if not path:
+        state.first_perplexity = perplexity()
+        state.perplexity = state.first_perplexity
     elif rank == 0:
         print(f"resumed from {path} at step {state.zero_steps}", flush=True)
     if state.zero_steps < args.steps:
@@ -187,7 +190,8 @@ def training(local_rank, args, train, validation):
 
 @contextlib.contextmanager
 def progress_and_logs(trainer, optimizer, args, after_validation):
-    state, each_step = trainer.state, zero.ZeroEvents.STEP_COMPLETED
+    state = trainer.state
+    each_step = zero.ZeroEvents.STEP_COMPLETED
     bar = tqdm(total=args.steps, initial=state.zero_steps, unit="step")
     with bar, TensorboardLogger(log_dir=args.output / "tensorboard", purge_step=state.zero_steps + 1) as logger:
         logger.writer.add_scalar("validation/perplexity", state.perplexity, state.zero_steps)
@@ -250,7 +254,8 @@ def make_parser():
 
 
 def main():
-    args, launched = make_parser().parse_args(), "WORLD_SIZE" in os.environ
+    args = make_parser().parse_args()
+    launched = "WORLD_SIZE" in os.environ  # by torchrun
     if launched:
         args.ranks = int(os.environ["WORLD_SIZE"])
     try:

@@ -23,12 +23,14 @@ from monai.utils import set_determinism
 
 import ignite_zero as zero
 
-KEYS, PATCH = ("image", "label"), (16, 16, 16)
+KEYS = ("image", "label")
+PATCH = (16, 16, 16)
 
 
 def make_volumes(count, seed):
-    """A ball in noise. The volumes differ in depth, as scans do, so their numbers of windows differ too."""
-    random, volumes = torch.Generator().manual_seed(seed), []
+    """Return volumes of a ball in noise. They differ in depth, as scans do, and so in their numbers of windows."""
+    random = torch.Generator().manual_seed(seed)
+    volumes = []
     for index in range(count):
         shape = torch.tensor([24, 24, 16 + 8 * (index % 3)])
         grid = torch.stack(torch.meshgrid(*map(torch.arange, shape), indexing="ij"), -1)
@@ -54,14 +56,14 @@ def make_evaluator(model, volumes):
 
 
 def train(_, args):
-    rank, size = idist.get_rank(), idist.get_world_size()
+    rank = idist.get_rank()
+    size = idist.get_world_size()
     set_determinism(rank)
     model = make_model()
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), 1e-2), stage=args.stage)
 
-    # Each rank validates its own volumes, with no padding. ZeroJoin lets those with fewer windows serve the others.
+    # Each rank validates its own volumes, with no padding.
     evaluator = make_evaluator(model, make_volumes(2 * size + 1, seed=1)[rank::size])
-    zero.ZeroJoin(model).attach(evaluator)
 
     augment = [transforms.RandSpatialCropd(KEYS, PATCH), transforms.RandFlipd(KEYS, prob=0.5)]
     dataset = data.Dataset(make_volumes(args.volumes, seed=0), transforms.Compose(augment))
@@ -70,7 +72,6 @@ def train(_, args):
     trainer = SupervisedTrainer(
         idist.device(), args.epochs, loader, model, optimizer, DiceLoss(sigmoid=True), train_handlers=[validation]
     )
-    zero.ZeroJoin(model).attach(trainer)
 
     @evaluator.on(Events.COMPLETED)
     def report():

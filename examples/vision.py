@@ -2,7 +2,7 @@
 
     python examples/vision.py --stage 3
 
-Against a DDP script, ZeroOptimizer replaces idist.auto_model, Checkpoint is ignite_zero's, and ZeroJoin is attached.
+Against a DDP script, ZeroOptimizer replaces idist.auto_model, and Checkpoint is ignite_zero's.
 """
 
 import argparse
@@ -22,15 +22,18 @@ import ignite_zero as zero
 
 
 def make_shapes(count, seed):
-    """Discs, rings, squares and crosses of random place and size on 24 x 24 pixels of noise."""
+    """Return discs, rings, squares and crosses of random place and size on 24 x 24 pixels of noise."""
     random = torch.Generator().manual_seed(seed)
     labels = torch.randint(4, (count,), generator=random)
     column, row, radius = torch.rand(3, count, 1, 1, generator=random)
     x = ((torch.arange(24.0) - 8 - 8 * column) / (4 + 3 * radius)).abs()
     y = ((torch.arange(24.0)[:, None] - 8 - 8 * row) / (4 + 3 * radius)).abs()
-    distance, square = torch.hypot(x, y), torch.maximum(x, y) < 1
+    distance = torch.hypot(x, y)
     disc = distance < 1
-    shapes = torch.stack([disc, disc & (distance > 0.6), square, square & (torch.minimum(x, y) < 0.3)])
+    ring = disc & (distance > 0.6)
+    square = torch.maximum(x, y) < 1
+    cross = square & (torch.minimum(x, y) < 0.3)
+    shapes = torch.stack([disc, ring, square, cross])
     images = shapes[labels, torch.arange(count)] + 0.4 * torch.randn(count, 24, 24, generator=random)
     return TensorDataset(images[:, None], labels)
 
@@ -45,10 +48,13 @@ def make_model():
 
 
 def training(local_rank, args):
-    rank, ranks, device = idist.get_rank(), idist.get_world_size(), idist.device()
+    rank = idist.get_rank()
+    ranks = idist.get_world_size()
+    device = idist.device()
     torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
     torch.manual_seed(0)
-    train, validation = make_shapes(args.images, seed=0), make_shapes(args.images // 4 + 1, seed=1)
+    train = make_shapes(args.images, seed=0)
+    validation = make_shapes(args.images // 4 + 1, seed=1)
     sampler = DistributedSampler(train, ranks, rank)
     # DistributedSampler would repeat images to even out the ranks, which bends the metric.
     validation_loader = DataLoader(Subset(validation, range(rank, len(validation), ranks)), batch_size=64)
@@ -58,12 +64,10 @@ def training(local_rank, args):
     trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), device)
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(trainer.state.epoch))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
-    zero.ZeroJoin(model).attach(trainer)
 
     ema = EMAHandler(model, momentum=0.1, handle_buffers="update")
     ema.attach(trainer)
     evaluator = create_supervised_evaluator(ema.ema_model, {"accuracy": Accuracy()}, device)
-    zero.ZeroJoin(ema.ema_model).attach(evaluator)
     best = zero.Checkpoint(
         {"model": ema.ema_model},
         DiskSaver(args.output, require_empty=False),
