@@ -9,7 +9,7 @@ from ignite_zero._handlers.stats import ZeroStatsHandler
 from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate
 from ignite_zero._model.contexts import gathered, join
 from ignite_zero._model.init import Init
-from ignite_zero._model.stats import memory_stats
+from ignite_zero._model.memory_stats import memory_stats
 from ignite_zero._model.unwrap import unshard
 from ignite_zero._model.wrap import shard
 from ignite_zero._optim.optimizer import ZeroOptimizer

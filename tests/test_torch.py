@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ignite_zero import _torch
-from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._sharding.lazy import FileTensor
 
 
 def test_each_view_counts_as_a_user_of_its_storage():

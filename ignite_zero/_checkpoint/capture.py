@@ -24,11 +24,11 @@ from ignite_zero._checkpoint.formats.common import Extras, RankState
 from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
 from ignite_zero._optim.optimizer import ZeroOptimizer, sharded_state_dict
 from ignite_zero._optim.outline import Outline
-from ignite_zero._sharding.shards import LocalShard, shards_in, whole_bytes
+from ignite_zero._sharding.lazy import LocalShard, shards_in, whole_bytes
+from ignite_zero._tensors.handles import sharded_models_of
 from ignite_zero._tree import Keys, StateDict, Stateful, dotted, find, leaves, rebuild
 
 SAVING = "the saving of a checkpoint"

@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._tree import Keys, StateDict, dotted, leaves
 
 _STATISTICS = ("running_mean", "running_var")

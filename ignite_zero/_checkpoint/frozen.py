@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._sharding import stored
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sharding.member import memory_order
-from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._storage.crc import shifted
 from ignite_zero._tree import StateDict, leaves
 

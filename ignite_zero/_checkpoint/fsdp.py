@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ignite_zero._sharding.shards import LocalShard, read_whole
+from ignite_zero._sharding.lazy import LocalShard, read_whole
 from ignite_zero._tree import StateDict, rebuild
 
 

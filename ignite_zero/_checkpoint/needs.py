@@ -9,11 +9,11 @@ from ignite_zero._checkpoint.own_state import Match
 from ignite_zero._checkpoint.restore import key_translator
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DISK, HOST
-from ignite_zero._model.handles import handle_of
-from ignite_zero._model.parameters import WholeParameter
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._sharding.lazy import FileTensor
 from ignite_zero._sharding.member import ParamLayout
-from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._tensors.handles import handle_of
+from ignite_zero._tensors.parameters import WholeParameter
 from ignite_zero._tree import StateDict, leaves
 
 _WINDOW = 64 << 20

@@ -8,9 +8,9 @@ from torch import nn
 from ignite_zero import _torch, _tree
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory.pool import MemoryPool
-from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._sharding.model import ShardedModel, group_of
+from ignite_zero._tensors.handles import sharded_models_of
 from ignite_zero._tree import StateDict
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Sampler
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import Extras
-from ignite_zero._sharding.shards import read_whole, shards_in
+from ignite_zero._sharding.lazy import read_whole, shards_in
 from ignite_zero._sharding.stored import parts_of
 from ignite_zero._tree import StateDict, leaves, rebuild
 

@@ -18,7 +18,7 @@ from ignite_zero._checkpoint.own_state import Match
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._optim.outline import from_file
-from ignite_zero._sharding.shards import read_whole, shards_in
+from ignite_zero._sharding.lazy import read_whole, shards_in
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 
 CHECKPOINTER = "checkpointer"

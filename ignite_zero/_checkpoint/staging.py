@@ -14,7 +14,7 @@ from ignite_zero._checkpoint.formats.common import split_extras, with_extras
 from ignite_zero._checkpoint.formats.writer import SMALL, identity, is_dense
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, host_tensor
-from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sizes import format_bytes, round_up
 from ignite_zero._tree import Keys, StateDict, leaves, rebuild
 

@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ignite_zero._cli import estimate, export, inspect
+from ignite_zero._cli import inspect
+from ignite_zero._cli.estimate import command as estimate
+from ignite_zero._cli.export import weights as export
 from ignite_zero._cli.text import one_line
 
 _COMMANDS = {"estimate": estimate, "inspect": inspect, "export": export}

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from ignite_zero import _tree
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, DamagedCheckpoint, OpenCheckpoint
+from ignite_zero._cli.sandbox import add_no_limits, open_within_limits
 from ignite_zero._cli.text import one_line, printable
-from ignite_zero._cli.trial import add_no_limits, open_within_limits
 from ignite_zero._sizes import format_bytes
 from ignite_zero._storage import storage_at
 from ignite_zero._storage.url import Location, location

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ignite_zero._sharding.shards import FileTensor, read_whole
+from ignite_zero._sharding.lazy import FileTensor, read_whole
 from ignite_zero._tree import StateDict
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from ignite.engine import Engine
 from torch import nn
 
-from ignite_zero._handlers.engine import sync_of
+from ignite_zero._engine.extension import sync_of
 
 
 class ZeroJoin:

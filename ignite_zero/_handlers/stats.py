@@ -10,11 +10,11 @@ from ignite.engine import Engine, Events
 from ignite.handlers.base_logger import BaseHandler
 from torch import Tensor
 
-from ignite_zero._handlers.engine import extension_of
+from ignite_zero._engine.extension import extension_of
 from ignite_zero._handlers.loggers import Logger, Outlet
 from ignite_zero._memory.pool import Moment
 from ignite_zero._memory.tiers import TIERS
-from ignite_zero._model.stats import memory_stats
+from ignite_zero._model.memory_stats import memory_stats
 from ignite_zero._optim.optimizer import ZeroOptimizer
 
 _MIB = 1024**2

@@ -13,10 +13,10 @@ from ignite.engine import Engine, EventEnum, Events, State
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._handlers.engine import extension_of, is_stock_trainer, sync_of
+from ignite_zero._engine.extension import extension_of, is_stock_trainer, sync_of
+from ignite_zero._engine.sync import EngineSync
 from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.missing_loss import MissingLosses
-from ignite_zero._handlers.sync import EngineSync
 from ignite_zero._ignite import Event
 from ignite_zero._model.contexts import join
 from ignite_zero._optim.core import StepResult

@@ -19,11 +19,11 @@ from torch.utils.hooks import RemovableHandle
 
 from ignite_zero import _torch
 from ignite_zero._model import casting
-from ignite_zero._model.handles import ParamHandle, resident_parameters
-from ignite_zero._model.parameters import ManagedParameter, ShardedParameter, WholeParameter, class_for
-from ignite_zero._model.proxy import ProxyTensor, assign
 from ignite_zero._sharding.edits import merged
 from ignite_zero._sharding.member import LastingAlias
+from ignite_zero._tensors.handles import ParamHandle, resident_parameters
+from ignite_zero._tensors.parameters import ManagedParameter, ShardedParameter, WholeParameter, class_for
+from ignite_zero._tensors.proxy import ProxyTensor, assign
 from ignite_zero._torch import Args, Kwargs
 
 _unshared: dict[bool, int] = {}  # the ``_torch.holders`` of a gradient that only autograd has, for a view and otherwise

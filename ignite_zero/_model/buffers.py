@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.contribution import Contribution
 from ignite_zero._comm.group import RankGroup
-from ignite_zero._model import bitsandbytes
+from ignite_zero._libraries import bitsandbytes
 from ignite_zero._model.ddp import left_alone_by_ddp, own_weights
-from ignite_zero._model.handles import resident_parameters
-from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.layout import ALIGNMENT
 from ignite_zero._sizes import round_up
+from ignite_zero._tensors.handles import resident_parameters
+from ignite_zero._tensors.proxy import ProxyTensor
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PIECE_BYTES = 1 << 20

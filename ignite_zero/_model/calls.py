@@ -16,19 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model import addresses, casting
+from ignite_zero._model import casting
 from ignite_zero._model.activations import ActivationOffload
 from ignite_zero._model.aliases import ParamAlias, ProxyAlias, hidden_by, make_alias, parameter_of
 from ignite_zero._model.escaped import make_proxy
-from ignite_zero._model.handles import ParamHandle, handle_of
 from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward
-from ignite_zero._model.parameters import ShardedParameter, WholeParameter
 from ignite_zero._model.saved import SavedTensorHooks, locate
-from ignite_zero._model.search import nodes_behind, tensors_in
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import Schedule, this_thread
 from ignite_zero._sharding.stored import is_wrapper_class, stored, tables_of
+from ignite_zero._tensors import addresses
+from ignite_zero._tensors.handles import ParamHandle, handle_of
+from ignite_zero._tensors.parameters import ShardedParameter, WholeParameter
+from ignite_zero._tensors.search import nodes_behind, tensors_in
 
 OPEN_CALLS = "_zero_open_calls"
 COVERED = "_zero_covered"  # whether a block around the module has given it its weights

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ignite_zero import _torch
-from ignite_zero._model.search import nodes_behind
+from ignite_zero._tensors.search import nodes_behind
 from ignite_zero._torch import Args, Kwargs
 
 CASTS = "_zero_casts"  # the attribute under which a model's modules share one ``Casts``

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
-from ignite_zero._model import bitsandbytes
+from ignite_zero._libraries import bitsandbytes
 from ignite_zero._model.ddp import DDP_ERROR, left_alone_by_ddp
-from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._sharding.edits import checksum
+from ignite_zero._tensors.parameters import ManagedParameter
 
 _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_memory", "timeout")
 

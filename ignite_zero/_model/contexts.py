@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.buffers import BufferEdits, follow_rank_0
 from ignite_zero._model.escaped import find_kept, replace_later
-from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
-from ignite_zero._model.parameters import ShardedParameter, bind
-from ignite_zero._model.proxy import ProxyTensor, geometry_of
 from ignite_zero._model.saved import locate
-from ignite_zero._model.search import tensors_over
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.collect import broadcast
+from ignite_zero._sharding.lazy import read_whole
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._sharding.shards import read_whole
 from ignite_zero._sharding.stored import parts_of, stored
+from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._tensors.parameters import ShardedParameter, bind
+from ignite_zero._tensors.proxy import ProxyTensor, geometry_of
+from ignite_zero._tensors.search import tensors_over
 
 Gatherable = nn.Module | Tensor
 

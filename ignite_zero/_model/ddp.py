@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.parameters import ManagedParameter
 from ignite_zero._sharding.layout import is_callable
+from ignite_zero._tensors.parameters import ManagedParameter
 
 DDP_ERROR = (
     "A model cannot be in DistributedDataParallel or DataParallel and be sharded as well. ZeroOptimizer takes the "

@@ -9,13 +9,13 @@ from torch.autograd.function import FunctionCtx
 
 from ignite_zero import _torch
 from ignite_zero._model.aliases import KeptAlias, ParamAlias
-from ignite_zero._model.handles import ParamHandle
-from ignite_zero._model.parameters import class_for
-from ignite_zero._model.proxy import Geometry, ProxyTensor
 from ignite_zero._model.saved import locate
-from ignite_zero._model.search import keep_for_numpy, tensors_over
 from ignite_zero._sharding.chunk import ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._tensors.handles import ParamHandle
+from ignite_zero._tensors.parameters import class_for
+from ignite_zero._tensors.proxy import Geometry, ProxyTensor
+from ignite_zero._tensors.search import keep_for_numpy, tensors_over
 
 
 class _ToProxy(torch.autograd.Function):

@@ -7,13 +7,14 @@ from torch import nn
 
 from ignite_zero import _torch
 from ignite_zero._config import PRECISIONS, ZeroConfig
-from ignite_zero._model import bitsandbytes, calls, casting, lowering, pickling, state
+from ignite_zero._libraries import bitsandbytes
+from ignite_zero._model import calls, casting, lowering, pickling, state
 from ignite_zero._model.ddp import RefuseDDP, left_alone_by_ddp, own_weights
-from ignite_zero._model.handles import ParamHandle, handle_of
-from ignite_zero._model.parameters import pickles_on_cpu
 from ignite_zero._sharding.fp32 import fp32_modules_in, is_torch_layer, keeps_fp32
 from ignite_zero._sharding.layout import is_callable
 from ignite_zero._sharding.stored import stored
+from ignite_zero._tensors.handles import ParamHandle, handle_of
+from ignite_zero._tensors.parameters import pickles_on_cpu
 from ignite_zero._torch import Args, Kwargs
 
 _BEFORE_SCRIPTING = "__prepare_scriptable__"  # torch.jit.script calls this first

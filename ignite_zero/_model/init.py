@@ -17,19 +17,21 @@ from torch.nn.modules import module as registration
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import Setting, ZeroConfig
+from ignite_zero._libraries import loaders
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._model import checks, loaders, wrappers
+from ignite_zero._model import checks
 from ignite_zero._model.device import compute_device
 from ignite_zero._model.init_shard import InitContext, InitShard
-from ignite_zero._model.parameters import ManagedParameter, swap_into
-from ignite_zero._model.proxy import ProxyTensor
 from ignite_zero._model.watched import ModuleWatcher
 from ignite_zero._model.wrap import apply_sharding, stage_3
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.connect import connect, needs_collectives
 from ignite_zero._sharding.layout import is_persistent
 from ignite_zero._sharding.stored import is_wrapper_class, parts_of
+from ignite_zero._tensors import wrappers
+from ignite_zero._tensors.parameters import ManagedParameter, swap_into
+from ignite_zero._tensors.proxy import ProxyTensor
 
 _MOST_WHOLE = 1 << 22  # elements that stay whole while the constructor may still be filling them
 _open: list["Init"] = []

@@ -20,11 +20,11 @@ from ignite_zero._memory.file_pages import FilePages
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model.parameters import ShardedParameter, class_for, swap_into
-from ignite_zero._model.proxy import ProxyTensor, is_whole
 from ignite_zero._sharding.collect import collect, piece_of_rank_0
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sharding.member import Member
-from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._tensors.parameters import ShardedParameter, class_for, swap_into
+from ignite_zero._tensors.proxy import ProxyTensor, is_whole
 from ignite_zero._torch import Args, Kwargs, Result
 
 _WORTH_TRIMMING = 1 << 16  # elements

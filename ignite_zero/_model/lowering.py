@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._model.aliases import make_lasting_alias
-from ignite_zero._model.handles import ParamHandle
-from ignite_zero._model.search import tensors_in
 from ignite_zero._sharding.member import LastingAlias, Member
+from ignite_zero._tensors.handles import ParamHandle
+from ignite_zero._tensors.search import tensors_in
 
 # Attributes of a module.
 LOWERED = "_zero_lowered"  # whether the aliases are in place; only on modules with recast parameters below them

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._model.activations import ActivationOffload
-from ignite_zero._model.handles import ComputeHandle, ParamHandle, resident_parameters
-from ignite_zero._model.proxy import Geometry, ProxyTensor, view_in
 from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import assembler, is_wrapper_class, own_parts, parts_of
+from ignite_zero._tensors.handles import ComputeHandle, ParamHandle, resident_parameters
+from ignite_zero._tensors.proxy import Geometry, ProxyTensor, view_in
 
 _Saved = tuple[Any, ...]  # a function that returns the tensor, and its arguments
 

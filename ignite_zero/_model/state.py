@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.host import Neighbours, host_capacity
-from ignite_zero._model import bitsandbytes, peft, transformers, wrappers
-from ignite_zero._model.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
-from ignite_zero._model.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
-from ignite_zero._model.views import geometry_in
+from ignite_zero._libraries import bitsandbytes, peft, transformers
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
+from ignite_zero._sharding.lazy import shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._sharding.shards import shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.stored import parts_of, stored, with_parts
 from ignite_zero._sizes import format_bytes
+from ignite_zero._tensors import wrappers
+from ignite_zero._tensors.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
+from ignite_zero._tensors.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
+from ignite_zero._tensors.views import geometry_in
 from ignite_zero._tree import StateDict
 
 T = TypeVar("T")

@@ -7,15 +7,16 @@ from torch import nn
 
 from ignite_zero import _torch
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import calls, hooks, views, wrappers
+from ignite_zero._model import calls, hooks
 from ignite_zero._model.buffers import move_buffers
-from ignite_zero._model.handles import handle_of, sharded_models_of
-from ignite_zero._model.parameters import WholeParameter, unbind
 from ignite_zero._model.state import check_equal, check_room
 from ignite_zero._model.wrap import M
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._tensors import views, wrappers
+from ignite_zero._tensors.handles import handle_of, sharded_models_of
+from ignite_zero._tensors.parameters import WholeParameter, unbind
 
 _LABEL = "destroy()"
 

@@ -11,15 +11,12 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
+from ignite_zero._libraries import bitsandbytes
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import aliases, bitsandbytes, checks, escaped, hooks, views, wrappers
+from ignite_zero._model import aliases, checks, escaped, hooks
 from ignite_zero._model.buffers import move_buffers
 from ignite_zero._model.ddp import own_weights
 from ignite_zero._model.device import compute_device
-from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
-from ignite_zero._model.parameters import ManagedParameter, bind
-from ignite_zero._model.proxy import ProxyTensor
-from ignite_zero._model.search import tensors_in
 from ignite_zero._sharding.budget import check_budgets
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import distribute, reshard
@@ -32,6 +29,11 @@ from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import named_stored, stored
 from ignite_zero._sizes import round_up
+from ignite_zero._tensors import views, wrappers
+from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._tensors.parameters import ManagedParameter, bind
+from ignite_zero._tensors.proxy import ProxyTensor
+from ignite_zero._tensors.search import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
 _SET_UP = "sharding the model"

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._optim import owners, update
+from ignite_zero._optim import owners
+from ignite_zero._optim import pieces as update
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.counters import Counters
 from ignite_zero._optim.inner import SCALAR_STATE, follow_parameter
 from ignite_zero._optim.kinds import Kind
 from ignite_zero._optim.outline import State, filled, has_dimensions, is_empty, split
-from ignite_zero._optim.state import ShardedState
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.wrapped import (
     Call,
     Left,

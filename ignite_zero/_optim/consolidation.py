@@ -11,7 +11,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.holder import Holder
 from ignite_zero._model.state import assemble
 from ignite_zero._optim.outline import Outline
-from ignite_zero._optim.state import ShardedState
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
-from ignite_zero._model.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._model.state import check_equal
 from ignite_zero._model.wrap import apply_sharding
-from ignite_zero._optim import clipping, inner, paging, saving, takeover
+from ignite_zero._optim import clipping, inner, paging, takeover
+from ignite_zero._optim import state_dict as saving
 from ignite_zero._optim.consolidation import Consolidation
 from ignite_zero._optim.inner import ParamGroup
 from ignite_zero._optim.kinds import refuse_unsupported
@@ -23,11 +23,12 @@ from ignite_zero._optim.models import ModelList, refuse_missing_model
 from ignite_zero._optim.outline import Outline, State, is_empty, put_together, taken_apart, values_in
 from ignite_zero._optim.runner import Runner
 from ignite_zero._optim.scaler import LossScaler
-from ignite_zero._optim.state import ShardedState
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.view import StateElsewhere
 from ignite_zero._optim.wrapped import Call, Wrapped, parameters_of
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
 
 _NOT_SHARDED = (
     "param_groups has gained a parameter that is not part of the sharded model. Add it with add_param_group(), on "

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.handles import handle_of
 from ignite_zero._model.hooks import left_alone_by_ddp
+from ignite_zero._tensors.handles import handle_of
 
 Models = nn.Module | Sequence[nn.Module]
 

@@ -16,18 +16,19 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._model import calls
-from ignite_zero._model.handles import sharded_models_of
 from ignite_zero._model.unwrap import remove_sharding
 from ignite_zero._model.wrap import config_of
-from ignite_zero._optim import clipping, offload, saving, takeover
+from ignite_zero._optim import clipping, offload, takeover
+from ignite_zero._optim import state_dict as saving
 from ignite_zero._optim.core import OptimizerCore, cores_of
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.models import Models, as_one_module, roots_of
 from ignite_zero._optim.outline import Outline
-from ignite_zero._optim.saving import OptimizerState
+from ignite_zero._optim.state_dict import OptimizerState
 from ignite_zero._optim.step import run_method, run_step
 from ignite_zero._optim.wrapped import HOOKS, parameters_of
 from ignite_zero._sharding.reducer import scaled_loss
+from ignite_zero._tensors.handles import sharded_models_of
 
 Loss = TypeVar("Loss")
 

@@ -11,12 +11,12 @@ from ignite_zero._comm.contribution import Contribution
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._optim import update
+from ignite_zero._optim import pieces as update
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.inner import follow_parameter
 from ignite_zero._optim.outline import State, has_dimensions, is_empty
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.standin import StandIn, as_leaf, makes_new
-from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.wrapped import (
     Call,
     Left,

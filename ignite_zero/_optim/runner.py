@@ -8,12 +8,13 @@ import torch
 
 from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
-from ignite_zero._optim import inner, update
+from ignite_zero._optim import inner
+from ignite_zero._optim import pieces as update
 from ignite_zero._optim.apart import run_apart
 from ignite_zero._optim.clipping import Factor
 from ignite_zero._optim.kinds import Kind, KnownClass, has_compiled_kernels
 from ignite_zero._optim.replica import run_replicated
-from ignite_zero._optim.state import ShardedState
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.unknown.recording import Recording
 from ignite_zero._optim.wrapped import Call, Outcome, Unsupported, Wrapped
 

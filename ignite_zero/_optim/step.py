@@ -16,8 +16,8 @@ from ignite_zero._model.state import check_equal
 from ignite_zero._optim import clipping
 from ignite_zero._optim.core import OptimizerCore, StepResult
 from ignite_zero._optim.inner import hyperparameters
-from ignite_zero._optim.state import STATE_DIFFERS
-from ignite_zero._optim.update import move_state_to_device
+from ignite_zero._optim.pieces import move_state_to_device
+from ignite_zero._optim.sharded_state import STATE_DIFFERS
 from ignite_zero._optim.wrapped import Call
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER
 

@@ -35,8 +35,8 @@ from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.edits import checksum, merged
 from ignite_zero._sharding.gradients import Gradients
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkKind, master_placement, rounds_on_gather
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sharding.member import Member
-from ignite_zero._sharding.shards import LocalShard
 from ignite_zero._sizes import round_up
 
 _READ_BYTES = 32 << 20  # in flight at once while a master is read

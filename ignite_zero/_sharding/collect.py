@@ -10,7 +10,7 @@ from torch import Tensor
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import as_bytes
 from ignite_zero._memory.tiers import host_tensor
-from ignite_zero._sharding.shards import LocalShard
+from ignite_zero._sharding.lazy import LocalShard
 
 _TAG = 1
 

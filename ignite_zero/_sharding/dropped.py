@@ -12,7 +12,7 @@ import weakref
 
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._sharding.chunk import Chunk, Chunks
-from ignite_zero._sharding.requests import Server
+from ignite_zero._sharding.server import Server
 
 _PATIENCE = 2.0  # seconds that a rank waits for the others to drop the model too, so that the memory returns at once
 _PAUSE = 0.001

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._sharding.lazy import FileTensor
 
 WEIGHTS_DIFFER = (
     "was edited on some ranks only, or in different ways. Make the same edit on every rank, or make it on rank 0 "

@@ -21,9 +21,9 @@ from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.layout import ChunkKind
+from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.norms import piece_norms
-from ignite_zero._sharding.shards import LocalShard
 
 _LARGE = 1 << 18  # elements, from which a message of their own costs less than a copy
 

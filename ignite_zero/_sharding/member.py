@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero._sharding.edits import EditTracker
-from ignite_zero._sharding.shards import FileTensor, LocalShard
+from ignite_zero._sharding.lazy import FileTensor, LocalShard
 
 
 class ParamLayout:

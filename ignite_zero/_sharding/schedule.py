@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import Phase, Request
-from ignite_zero._sharding import idle, requests
+from ignite_zero._sharding import idle, server
 from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
@@ -51,7 +51,7 @@ class Schedule:
         self.gatherer = Gatherer(context.config.max_live_parameters if context.config.stage == 3 else None)
         self.prefetcher = Prefetcher(context, chunks, self.gatherer)
         self.reducer = Reducer(context, chunks)
-        self.server = requests.Server(context, chunks, self.gatherer, self.reducer)
+        self.server = server.Server(context, chunks, self.gatherer, self.reducer)
         self._generation = Generation(context, chunks, self.gatherer)
         self.history = self._uneven = self._refusals = 0
         self._backward = -1  # the id of the last backward that this model took part in
@@ -106,7 +106,7 @@ class Schedule:
         ahead = self.prefetcher.reserve_ahead(chunk) if phase != Phase.READ else []
         reduce = self.reducer.complete(other_than=chunk) if phase == Phase.BACKWARD else None
         try:
-            self._request(requests.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
+            self._request(server.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
         finally:
             for each in ahead:
                 if not (each.present or each.pins):  # the ranks did not agree on it
@@ -140,7 +140,7 @@ class Schedule:
         with self.context:
             self.join_backward()
             for due in self.reducer.add(chunk, index, gradient):
-                request = requests.reduce(due)
+                request = server.reduce(due)
                 if self._coordinator.must_put_off(request):
                     self.reducer.put_off(due)
                 else:
@@ -153,7 +153,7 @@ class Schedule:
             schedule._reduce(schedule.reducer.remaining())
         for schedule in schedules:
             if schedule.reducer.has_deferred() and not schedule._in_lockstep:
-                schedule._request(requests.deferred(schedule.context), "the end of backward")
+                schedule._request(server.deferred(schedule.context), "the end of backward")
         for schedule in {schedule._coordinator: schedule for schedule in schedules}.values():
             schedule._fence(Phase.BACKWARD_END, "the end of backward")
         for schedule in schedules:
@@ -179,21 +179,21 @@ class Schedule:
     def read_master(self, chunk: Chunk, index: int) -> Tensor:
         """One whole weight in full precision, on the CPU."""
         label = f"state_dict(), for {chunk.members[index].name!r}"
-        whole = self._request(requests.read_master(chunk, index), label)
+        whole = self._request(server.read_master(chunk, index), label)
         assert whole is not None
         return whole
 
     def read_on_device(self, chunk: Chunk, index: int) -> Tensor:
         """Return one whole weight in full precision, flat and on the device."""
         with self.context:
-            flat = self._request(requests.read_on_device(chunk, index), f"a read of {chunk.members[index].name!r}")
+            flat = self._request(server.read_on_device(chunk, index), f"a read of {chunk.members[index].name!r}")
         assert flat is not None
         return flat
 
     def read_gradient(self, chunk: Chunk, index: int) -> Tensor:
         """One whole gradient, on the CPU."""
         label = f"a read of the gradient of {chunk.members[index].name!r}"
-        whole = self._request_after_backward(requests.read_gradient(chunk, index), label)
+        whole = self._request_after_backward(server.read_gradient(chunk, index), label)
         assert whole is not None
         return whole
 
@@ -206,14 +206,14 @@ class Schedule:
 
     def gradient_norms(self, order: float) -> Norms:
         if order not in self.reducer.norms:
-            self._request_after_backward(requests.norms(self.context, order), "the gradient norm")
+            self._request_after_backward(server.norms(self.context, order), "the gradient norm")
         return self.reducer.norms[order]
 
     def sync_gradients(self) -> None:
         """Before an edit: have every rank's gradients in the shards, also those of one with more micro-batches."""
         self._reduce(self.reducer.remaining())
         if not self.reducer.synced and (self.reducer.has_deferred() or not self._in_lockstep):
-            self._request_after_backward(requests.sync(self.context), "an edit of the gradients")
+            self._request_after_backward(server.sync(self.context), "an edit of the gradients")
         self.reducer.finish_reduces()
 
     @contextlib.contextmanager
@@ -285,7 +285,7 @@ class Schedule:
 
     def _reduce(self, due: Iterator[Chunk]) -> None:
         for chunk in due:
-            self._request(requests.reduce(chunk), f"the reduce of {chunk.name}")
+            self._request(server.reduce(chunk), f"the reduce of {chunk.name}")
 
     def _fence(self, phase: Phase, label: str) -> None:
         if self.context.group.size > 1 and not self._in_lockstep:

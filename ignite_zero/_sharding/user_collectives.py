@@ -31,8 +31,8 @@ from ignite_zero._comm.arrivals import Arrivals
 from ignite_zero._comm.coordinator import Coordinator
 from ignite_zero._comm.group import coordinator_of
 from ignite_zero._comm.request import Collective, Request, name_digest
-from ignite_zero._sharding.requests import Server
 from ignite_zero._sharding.schedule import Schedule, this_thread
+from ignite_zero._sharding.server import Server
 from ignite_zero._torch_collectives import (
     ANY_SOURCE,
     UserCollective,

@@ -25,7 +25,7 @@ from ignite_zero import _tree
 from ignite_zero._checkpoint.formats import boxes
 from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from ignite_zero._sharding.shards import FileTensor, LocalShard
+from ignite_zero._sharding.lazy import FileTensor, LocalShard
 from ignite_zero._storage import local
 from tests.checkpoint.common import (
     assert_state,

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ignite_zero as zero
-from ignite_zero._model.handles import resident_parameters
+from ignite_zero._tensors.handles import resident_parameters
 from tests.support.truth import (
     STAGES,
     TIGHT,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._cli.footprint import predict
+from ignite_zero._cli.estimate.holdings import predict
 from tests.support import simulated
 
 

@@ -23,7 +23,7 @@ from ignite_zero import _torch, _tree
 from ignite_zero._checkpoint.formats import limits, unpickling
 from ignite_zero._checkpoint.formats.common import Checksum, OpenCheckpoint, damaged, split_extras
 from ignite_zero._memory.tiers import host_tensor
-from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._sharding.lazy import FileTensor
 from ignite_zero._storage import storage_at
 from ignite_zero._storage.url import Location
 

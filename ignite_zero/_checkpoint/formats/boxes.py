@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero._memory.tiers import host_tensor
-from ignite_zero._sharding.shards import FileTensor, LocalShard
+from ignite_zero._sharding.lazy import FileTensor, LocalShard
 
 
 class Box(NamedTuple):

@@ -18,7 +18,7 @@ from ignite_zero._checkpoint.formats import archive, boxes, unpickling
 from ignite_zero._checkpoint.formats.common import METADATA, Checksum, Need, damaged
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
 from ignite_zero._memory.tiers import host_tensor
-from ignite_zero._sharding.shards import FileTensor
+from ignite_zero._sharding.lazy import FileTensor
 from ignite_zero._storage.read_ahead import Range, ReadAhead
 from ignite_zero._storage.url import Location, Url
 from ignite_zero._tree import dotted

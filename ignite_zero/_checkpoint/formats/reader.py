@@ -10,7 +10,7 @@ from ignite_zero import _tree
 from ignite_zero._checkpoint.formats import archive, manifest, metadata
 from ignite_zero._checkpoint.formats.common import MANIFEST, METADATA, STRUCTURE, Extras, OpenCheckpoint, damaged
 from ignite_zero._checkpoint.formats.folder import DataFiles, share_of
-from ignite_zero._sharding.shards import read_whole
+from ignite_zero._sharding.lazy import read_whole
 from ignite_zero._storage import downloads, storage_at
 from ignite_zero._storage.url import Location, Url
 

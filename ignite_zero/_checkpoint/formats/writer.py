@@ -20,7 +20,7 @@ from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import FIRST_VERSION, KEY, MANIFEST, METADATA, STRUCTURE, split_extras
 from ignite_zero._checkpoint.formats.folder import own_file
 from ignite_zero._checkpoint.formats.metadata import Entry, Span
-from ignite_zero._sharding.shards import LocalShard, shards_in
+from ignite_zero._sharding.lazy import LocalShard, shards_in
 from ignite_zero._storage.base import Draft
 from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
 

@@ -10,12 +10,12 @@ from ignite.handlers import Checkpoint
 
 from ignite_zero._checkpoint.capture import SAVING
 from ignite_zero._checkpoint.objects import group_for
-from ignite_zero._handlers.checkpoint.position import tracker_of
-from ignite_zero._handlers.checkpoint.profilers import profiled
-from ignite_zero._handlers.checkpoint.repeated_events import fingerprints, random_fingerprint
-from ignite_zero._handlers.engine import extension_of, follow_events, is_running
+from ignite_zero._engine.extension import extension_of, follow_events, is_running
+from ignite_zero._engine.profilers import profiled
 from ignite_zero._ignite import Event
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._resume.position import tracker_of
+from ignite_zero._resume.repeated_events import fingerprints, random_fingerprint
 from ignite_zero._tree import find
 
 Save = Callable[[Engine, Event], None]

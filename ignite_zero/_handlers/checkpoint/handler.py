@@ -23,17 +23,17 @@ from ignite_zero._checkpoint.objects import group_for, pools_of, sharded_models_
 from ignite_zero._checkpoint.restore import CHECKPOINTER
 from ignite_zero._checkpoint.verified import LOADING
 from ignite_zero._comm.group import RankGroup
+from ignite_zero._engine.extension import add_first, extension_of, follow_events
 from ignite_zero._handlers.checkpoint import groups, saving_rank
 from ignite_zero._handlers.checkpoint.delay import SaveDelay
 from ignite_zero._handlers.checkpoint.last_good import LastGood
-from ignite_zero._handlers.checkpoint.load import continues_a_run, load, load_newest, log_resume, restore_run
-from ignite_zero._handlers.checkpoint.position import tracker_of
-from ignite_zero._handlers.checkpoint.preemption import Signals, SignalWatch, checked_signals
 from ignite_zero._handlers.checkpoint.retention import Plan, Retention
 from ignite_zero._handlers.checkpoint.savers import WholeSaver, delete_old
 from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver
-from ignite_zero._handlers.engine import add_first, extension_of, follow_events
 from ignite_zero._optim.optimizer import ZeroOptimizer
+from ignite_zero._resume.load import continues_a_run, load, load_newest, log_resume, restore_run
+from ignite_zero._resume.position import tracker_of
+from ignite_zero._resume.preemption import Signals, SignalWatch, checked_signals
 from ignite_zero._storage import storage_at
 from ignite_zero._storage.url import Location, Url, location
 from ignite_zero._tree import StateDict

@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._optim import update
+from ignite_zero._optim import pieces as update
 from ignite_zero._optim.bucket import Bucket, Entry
 from ignite_zero._optim.inner import follow_parameter
 from ignite_zero._optim.kinds import Kind
 from ignite_zero._optim.outline import State, filled, is_empty, split
 from ignite_zero._optim.replica import Replica
+from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.standin import StandIn, as_leaf
-from ignite_zero._optim.state import ShardedState
 from ignite_zero._optim.unknown.program import GRADIENT, WEIGHTS, Program, Value, run_on_pieces
 from ignite_zero._optim.unknown.recorder import RecordedTensor, Recorder, digest_of
 from ignite_zero._optim.wrapped import (

@@ -1,0 +1,1 @@
+"""``ignite-zero estimate``: will a model fit, and with which settings?"""

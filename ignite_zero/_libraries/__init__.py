@@ -1,0 +1,1 @@
+"""What this package relies on inside optional packages. Each file is named for the package."""

@@ -1,0 +1,1 @@
+"""What a Parameter and its ``.grad`` become when their values are spread over the ranks."""

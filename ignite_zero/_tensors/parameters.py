@@ -1,0 +1,312 @@
+"""What a user's Parameter objects become. They keep their identity, attributes and hooks; their class changes."""
+
+import copy
+import functools
+import weakref
+from typing import Any, SupportsIndex, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+from ignite_zero._config import ZeroConfig
+from ignite_zero._sharding.edits import checksum
+from ignite_zero._sharding.lazy import FileTensor
+from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.schedule import this_thread
+from ignite_zero._tensors.handles import NO_GRAPH, GradHandle, ParamHandle, handle_of, resident_parameters
+from ignite_zero._tensors.proxy import ProxyTensor, assign
+
+P = TypeVar("P", bound="ManagedParameter")
+_OURS = ("_zero", "_zero_grad")
+_models_with_ties: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
+
+
+class _Equal(Tensor):
+    """The result of comparing a weight with itself. It is true as a whole, so that a dict or a list finds its key."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _WithoutGraph(torch.autograd.Function):
+    """Marks a gradient that would have a graph in plain PyTorch, so that differentiating it raises."""
+
+    @staticmethod
+    def forward(ctx: object, anchor: Tensor, gradient: ProxyTensor) -> Tensor:
+        return ProxyTensor.over(gradient._zero, gradient.dtype, gradient.device)
+
+    @staticmethod
+    def backward(ctx: object, *_: Tensor) -> None:
+        raise RuntimeError(NO_GRAPH)
+
+
+class ManagedParameter(nn.Parameter):
+    """``.grad`` stands for the sharded gradient. Autograd's own field is emptied as soon as it is filled."""
+
+    _zero: Any
+    original_class: type[nn.Parameter] = nn.Parameter
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.original_class(*args, **kwargs)  # as in ``type(p)(data)``, which means an ordinary parameter
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        handle = handle_of(self)
+        if handle is None:
+            return None
+        if self.is_leaf:
+            take_gradient(self)
+        if self.requires_grad and not handle.chunk.gradients.exists(handle.index):
+            handle.sharded.schedule.catch_up(handle.member)
+        if not handle.chunk.gradients.exists(handle.index):
+            return None
+        gradient = vars(self).get("_zero_grad")
+        if gradient is None or gradient._zero.cleared != handle.member.cleared:
+            source = GradHandle(handle.sharded, handle.chunk, handle.index, handle.member.cleared)
+            with _torch.internal_ops():
+                gradient = ProxyTensor.over(source, handle.member.original_dtype, self.device)
+            vars(self)["_zero_grad"] = gradient
+        if handle.member.had_graph == handle.member.cleared and not gradient.requires_grad:
+            with torch.enable_grad():
+                gradient = vars(self)["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
+        return gradient
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        handle = handle_of(self)
+        if handle is None or (value is not None and value is self.grad):
+            return
+        reducer = handle.sharded.schedule.reducer
+        with _torch.internal_ops():
+            if value is None:
+                reducer.clear(handle.chunk, 1 << handle.index)
+                return
+            if value.shape != self.shape:
+                expected, found = tuple(self.shape), tuple(value.shape)
+                raise RuntimeError(f"The gradient of {handle.member.name!r} has shape {expected}, not {found}.")
+            value = value.clone() if isinstance(value, ProxyTensor) else value
+            reducer.clear(handle.chunk, 1 << handle.index)
+            reducer.before_change()
+            with handle.chunk.gradients.edit(handle.index, checksum(value), read=False) as piece:
+                piece.copy_(handle.member.piece_of(value))
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        if other is not self and isinstance(other, ManagedParameter) and vars(self) is vars(other):  # an alias
+            return torch.ones((), dtype=torch.bool, device=self.device).expand(self.shape).as_subclass(_Equal)
+        return super().__eq__(other)  # type: ignore[return-value]
+
+    __hash__ = Tensor.__hash__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        handle = handle_of(self)
+        if handle is None or handle.chunk.has_whole_masters:
+            twin = self.original_class(self.detach().clone(), self.requires_grad)
+            if handle is None:  # inside Init
+                self._zero.shard_copy(twin)
+        else:
+            twin = self.original_class(torch.empty(0), self.requires_grad)
+            bind(twin, copy.deepcopy(handle, memo))
+        if self.original_class.__deepcopy__ is not nn.Parameter.__deepcopy__:  # that is to copy its attributes too
+            memo[id(self)] = twin
+            vars(twin).update(copy.deepcopy({key: it for key, it in vars(self).items() if key not in _OURS}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        handle = handle_of(self)
+        if handle is None or isinstance(self, WholeParameter):
+            values = self.detach().clone()
+        else:
+            values = handle.master().to(handle.member.original_dtype)
+        if handle and pickles_on_cpu(handle.sharded.config) and not values.is_meta:
+            values = values.cpu()
+        plain = self.original_class(values, self.requires_grad)
+        vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OURS)
+        return plain.__reduce_ex__(protocol)
+
+
+class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
+    """A parameter without memory: see Note [No placeholder]."""
+
+    __repr__ = ProxyTensor.__repr__
+    data = property(vars(ProxyTensor)["data"].fget, lambda self, value: _set_data(self, value))  # type: ignore[assignment]
+
+    def detach(self) -> Tensor:
+        detached = super().detach()
+        if handle_of(self) is None:  # inside Init, where ``nn.Parameter(weight)`` insists on getting the same class
+            detached.__class__ = type(self)
+            return detached
+        return self._zero.member.edits.hand_out(detached)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        member = self._zero.member
+        lasting = member.lasting() if this_thread.open_calls else None
+        for alias in (member.alias(), lasting and lasting.tensor):
+            if alias is not None and hasattr(alias, "follow_requires_grad"):  # a call that has this alias is open
+                alias.follow_requires_grad(mode)
+        return super().requires_grad_(mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+
+
+class WholeParameter(ManagedParameter):
+    """A parameter with memory. Operators run on it at full speed, and edits are found by its version."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        edits = self._zero.member.edits
+        if edits.data is None:
+            with _torch.internal_ops():
+                edits.data = _torch.raw_data.__get__(self)
+        self._expose()
+        return edits.hand_out(edits.data.detach())
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _set_data(self, value)
+
+    def detach(self) -> Tensor:
+        if torch.compiler.is_compiling() or self._zero.member.parameter() is not self:
+            return super().detach()
+        self._expose()
+        return self._zero.member.edits.hand_out(super().detach())
+
+    def _expose(self) -> None:
+        if (member := self._zero.member).whole and member.parameter() is self:
+            with _torch.internal_ops():
+                member.edits.expose(self)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Copy as usual. A master takes a wider source, as from ``load_state_dict``, before it is rounded."""
+        chunk, member = self._zero.chunk, self._zero.member
+        source = other.whole() if isinstance(other, FileTensor) else other
+        super().copy_(source, non_blocking)
+        is_wider = isinstance(source, Tensor) and source.element_size() > self.element_size()
+        if is_wider and chunk.lowered and chunk.pins == chunk.held_by_all and not member.recast:
+            if chunk.held_by_all and chunk.context.group.rank == 0:
+                member.edits.source = other if other.is_cpu else other.detach().cpu()
+            with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
+                piece.copy_(member.piece_of(source))
+            member.edits.edited(self)
+            member.edits.count += 1
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
+
+
+def pickles_on_cpu(config: ZeroConfig) -> bool:
+    """Return whether a pickle has the weights on the CPU, because the device may have no room for whole masters."""
+    return config.stage == 3 or config.precision is not None
+
+
+def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
+    """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
+    handle = handle_of(parameter)
+    if (
+        handle
+        and handle.member.parameter() is parameter
+        and value.shape != parameter.shape
+        and not handle.member.optimizer()
+    ):
+        handle.member.parameter = lambda: None
+        handle.member.drop_lasting_alias()
+        unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
+        return
+    if handle:
+        _note_tie(handle, value)
+    assign(parameter, value)
+
+
+def _note_tie(handle: ParamHandle, value: Tensor) -> None:
+    """In plain PyTorch the two would share memory until either is assigned again, as they are in a swap."""
+    member = handle.member
+    for sharded in _models_with_ties:
+        sharded.ties[:] = [pair for pair in sharded.ties if member not in pair]
+    other = handle_of(resident_parameters.get(_torch.storage_id(value), value))
+    if other is not None and other.member is not member:
+        handle.sharded.ties.append((member, other.member))
+        _models_with_ties.add(handle.sharded)
+
+
+@functools.cache
+def class_for(kind: type[P], original: type) -> type[P]:
+    """``kind``, with the methods of the user's own Parameter class behind it."""
+    original = getattr(original, "original_class", original)
+    if original in (nn.Parameter, Tensor):
+        return kind
+    return type(original.__name__, (kind, original), {"original_class": original})
+
+
+def take_gradient(parameter: Tensor) -> None:
+    gradient = _torch.raw_grad.__get__(parameter)
+    if gradient is not None and type(handle := getattr(parameter, "_zero", None)) is ParamHandle:
+        _torch.raw_grad.__set__(parameter, None)
+        handle.sharded.schedule.on_gradient(handle.chunk, handle.index, gradient)
+
+
+def swap_into(parameter: Tensor, replacement: Tensor) -> None:
+    """Turn ``parameter`` into ``replacement``. A graph that holds what it was still reaches the same hooks."""
+    torch.clear_autocast_cache()  # it holds weak references that would forbid the swap
+    if resident_parameters.get(storage := _torch.storage_id(parameter)) is parameter:
+        del resident_parameters[storage]  # another tensor may get that address
+    replacement.requires_grad_(parameter.requires_grad)
+    _torch.share_gradient_hooks(parameter, replacement)
+    vars(replacement).update(vars(parameter))
+    _torch.swap(parameter, replacement)
+
+
+def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> None:
+    """Make ``parameter`` stand for ``handle``: a tensor with memory if it is ``whole``, otherwise a proxy.
+
+    That memory is in the full buffer. For a recast parameter it is a copy of the master, which the other ranks serve.
+    """
+    chunk, member = handle.chunk, handle.member
+    if whole is None:
+        whole = chunk.resident and not member.recast
+    member.drop_lasting_alias()
+    with _torch.internal_ops():
+        if whole:
+            replacement = handle.read() if member.recast else chunk.view_of(member)
+            replacement.__class__ = class_for(WholeParameter, type(parameter))
+        else:
+            proxy_class = class_for(ShardedParameter, type(parameter))
+            replacement = proxy_class.over(handle, member.original_dtype, handle.sharded.device)
+        member.whole = whole
+        member.edits.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
+        swap_into(parameter, replacement)
+    if (previous := vars(parameter).get("_zero")) != handle:
+        if isinstance(previous, ParamHandle):
+            previous.member.parameter = lambda: None
+            previous.member.moved = True
+            previous.member.drop_lasting_alias()
+        vars(parameter).pop("_zero_grad", None)
+    vars(parameter)["_zero"] = handle
+    member.parameter = weakref.ref(parameter)
+    member.edits.follow(parameter)
+    if chunk.resident and not member.recast:
+        resident_parameters[_torch.storage_id(parameter)] = parameter
+    differentiable = parameter.is_floating_point() or parameter.is_complex()
+    if differentiable and take_gradient not in _torch.gradient_hooks(parameter)[1]:
+        trainable = parameter.requires_grad  # a frozen one may be thawed later
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(take_gradient)
+        parameter.requires_grad_(trainable)
+
+
+def unbind(parameter: Tensor, values: Tensor) -> None:
+    """Make ``parameter`` an ordinary one again."""
+    _torch.remove_gradient_hook(parameter, take_gradient)
+    for name in _OURS:
+        vars(parameter).pop(name, None)
+    replacement = values.data
+    replacement.__class__ = getattr(type(parameter), "original_class", type(parameter))
+    swap_into(parameter, replacement)
