@@ -8,6 +8,8 @@ _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
     _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?"  # such as 20, 1.5, .5 or 1e9
+_SIZE = re.compile(rf"\s*(?P<number>{_NUMBER})\s*(?P<unit>[a-z]*)\s*")
 
 
 class SoftCap(int):
@@ -17,19 +19,21 @@ class SoftCap(int):
 
 
 def parse_bytes(name: str, value: object) -> int:
-    """A positive size from a number, or from text such as ``"20GiB"`` or ``"1.5 GB"``."""
-    size = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    if isinstance(value, str):
-        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)\s*", value.lower())
-        if match and match[2] in _UNITS:
-            size = float(match[1]) * _UNITS[match[2]]
+    """Return the bytes in a number, or in text such as ``"20GiB"``. ``name`` is the setting's, for the error."""
+    size = math.nan
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = float(value)
+    elif isinstance(value, str):
+        match = _SIZE.fullmatch(value.lower())
+        if match and match["unit"] in _UNITS:
+            size = float(match["number"]) * _UNITS[match["unit"]]
     if not 1 <= size < math.inf:
         raise ValueError(f"{name}={value!r} is not a size. Give a number of bytes, or text such as '20GiB' or '500MB'.")
     return int(size)
 
 
 def format_bytes(size: float) -> str:
-    """A size as people read it, such as ``1.50 GiB``."""
+    """Return a size as people read it, such as ``1.50 GiB``."""
     for unit, power in (("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)):
         if size >= 1024**power:
             return f"{size / 1024**power:.2f} {unit}"

@@ -1,4 +1,4 @@
-"""Nested state. Unlike torch's pytree, a copy keeps the ``_metadata`` that a module's state dict carries."""
+"""Walking nested dicts, lists and tuples. Unlike in torch's pytree, a copy keeps a state dict's ``_metadata``."""
 
 import copy
 import functools
@@ -20,37 +20,41 @@ class Stateful(Protocol):
 
 
 @functools.lru_cache(maxsize=128)
-def _nests(kind: type) -> bool:
+def _is_container(kind: type) -> bool:
     return issubclass(kind, list | tuple | Mapping)
 
 
 def leaves(tree: Any, keys: Keys = ()) -> list[tuple[Keys, Any]]:
-    """Everything that is not a container, with the keys that lead to it."""
-    if not _nests(type(tree)):  # type: ignore[arg-type]
+    """Return everything in ``tree`` that is not a container, each with the keys that lead to it."""
+    if not _is_container(type(tree)):  # type: ignore[arg-type]
         return [(keys, tree)]
     items = enumerate(tree) if isinstance(tree, (list, tuple)) else tree.items()
-    return [found for key, value in items for found in leaves(value, (*keys, key))]
+    found = []
+    for key, value in items:
+        found += leaves(value, (*keys, key))
+    return found
 
 
 def find(tree: object, kind: type[T]) -> dict[str, T]:
-    """The leaves of one type, by dotted name."""
+    """Return the leaves of one type, by their dotted names."""
     return {dotted(keys): leaf for keys, leaf in leaves(tree) if isinstance(leaf, kind)}
 
 
 def without(tree: Any, unwanted: Callable[[object], bool]) -> Any:
-    """Nested dicts without their unwanted values. What has none is returned as it is."""
+    """Return nested dicts without their unwanted values. A dict that has none is returned itself, not a copy."""
     if type(tree) not in (dict, OrderedDict) or not any(unwanted(leaf) for _, leaf in leaves(tree)):
         return tree
     return type(tree)((key, without(value, unwanted)) for key, value in tree.items() if not unwanted(value))
 
 
 def rebuild(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
-    """A copy of the containers, with ``change(keys, leaf)`` in place of each leaf."""
-    if not _nests(type(tree)):  # type: ignore[arg-type]
+    """Return a copy of the containers, with ``change(keys, leaf)`` in place of each leaf."""
+    if not _is_container(type(tree)):  # type: ignore[arg-type]
         return change(keys, tree)
     if isinstance(tree, (list, tuple)):
         items = [rebuild(value, change, (*keys, index)) for index, value in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        is_named_tuple = hasattr(tree, "_fields")
+        return type(tree)(*items) if is_named_tuple else type(tree)(items)
     result = copy.copy(tree) if isinstance(tree, dict) else {}
     for key, value in tree.items():
         result[key] = rebuild(value, change, (*keys, key))
@@ -58,4 +62,5 @@ def rebuild(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> A
 
 
 def dotted(keys: Keys) -> str:
+    """Return the name of a leaf, such as ``optimizer.state.0.exp_avg``."""
     return ".".join(map(str, keys))

@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 0.02
 
 
 class Arrivals:
-    """A *channel* is a series of calls that match each other in order, such as one group's collectives."""
+    """Counts calls on each *channel*: a series of calls that match in order, such as one group's collectives."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         assert coordinator.connection.store is not None
@@ -24,7 +24,10 @@ class Arrivals:
         self._counts: dict[str, int] = {}
 
     def arrive(self, channel: str, counted: bool) -> None:
-        """Tell the peers that this rank has come to its next call. After one that is not ``counted``, none is."""
+        """Tell the peers that this rank has come to its next call.
+
+        After a call that is not ``counted``, no peer waits for this rank on the channel again.
+        """
         if self._counts.get(channel, 0) < _UNCOUNTED:
             key = self._key(channel, self._coordinator.connection.rank)
             self._counts[channel] = self._store.add(key, 1 if counted else _UNCOUNTED)
@@ -33,8 +36,10 @@ class Arrivals:
         """Serve until the ``peers`` have come as far as this rank."""
         if self._counts[channel] >= _UNCOUNTED:
             return
-        while self._is_called_first(channel, peers, label, timeout) and self._coordinator.stand_by(label, timeout):
-            pass
+        while self._is_called_first(channel, peers, label, timeout):
+            has_served = self._coordinator.stand_by(label, timeout)
+            if not has_served:
+                return
 
     def _is_called_first(self, channel: str, peers: Sequence[int], label: str, timeout: float) -> bool:
         """Return whether a peer calls this rank to a meeting before all have arrived.
@@ -48,6 +53,7 @@ class Arrivals:
         with connection.waiting_for(label, timeout) as seconds:
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline and not connection.has_failed():
+                # Adding 0 reads a peer's count. Unlike ``get``, it does not block on a key that is not there yet.
                 late = [peer for peer in late if self._store.add(self._key(channel, peer), 0) < count]
                 if not late:
                     break

@@ -23,16 +23,17 @@ from ignite_zero import _torch
 from ignite_zero._comm.connection import Connection
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import disconnect
-from ignite_zero._comm.missing import in_background, name_ranks
+from ignite_zero._comm.missing import name_ranks
 from ignite_zero._comm.request import digest
 from ignite_zero._comm.streams import Transfer
+from ignite_zero._comm.threads import in_background
 from ignite_zero._comm.watchdog import Watchdog
 
 _SET_UP = "set-up"
 _REPORT_SECONDS = 2.0  # torch looks at NCCL's work ten times a second
 _RELEASE_SECONDS = 0.1
-# They outlive the models that use them, because each takes seconds to connect, and memory on the device.
-_known: weakref.WeakKeyDictionary[Connection, dict[str, Communicator]] = weakref.WeakKeyDictionary()
+# Communicators outlive the models that use them, because each takes seconds to connect, and memory on the device.
+_communicators: weakref.WeakKeyDictionary[Connection, dict[str, Communicator]] = weakref.WeakKeyDictionary()
 
 
 class Communicator:
@@ -49,16 +50,19 @@ class Communicator:
     def __init__(self, group: RankGroup, ranks: list[int], device: torch.device, name: str) -> None:
         connection = group.connection
         self.one_host = len({connection.machines[rank] for rank in ranks}) == 1
-        self._device, self._backend = device, connection.backends.get(device.type, connection.backend)
+        self._device = device
+        self._backend = connection.backends.get(device.type, connection.backend)
         self._runtime = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
         self._timeout = group.timeout
-        self._reports = False  # whether the backend tells when a transfer has ended on the device
+        self._reports_completion = False  # whether the backend tells when a transfer has ended on the device
         self.connects_lazily = self._backend == "nccl"
-        self._used: set[tuple[str, int]] = set()
-        # This also meets the other ranks first. A backend would wait for a missing one without naming it.
+        self._used: set[tuple[str, int]] = set()  # the collectives so far, each with the magnitude of its size
+
+        # The gather also waits for the other ranks first. A backend would wait for a missing one without naming it.
         needs_own_gpu = self._backend == "nccl" and device.type == "cuda"
         gpus = group.gather(_SET_UP, _gpu_identity(device) if needs_own_gpu else None)
         _check_own_gpus(dict(zip(group.ranks, gpus)), device)
+
         self._watchdog = Watchdog(connection, [rank for rank in ranks if rank != group.rank], group.timeout)
         # On another thread, because nothing can interrupt a backend that is connecting.
         connecting = in_background(functools.partial(self._connect, group, ranks, name))
@@ -73,16 +77,18 @@ class Communicator:
 
     @classmethod
     def of(cls, group: RankGroup, ranks: list[int], device: torch.device) -> Communicator:
-        """Called on every rank of the group, each naming the ranks that it wants to communicate with."""
-        known, name = _known.setdefault(group.connection, {}), f"{device.type}/{digest(ranks)}"
-        if name not in known:
-            known[name] = cls(group, ranks, device, name)
-        known[name]._keep_to(group.timeout)
-        return known[name]
+        """Return the communicator over ``ranks``. Every rank of the group calls this, each with its own ``ranks``."""
+        by_name = _communicators.setdefault(group.connection, {})
+        name = f"{device.type}/{digest(ranks)}"
+        if name not in by_name:
+            by_name[name] = cls(group, ranks, device, name)
+        by_name[name]._allow_timeout(group.timeout)
+        return by_name[name]
 
     def all_gather(self, full: Tensor, shard: Tensor, group: RankGroup, label: str) -> Transfer:
         """Fill ``full`` with all ranks' shards. ``shard`` may be this rank's slice of it."""
-        full, shard = full.view(torch.uint8), shard.view(torch.uint8)  # backends do not carry every dtype
+        full = full.view(torch.uint8)  # backends do not carry every dtype
+        shard = shard.view(torch.uint8)
         if self._backend != "gloo":
             return self._launch(_torch.all_gather, full, shard, group, label)
         users = _torch.storage_users(full)
@@ -101,7 +107,9 @@ class Communicator:
     def reduce_scatter(self, out: Tensor, full: Tensor, group: RankGroup, label: str) -> Transfer:
         """Set ``out`` to this rank's shard of the sum of all ranks' ``full``."""
         if out.is_complex():
-            out, full = out.view(out.real.dtype), full.view(out.real.dtype)
+            real_dtype = out.real.dtype
+            out = out.view(real_dtype)
+            full = full.view(real_dtype)
         transfer = self._launch(_torch.reduce_scatter, out, full, group, label)
         if self._backend == "gloo" and out.is_cuda:
             # gloo sums into a clone from this stream's memory, and copies from that inside ``wait``, on the stream that
@@ -122,8 +130,10 @@ class Communicator:
         Args:
             sizes: the bytes from each rank, and the bytes to each rank. By default all parts are equal.
         """
-        from_each, to_each = sizes or (None, None)
-        collective = functools.partial(dist.all_to_all_single, output_split_sizes=from_each, input_split_sizes=to_each)
+        received_sizes, sent_sizes = sizes or (None, None)
+        collective = functools.partial(
+            dist.all_to_all_single, output_split_sizes=received_sizes, input_split_sizes=sent_sizes
+        )
         return self._launch(collective, received.view(torch.uint8), sent.view(torch.uint8), group, label)
 
     def is_first_use(self, collective: str, nbytes: int) -> bool:
@@ -143,13 +153,15 @@ class Communicator:
                 raise self._watchdog.lost(label, error) from error
         if work is None:
             return Transfer()
-        if self._reports:
+        if self._reports_completion:
             self._watchdog.watch(_torch.completion(work), label, group.timeout)
         return Transfer(functools.partial(self._wait, work, group, label))
 
     def _wait(self, work: dist.Work, group: RankGroup, label: str) -> None:
         with group.waiting_for(label):
-            watched = None if self._reports else self._watchdog.watch(lambda: False, label, group.timeout)
+            watched = None
+            if not self._reports_completion:  # then the watchdog can only watch this wait
+                watched = self._watchdog.watch(lambda: False, label, group.timeout)
             try:
                 work.wait()
             except RuntimeError as error:
@@ -159,23 +171,26 @@ class Communicator:
                 if watched and self._runtime and self._backend != "gloo":
                     event = self._runtime.Event()
                     event.record(torch.accelerator.current_stream(self._device.index))
-                    watched.asks_device, watched.ended = True, event.query
+                    watched.asks_device = True  # first, since the watchdog's thread may look at any moment
+                    watched.ended = event.query
                 elif watched:
                     watched.ended = lambda: True
         group.connection.raise_if_failed()  # an abort may have ended the wait
 
     def _connect(self, group: RankGroup, ranks: list[int], name: str) -> None:
         """Make the process group, and run a small gather and reduce: NCCL connects and takes memory only then."""
-        connection, device = group.connection, self._device
+        connection = group.connection
+        device = self._device
         if self._runtime and device.index is not None:
             self._runtime.set_device(device)
-        process_group = self._process_group = _torch.new_group(
+        process_group = _torch.new_group(
             [group.ranks[rank] for rank in ranks],
             "nccl" if self._backend == "nccl" else connection.backend,
             connection.store or dist.HashStore(),
             f"{connection.name}/{name}",
             _backend_timeout(self._timeout),
         )
+        self._process_group = process_group
         if self._backend == "gloo":  # its abort does nothing
             connection.aborts.append(functools.partial(disconnect, _torch.backend_of(process_group, device)))
         else:
@@ -183,13 +198,15 @@ class Communicator:
         shard = torch.zeros(4, device=device)
         full = torch.zeros(4 * len(ranks), device=device)
         for collective, target, source in ((_torch.all_gather, full, shard), (_torch.reduce_scatter, shard, full)):
-            if (work := collective(target, source, group=process_group, async_op=True)) is not None:
+            work = collective(target, source, group=process_group, async_op=True)
+            if work is not None:
                 work.wait()
         if self._runtime:
             self._runtime.current_stream(device).synchronize()
-        self._reports = work is not None and _is_reported(work)
+        self._reports_completion = work is not None and _is_completion_reported(work)
 
-    def _keep_to(self, timeout: float) -> None:
+    def _allow_timeout(self, timeout: float) -> None:
+        """Make the watchdog and the backend fit for one more model's timeout."""
         self._watchdog.keep_up_with(timeout)
         if timeout > self._timeout:
             self._timeout = timeout
@@ -218,12 +235,12 @@ def _check_own_gpus(gpus: Mapping[int, Hashable], device: torch.device) -> None:
 
 
 def _backend_timeout(timeout: float) -> float:
-    """Longer than the library's, since NCCL's ends the process and names no rank."""
+    """Return a longer timeout than the library's, since NCCL's timeout ends the process and names no rank."""
     return 2 * timeout + 60
 
 
-def _is_reported(work: dist.Work) -> bool:
-    """Whether the backend reports the end of work that has ended. Under TORCH_NCCL_BLOCKING_WAIT, NCCL does not."""
+def _is_completion_reported(work: dist.Work) -> bool:
+    """Return whether the backend reports the end of finished work. Under TORCH_NCCL_BLOCKING_WAIT, NCCL does not."""
     deadline = time.monotonic() + _REPORT_SECONDS
     try:
         ended = _torch.completion(work)

@@ -17,12 +17,14 @@ from ignite_zero import _torch
 from ignite_zero._comm.forks import keep_in_forks
 from ignite_zero._comm.host import Neighbours, machine_identity, memory_limits
 from ignite_zero._comm.link import Link, PeerLost
-from ignite_zero._comm.missing import by_value, find_present, in_background, missing_message
+from ignite_zero._comm.missing import by_value, find_present, missing_message
 from ignite_zero._comm.request import digest
+from ignite_zero._comm.threads import in_background
 
 _ABORT_SECONDS = 5.0
 _POLL_SECONDS = 0.005
-_serial = itertools.count()
+_DEFAULT_TIMEOUT = 1800.0  # seconds, as in torch.distributed
+_serial_numbers = itertools.count()
 _NO_STORE = (
     " The process group's store does not answer either, so the cause may lie elsewhere: with the network, or with "
     "the rank that hosts the store, usually rank 0."
@@ -33,7 +35,7 @@ _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
 
 def _fail_in_child() -> None:
-    """A forked process has the sockets without their threads, and its messages would pass for this rank's."""
+    """Mark all connections as failed in a forked process, whose messages would pass for the rank's own."""
     for connection in _connections:
         connection._explaining = threading.RLock()
         connection.failure = (
@@ -52,25 +54,28 @@ class Channel(Protocol):
 
 
 class Wait(NamedTuple):
+    """What a rank is waiting for, and since when."""
+
     label: str
     start: float  # by ``time.monotonic``
 
 
 def seconds_to_wait(timeout: float) -> float:
-    """The part of ``timeout`` that leaves time to find who is missing."""
+    """Return the part of ``timeout`` to spend on waiting. The rest is left for finding out who is missing."""
     return timeout - min(0.3 * timeout, 15.0)
 
 
 class Connection:
-    """Made on all ranks of a process group at once. Once it has failed, it stays so.
+    """The store and the links of one process group. All ranks make it at once. Once it has failed, it stays so.
 
     Attributes:
         ranks: the members' ranks in the world. ``rank`` is this process's index in that list.
         name: the same on all of its ranks, and not that of any other connection.
         backends: the name of the process group's backend for each type of device.
-        link: for small messages and for state.
-        channels: all that is closed on a failure.
-        aborts: called after that, to end the transfers that are in flight.
+        link: carries small messages and state.
+        failure: why the ranks can no longer communicate, or ``None``.
+        channels: the links and segments to close on a failure.
+        aborts: functions that end the transfers in flight. They are called after the channels are closed.
         machines: each rank's ``machine_identity``.
         neighbours: how many ranks divide each limit on this rank's host memory.
         wait: what this rank is waiting for on the host.
@@ -78,20 +83,29 @@ class Connection:
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None, timeout: float | None) -> None:
-        self.rank = process_group.rank() if process_group else 0
-        self.size = process_group.size() if process_group else 1
-        self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
-        self.backend = str(dist.get_backend(process_group)) if process_group else "gloo"
-        pairs = dist.get_backend_config(process_group).split(",") if process_group else []
-        self.backends = {device: backend for device, _, backend in (pair.partition(":") for pair in pairs)}
-        self.default_timeout = 0.95 * _torch.group_timeout(process_group) if process_group else 1800.0
+        self.rank = 0
+        self.size = 1
+        self.ranks = [0]
+        self.backend = "gloo"
+        self.backends: dict[str, str] = {}
+        self.default_timeout = _DEFAULT_TIMEOUT
+        if process_group is not None:
+            self.rank = process_group.rank()
+            self.size = process_group.size()
+            self.ranks = dist.get_process_group_ranks(process_group)
+            self.backend = str(dist.get_backend(process_group))
+            for pair in dist.get_backend_config(process_group).split(","):  # such as "cpu:gloo,cuda:nccl"
+                device_type, _, backend = pair.partition(":")
+                self.backends[device_type] = backend
+            # A little shorter than the group's, so that the error which names the missing ranks comes first.
+            self.default_timeout = 0.95 * _torch.group_timeout(process_group)
         self.failure: str | None = None
         self.channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self.aborts: list[Callable[[], None]] = []
-        self.name = f"ignite_zero/{next(_serial)}"
+        self.name = f"ignite_zero/{next(_serial_numbers)}"
         self.wait: Wait | None = None
         self.slow_transfer: Wait | None = None
-        self._explaining = threading.RLock()
+        self._explaining = threading.RLock()  # held while a thread finds out who is missing
         self._data_link: Link | None = None
         timeout = timeout or self.default_timeout
         self.store = self._open_store(timeout) if self.size > 1 and self.backend != "fake" else None
@@ -102,10 +116,12 @@ class Connection:
         with self.waiting_for("set-up", timeout) as seconds:
             everyone = self.link.gather_objects((machine_identity(), list(memory_limits())), seconds)
         self.machines = [machine for machine, _ in everyone]
-        self.neighbours: Neighbours = Counter(name for _, names in everyone for name in names if self.link.real)
+        self.neighbours: Neighbours = Counter()
+        if self.link.real:
+            self.neighbours = Counter(limit for _, limits in everyone for limit in limits)
 
     def data_link(self, timeout: float) -> Link:
-        """A second link, for the training step's transfers over sockets. All ranks make the first call at once."""
+        """Return a second link, for the training step's transfers. All ranks make the first call at once."""
         if self._data_link is None:
             with self.waiting_for("set-up", timeout) as seconds:
                 self.link.gather_objects(None, seconds)  # gloo would wait for a missing rank without naming it
@@ -116,7 +132,7 @@ class Connection:
         return self._data_link
 
     def has_failed(self) -> bool:
-        """Whether any rank has given up. That includes a rank that was only late, and has seen no error itself."""
+        """Return whether any rank has given up. A rank that was only late learns of that here, and from no error."""
         return bool(self.failure or (self.store and self.store.check(["absent/anyone"])))
 
     def raise_if_failed(self) -> None:
@@ -135,7 +151,8 @@ class Connection:
         with self._explaining:
             if not self.failure:
                 self._close(f"Another rank was lost at {label}.")
-                self.failure = self._explain(lost, label, timeout, min(timeout / 5, 10.0, 2.0 + self.size / 100))
+                seconds_for_roll_call = min(timeout / 5, 10.0, 2.0 + self.size / 100)
+                self.failure = self._explain(lost, label, timeout, seconds_for_roll_call)
             return self.failure
 
     def abort(self) -> None:
@@ -150,7 +167,7 @@ class Connection:
     def waiting_for(self, label: str, timeout: float) -> Iterator[float]:
         """Surround a wait for another rank. It yields the seconds to wait, which leave time to find who is missing."""
         self.raise_if_failed()
-        outer = self.wait
+        outer_wait = self.wait
         self.wait = Wait(label, time.monotonic())
         try:
             yield seconds_to_wait(timeout)
@@ -162,7 +179,7 @@ class Connection:
             self.fail(f"This rank was interrupted at {label}.")
             raise
         finally:
-            self.wait = outer
+            self.wait = outer_wait
 
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:
@@ -213,13 +230,14 @@ class Connection:
         return link
 
     def _explain(self, lost: PeerLost, label: str, timeout: float, seconds: float) -> str:
+        """Wait up to ``seconds`` for the other ranks to sign in, and return the message that names the missing ones."""
         present: dict[int, str] = {}
         if self.store:  # a rank that knows who is missing still signs in, or the others would name it too
-            absent = dist.PrefixStore("absent", self.store)
-            present = find_present(absent, self.rank, self.size, label, 0.0 if lost.certain else seconds)
-        missing = (
-            [rank for rank in range(self.size) if rank not in present] if present and not lost.certain else lost.peers
-        )
+            roll_call = dist.PrefixStore("absent", self.store)
+            present = find_present(roll_call, self.rank, self.size, label, 0.0 if lost.certain else seconds)
+        missing = lost.peers
+        if present and not lost.certain:
+            missing = [rank for rank in range(self.size) if rank not in present]
         if missing:
             guess = "" if present or lost.certain else _NO_STORE
             return missing_message([self.ranks[rank] for rank in missing], label, timeout) + guess

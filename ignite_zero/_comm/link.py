@@ -15,19 +15,31 @@ from torch import Tensor
 from ignite_zero._comm.forks import keep_in_forks
 
 T = TypeVar("T")
-_PASSED_ON, _NEVER_SENT = 2**31 - 2, 2**31 - 1  # tags
+
+# Tags of messages. Those of the training step's transfers are smaller.
+HOLDER_TAG = 2**31 - 3
+_PASS_ON_TAG = 2**31 - 2
+_NEVER_SENT_TAG = 2**31 - 1
+_LENGTH_BYTES = 8
 
 
 class PeerLost(Exception):
-    """Some peers died or did not answer. The connection turns this into the error that users see."""
+    """Some peers died or did not answer. The connection turns this into the error that users see.
+
+    Attributes:
+        certain: whether ``peers`` are known to be the cause. If not, they may only be waiting for another rank.
+        otherwise: the message to show if no rank turns out to be missing.
+    """
 
     def __init__(self, peers: Iterable[int], certain: bool = False, otherwise: str = "") -> None:
         self.peers = sorted(peers)
-        self.certain = certain  # otherwise these may only be waiting for somebody else
-        self.otherwise = otherwise  # the message if no rank turns out to be missing
+        self.certain = certain
+        self.otherwise = otherwise
 
 
 class Message(NamedTuple):
+    """A send or a receive that has been started. On a link that is not real, it has no ``work``."""
+
     peer: int
     work: dist.Work | None
 
@@ -36,12 +48,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _wrap(data: bytearray) -> Tensor:
+def as_tensor(data: bytearray) -> Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-class _Pickler(pickle.Pickler):
-    """torch pickles every tensor through ``torch.save``, which is slow for an optimizer's many step counts."""
+class _ScalarPickler(pickle.Pickler):
+    """Pickles a scalar tensor as a number. torch's way is slow for an optimizer's many step counts."""
 
     def reducer_override(self, value: object) -> tuple[Callable[[float], Tensor], tuple[float]]:
         if type(value) is Tensor and value.dim() == 0 and value.is_cpu and not value.requires_grad:
@@ -50,31 +62,36 @@ class _Pickler(pickle.Pickler):
 
 
 def _dumps(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
+    file = io.BytesIO()
+    _ScalarPickler(file).dump(value)
     return file.getvalue()
 
 
 def disconnect(gloo: torch._C._distributed_c10d.Backend) -> None:
     """Close every socket, so that all who wait on them find out at once, in this process and in others."""
-    # gloo answers a timeout by closing every connection, even those that unfinished messages hold open. A peer that
-    # is gone gives another error, which closes nothing, so all are tried.
+    # gloo has no call for this. But it answers a timeout by closing every connection, even those that unfinished
+    # messages hold open. A peer that is gone gives another error, which closes nothing, so all peers are tried.
     for peer in range(gloo.size()):
+        if peer == gloo.rank():
+            continue
         with contextlib.suppress(RuntimeError):
-            if peer != gloo.rank():
-                never = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)  # type: ignore[attr-defined]
-                never.wait(timedelta(milliseconds=1))
+            work = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT_TAG)  # type: ignore[attr-defined]
+            work.wait(timedelta(milliseconds=1))
 
 
 class Link:
-    """A full mesh. It is not registered with ``torch.distributed``, so ranks outside it need not take part.
+    """Sockets between all pairs of ranks. ``torch.distributed`` does not know of them, so other ranks take no part.
 
-    Without a store it goes nowhere, and every peer seems to say what this rank says. That serves a lone rank
-    and torch's fake process group.
+    Attributes:
+        real: false for a link without a store, which serves a lone rank and torch's fake process group. Such a link
+            goes nowhere, and every peer seems to say what this rank says.
     """
 
     def __init__(self, store: dist.Store | None, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.real = rank, size, store is not None
-        self._expected: dict[int, tuple[bytearray, Message]] = {}
+        self.rank = rank
+        self.size = size
+        self.real = store is not None
+        self._posted_receives: dict[int, tuple[bytearray, Message]] = {}  # of ``pass_on``, by distance
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)) if store else None
         if self._gloo is not None:
             keep_in_forks(self._gloo)
@@ -95,60 +112,64 @@ class Link:
                 raise PeerLost([peer]) from error
 
     def shift(self, data: bytes, distance: int, length: int, timeout: float) -> bytes:
-        """Send ``data`` that far down the ring of ranks, and return the ``length`` bytes that come from above."""
-        inbox = bytearray(length if self.real else data)
-        incoming = self.receive(_wrap(inbox), (self.rank + distance) % self.size)
-        outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size)
+        """Send ``data`` to ``rank - distance``, and return the ``length`` bytes that come from ``rank + distance``."""
+        inbox = bytearray(length) if self.real else bytearray(data)
+        incoming = self.receive(as_tensor(inbox), (self.rank + distance) % self.size)
+        outgoing = self.send(as_tensor(bytearray(data)), (self.rank - distance) % self.size)
         self.finish((incoming, outgoing), timeout)
         return bytes(inbox)
 
     def pass_on(self, data: bytes, distance: int, timeout: float) -> bytes:
-        """A ``shift`` of the same length every time, whose next receive is posted at once.
+        """Do a ``shift`` of data that has the same length every time, and post the next receive at once.
 
-        gloo sends only when it has heard that the peer is ready. So the rank that comes last, and holds up the others,
-        finds the message waiting, and neither sleeps nor needs gloo's thread to be scheduled.
+        gloo sends only when it has heard that the peer is ready. With the receive posted early, the rank that comes
+        last finds its message waiting. It then neither sleeps nor needs gloo's thread to be scheduled.
         """
         if not self.real:
             return data
-        expected = self._expected.pop(distance, None)  # in one call, since another thread may close the link
-        inbox, incoming = expected or self._expect(data, distance)
-        outgoing = self.send(_wrap(bytearray(data)), (self.rank - distance) % self.size, _PASSED_ON)
+        posted = self._posted_receives.pop(distance, None)  # in one call, since another thread may close the link
+        inbox, incoming = posted or self._post_receive(len(data), distance)
+        outgoing = self.send(as_tensor(bytearray(data)), (self.rank - distance) % self.size, _PASS_ON_TAG)
         self.finish((incoming, outgoing), timeout)
         with contextlib.suppress(PeerLost):  # the peer may have finished its work, and gone
-            self._expected[distance] = self._expect(data, distance)
+            self._posted_receives[distance] = self._post_receive(len(data), distance)
         return bytes(inbox)
 
-    def _expect(self, like: bytes, distance: int) -> tuple[bytearray, Message]:
-        inbox = bytearray(like)
-        return inbox, self.receive(_wrap(inbox), (self.rank + distance) % self.size, _PASSED_ON)
+    def _post_receive(self, length: int, distance: int) -> tuple[bytearray, Message]:
+        inbox = bytearray(length)
+        return inbox, self.receive(as_tensor(inbox), (self.rank + distance) % self.size, _PASS_ON_TAG)
 
     def distances(self) -> list[int]:
-        """After shifting by each of these, every rank has heard from every other: log2(size) rounds."""
+        """Return 1, 2, 4 and so on. After a shift by each of these, every rank has heard from every other."""
         return [1 << power for power in range((self.size - 1).bit_length())]
 
     def gather_objects(self, mine: T, timeout: float) -> list[T]:
+        """Return every rank's object, in the order of the ranks."""
         if not self.real:
             return [mine] * self.size
-        known = [mine]
+        known = [mine]  # the objects of this rank and of the ranks after it; each round doubles the list
         for distance in self.distances():
             data = _dumps(known[: self.size - distance])
-            length = int.from_bytes(self.shift(len(data).to_bytes(8, "little"), distance, 8, timeout), "little")
-            known += pickle.loads(self.shift(data, distance, length, timeout))
+            header = self.shift(len(data).to_bytes(_LENGTH_BYTES, "little"), distance, _LENGTH_BYTES, timeout)
+            received = self.shift(data, distance, int.from_bytes(header, "little"), timeout)
+            known += pickle.loads(received)
         return [known[(rank - self.rank) % self.size] for rank in range(self.size)]
 
     def close(self) -> None:
-        """Have the ranks that wait for this one find out at once. Any thread may call it."""
-        gloo, self._gloo = self._gloo, None
+        """Close the sockets, so that the ranks that wait for this one find out at once. Any thread may call this."""
+        gloo = self._gloo
+        self._gloo = None
         if gloo is not None:
             disconnect(gloo)
-        self._expected = {}
+        self._posted_receives = {}
 
-    def _post(self, verb: str, tensor: Tensor, peer: int, tag: int) -> Message:
+    def _post(self, method: str, tensor: Tensor, peer: int, tag: int) -> Message:
         if not self.real:
             return Message(peer, None)
-        if (gloo := self._gloo) is None:
+        gloo = self._gloo  # read once, since another thread may close the link
+        if gloo is None:
             raise PeerLost([peer])
         try:
-            return Message(peer, getattr(gloo, verb)([tensor], peer, tag))
+            return Message(peer, getattr(gloo, method)([tensor], peer, tag))
         except RuntimeError as error:
             raise PeerLost([peer]) from error

@@ -1,49 +1,37 @@
 """Finding out which ranks are missing, through the process group's store, once a wait has failed."""
 
 import contextlib
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent import futures
-from typing import TypeVar
 
 import torch.distributed as dist
 
-T = TypeVar("T")
+from ignite_zero._comm.threads import in_background
 
-
-def in_background(call: Callable[[], T]) -> futures.Future[T]:
-    """Run a call that may never return. Unlike an executor's thread, this one does not hold up the process's exit."""
-    future: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in ranks]
-    more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:16])}{more}"
-
-
-def by_value(values: Mapping[int, str], verb: str) -> str:
-    """Such as "ranks 0, 2 at step(); rank 1 at destroy()"."""
-    groups: dict[str, list[int]] = {}
-    for rank, value in values.items():
-        groups.setdefault(value, []).append(rank)
-    return "; ".join(f"{name_ranks(ranks)} {verb} {value}" for value, ranks in groups.items())
-
-
+_MOST_NAMED_RANKS = 16
 LIKELY_CURE = (
     "Look in that log for an error or for long work, or for a wait that ignite_zero cannot see: on a file, a queue, "
     "new_group() or an asynchronous send. Put a dist.barrier() before such a wait, so that the rank serves first."
 )
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return text such as "rank 1" or "ranks 0, 2". A long list is cut short."""
+    numbers = [str(rank) for rank in ranks]
+    noun = "ranks" if len(numbers) > 1 else "rank"
+    text = f"{noun} {', '.join(numbers[:_MOST_NAMED_RANKS])}"
+    if len(numbers) > _MOST_NAMED_RANKS:
+        text += f" and {len(numbers) - _MOST_NAMED_RANKS} more"
+    return text
+
+
+def by_value(values: Mapping[int, str], preposition: str) -> str:
+    """Return text that groups the ranks by their values, such as "ranks 0, 2 at step(); rank 1 at destroy()"."""
+    ranks_by_value: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        ranks_by_value.setdefault(value, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)} {preposition} {value}" for value, ranks in ranks_by_value.items())
 
 
 def missing_message(ranks: list[int], label: str, timeout: float) -> str:
@@ -61,7 +49,7 @@ def find_present(store: dist.Store, rank: int, size: int, label: str, seconds: f
     def ask() -> None:
         with contextlib.suppress(RuntimeError):
             store.set(str(rank), label)
-            store.set("anyone", "")
+            store.set("anyone", "")  # the key that ``Connection.has_failed`` looks for
             while len(present) < size and time.monotonic() < deadline:
                 for peer in range(size):
                     if peer not in present and store.check([str(peer)]):

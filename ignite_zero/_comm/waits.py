@@ -4,8 +4,8 @@ A thread enters each wait that lasts in the process group's store. From there a 
 meeting, and a rank that has waited for long learns who is missing.
 """
 
-import atexit
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -14,14 +14,14 @@ from collections.abc import Sequence
 
 from ignite_zero._comm.connection import Connection, Wait
 from ignite_zero._comm.missing import LIKELY_CURE, name_ranks
+from ignite_zero._comm.threads import PollingThread
 
 _PERIOD = 0.25  # seconds between two looks, and the least length of a wait that is entered
 _LONG_SECONDS = 30.0
-_monitors: weakref.WeakSet["WaitMonitor"] = weakref.WeakSet()
 
 
 class WaitMonitor:
-    """Watches the waits on one connection, for as long as that works.
+    """Watches this rank's waits on one connection, until the connection fails.
 
     Attributes:
         meeting: the number of the latest meeting that this rank has gone to.
@@ -30,17 +30,13 @@ class WaitMonitor:
     def __init__(self, connection: Connection) -> None:
         self.meeting = 0
         self._connection = connection
-        self._entry = ""  # this rank's, in the store
-        self._explained: Wait | None = None
-        self._logged: set[tuple[str, tuple[int, ...]]] = set()
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(
-            target=_watch, args=(weakref.ref(self), self._stopped), name="ignite_zero waits", daemon=True
-        )
+        self._entry = ""  # this rank's entry in the store
+        self._last_long_wait: Wait | None = None
+        self._logged: set[tuple[str, tuple[int, ...]]] = set()  # the label and the missing ranks of each warning
+        self._thread = PollingThread("waits", functools.partial(_watch, weakref.ref(self)))
         if connection.store:
             connection.store.set(_key(connection.rank), "")
             self._thread.start()
-            _monitors.add(self)
 
     def publish(self, label: str | None) -> None:
         """Enter what this rank waits for, or that it does not wait."""
@@ -54,9 +50,7 @@ class WaitMonitor:
         return any(entry.startswith(f"{self.meeting + 1} ") for entry in self._entries(peers))
 
     def stop(self) -> None:
-        self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join(0.1)
+        self._thread.stop()
 
     def look(self) -> bool:
         """Publish or report the current wait, and return whether to look again."""
@@ -64,27 +58,31 @@ class WaitMonitor:
         if connection.failure:
             return False
         wait = connection.wait or connection.slow_transfer
-        seconds = 0.0 if wait is None else time.monotonic() - wait.start
-        if wait is None or seconds > _PERIOD:
-            self.publish(wait and wait.label)
-        if wait is not None and seconds > _LONG_SECONDS and wait != self._explained:
-            self._explained = wait
+        if wait is None:
+            self.publish(None)
+            return True
+        seconds = time.monotonic() - wait.start
+        if seconds > _PERIOD:
+            self.publish(wait.label)
+        if seconds > _LONG_SECONDS and wait != self._last_long_wait:
+            self._last_long_wait = wait
             self._report(wait)
         return True
 
     def _report(self, wait: Wait) -> None:
+        """Log a long wait, with the ranks that are not waiting themselves."""
         ranks = self._connection.ranks
-        missing = [rank for rank, entry in zip(ranks, self._entries(range(len(ranks)))) if not entry]
-        if (wait.label, tuple(missing)) in self._logged:  # as when rank 0 validates alone after every epoch
+        entries = self._entries(range(len(ranks)))
+        missing = tuple(rank for rank, entry in zip(ranks, entries) if not entry)
+        if (wait.label, missing) in self._logged:  # as when rank 0 validates alone after every epoch
             return
-        self._logged.add((wait.label, tuple(missing)))
+        self._logged.add((wait.label, missing))
         if missing:
             cause = f"for {name_ranks(missing)}. {LIKELY_CURE}"
         else:
             cause = "and so have all others. Look for a collective of your own that only some ranks have reached."
-        message = "Rank %d has waited over %g s at %s, %s"
         logging.getLogger("ignite_zero").warning(
-            message, ranks[self._connection.rank], _LONG_SECONDS, wait.label, cause
+            "Rank %d has waited over %g s at %s, %s", ranks[self._connection.rank], _LONG_SECONDS, wait.label, cause
         )
 
     def _entries(self, ranks: Sequence[int]) -> list[str]:
@@ -96,14 +94,10 @@ def _key(rank: int) -> str:
     return f"waiting/{rank}"
 
 
-def _watch(reference: weakref.ref[WaitMonitor], stopped: threading.Event) -> None:
+def _watch(monitor_reference: weakref.ref[WaitMonitor], stopped: threading.Event) -> None:
     with contextlib.suppress(RuntimeError):  # the store is lost, which the wait itself will report
-        while not stopped.wait(_PERIOD) and (monitor := reference()) and monitor.look():
-            del monitor  # it must be free to go with its process group
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A daemon thread that is inside torch when the interpreter ends can crash the process."""
-    for monitor in list(_monitors):
-        monitor.stop()
+        while not stopped.wait(_PERIOD):
+            monitor = monitor_reference()
+            if monitor is None or not monitor.look():
+                return
+            del monitor  # while this thread sleeps, the monitor must be free to go with its process group

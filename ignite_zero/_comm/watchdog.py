@@ -1,6 +1,5 @@
 """A thread that gives up on a transfer which does not end, while the rank itself may be blocked on the device."""
 
-import atexit
 import logging
 import threading
 import time
@@ -12,58 +11,67 @@ from dataclasses import dataclass
 
 from ignite_zero._comm.connection import Connection, Wait, seconds_to_wait
 from ignite_zero._comm.link import PeerLost
-from ignite_zero._comm.missing import in_background
+from ignite_zero._comm.threads import PollingThread, in_background
 
-_exiting = threading.Event()
-_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_LONGEST_PERIOD = 0.5  # seconds between two looks at the transfers
 
 
 @dataclass(slots=True)
 class Watched:
-    """A transfer. ``ended`` must not block or hold a tensor, and raises ``RuntimeError`` if the transfer has failed."""
+    """A transfer that the watchdog knows of.
+
+    Attributes:
+        ended: returns whether the transfer has ended, and raises ``RuntimeError`` if it has failed. It must not block,
+            and must not keep a tensor alive.
+        start: by ``time.monotonic``.
+        asks_device: whether ``ended`` calls the device's runtime.
+    """
 
     ended: Callable[[], bool]
     label: str
     timeout: float
     start: float
-    asks_device: bool = False  # whether ``ended`` calls the device's runtime
+    asks_device: bool = False
 
 
 class Watchdog:
     """Watches the oldest unfinished transfer with ``peers``. It launches nothing, and ends with the connection.
 
-    A rank that still starts transfers is not blocked, and drops those that have ended itself. The thread calls the
-    device only once something is wrong, because such a call would break the capture of a graph.
+    A rank that still starts transfers is not blocked, so ``watch`` drops the ended ones and the thread stays idle. The
+    thread calls the device only once something is wrong, because such a call would break the capture of a CUDA graph.
     """
 
     def __init__(self, connection: Connection, peers: list[int], timeout: float) -> None:
-        self._connection, self._peers = weakref.ref(connection), peers
-        self._transfers: deque[Watched] = deque()
-        self._slow: Wait | None = None
-        self._question: futures.Future[bool] | None = None
-        self._period, self._lock = 0.5, threading.Lock()
+        self._connection = weakref.ref(connection)
+        self._peers = peers
+        self._transfers: deque[Watched] = deque()  # the oldest first
+        self._lock = threading.Lock()  # for ``_transfers``
+        self._reported_slow: Wait | None = None  # what this watchdog last set ``connection.slow_transfer`` to
+        self._store_query: futures.Future[bool] | None = None
+        self._period = _LONGEST_PERIOD
         self.keep_up_with(timeout)
-        thread = threading.Thread(target=self._run, name="ignite_zero watchdog", daemon=True)
-        thread.start()
-        _threads.add(thread)
+        PollingThread("watchdog", self._run).start()
 
     def keep_up_with(self, timeout: float) -> None:
         """Look often enough to answer, in time, a rank that asks who is present under this timeout."""
         self._period = min(self._period, timeout / 40)
 
     def watch(self, ended: Callable[[], bool], label: str, timeout: float) -> Watched:
-        now, transfers = time.monotonic(), self._transfers
+        """Add a transfer that has just started, and return its record."""
+        now = time.monotonic()
+        transfer = Watched(ended, label, timeout, now)
+        transfers = self._transfers
         with self._lock:
-            transfers.append(transfer := Watched(ended, label, timeout, now))
+            transfers.append(transfer)
             try:
                 while now - transfers[0].start > self._period and transfers[0].ended():
                     transfers.popleft()
-            except RuntimeError:  # the thread will report it
+            except RuntimeError:  # the oldest transfer has failed, which the thread will report
                 pass
         return transfer
 
     def lost(self, label: str, cause: object) -> PeerLost:
-        """The error for a transfer that has failed."""
+        """Return the error for a transfer that has failed."""
         return PeerLost(
             self._peers,
             otherwise=f"No rank is missing, but {label} failed: {cause}. Look for a collective of your own that only "
@@ -71,64 +79,72 @@ class Watchdog:
             "network (NCCL_DEBUG=WARN shows those). If the ranks are only slow, raise timeout.",
         )
 
-    def _run(self) -> None:
-        while not _exiting.wait(self._period) and self._look():
+    def _run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(self._period) and self._look():
             pass
         with self._lock:
             self._transfers.clear()
 
     def _look(self) -> bool:
-        """Return whether to go on."""
+        """Check the transfers from the oldest on, and give up if one has failed. Return whether to look again."""
         connection = self._connection()
         if connection is None or connection.failure:
             return False
-        if connection.slow_transfer is self._slow:
+        if connection.slow_transfer is self._reported_slow:
             connection.slow_transfer = None
         while True:
             with self._lock:
                 if not self._transfers:
-                    break
-                oldest, newest, now = self._transfers[0], self._transfers[-1], time.monotonic()
+                    return True
+                oldest = self._transfers[0]
+                newest = self._transfers[-1]
+            now = time.monotonic()
             age = now - oldest.start
             in_time = age < seconds_to_wait(oldest.timeout)
-            if in_time and now - newest.start < self._period:
-                break
+            rank_is_active = now - newest.start < self._period
+            if in_time and rank_is_active:
+                return True
             if in_time and oldest.asks_device and not self._others_gave_up(connection):
-                break
+                return True
+
             try:
-                if oldest.ended():
-                    with self._lock:
-                        if self._transfers and self._transfers[0] is oldest:
-                            self._transfers.popleft()
-                    continue
+                has_ended = oldest.ended()
             except RuntimeError as error:
-                cause = str(error)
+                self._give_up(connection, oldest, str(error))
+                return False
+            if has_ended:
+                self._drop(oldest)
+            elif in_time and not self._others_gave_up(connection):
+                self._reported_slow = Wait(oldest.label, oldest.start)
+                connection.slow_transfer = self._reported_slow
+                return True
             else:
-                if in_time and not self._others_gave_up(connection):
-                    self._slow = connection.slow_transfer = Wait(oldest.label, oldest.start)
-                    break
                 cause = f"it had not ended after {age:.1f} s, with timeout={oldest.timeout:g} s"
-            # The log comes before the abort, which lets the rank go on with whatever the transfer left behind.
-            message = connection.give_up(self.lost(oldest.label, cause), oldest.label, oldest.timeout)
-            logging.getLogger("ignite_zero").error("Rank %d: %s", connection.ranks[connection.rank], message)
-            connection.abort()
-            return False
-        return True
+                self._give_up(connection, oldest, cause)
+                return False
+
+    def _drop(self, oldest: Watched) -> None:
+        with self._lock:
+            if self._transfers and self._transfers[0] is oldest:  # ``watch`` may have dropped it meanwhile
+                self._transfers.popleft()
+
+    def _give_up(self, connection: Connection, transfer: Watched, cause: str) -> None:
+        message = connection.give_up(self.lost(transfer.label, cause), transfer.label, transfer.timeout)
+        # The log comes before the abort, which lets the rank go on with whatever the transfer left behind.
+        logging.getLogger("ignite_zero").error("Rank %d: %s", connection.ranks[connection.rank], message)
+        connection.abort()
 
     def _others_gave_up(self, connection: Connection) -> bool:
-        """If so, they are asking who is present. Another thread asks the store, which may block for minutes."""
+        """Return whether another rank has given up, and so is asking who is still present.
+
+        The store may block for minutes, so another thread asks it. Until it has answered, the result is ``False``.
+        """
         if connection.store is None:
             return False
-        question = self._question = self._question or in_background(connection.has_failed)
-        if not futures.wait([question], self._period).done or question.exception():
+        if self._store_query is None:
+            self._store_query = in_background(connection.has_failed)
+        query = self._store_query
+        if not futures.wait([query], self._period).done or query.exception():
             return False
-        self._question = None
-        return question.result()
-
-
-@atexit.register
-def _stop() -> None:
-    """A daemon thread that is inside torch when the interpreter ends can crash the process."""
-    _exiting.set()
-    for thread in list(_threads):
-        thread.join(0.1)
+        self._store_query = None
+        return query.result()

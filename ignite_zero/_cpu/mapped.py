@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections.abc import Iterator
 
 import torch
@@ -13,40 +12,37 @@ from ignite_zero import _torch
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.transport import Job, Transport
 from ignite_zero._config import ZeroConfig
-from ignite_zero._cpu.region import Region, blank, can_open_more
+from ignite_zero._cpu.region import Region, can_open_region, reserve_addresses
 from ignite_zero._cpu.shared_memory import SharedMemory
 from ignite_zero._memory.pool import Lease, MemoryPool
 from ignite_zero._memory.tiers import DEVICE, HOST, Allocation, host_tensor
 from ignite_zero._memory.weights import WeightShard
 
 _SMALLEST_BYTES = 2 << 20  # of a chunk; a smaller one is copied as quickly
-_PAUSE = 32  # gathers before a shard that had to leave its region joins another, which costs several copies
+_PAUSE_GATHERS = 32  # before a shard that had to leave its region joins another, since joining costs several copies
+
+# The flags that a rank tells the others at a gather.
+_WILLING_TO_MAP = 1
+_IN_REGION = 2  # its shard lies in the region
+_TAKES_MAPPING = 4  # it has a buffer to fill, and does not only serve
 
 
 def mapped_shard(
     transport: Transport, config: ZeroConfig, pool: MemoryPool, numel: int, dtype: torch.dtype
 ) -> MappedShard | None:
-    """A shard to be mapped, if that is faster than a copy. All ranks get the same answer."""
-    large = transport.size * numel * dtype.itemsize >= _SMALLEST_BYTES
-    if isinstance(transport, SharedMemory) and large and not config.offload_params:
+    """Return a shard that the other ranks map, or ``None`` if a copy is as fast. All ranks decide alike."""
+    is_large = transport.size * numel * dtype.itemsize >= _SMALLEST_BYTES
+    if isinstance(transport, SharedMemory) and is_large and not config.offload_params:
         return MappedShard(pool, numel, dtype, transport)
     return None
 
 
-class _Mapping(Lease):
-    """A full buffer that is mere addresses until it is mapped or written to."""
-
-
-class _Status(enum.IntFlag):
-    """What a rank tells the others at a gather."""
-
-    WILLING = 1
-    INSIDE = 2
-    TAKES = 4
+class _MappableLease(Lease):
+    """A full buffer that has addresses but no memory, until a region is mapped over it or it is written to."""
 
 
 class MappedShard(WeightShard):
-    """It starts in private memory, and moves into a region at a gather, on all ranks together.
+    """A shard that starts in private memory, and moves into a ``Region`` at a gather, on all ranks together.
 
     A rank that has to write while the region is mapped moves its shard out again, which takes no other rank's help.
     See Note [A mapping is a snapshot]. Gathers then copy, until the ranks make a new region.
@@ -56,7 +52,8 @@ class MappedShard(WeightShard):
         super().__init__(pool, "weights", numel, dtype, None)
         self._transport = transport
         self._region: Region | None = None
-        self._pause = 1  # a model that is only being built, or is called once, would gain nothing
+        # The first gather copies: a model that is only being built, or is called once, would gain nothing by mapping.
+        self._gathers_to_copy = 1
 
     def open(self, tier: str, read: bool = True, write: bool = False) -> Tensor:
         if write:
@@ -74,64 +71,94 @@ class MappedShard(WeightShard):
         self._region = None
 
     def lease_full(self, nbytes: int, horizon: float | None) -> Lease | None:
-        """Addresses for a mapping, unless the gather is sure to copy. They count as memory, as an edit needs it."""
+        """Return a full buffer that can be mapped over, or an ordinary one if the gather is sure to copy.
+
+        Both count as memory, because an edit of a mapping makes the system copy its pages.
+        """
         pool = self.pool
-        if self._willing() and (self._region or can_open_more()) and pool.used(HOST) + nbytes <= pool.limit(HOST):
-            return _Mapping(pool, self._allocation(blank(nbytes)), "gathered", cached=False)
+        may_map = self._is_willing_to_map() and (self._region is not None or can_open_region())
+        if may_map and pool.used(HOST) + nbytes <= pool.limit(HOST):
+            return _MappableLease(pool, self._allocation(reserve_addresses(nbytes)), "gathered", cached=False)
         return super().lease_full(nbytes, horizon)
 
     def gather(
         self, transport: Transport, target: Lease | None, full: Tensor | None, job: Job, in_call: bool
     ) -> Transfer:
-        return Transfer() if self._map(target, job, in_call) else super().gather(transport, target, full, job, in_call)
+        if self._try_to_map(target, job, in_call):
+            return Transfer()
+        return super().gather(transport, target, full, job, in_call)
 
-    def _map(self, target: Lease | None, job: Job, in_call: bool) -> bool:
-        """Called on all ranks at once, each with the buffer to fill or none. If it says no, the shards must be sent."""
-        willing = self._willing() and (target is None or isinstance(target, _Mapping))
-        self._pause -= in_call and self._pause > 0
-        status = _Status.WILLING * willing | _Status.INSIDE * bool(self._region) | _Status.TAKES * bool(target)
-        statuses = self._transport.exchange(job, status)
-        whole = all(each & _Status.INSIDE for each in statuses)
-        if not all(each & _Status.WILLING for each in statuses):
-            if self._region and not (whole or self._pins):  # it would keep the others' old shards in memory
-                self._leave()
+    def _try_to_map(self, target: Lease | None, job: Job, in_call: bool) -> bool:
+        """Map the chunk over ``target``, and return whether that was possible. If not, the shards must be sent.
+
+        All ranks call this at once and get the same result. A rank that only serves has no ``target``.
+        """
+        status = 0
+        if self._is_willing_to_map() and (target is None or isinstance(target, _MappableLease)):
+            status |= _WILLING_TO_MAP
+        if self._region is not None:
+            status |= _IN_REGION
+        if target is not None:
+            status |= _TAKES_MAPPING
+        if in_call and self._gathers_to_copy > 0:
+            self._gathers_to_copy -= 1
+
+        shared_flags = _WILLING_TO_MAP | _IN_REGION  # those that every rank has set
+        new_mappings = 0
+        for rank_status in self._transport.exchange(job, status):
+            shared_flags &= rank_status
+            if rank_status & _TAKES_MAPPING:
+                new_mappings += 1
+        all_in_region = shared_flags & _IN_REGION
+
+        if not shared_flags & _WILLING_TO_MAP:
+            # A region that some ranks have left would keep their old shards in memory.
+            if self._region is not None and not all_in_region and not self._pins:
+                self._leave_region()
             return False
-        if not (whole or self._join(job)):
+        if not all_in_region and not self._join_new_region(job):
             return False
         assert self._region is not None
-        self._region.taken += sum(bool(each & _Status.TAKES) for each in statuses)
-        if target:
+        self._region.mappings_made += new_mappings
+        if target is not None:
             self._region.map_over(target.allocation.raw)
         return True
 
-    def _willing(self) -> bool:
-        """Not under a budget: leaving takes room for a second shard, at a time that depends on the other ranks."""
-        return not (self._pause or self._pins or self.pool.budgeted)
+    def _is_willing_to_map(self) -> bool:
+        """Return whether this rank agrees to map at the next gather.
 
-    def _join(self, job: Job) -> bool:
-        self.pool.drop_cache()  # the buffers that gathers have used so far
+        It never does under a budget: leaving a region takes room for a second shard, at a time that depends on the
+        other ranks.
+        """
+        return not (self._gathers_to_copy or self._pins or self.pool.budgeted)
+
+    def _join_new_region(self, job: Job) -> bool:
+        """Move every rank's shard into a new region. Return whether the ranks could open one."""
+        self.pool.drop_cache()  # frees the full buffers that gathers have copied into so far
         region = self._transport.open_region(self.nbytes, job)
         if region is None:
-            self._pause = _PAUSE
+            self._gathers_to_copy = _PAUSE_GATHERS
             return False
-        self._move(region.shard)
+        self._move_to(region.shard)
         self._region = region
-        self._transport.exchange(job, 0)  # every shard is in place
+        self._transport.exchange(job, 0)  # waits until every shard is in place
         return True
 
     def _make_writable(self) -> None:
-        if self._region and self._region.mapped:
-            self._leave()
+        if self._region is not None and self._region.is_mapped:
+            self._leave_region()
 
-    def _leave(self) -> None:
+    def _leave_region(self) -> None:
         with _torch.internal_ops():
-            self._move(host_tensor(self.nbytes, torch.uint8))
-        self._region, self._pause = None, _PAUSE
+            self._move_to(host_tensor(self.nbytes, torch.uint8))
+        self._region = None
+        self._gathers_to_copy = _PAUSE_GATHERS
 
-    def _move(self, raw: Tensor) -> None:
+    def _move_to(self, raw: Tensor) -> None:
+        """Copy the shard's bytes into ``raw``, and keep the shard there from now on."""
         raw.copy_(self.leases[DEVICE].allocation.raw)
         self.derived.clear()
-        del self.leases[DEVICE]
+        del self.leases[DEVICE]  # first, so that the pool never counts the shard twice
         self.leases[DEVICE] = Lease(self.pool, self._allocation(raw), self.kind, cached=False)
 
     def _allocation(self, raw: Tensor) -> Allocation:

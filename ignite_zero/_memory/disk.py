@@ -12,13 +12,16 @@ from ignite_zero._comm.link import as_bytes
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._sizes import format_bytes, round_up
 
+_BLOCK_BYTES = 4096
+
 
 def unwritable(folder: str, error: OSError) -> OSError:
+    """Return the error for an ``offload_dir`` that cannot be written to."""
     message = f"offload_dir={folder!r} cannot be written to: {error.strerror}. Choose another folder."
     return OSError(error.errno, message)
 
 
-class _Operation(Transfer):
+class _DiskTransfer(Transfer):
     def __init__(self, future: Future[None]) -> None:
         self._future = future
 
@@ -27,7 +30,13 @@ class _Operation(Transfer):
 
 
 class SwapFile:
-    """One file, cut into extents. It closes with the last of them."""
+    """An unnamed file that is cut into extents. It closes when its last extent is dropped.
+
+    Attributes:
+        worker: the thread that reads and writes. There is only one, so that operations keep their order.
+        owner_pid: the process that has this thread. A fork of that process does not.
+        free_offsets: for each size, where the dropped extents of that size start.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -38,25 +47,28 @@ class SwapFile:
         except OSError as error:
             raise unwritable(folder, error) from error
         weakref.finalize(self, os.close, self.descriptor)
-        self.worker = ThreadPoolExecutor(1, "ignite-zero-disk")  # one, so that operations keep their order
-        self.process = os.getpid()
-        self.unused: dict[int, list[int]] = {}
+        self.worker = ThreadPoolExecutor(1, "ignite-zero-disk")
+        self.owner_pid = os.getpid()
+        self.free_offsets: dict[int, list[int]] = {}
         self._end = 0
 
     def reserve(self, nbytes: int) -> int:
-        """Allocate the space now: a disk found full while writing in the background would lose state."""
-        if self.unused.get(nbytes):
-            return self.unused[nbytes].pop()
+        """Return the offset of ``nbytes`` of free space.
+
+        The space is allocated now, because a disk found full while writing in the background would lose state.
+        """
+        if self.free_offsets.get(nbytes):
+            return self.free_offsets[nbytes].pop()
+        offset = self._end
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.descriptor, self._end, nbytes)
+            os.posix_fallocate(self.descriptor, offset, nbytes)
         except OSError as error:
             raise OSError(
                 error.errno,
                 f"offload_dir={self.folder!r} has no room for {format_bytes(nbytes)} more: {error.strerror}. "
                 "Free some space, or choose a folder on a larger disk.",
             ) from error
-        offset, self._end = self._end, self._end + round_up(nbytes, 4096)
+        self._end += round_up(nbytes, _BLOCK_BYTES)
         return offset
 
 
@@ -64,9 +76,11 @@ class Extent:
     """A range of a swap file. Reads and writes run in the background, in the order in which they were asked for."""
 
     def __init__(self, file: SwapFile, nbytes: int, on_free: Callable[[], None]) -> None:
-        self._file, self._offset = file, file.reserve(nbytes)
+        self._file = file
+        self._offset = file.reserve(nbytes)
         self._errors: list[OSError] = []  # once a write has failed, what the extent holds is not to be trusted
-        weakref.finalize(self, file.unused.setdefault(nbytes, []).append, self._offset).atexit = False
+        free_offsets = file.free_offsets.setdefault(nbytes, [])
+        weakref.finalize(self, free_offsets.append, self._offset).atexit = False
         weakref.finalize(self, on_free).atexit = False
 
     def read(self, target: Tensor, start: int = 0) -> Transfer:
@@ -75,20 +89,25 @@ class Extent:
     def write(self, source: Tensor, start: int = 0) -> Transfer:
         return self._submit(os.pwritev, source, start)
 
-    def _submit(self, call: Callable[..., int], tensor: Tensor, start: int) -> Transfer:
-        file, errors, holder, offset = self._file, self._errors, [as_bytes(tensor)], self._offset + start
-
-        if file.process != os.getpid():
+    def _submit(self, read_or_write: Callable[..., int], tensor: Tensor, start: int) -> Transfer:
+        # ``move`` must not refer to ``self``, or a finished transfer could keep the extent from being freed.
+        file = self._file
+        errors = self._errors
+        offset = self._offset + start
+        if file.owner_pid != os.getpid():
             raise RuntimeError(
                 "This process is a fork of a rank, such as a DataLoader's worker, and cannot use its state on disk. "
                 "Call the model in the training process, or give the worker an ordinary copy made from state_dict()."
             )
+        # ``move`` takes the view out of this list, so that no view of the tensor outlives the wait for the transfer.
+        pending = [as_bytes(tensor)]
 
         def move() -> None:
-            data, done = holder.pop().numpy().data, 0  # popped, so that no view outlives the wait
+            data = pending.pop().numpy().data
+            done = 0
             try:
                 while done < len(data) and not errors:
-                    count = call(file.descriptor, [data[done:]], offset + done)
+                    count = read_or_write(file.descriptor, [data[done:]], offset + done)
                     if not count:
                         raise OSError(0, "the swap file ends early")
                     done += count
@@ -101,4 +120,4 @@ class Extent:
                     "lost. Check the disk, and resume from the last checkpoint.",
                 )
 
-        return _Operation(file.worker.submit(move))
+        return _DiskTransfer(file.worker.submit(move))

@@ -12,25 +12,32 @@ from pathlib import Path
 
 _LEAST_GROWTH = 8 << 20  # bytes
 # A private mapping of a file in /proc/self/smaps, with the kilobytes of it that this process has written to.
-_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) r.-p \S+ \S+ \d+ +(/.*)\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB", re.M)
+_MAPPING = re.compile(
+    rb"^([0-9a-f]+)-([0-9a-f]+) "  # its addresses
+    rb"r.-p \S+ \S+ \d+ +"  # readable, not executable and private; then its offset, device and inode
+    rb"(/.*)\n"  # the file's path
+    rb"(?:[A-Z].*\n)*?"  # other fields
+    rb"Anonymous: +(\d+) kB",
+    re.MULTILINE,
+)
 
 
 class FilePages:
-    """Drops the pages whenever enough have been added. No value changes, since a page that is used is read again."""
+    """Drops the pages of mapped data files. No value changes, since the system reads a page again when it is used."""
 
     def __init__(self) -> None:
-        self._kept = _resident_bytes("RssFile")
+        self._baseline = _resident_bytes("RssFile")
 
     def trim(self) -> None:
+        """Drop the pages, if enough have been added since the last time."""
         # Listing the mappings takes time in proportion to all of the process's memory.
-        worthwhile = max(_LEAST_GROWTH, _resident_bytes("RssAnon") // 64)
-        if _resident_bytes("RssFile") - self._kept < worthwhile:
+        worthwhile_growth = max(_LEAST_GROWTH, _resident_bytes("RssAnon") // 64)
+        if _resident_bytes("RssFile") - self._baseline < worthwhile_growth:
             return
+        libc = ctypes.CDLL(None)
         for addresses in _unwritten_mappings():
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), mmap.MADV_DONTNEED
-            )
-        self._kept = _resident_bytes("RssFile")
+            libc.madvise(ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), mmap.MADV_DONTNEED)
+        self._baseline = _resident_bytes("RssFile")
 
 
 def _resident_bytes(field: str) -> int:

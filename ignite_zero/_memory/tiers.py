@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._comm.missing import in_background
 from ignite_zero._comm.streams import Transfer
+from ignite_zero._comm.threads import in_background
 
 DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
