@@ -13,8 +13,9 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 import ignite_zero as zero
-from tests.checkpoint.common import SAVERS, save, saver
 from tests.support import simulated
+from tests.support.checkpoints import SAVERS, save, saver
+from tests.support.ranks import rank, world
 from tests.support.truth import (
     STAGES,
     Net,
@@ -24,10 +25,9 @@ from tests.support.truth import (
     backward_by_hand,
     batch,
     net_loss,
-    rank,
     seeded,
     sgd,
-    world,
+    small_steps,
 )
 
 DEPTH, MAX_NORM = 6, 4.0
@@ -139,11 +139,6 @@ def divergence(device, case, folder):
 
     pair = Pair(functools.partial(Net, DEPTH), small_steps, **settings_of(case, device, folder))
     pair.train(len(steps), loss).check(atol=1e-4).optimizer.destroy()
-
-
-def small_steps(parameters):
-    """Rounding does not grow over thirty of these. They move a layer that no rank has run, if it is given zeros."""
-    return torch.optim.SGD(parameters, lr=0.01, momentum=0.5, weight_decay=0.1)
 
 
 @everywhere(case=CASES, cpu=["stage-2", "stage-3"], sim=["stage-3-uncapped"])

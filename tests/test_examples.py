@@ -16,7 +16,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from examples import finetune_lm
-from tests.handlers.common import read_events
+from tests.support.logs import read_events
 from tests.support.ranks import free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

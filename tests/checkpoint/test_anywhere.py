@@ -12,19 +12,11 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_zero as zero
-from tests.checkpoint.common import (
-    TIGHT,
-    assert_state,
-    both_savers,
-    build,
-    no_warnings,
-    rank_and_size,
-    save,
-    saver,
-    snapshot,
-    train,
-    truth,
-)
+from tests.support.awkward import SHARD_ALL, build, plain_state, train
+from tests.support.checkpoints import assert_state, save, saver, snapshot
+from tests.support.logs import no_warnings
+from tests.support.marks import both_savers
+from tests.support.ranks import rank, world
 
 
 def with_folder(settings, folder):
@@ -54,7 +46,7 @@ ON_DISK = {"stage": 3, "offload_optimizer": "disk", "offload_params": "disk"}
     [(1, {"stage": 3}), (2, {"stage": 1}), (2, ON_DISK), (3, {"stage": 2}), (2, {"stage": 3, "shard_size": 1})],
 )
 def test_another_world_size_stage_and_placement(kind, size, settings, ranks, tmp_path):
-    path, expected = ranks(size).run(first_half, kind, tmp_path, settings)[0], truth(4)
+    path, expected = ranks(size).run(first_half, kind, tmp_path, settings)[0], plain_state(4)
     assert_state(second_half(path, {}), expected)
     for other_size, other in [(1, {"stage": 1}), (2, {"stage": 2, "offload_optimizer": "cpu"}), (3, ON_DISK)]:
         for state in ranks(other_size).run(second_half, path, other):
@@ -96,12 +88,12 @@ def test_the_loss_scale_is_restored(kind, ranks, tmp_path):
 def nested_and_frozen(kind, folder):
     def objects(seed):
         (model, optimizer), teacher = build(stage=3, seed=seed), build(seed=seed + 1)[0]
-        return {"models": [model, zero.shard(teacher, **TIGHT)], "optimizers": {"main": optimizer}}
+        return {"models": [model, zero.shard(teacher, **SHARD_ALL)], "optimizers": {"main": optimizer}}
 
     old, new = objects(0), objects(5)
     train(old["models"][0], old["optimizers"]["main"], range(2))
     zero.Checkpoint.load_objects(new, save(zero.Checkpoint(old, saver(kind, folder)), 1))
-    assert_state(snapshot(model=new["models"][0], optimizer=new["optimizers"]["main"]), truth(2))
+    assert_state(snapshot(model=new["models"][0], optimizer=new["optimizers"]["main"]), plain_state(2))
     assert_state(snapshot(model=new["models"][1]), snapshot(model=build(seed=1)[0]), exact=True)
 
 
@@ -122,7 +114,7 @@ def in_a_subgroup(kind, folder):
 
 @both_savers
 def test_a_process_group_without_rank_0(kind, ranks, tmp_path):
-    assert_state(second_half(ranks(3).run(in_a_subgroup, kind, tmp_path)[1], {}), truth(4))
+    assert_state(second_half(ranks(3).run(in_a_subgroup, kind, tmp_path)[1], {}), plain_state(4))
 
 
 def other_system(system, seed):
@@ -140,13 +132,12 @@ def other_system(system, seed):
     if system == "torch zero":
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    return model, zero.ZeroOptimizer(model, optimizer, stage=3, **TIGHT) if system == "ours" else optimizer
+    return model, zero.ZeroOptimizer(model, optimizer, stage=3, **SHARD_ALL) if system == "ours" else optimizer
 
 
 def leg(system, kind, folder, steps):
-    rank, size = rank_and_size()
     model, optimizer = other_system(system, seed=steps.start)
-    handler = saver(kind, folder, **({"save_on_rank": size - 1} if kind == "disk" else {}))
+    handler = saver(kind, folder, **({"save_on_rank": world() - 1} if kind == "disk" else {}))
     checkpoint = zero.Checkpoint({"optimizer": optimizer, "model": model}, handler)
     if steps.start == 0:
         save(checkpoint, 0)  # Saving an optimizer that has no state yet must not give it any.
@@ -154,7 +145,8 @@ def leg(system, kind, folder, steps):
         assert checkpoint.resume().name == f"checkpoint_{steps.start}.pt"
     for step in steps:
         optimizer.zero_grad()
-        model(torch.randn(6, 6, generator=torch.Generator().manual_seed(step))[rank::size]).square().mean().backward()
+        samples = torch.randn(6, 6, generator=torch.Generator().manual_seed(step))
+        model(samples[rank() :: world()]).square().mean().backward()
         optimizer.step()
     return save(checkpoint, steps.stop)
 
@@ -174,8 +166,8 @@ def test_one_run_passes_through_fsdp2_ddp_and_torchs_zero(kind, ranks, tmp_path)
 
 
 def test_a_file_from_plain_torch_loads_into_shards(ranks, tmp_path):
-    state = truth(2)
+    state = plain_state(2)
     state["model"] = {f"module.{name}": value for name, value in state["model"].items()}
     torch.save(state, tmp_path / "plain.pt")
     for found in ranks(3).run(second_half, tmp_path / "plain.pt", {"stage": 3}):
-        assert_state(found, truth(4))
+        assert_state(found, plain_state(4))

@@ -16,7 +16,9 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._storage.local import Sink
-from tests.checkpoint.common import all_savers, listing, no_warnings, rank_and_size, save, saver
+from tests.support.checkpoints import listing, save, saver
+from tests.support.logs import no_warnings
+from tests.support.marks import all_savers
 from tests.support.ranks import CONTEXT
 
 AUDITED = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
@@ -134,7 +136,7 @@ def rank_to_kill(rank, size, kind, folder, pattern, number, victim):
     fill(model, 1.0)
     save(checkpoint, 1)
     fill(model, 2.0)
-    if rank_and_size()[0] == victim:
+    if rank == victim:
         SABOTEUR.arm(folder, number, lambda: os.kill(os.getpid(), signal.SIGKILL))
     save(checkpoint, 2)
 

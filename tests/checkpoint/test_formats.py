@@ -27,31 +27,12 @@ from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sharding.lazy import FileTensor, LocalShard
 from ignite_zero._storage import local
-from tests.checkpoint.common import (
-    assert_state,
-    both_savers,
-    build,
-    flip,
-    no_warnings,
-    save,
-    saver,
-    snapshot,
-    train,
-    truth,
-)
+from tests.support.awkward import build, plain_state, state_in, train
+from tests.support.checkpoints import Holder, assert_state, flip, save, saver, snapshot
+from tests.support.logs import no_warnings
+from tests.support.marks import both_savers
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-class Holder:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 class Trap:
@@ -68,12 +49,6 @@ def saved(kind, folder, steps=2):
     model, optimizer = build()
     train(model, optimizer, range(steps))
     return save(zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder)), steps)
-
-
-def loaded(path):
-    model, optimizer = build(seed=1)
-    zero.Checkpoint.load_objects({"model": model, "optimizer": optimizer}, path)
-    return snapshot(model=model, optimizer=optimizer)
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 2), (1, 5, 1)])
@@ -119,8 +94,8 @@ def test_a_file_is_plain_torch_with_one_reserved_key(tmp_path):
     content = torch.load(saved("disk", tmp_path), weights_only=True)
     assert set(content) == {"model", "optimizer", KEY}
     assert content[KEY]["version"] == 1
-    assert_state(content, truth(2), exact=True)
-    assert_state(loaded(content), truth(2), exact=True)
+    assert_state(content, plain_state(2), exact=True)
+    assert_state(state_in(content), plain_state(2), exact=True)
 
 
 @both_savers
@@ -145,9 +120,9 @@ def save_on_ranks(folder):
 def test_torchs_own_loader_reads_a_sharded_checkpoint(ranks, tmp_path):
     path = ranks(3).run(save_on_ranks, tmp_path)[0]
     assert all((path / f"__{rank}_0.distcp").stat().st_size for rank in range(3))
-    state = truth(1)
+    state = plain_state(1)
     dcp.load(state, checkpoint_id=path)
-    assert_state(state, truth(2))
+    assert_state(state, plain_state(2))
 
 
 def test_a_folder_from_torchs_own_saver_loads(tmp_path):
@@ -156,7 +131,7 @@ def test_a_folder_from_torchs_own_saver_loads(tmp_path):
     dcp.save(snapshot(model=model, optimizer=optimizer), checkpoint_id=tmp_path / "by index")
     dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=tmp_path / "by name")
     for name in ("by index", "by name"):
-        assert_state(loaded(tmp_path / name), truth(2), exact=True)
+        assert_state(state_in(tmp_path / name), plain_state(2), exact=True)
 
 
 def save_flattened(folder):
@@ -228,7 +203,7 @@ def test_a_failed_read_from_a_disk_is_not_taken_for_damage(kind, tmp_path, monke
 
 @pytest.mark.parametrize("way", ["plain", "legacy", "no checksums", "recompressed", "module.", "_orig_mod."])
 def test_files_as_people_save_them_load(way, tmp_path):
-    state, path = truth(2), tmp_path / "plain.pth"
+    state, path = plain_state(2), tmp_path / "plain.pth"
     if way.endswith("."):
         state["model"] = {way + name: value for name, value in state["model"].items()}
     torch.serialization.set_crc32_options(way != "no checksums")
@@ -240,7 +215,7 @@ def test_files_as_people_save_them_load(way, tmp_path):
         with zipfile.ZipFile(path) as old, zipfile.ZipFile(path := tmp_path / "z.pt", "w", zipfile.ZIP_DEFLATED) as new:
             for name in old.namelist():
                 new.writestr(name, old.read(name))
-    assert_state(loaded(path), truth(2), exact=True)
+    assert_state(state_in(path), plain_state(2), exact=True)
 
 
 def test_numpys_numbers_load_but_not_its_objects(tmp_path):
@@ -341,11 +316,11 @@ def test_what_is_no_checkpoint_is_refused_with_the_reason(tmp_path):
     (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1\n")
     for name in ("empty", "text"):
         with pytest.raises(ValueError, match="torch.save did not write it"):
-            loaded(tmp_path / name)
+            state_in(tmp_path / name)
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
-        loaded(tmp_path / "missing.pt")
+        state_in(tmp_path / "missing.pt")
     with pytest.raises(ValueError, match=r"folder of checkpoints.*checkpoint_2.pt"):
-        loaded(tmp_path)
+        state_in(tmp_path)
     model = build(seed=1)[0]
     with pytest.raises(ValueError, match=r"nothing under 'ema': it has 'model', 'optimizer'"):
         zero.Checkpoint.load_objects({"model": model, "ema": build()[0]}, path)

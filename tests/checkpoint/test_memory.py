@@ -1,9 +1,7 @@
 """Saving, loading and exporting hold about one tensor, by the system's count of resident memory."""
 
 import contextlib
-import ctypes
 import io
-import re
 from pathlib import Path
 
 import pytest
@@ -12,21 +10,12 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli import main
-from tests.checkpoint.common import barrier, rank_and_size, save, saver
+from tests.support.checkpoints import save, saver
+from tests.support.memory import peak_growth
+from tests.support.ranks import barrier, rank
 
 LAYERS, WIDTH = 40, 512
 WEIGHTS = LAYERS * WIDTH * WIDTH * 4
-
-
-def growth(work):
-    def status(name):
-        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but resident would hide the growth.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def on_disk(folder, layers=LAYERS):
@@ -43,14 +32,14 @@ def save_and_load(folder):
     zero.Checkpoint.load_objects(small.to_save, save(small, 1))
     objects = on_disk(folder)
     checkpoint = zero.Checkpoint(objects, saver("sharded", folder / "sharded"))
-    found = {"save": growth(lambda: save(checkpoint, 1)), "resume": growth(checkpoint.resume)}
+    found = {"save": peak_growth(lambda: save(checkpoint, 1)), "resume": peak_growth(checkpoint.resume)}
     path = save(zero.Checkpoint(objects, folder / "disk"), 1)
-    return found | {"file": growth(lambda: zero.Checkpoint.load_objects(objects, path))}
+    return found | {"file": peak_growth(lambda: zero.Checkpoint.load_objects(objects, path))}
 
 
 def export(source, target):
     with contextlib.redirect_stderr(io.StringIO()):
-        return growth(lambda: main(["export", str(source), str(target)]))
+        return peak_growth(lambda: main(["export", str(source), str(target)]))
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's counters")
@@ -70,9 +59,9 @@ def save_only_the_optimizer(folder):
     model(torch.ones(WIDTH)).sum().backward()
     optimizer.step()
     checkpoint = zero.Checkpoint({"optimizer": optimizer}, folder)
-    grown = growth(lambda: save(checkpoint, 1))
+    grown = peak_growth(lambda: save(checkpoint, 1))
     optimizer.consolidate_state_dict()  # A call by the user still collects the weights.
-    if rank_and_size()[0] == 0:
+    if rank() == 0:
         assert torch.equal(model.state_dict()["0.weight"], weight)
     barrier()
     return grown

@@ -19,9 +19,10 @@ from ignite_zero._cli import main
 from ignite_zero._storage import read_ahead
 from ignite_zero._storage.read_ahead import Range, ReadAhead
 from ignite_zero._storage.url import Url, location
-from tests.checkpoint.common import assert_state, barrier, no_warnings, rank_and_size, save, snapshot
-from tests.checkpoint.test_formats import Holder
 from tests.support import seaweed
+from tests.support.checkpoints import Holder, assert_state, save, snapshot
+from tests.support.logs import no_warnings
+from tests.support.ranks import barrier, rank
 
 
 @pytest.fixture
@@ -148,7 +149,7 @@ def damage_found_late(url, options):
     older = deep(0)
     save(checkpoint_at(url, options, older), 1)
     save(checkpoint_at(url, options, deep(1)), 2)
-    if rank_and_size()[0] == 0:
+    if rank() == 0:
         spoil(url, options, "checkpoint_2.pt/__1_3.distcp")
     barrier()
     fresh = deep(2)
@@ -159,7 +160,7 @@ def damage_found_late(url, options):
     with pytest.warns(UserWarning, match="passes over checkpoint_2.pt"):
         assert checkpoint_at(url, options, fresh).resume() == f"{url}/checkpoint_1.pt"
     assert_state(snapshot(**fresh), snapshot(**older), exact=True)
-    if rank_and_size()[0] == 0:
+    if rank() == 0:
         spoil(url, options, "checkpoint_1.pt/__0_3.distcp")
     barrier()
     with pytest.warns(UserWarning, match="passes over"), pytest.raises(ValueError, match="hold a part of it"):

@@ -15,7 +15,9 @@ import ignite_zero as zero
 from ignite_zero._checkpoint.formats import writer
 from ignite_zero._storage import storage_at, uploads
 from ignite_zero._storage.url import Store, location
-from tests.checkpoint.common import barrier, both_savers, listing, save, saver
+from tests.support.checkpoints import listing, save, saver
+from tests.support.marks import both_savers
+from tests.support.ranks import barrier
 
 
 def filled(value):

@@ -28,20 +28,12 @@ import ignite_zero as zero
 from ignite_zero._cli import main
 from ignite_zero._storage.url import Url
 from tests.checkpoint import test_memory
-from tests.checkpoint.common import (
-    assert_state,
-    barrier,
-    build,
-    engine_at,
-    no_warnings,
-    rank_and_size,
-    save,
-    snapshot,
-    train,
-    truth,
-)
 from tests.support import seaweed
-from tests.support.ranks import CONTEXT
+from tests.support.awkward import build, plain_state, train
+from tests.support.checkpoints import assert_state, engine_at, save, snapshot
+from tests.support.logs import no_warnings
+from tests.support.memory import peak_growth
+from tests.support.ranks import CONTEXT, barrier, rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -100,10 +92,10 @@ def test_a_run_goes_on_from_a_store_at_another_world_size(s3, ranks, tmp_path):
     assert names(client, url) == ["checkpoint_3.pt", "checkpoint_4.pt"]
     objects = dict(zip(("model", "optimizer"), build(seed=5)))
     zero.Checkpoint.load_objects(objects, last, storage_options=options)
-    assert_state(snapshot(**objects), truth(4))
+    assert_state(snapshot(**objects), plain_state(4))
     client.get(last, str(tmp_path / "copy"), recursive=True)
-    dcp.load(state := truth(1), checkpoint_id=tmp_path / "copy")
-    assert_state(state, truth(4))
+    dcp.load(state := plain_state(1), checkpoint_id=tmp_path / "copy")
+    assert_state(state, plain_state(4))
 
 
 def test_a_replaced_checkpoint_opens_on_the_store_and_as_a_copy(s3, tmp_path):
@@ -153,7 +145,7 @@ def die_while_saving(url, options, victim):
         if place.suffix == ".distcp":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    if rank_and_size()[0] == victim:
+    if rank() == victim:
         Url.write_bytes = upload_and_die
     with pytest.raises(RuntimeError):
         save(checkpoint, 2)
@@ -259,7 +251,7 @@ def save_and_resume(url, options, folder):
     save(small, 1)
     small.resume()
     checkpoint = zero.Checkpoint(test_memory.on_disk(folder), zero.ShardedSaver(url, storage_options=options))
-    return test_memory.growth(lambda: save(checkpoint, 1)), test_memory.growth(checkpoint.resume)
+    return peak_growth(lambda: save(checkpoint, 1)), peak_growth(checkpoint.resume)
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's counters")

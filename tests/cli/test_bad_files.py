@@ -16,8 +16,8 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._cli import main
-from tests.checkpoint.common import save
-from tests.checkpoint.test_memory import growth
+from tests.support.checkpoints import save
+from tests.support.memory import peak_growth
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
@@ -120,7 +120,7 @@ WITHOUT_VALUES = {
 
 def refusal(capfd, *arguments):
     status = []
-    assert growth(lambda: status.append(main(list(map(str, arguments))))) < 100 << 20
+    assert peak_growth(lambda: status.append(main(list(map(str, arguments))))) < 100 << 20
     output = capfd.readouterr()
     assert status == [1] and output.err.count("\n") == 1 and len(output.err) < 2000 and not output.out
     return output.err

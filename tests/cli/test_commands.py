@@ -9,17 +9,9 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli import main
-from tests.checkpoint.common import (
-    assert_state,
-    both_savers,
-    build,
-    engine_at,
-    flip_weight,
-    save,
-    saver,
-    trained,
-    truth,
-)
+from tests.support.awkward import build, plain_state, trained
+from tests.support.checkpoints import assert_state, engine_at, flip_weight, save, saver
+from tests.support.marks import both_savers
 
 
 @pytest.fixture
@@ -62,7 +54,7 @@ def test_exports_load_strictly_in_plain_torch(kind, command, ranks, tmp_path):
         assert status == 0 and "100%" in text
         model = build(seed=1)[0]
         model.load_state_dict(read(tmp_path / name), strict=True)
-        assert_state({"model": model.state_dict()}, truth(2))
+        assert_state({"model": model.state_dict()}, plain_state(2))
         assert command("export", path, tmp_path / name, "--dtype", "bf16", "--force")[0] == 0
         rounded = {key: value.bfloat16() for key, value in model.state_dict().items()}
         assert_state({"model": read(tmp_path / name)}, {"model": rounded}, exact=True)

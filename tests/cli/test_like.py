@@ -9,7 +9,8 @@ import torch
 
 import ignite_zero as zero
 from ignite_zero._cli import main, stored_form
-from tests.checkpoint.common import both_savers, save, saver
+from tests.support.checkpoints import save, saver
+from tests.support.marks import both_savers
 
 transformers, peft, tokenizers = map(pytest.importorskip, ("transformers", "peft", "tokenizers"))
 IDS = torch.arange(1, 9)[None]

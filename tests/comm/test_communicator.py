@@ -20,7 +20,9 @@ from ignite_zero._comm import connection
 from ignite_zero._comm.communicator import Communicator
 from ignite_zero._comm.group import RankGroup
 from tests.support import simulated
-from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, net_loss, rank, seeded, using
+from tests.support.ranks import rank
+from tests.support.transports import using
+from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, net_loss, seeded
 
 SIM = "sim:0"
 

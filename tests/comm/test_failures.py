@@ -16,8 +16,10 @@ import ignite_zero as zero
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._cpu import segment
 from ignite_zero._model import unwrap
-from tests.support.ranks import Ranks
-from tests.support.truth import TIGHT, TRANSPORTS, Net, Pair, adamw, batch, net_loss, on_ranks, rank, using, world
+from tests.support.marks import on_ranks
+from tests.support.ranks import Ranks, rank, world
+from tests.support.transports import TRANSPORTS, using
+from tests.support.truth import TIGHT, Net, Pair, adamw, batch, net_loss
 
 
 def wrap(model, make=adamw, **settings):

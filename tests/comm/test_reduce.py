@@ -13,7 +13,9 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import Link
 from ignite_zero._comm.transport import Job
 from ignite_zero._sharding.connect import connect
-from tests.support.truth import Net, Pair, rank, using, world
+from tests.support.ranks import rank, world
+from tests.support.transports import using
+from tests.support.truth import Net, Pair
 
 JOB = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.full([numel], torch.nan, dtype=dtype)))
 

@@ -15,7 +15,10 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._comm.communicator import Communicator
 from tests.support import simulated
-from tests.support.truth import STAGES, TIGHT, TRANSPORTS, Net, Pair, batch, net_loss, on_ranks, rank, using, world
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
+from tests.support.transports import TRANSPORTS, using
+from tests.support.truth import STAGES, TIGHT, Net, Pair, batch, net_loss, small_steps
 
 DEPTH = 6
 
@@ -28,11 +31,6 @@ def meetings_in(pair, action):
 
 def evict(model):
     next(model.parameters())._zero.sharded.schedule.gatherer.release_cached()
-
-
-def small_steps(parameters):
-    """These move a layer that no rank has run, if it is given a gradient of zeros."""
-    return torch.optim.SGD(parameters, lr=0.01, momentum=0.5, weight_decay=0.1)
 
 
 def count_meetings(transport):

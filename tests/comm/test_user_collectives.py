@@ -16,8 +16,8 @@ from torch.distributed.nn.functional import all_reduce
 
 import ignite_zero as zero
 from ignite_zero._comm import waits
-from tests.support.ranks import Ranks
-from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, net_loss, rank, seeded, sgd, world
+from tests.support.ranks import Ranks, rank, world
+from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, net_loss, seeded, sgd
 
 COLLECTIVES = {
     "barrier": dist.barrier,

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
+from tests.support.memory import resident
 from tests.support.ranks import Ranks
-from tests.support.truth import resident
 
 MIB = 1 << 20
 

@@ -16,7 +16,9 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cpu.shared_memory import SharedMemory
-from tests.support.truth import Net, Pair, batch, collector_off, rank, seeded
+from tests.support.memory import collector_off
+from tests.support.ranks import rank
+from tests.support.truth import Net, Pair, batch, seeded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps")
 WIDTH = 1100  # a layer is 4.6 MiB: two huge pages and a rest, with no shard starting at a page

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.support.truth import TRANSPORTS
+from tests.support.transports import TRANSPORTS
 
 choice = lambda *values: st.sampled_from(values)  # noqa: E731
 index = st.integers(0, 11)  # of a layer or parameter, taken modulo their number

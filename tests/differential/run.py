@@ -17,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.truth import batch, rank, seeded, using, world
+from tests.support.ranks import rank, world
+from tests.support.transports import using
+from tests.support.truth import batch, seeded
 
 WIDTH = 6
 # The errors that a valid program may end in. Each names its cure.

@@ -12,8 +12,8 @@ import pytest
 from ignite.engine import Events, create_supervised_evaluator
 
 import ignite_zero as zero
-from tests.handlers.common import batches, rank, sharded, update_trainer
-from tests.support.ranks import Ranks, free_port
+from tests.support.classifier import batches, sharded, update_trainer
+from tests.support.ranks import Ranks, free_port, rank
 
 TIMEOUT = 3
 
@@ -60,7 +60,7 @@ ENDLESS = """
 import os, pathlib, sys
 import ignite.distributed as idist
 from ignite.engine import Events
-from tests.handlers.common import batches, sharded, update_trainer
+from tests.support.classifier import batches, sharded, update_trainer
 
 def training(rank, folder):
     trainer = update_trainer(*sharded(3, offload_optimizer="disk", offload_params="disk", offload_dir=folder / "swap"))

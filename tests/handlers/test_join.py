@@ -10,21 +10,21 @@ from ignite.metrics import Accuracy, Loss
 
 import ignite_zero as zero
 from ignite_zero._comm.group import RankGroup
-from tests.handlers.common import (
+from tests.support.classifier import (
     Stream,
     assert_trained_on,
-    batch,
     batches,
     criterion,
-    every_stage,
+    labelled_batch,
     make_model,
     plain_steps,
-    rank,
     sharded,
     singly,
     update_trainer,
     weights,
 )
+from tests.support.marks import every_stage
+from tests.support.ranks import rank
 
 KINDS = {"list": list, "stream": Stream, "mixed": lambda items: Stream(items) if rank() else items}
 
@@ -36,7 +36,9 @@ def joined_evaluator(model):
 
 
 def exact_metrics(counts, model=None):
-    x, y = map(torch.cat, zip(*(batch(each, index) for each, count in enumerate(counts) for index in range(count))))
+    x, y = map(
+        torch.cat, zip(*(labelled_batch(each, index) for each, count in enumerate(counts) for index in range(count)))
+    )
     logits = (model or make_model())(x).detach()
     metrics = {"accuracy": (logits.argmax(1) == y).float().mean().item(), "loss": criterion(logits, y).item()}
     return pytest.approx(metrics, rel=1e-4)

@@ -8,7 +8,8 @@ from ignite.metrics.metric import sync_all_reduce
 from ignite.metrics.regression import GeometricMeanRelativeAbsoluteError, MaximumAbsoluteError
 
 import ignite_zero as zero
-from tests.handlers.common import batch, batches, make_model, rank, sharded
+from tests.support.classifier import batches, labelled_batch, make_model, sharded
+from tests.support.ranks import rank
 
 RUNS = [(3, 2, 0), (0, 0, 4), (1, 1, 1), (0, 2, 1)]
 
@@ -57,7 +58,7 @@ def evaluate():
 def test_they_equal_those_of_one_process(ranks):
     expected = []
     for counts in RUNS:
-        pairs = [batch(each, index) for each, count in enumerate(counts) for index in range(count)]
+        pairs = [labelled_batch(each, index) for each, count in enumerate(counts) for index in range(count)]
         whole = tuple(map(torch.cat, zip(*pairs)))
         expected.append(pytest.approx(numbers(evaluator_for(make_model()).run([whole])), abs=1e-5))
     assert ranks(3).run(evaluate) == [expected] * 3

@@ -17,21 +17,21 @@ from PIL import Image, ImageColor
 import ignite_zero as zero
 from ignite_zero._handlers import timeline
 from ignite_zero._memory.pool import Moment
-from tests.handlers.common import (
+from tests.support.classifier import (
     assert_trained_on,
     batches,
     criterion,
-    every_stage,
     make_model,
     make_optimizer,
     plain_steps,
-    rank,
-    read_events,
     sharded,
     singly,
     update_trainer,
     weights,
 )
+from tests.support.logs import read_events
+from tests.support.marks import every_stage
+from tests.support.ranks import rank
 
 
 def _log(stage, folder, stock=False, loggers=(0,), settings=None, **options):

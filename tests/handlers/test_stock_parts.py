@@ -13,22 +13,22 @@ from ignite.handlers import tensorboard_logger as board
 from ignite.metrics import Loss
 
 import ignite_zero as zero
-from tests.handlers.common import (
+from tests.support.classifier import (
     assert_trained_on,
-    batch,
     batches,
     criterion,
-    every_stage,
+    labelled_batch,
     make_model,
     make_optimizer,
     plain_steps,
-    rank,
-    read_events,
     sharded,
     singly,
     update_trainer,
     weights,
 )
+from tests.support.logs import read_events
+from tests.support.marks import every_stage
+from tests.support.ranks import rank
 
 both_trainers = pytest.mark.parametrize("stock", [False, True], ids=["ZeroUpdate", "stock trainer"])
 
@@ -100,7 +100,7 @@ def _ema(stage, stock):
     ema.attach(trainer)
     trainer.run(batches(4))
     held = zero.memory_stats(ema.ema_model)["device"]["weights"]["current"] if stage == 3 else None
-    return weights(ema.ema_model), ema.ema_model(batch(0, 0)[0]), held
+    return weights(ema.ema_model), ema.ema_model(labelled_batch(0, 0)[0]), held
 
 
 @every_stage
@@ -112,7 +112,7 @@ def test_ema_handler(ranks, stage, stock):
             mean.lerp_(parameter.detach(), 0.25)
     for found, output, held in ranks(2).run(_ema, stage, stock):
         torch.testing.assert_close(found, dict(average.state_dict()))
-        torch.testing.assert_close(output, average(batch(0, 0)[0]))
+        torch.testing.assert_close(output, average(labelled_batch(0, 0)[0]))
         assert stage < 3 or 0 < held < 0.75 * sum(parameter.nbytes for parameter in average.parameters())
 
 
@@ -139,7 +139,10 @@ def _find_then_train(stage, stock, steps_before):
 @both_trainers
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_lr_finder_restores_model_and_optimizer(ranks, stage, stock, steps_before):
-    model, whole = make_model(), [tuple(map(torch.cat, zip(batch(0, index), batch(1, index)))) for index in range(5)]
+    model, whole = (
+        make_model(),
+        [tuple(map(torch.cat, zip(labelled_batch(0, index), labelled_batch(1, index)))) for index in range(5)],
+    )
     optimizer = make_optimizer(model)
     if steps_before:
         create_supervised_trainer(model, optimizer, criterion).run(whole[:steps_before])
@@ -229,7 +232,9 @@ def test_setup_common_training_handlers_saves_whole_checkpoints(ranks, stage, st
         target.load_state_dict(saved[name])
     assert trainer.state.iteration == 4
     # A further step shows that the momentum is whole too.
-    create_supervised_trainer(model, optimizer, criterion).run([tuple(map(torch.cat, zip(batch(0, 4), batch(1, 4))))])
+    create_supervised_trainer(model, optimizer, criterion).run(
+        [tuple(map(torch.cat, zip(labelled_batch(0, 4), labelled_batch(1, 4))))]
+    )
     assert_trained_on(weights(model), singly(5), 2)
 
 

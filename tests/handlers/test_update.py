@@ -10,22 +10,22 @@ from ignite.handlers import DiskSaver
 
 import ignite_zero as zero
 from ignite_zero import ZeroEvents
-from tests.handlers.common import (
+from tests.support.classifier import (
     Stream,
     assert_trained_on,
-    batch,
     batches,
     criterion,
-    every_stage,
+    labelled_batch,
     make_model,
     make_optimizer,
     plain_steps,
-    rank,
     sharded,
     singly,
     update_trainer,
     weights,
 )
+from tests.support.marks import every_stage
+from tests.support.ranks import rank
 
 # Five batches in windows of three.
 WINDOWS = {
@@ -96,7 +96,7 @@ def test_a_window_ends_without_notice_when_one_rank_alone_used_the_first_paramet
     optimizer = make_optimizer(model)
     for _ in range(2):
         optimizer.zero_grad()
-        losses = [_uneven_loss(model, batch(each, index), each) for each in (0, 1) for index in (0, 1)]
+        losses = [_uneven_loss(model, labelled_batch(each, index), each) for each in (0, 1) for index in (0, 1)]
         torch.stack(losses).mean().backward()
         optimizer.step()
     for found in ranks(2).run(_end_a_window_with_a_layer_unused, stage):
@@ -343,7 +343,7 @@ def _weighted(stage, settings):
     model, optimizer = sharded(stage, **settings)
 
     def loss(engine, index):
-        x, y = batch(rank(), index)
+        x, y = labelled_batch(rank(), index)
         return criterion(model(x), y) * (1 if COUNTS[rank()][index] else float("nan"))
 
     trainer = Engine(loss)
@@ -360,7 +360,7 @@ def test_a_step_is_that_of_the_weighted_mean(ranks, stage, settings):
     optimizer = make_optimizer(model)
     for window in ([0, 1, 2], [3, 4, 5], [9, 10]):
         optimizer.zero_grad()
-        parts = [(COUNTS[each][index], *batch(each, index)) for each in range(2) for index in window]
+        parts = [(COUNTS[each][index], *labelled_batch(each, index)) for each in range(2) for index in window]
         total = sum(count * criterion(model(x), y) for count, x, y in parts)
         (total / sum(count for count, *_ in parts)).backward()
         optimizer.step()
@@ -376,7 +376,7 @@ def _with_missing_losses(stage, calls_the_model, loss_weight):
     model, optimizer = sharded(stage)
 
     def loss(engine, index):
-        x, y = batch(rank(), index)
+        x, y = labelled_batch(rank(), index)
         if HAS_LOSS[rank()][index]:
             return criterion(model(x), y)
         return {"loss": None, "logits": model(x)} if calls_the_model else None
@@ -397,7 +397,7 @@ def test_a_batch_whose_loss_is_none_adds_nothing(ranks, stage, calls_the_model, 
     optimizer = make_optimizer(model)
     for window in 2 * [[0, 1, 2], [3, 4, 5], [9, 10]]:
         optimizer.zero_grad()
-        pairs = [batch(of_rank, index) for of_rank in range(2) for index in window if HAS_LOSS[of_rank][index]]
+        pairs = [labelled_batch(of_rank, index) for of_rank in range(2) for index in window if HAS_LOSS[of_rank][index]]
         torch.stack([criterion(model(x), y) for x, y in pairs]).mean().backward()
         optimizer.step()
     for found in ranks(2).run(_with_missing_losses, stage, calls_the_model, loss_weight):
@@ -426,7 +426,7 @@ def _poisoned():
     optimizers = [zero.ZeroOptimizer(model, make_optimizer(part), **settings) for part in (model[:2], model[2:])]
 
     def loss(engine, index):
-        x, y = batch(rank(), index)
+        x, y = labelled_batch(rank(), index)
         return criterion(model(x), y) + model[0].bias[0] * (float("nan") if (rank(), index) == (1, 9) else 0)
 
     trainer, skipped = Engine(loss), []

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import ignite_zero as zero
-from tests.memory.test_placement import AUTO, LAYERED, WEIGHTS, stack, take_step, without_races, wrapped
+from tests.memory.test_placement import without_races
 from tests.support import simulated
+from tests.support.layered import AUTO, LAYERED, WEIGHTS, stack, take_step, wrapped
 
 
 def moved(model):

@@ -15,7 +15,8 @@ import ignite_zero as zero
 from ignite_zero._comm import host
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory import tiers
-from tests.support.truth import Net, adamw, rank
+from tests.support.ranks import rank
+from tests.support.truth import Net, adamw
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs cgroups and Linux's mmap")
 MIB = 1 << 20

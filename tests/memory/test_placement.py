@@ -21,25 +21,10 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.transport import Collectives, Job
 from ignite_zero._memory import policy
 from tests.support import simulated
-from tests.support.truth import (
-    STAGES,
-    Net,
-    Pair,
-    adamw,
-    assert_same_weights,
-    batch,
-    collector_off,
-    net_loss,
-    rank,
-    seeded,
-    world,
-)
-
-AUTO = {"offload_optimizer": "auto", "offload_params": "auto"}
-WIDTH, DEPTH = 128, 32
-LAYER = WIDTH * WIDTH + WIDTH
-WEIGHTS = 4 * DEPTH * LAYER
-LAYERED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": LAYER}
+from tests.support.layered import AUTO, DEPTH, LAYER, LAYERED, WEIGHTS, stack, stack_loss, take_step, wrapped
+from tests.support.memory import collector_off
+from tests.support.ranks import rank, world
+from tests.support.truth import STAGES, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded
 
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,26 +42,6 @@ def without_races(function, *args):
     result = function("sim", *args)
     assert simulated.races() == []
     return result
-
-
-def stack():
-    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(DEPTH)))
-
-
-def stack_loss(model, step, rank, rows=2):
-    return model(batch(step, rank, rows, WIDTH).to(next(model.parameters()).device)).float().square().mean()
-
-
-def take_step(model, optimizer, step, loss=stack_loss, micro_batches=1):
-    optimizer.zero_grad()
-    for micro in range(micro_batches):
-        optimizer.backward(loss(model, 10 * step + micro, rank()))
-    optimizer.step()
-
-
-def wrapped(build, **settings):
-    model = seeded(build)
-    return model, zero.ZeroOptimizer(model, adamw(model.parameters()), **settings)
 
 
 def trained(**settings):
@@ -340,7 +305,7 @@ def everything_returns(device, folder):
         ending(optimizer)
         return model if ending is not id else None
 
-    for places in ({}, AUTO, {"offload_optimizer": "disk", "offload_params": "cpu", "offload_activations": True}):  # noqa: B007
+    for places in ({}, AUTO, {"offload_optimizer": "disk", "offload_params": "cpu", "offload_activations": True}):
         live(id)
         with collector_off():
             before = held()

@@ -16,7 +16,8 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_, to_nf4
 import ignite_zero as zero
 from ignite_zero._sharding.stored import parts_of
 from ignite_zero._tensors.proxy import ProxyTensor
-from tests.support.truth import Pair, batch, rank, seeded, sgd, world
+from tests.support.ranks import rank, world
+from tests.support.truth import Pair, batch, seeded, sgd
 
 SHARDED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 50_000}
 EXACT = {"atol": 0, "rtol": 0}

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.truth import batch, on_ranks, seeded, sgd
+from tests.support.marks import on_ranks
+from tests.support.truth import batch, seeded, sgd
 
 
 class Product(torch.autograd.Function):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import ignite_zero as zero
 from tests.support import simulated
-from tests.support.ranks import Ranks
-from tests.support.truth import TIGHT, Net, Pair, adamw, rank, seeded, world
+from tests.support.ranks import Ranks, rank, world
+from tests.support.truth import TIGHT, Net, Pair, adamw, seeded
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 

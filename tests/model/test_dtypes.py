@@ -9,7 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.truth import Net, Pair, assert_same_weights, batch, net_loss, on_ranks, rank, seeded, sgd
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank
+from tests.support.truth import Net, Pair, assert_same_weights, batch, net_loss, seeded, sgd
 
 BF16 = {"precision": "bf16"}
 EXACT = {"atol": 0, "rtol": 0}

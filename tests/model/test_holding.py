@@ -14,19 +14,9 @@ from torch.utils.data import DataLoader
 
 import ignite_zero as zero
 from ignite_zero._tensors.handles import resident_parameters
-from tests.support.truth import (
-    STAGES,
-    TIGHT,
-    Net,
-    Pair,
-    assert_same_weights,
-    batch,
-    net_loss,
-    on_ranks,
-    rank,
-    seeded,
-    sgd,
-)
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, net_loss, seeded, sgd
 
 
 def with_layers(layer):

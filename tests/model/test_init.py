@@ -14,23 +14,10 @@ from torch import nn
 from torch.nn.modules import module as registration
 
 import ignite_zero as zero
-from tests.support.ranks import Ranks
-from tests.support.truth import (
-    TIGHT,
-    Net,
-    Pair,
-    adamw,
-    assert_same_weights,
-    batch,
-    collector_off,
-    net_loss,
-    on_ranks,
-    peak_growth,
-    rank,
-    resident,
-    seeded,
-    world,
-)
+from tests.support.marks import on_ranks
+from tests.support.memory import collector_off, peak_growth, resident
+from tests.support.ranks import Ranks, rank, world
+from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded
 
 MIB = 1 << 20
 M_MMAP_THRESHOLD = -3

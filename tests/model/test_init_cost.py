@@ -11,7 +11,9 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._comm.link import Link
 from tests.support import simulated
-from tests.support.truth import TIGHT, assert_same_weights, peak_growth, rank, seeded, world
+from tests.support.memory import peak_growth
+from tests.support.ranks import rank, world
+from tests.support.truth import TIGHT, assert_same_weights, seeded
 
 WIDTH = 128
 SMALL_CHUNKS = {"chunk_size": 20_000, "param_persistence_threshold": 0}

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from tests.support.truth import Pair, assert_same_weights, batch, rank, seeded, sgd
+from tests.support.ranks import rank
+from tests.support.truth import Pair, assert_same_weights, batch, seeded, sgd
 
 TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 1500, "max_live_parameters": 8000}
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}

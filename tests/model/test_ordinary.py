@@ -13,18 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from tests.support.truth import (
-    STAGES,
-    TIGHT,
-    Net,
-    Pair,
-    assert_same_weights,
-    batch,
-    on_ranks,
-    rank,
-    seeded,
-    sgd,
-)
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, seeded, sgd
 
 WAYS = [STAGES[2], STAGES[2] | {"precision": "bf16"}, TIGHT]
 

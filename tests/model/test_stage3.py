@@ -14,22 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.truth import (
-    TIGHT,
-    TRANSPORTS,
-    Net,
-    Pair,
-    adamw,
-    assert_same_weights,
-    batch,
-    net_loss,
-    on_ranks,
-    rank,
-    seeded,
-    sgd,
-    using,
-    world,
-)
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
+from tests.support.transports import TRANSPORTS, using
+from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded, sgd
 
 
 def stage_3(*sizes):

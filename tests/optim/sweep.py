@@ -28,8 +28,8 @@ from torch.utils._pytree import tree_map_only
 
 import ignite_zero as zero
 from ignite_zero._optim import published
-from tests.support.ranks import Ranks
-from tests.support.truth import batch, rank, world
+from tests.support.ranks import Ranks, rank, world
+from tests.support.truth import batch
 
 STEPS, SAVED_AT = 10, 4
 STAGES = {

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
-from tests.optim.common import Normalised
 from tests.support import simulated
-from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, net_loss, on_ranks, rank, seeded, sgd
+from tests.support.marks import on_ranks
+from tests.support.optimizers import Normalised
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, net_loss, seeded, sgd
 
 
 @on_ranks(2, stages=[1, 3])

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from tests.optim import sweep
-from tests.optim.common import Joint, Momentum, Normalised, joint_norm, kind_of, resumed, state_bytes
 from tests.support import simulated
-from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, on_ranks, world
-
-SMALL = functools.partial(Net, 2)
+from tests.support.checkpoints import resumed
+from tests.support.marks import on_ranks
+from tests.support.optimizers import Joint, Momentum, Normalised, joint_norm, kind_of, state_bytes
+from tests.support.ranks import world
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, small_net
 
 
 def quietly(function, *args, **kwargs):
@@ -114,9 +115,9 @@ class LateByState(Normalised):
 
 def change_of_kind(folder, settings):
     for make, first in ((Late, "recorded"), (LateByState, "replicated")):
-        pair = quietly(Pair(SMALL, make, **settings).train, 2)
+        pair = quietly(Pair(small_net, make, **settings).train, 2)
         assert kind_of(pair) == first
-        pair = resumed(quietly(pair.train, 2, start=2), Pair(SMALL, make, **settings), folder / first, sharded=True)
+        pair = resumed(quietly(pair.train, 2, start=2), Pair(small_net, make, **settings), folder / first, "sharded")
         with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
             pair.train(4, start=4)
         assert len(caught) == 1 and kind_of(pair.check()) == "replicated"
@@ -193,7 +194,7 @@ def test_a_coupling_of_some_parameters_only():
 
 
 def partly_frozen():
-    model = SMALL()
+    model = small_net()
     model.first.requires_grad_(False)
     return model
 
@@ -207,7 +208,7 @@ def test_couplings_that_are_easy_to_miss(settings):
         pair = quietly(lambda: Pair(partly_frozen, make, **settings).train(3, loss))  # noqa: B023
         assert kind_of(pair.check()) == "replicated", make
 
-    pair = quietly(Pair, SMALL, functools.partial(Joint, lr=0.0), **settings).train(1)
+    pair = quietly(Pair, small_net, functools.partial(Joint, lr=0.0), **settings).train(1)
     pair.both(lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05))
     pair.train().check()
 
@@ -218,7 +219,7 @@ def test_a_stated_kind_is_used(settings):
     for make, word in [*cases, (Rebinds, "elementwise"), (Normalised, "per_tensor"), (Joint, "replicated")]:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            pair = Pair(SMALL, make, optimizer_sharding=word, **settings).train(2).check()
+            pair = Pair(small_net, make, optimizer_sharding=word, **settings).train(2).check()
         pair.optimizer.load_state_dict(pair.optimizer.state_dict())
         assert kind_of(pair.train(1).check()) == word
 
@@ -239,7 +240,7 @@ def offloaded_state(folder):
     placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": folder}]
     for placement in placements:
         for make, stated in ((Rebinds, "auto"), (Late, "auto"), (Normalised, "per_tensor")):
-            pair = Pair(SMALL, make, device="sim", optimizer_sharding=stated, **placement, **TIGHT)
+            pair = Pair(small_net, make, device="sim", optimizer_sharding=stated, **placement, **TIGHT)
             quietly(pair.train, 4)
             pair.optimizer.load_state_dict(pair.optimizer.state_dict()) if make is Late else None
             quietly(pair.train, 3).check()

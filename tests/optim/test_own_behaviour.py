@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 import ignite_zero as zero
-from tests.optim.common import Joint, Momentum, Normalised, kind_for, kind_of, resumed, saved, state_bytes
-from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, net_loss, on_ranks, rank, seeded, sgd, world
+from tests.support.checkpoints import SAVERS, resumed, save_pair
+from tests.support.marks import on_ranks
+from tests.support.optimizers import Joint, Momentum, Normalised, kind_for, kind_of, state_bytes
+from tests.support.ranks import rank, world
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, net_loss, seeded, sgd, small_net
 
-SMALL = functools.partial(Net, 2)
 BASES = (Momentum, Normalised, Joint)  # one of each kind
 
 
@@ -79,20 +81,22 @@ class SavesOtherValues(Momentum):
 def through_checkpoints(folder):
     warnings.filterwarnings("ignore", ".*saves no memory")
     for make, kind in zip(each_kind(KeepsMore), ("recorded", "per_tensor", "replicated")):
-        first = Pair(SMALL, make, **kind_for(make), **TIGHT).train(2)
-        second = Pair(SMALL, make, **kind_for(make), **STAGES[1])
-        pair = resumed(first, second, folder / kind, sharded=True).train(2, start=2)
+        first = Pair(small_net, make, **kind_for(make), **TIGHT).train(2)
+        second = Pair(small_net, make, **kind_for(make), **STAGES[1])
+        pair = resumed(first, second, folder / kind, "sharded").train(2, start=2)
         assert kind_of(pair.check(atol=1e-3, state=False)) == kind
         ours, theirs = pair.optimizer.state_dict(), pair.plain_optimizer.state_dict()
         assert (ours["count"], ours["state"]["k"], pair.optimizer.state["k"], pair.optimizer.count) == (4, 6, 6, 4)
         torch.testing.assert_close(ours["state"], theirs["state"], atol=1e-2, rtol=2e-2)
-        plain = make((model := SMALL()).parameters())
-        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, saved(pair, folder / f"{kind}-2", True))
+        plain = make((model := small_net()).parameters())
+        zero.Checkpoint.load_objects(
+            {"model": model, "optimizer": plain}, save_pair(pair, folder / f"{kind}-2", "sharded")
+        )
         torch.testing.assert_close(plain.state_dict()["state"], ours["state"], atol=0, rtol=0)
     for make in (Narrow, SavesOtherValues):
-        for sharded in (False, True):
-            first, where = Pair(SMALL, make, **TIGHT).train(2), folder / f"{make.__name__}-{sharded}"
-            pair = resumed(first, Pair(SMALL, make, **STAGES[2]), where, sharded).train(2, start=2)
+        for saver in SAVERS:
+            first, where = Pair(small_net, make, **TIGHT).train(2), folder / f"{make.__name__}-{saver}"
+            pair = resumed(first, Pair(small_net, make, **STAGES[2]), where, saver).train(2, start=2)
             pair.check(atol=1e-2 if make is Narrow else 2e-5)
 
 
@@ -101,7 +105,7 @@ def test_its_own_state_survives_checkpoints(ranks, tmp_path):
 
 
 def test_a_state_without_the_additions_loads_with_a_warning():
-    pair = Pair(SMALL, each_kind(KeepsMore)[0]).train(2)
+    pair = Pair(small_net, each_kind(KeepsMore)[0]).train(2)
     state = {key: value for key, value in pair.optimizer.state_dict().items() if key != "count"}
     with pytest.warns(UserWarning, match="lacks .'count'"):
         pair.optimizer.load_state_dict(state)
@@ -109,7 +113,7 @@ def test_a_state_without_the_additions_loads_with_a_warning():
 
 
 def test_narrow_state_from_before_the_wrapping_stays_narrow():
-    model = SMALL()
+    model = small_net()
     optimizer = Narrow(model.parameters())
     net_loss(model, 0, 0).backward()
     optimizer.step()
@@ -118,7 +122,7 @@ def test_narrow_state_from_before_the_wrapping_stays_narrow():
 
 
 def test_a_file_cannot_name_any_class():
-    pair = Pair(SMALL, Momentum).train(1)
+    pair = Pair(small_net, Momentum).train(1)
     state = pair.optimizer.state_dict()
     state["state"][0]["velocity"] = {"__ignite_zero_type__": "torch.nn.parameter.UninitializedParameter", "parts": {}}
     with pytest.raises(ValueError, match="UninitializedParameter.*add_safe_globals"):
@@ -150,7 +154,7 @@ def test_its_own_methods(settings):
     warnings.filterwarnings("ignore", ".*saves no memory")
     adam = type("Adam", (LooksAhead, torch.optim.AdamW), {})
     for make in (*each_kind(LooksAhead), functools.partial(adam, eps=1e-4)):
-        pair = Pair(SMALL, make, **kind_for(make), **settings).train(2)
+        pair = Pair(small_net, make, **kind_for(make), **settings).train(2)
         kind = kind_of(pair)
         if rank() == 0:  # it uses no tensors, so it needs no other rank
             assert pair.optimizer.rate() == pair.plain_optimizer.rate()
@@ -193,10 +197,10 @@ def test_a_closure_gives_the_mean_loss_or_is_refused(settings):
         optimizer.step(closure)
 
     for make in each_kind(UsesTheLoss):
-        pair = Pair(SMALL, make, **kind_for(make), **settings)
+        pair = Pair(small_net, make, **kind_for(make), **settings)
         pair.both(step), pair.both(step)
         pair.check()
-    pair = Pair(SMALL, Probes, **settings)
+    pair = Pair(small_net, Probes, **settings)
     with pytest.raises(ValueError, match="Probes calls its closure again, or at other weights"):
         step(pair.model, pair.optimizer)
     pair.train(2).check()
@@ -221,7 +225,7 @@ def test_edits_of_the_groups_and_resets_of_the_state(settings):
         lambda model, it: setattr(it, "state", collections.defaultdict(dict)),
     ]
     for make in (sgd, Normalised):
-        pair = Pair(SMALL, make, select, **kind_for(make), **settings).train(2)
+        pair = Pair(small_net, make, select, **kind_for(make), **settings).train(2)
         for edit in edits:
             pair.both(edit)
             pair.both(lambda model, _: model.zero_grad())
@@ -239,7 +243,7 @@ def test_a_group_that_is_added_gets_its_own_set_up(settings):
             for parameter in self.param_groups[-1]["params"]:
                 self.state[parameter]["velocity"] = parameter.detach() / 2
 
-    pair = Pair(SMALL, Marks, lambda model: model.first.parameters(), **settings).train(1)
+    pair = Pair(small_net, Marks, lambda model: model.first.parameters(), **settings).train(1)
     pair.both(lambda model, optimizer: optimizer.add_param_group({"params": model.last.parameters()}))
     pair.train(2).check()
 
@@ -252,7 +256,7 @@ def test_a_change_on_one_rank_raises(settings):
         lambda: pair.optimizer.param_groups[0]["params"].pop(),
     ]
     for change in changes:
-        pair = Pair(SMALL, **settings).train(1)
+        pair = Pair(small_net, **settings).train(1)
         rank() or change()
         with pytest.raises(RuntimeError, match="load_state_dict"):
             pair.optimizer.state_dict()
@@ -262,7 +266,7 @@ def test_a_change_on_one_rank_raises(settings):
 
 @on_ranks(2, stages=[3])
 def test_other_ranks_get_a_consolidated_state_from_a_rank_that_is_busy(settings):
-    pair = Pair(SMALL, **settings).train(1)
+    pair = Pair(small_net, **settings).train(1)
     pair.optimizer.consolidate_state_dict(to=1)
     if rank() == 0:
         pair.check()
@@ -288,14 +292,14 @@ class MustBeStarted(Momentum):
 @on_ranks(1, 2, stages=[3])
 def test_a_step_that_raises(settings):
     warnings.filterwarnings("ignore", ".*saves no memory")
-    pair = Pair(SMALL, ChecksFirst, **settings)
+    pair = Pair(small_net, ChecksFirst, **settings)
     net_loss(pair.model, 0, 0).backward()
     pair.model.last.weight.grad.fill_(torch.inf)
     with pytest.raises(FloatingPointError):
         pair.optimizer.step()
     pair.train(2).check()
 
-    pair = Pair(SMALL, MustBeStarted, **settings)
+    pair = Pair(small_net, MustBeStarted, **settings)
     with pytest.raises(AssertionError):
         pair.optimizer.step()
     pair.both(lambda _, optimizer: setattr(optimizer, "started", True))
@@ -305,7 +309,7 @@ def test_a_step_that_raises(settings):
 def test_a_replicated_optimizer_is_called_once_for_each_step():
     calls = []
     pair = Pair(
-        SMALL, type("Logs", (Probes,), {"factor": lambda *_: calls.append(1) or 1}), optimizer_sharding="replicated"
+        small_net, type("Logs", (Probes,), {"factor": lambda *_: calls.append(1) or 1}), optimizer_sharding="replicated"
     )
     pair.train(2).check()
     assert len(calls) == 4  # on both sides
@@ -314,7 +318,7 @@ def test_a_replicated_optimizer_is_called_once_for_each_step():
 
 
 def test_a_half_taken_step_is_named_until_a_load():
-    pair = Pair(SMALL, ChecksFirst, optimizer_sharding="per_tensor", **TIGHT).train(1)
+    pair = Pair(small_net, ChecksFirst, optimizer_sharding="per_tensor", **TIGHT).train(1)
     pair.model.first.weight.grad.fill_(torch.inf)
     with pytest.raises(FloatingPointError):
         pair.optimizer.step()
@@ -330,7 +334,7 @@ def test_a_half_taken_step_is_named_until_a_load():
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("clear", [False, True])
 def test_a_gradient_cannot_be_differentiated(stage, clear):
-    pair = Pair(SMALL, **STAGES[stage] | {"max_live_parameters": None})
+    pair = Pair(small_net, **STAGES[stage] | {"max_live_parameters": None})
     pair.both(lambda model, _: net_loss(model, 0, 0).backward(create_graph=True))
     pair.both(lambda model, optimizer: (torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1), optimizer.step()))
     pair.check()
@@ -341,13 +345,13 @@ def test_a_gradient_cannot_be_differentiated(stage, clear):
 
 
 def test_a_compiled_step():
-    pair = Pair(SMALL, **TIGHT)
+    pair = Pair(small_net, **TIGHT)
     pair.optimizer.step = torch.compile(pair.optimizer.step, backend="eager")
     pair.train().check()
 
 
 def test_two_optimizers_that_clip_apart_are_warned_of():
-    model = seeded(SMALL)
+    model = seeded(small_net)
     first = zero.ZeroOptimizer(model, adamw(model.first.parameters()), max_grad_norm=1.0)
     with pytest.warns(UserWarning, match="max_grad_norm.*clip_grad_norm_"):
         zero.ZeroOptimizer(model, adamw(model.last.parameters()), max_grad_norm=1.0)
@@ -368,12 +372,14 @@ def eight_bits(folder, library):
         warnings.filterwarnings("error", ".*AdamW8bit")
         pair = Pair(wide, make, stage=3, **settings).train(2)
         for sharded in (True, False):
-            pair = resumed(pair, Pair(wide, make, stage=2 + sharded, **settings), folder / str(sharded), sharded)
+            pair = resumed(
+                pair, Pair(wide, make, stage=2 + sharded, **settings), folder / str(sharded), SAVERS[sharded]
+            )
             pair.train(1, start=2 + sharded).check(state=False)
             each = state_bytes(pair.model) / sum(each.numel() for each in pair.plain.parameters())
             assert 0.95 < each < 1.25, each
         plain = make((model := wide()).parameters())
-        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, saved(pair, folder / "plain", True))
+        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, save_pair(pair, folder / "plain", "sharded"))
         pair.plain, pair.plain_optimizer = model, plain
         pair.train(1).check(state=False)
 
@@ -387,7 +393,7 @@ def test_a_quantised_weight_may_stay_in_the_groups():
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     def build():
-        quantize_((model := SMALL()).layers, Int8WeightOnlyConfig())
+        quantize_((model := small_net()).layers, Int8WeightOnlyConfig())
         return model
 
     for make in (adamw, *BASES):

@@ -9,11 +9,13 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._optim import published
-from tests.optim.common import kind_of, state_bytes
-from tests.support.truth import STAGES, TIGHT, Net, Pair, batch, on_ranks, world
+from tests.support.marks import on_ranks
+from tests.support.optimizers import kind_of, state_bytes
+from tests.support.ranks import world
+from tests.support.truth import STAGES, TIGHT, Pair, batch, small_net
 
 pytorch_optimizer = pytest.importorskip("pytorch_optimizer")
-SMALL = functools.partial(Net, 2)
+
 WIDTH = 32
 
 
@@ -67,13 +69,13 @@ def test_an_option_that_needs_whole_tensors_does_not_cost_the_sharding(settings)
 def test_an_option_that_couples_the_parameters_is_replicated(settings):
     make = functools.partial(pytorch_optimizer.Lamb, pre_norm=True, max_grad_norm=0.01)
     with pytest.warns(UserWarning, match="Lamb.*'pre_norm'.*saves no memory"):
-        pair = Pair(SMALL, make, **settings).train()
+        pair = Pair(small_net, make, **settings).train()
     assert kind_of(pair.check()) == "replicated"
 
 
 @on_ranks(2, stages=[3])
 def test_a_known_class_resets_the_state_of_unused_parameters_too(settings):
-    pair = Pair(SMALL, functools.partial(pytorch_optimizer.StableSPAM, update_proj_gap=2), **settings).train(1)
+    pair = Pair(small_net, functools.partial(pytorch_optimizer.StableSPAM, update_proj_gap=2), **settings).train(1)
     pair.train(1, lambda model, *key: model(batch(*key), order=[0]).square().mean(), start=1)
     assert kind_of(pair.train(1, start=2).check()) == "per_tensor"
 
@@ -84,20 +86,20 @@ def test_a_subclass_that_changes_a_part_of_the_step_is_not_known():
             super().init_group(group, **kwargs)
             group["params"][0].grad.add_(group["params"][-1].grad.sum())
 
-    assert kind_of(Pair(SMALL, Coupled, **TIGHT).train().check()) == "replicated"
+    assert kind_of(Pair(small_net, Coupled, **TIGHT).train().check()) == "replicated"
 
 
 def test_a_version_that_has_not_been_checked_is_not_known(monkeypatch):
     monkeypatch.setattr(published.importlib.metadata, "version", lambda _: "99.0")
     monkeypatch.setattr(published, "_table_of", published._table_of.__wrapped__)
-    assert kind_of(Pair(SMALL, pytorch_optimizer.Lamb, **TIGHT).train(1).check()) == "replicated"
+    assert kind_of(Pair(small_net, pytorch_optimizer.Lamb, **TIGHT).train(1).check()) == "replicated"
 
 
 @on_ranks(2, stages=[3])
 def test_the_adafactor_of_transformers_is_known(settings):
     from transformers.optimization import Adafactor
 
-    assert kind_of(Pair(SMALL, Adafactor, **settings).train().check()) == "per_tensor"
+    assert kind_of(Pair(small_net, Adafactor, **settings).train().check()) == "per_tensor"
 
 
 class KeepsWideState(torch.optim.Optimizer):
@@ -112,7 +114,7 @@ class KeepsWideState(torch.optim.Optimizer):
 
 
 def test_fp32_state_of_bf16_weights_is_not_rounded_by_a_load():
-    pair = Pair(lambda: SMALL().bfloat16(), KeepsWideState, **STAGES[2])
+    pair = Pair(lambda: small_net().bfloat16(), KeepsWideState, **STAGES[2])
     pair.train(2, lambda model, *key: model(batch(*key).bfloat16()).float().square().mean())
     before = pair.optimizer.state_dict()
     pair.optimizer.load_state_dict(copy.deepcopy(before))

@@ -6,18 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.truth import (
-    Net,
-    Pair,
-    assert_same_weights,
-    backward_by_hand,
-    batch,
-    net_loss,
-    on_ranks,
-    rank,
-    sgd,
-    world,
-)
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
+from tests.support.truth import Net, Pair, assert_same_weights, backward_by_hand, batch, net_loss, sgd
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

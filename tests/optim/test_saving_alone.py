@@ -6,7 +6,8 @@ import gc
 import pytest
 import torch.distributed as dist
 
-from tests.support.truth import STAGES, Net, Pair, rank
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, Net, Pair
 
 
 def saves_before_a_barrier(stage):

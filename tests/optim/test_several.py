@@ -12,14 +12,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_zero as zero
-from tests.optim.common import state_bytes
-from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, assert_same_weights, batch, on_ranks, rank, seeded, sgd
-
-SMALL = functools.partial(Net, 2)
+from tests.support.marks import on_ranks
+from tests.support.optimizers import state_bytes
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, assert_same_weights, batch, seeded, sgd, small_net
 
 
 def two_networks():
-    return [SMALL(), nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.Linear(16, 2))]
+    return [small_net(), nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.Linear(16, 2))]
 
 
 def all_parameters(networks):
@@ -89,11 +89,11 @@ def test_a_network_that_was_left_out_of_the_list_is_refused():
 @pytest.mark.parametrize(("models", "error"), [([], ValueError), ([nn.Identity(), "head"], TypeError)])
 def test_a_list_that_is_not_of_models_is_refused(models, error):
     with pytest.raises(error, match="list"):
-        zero.ZeroOptimizer(models, sgd(SMALL().parameters()))
+        zero.ZeroOptimizer(models, sgd(small_net().parameters()))
 
 
 def second_phase(settings):
-    pair = Pair(SMALL, adamw, **STAGES[2]).train(2)
+    pair = Pair(small_net, adamw, **STAGES[2]).train(2)
     first = pair.optimizer
     pair.plain_optimizer = sgd(pair.plain.parameters())
     pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()), **settings)
@@ -113,7 +113,7 @@ def test_a_new_optimizer_replaces_the_old_one(ranks, stage):
 
 
 def test_an_optimizer_over_other_parameters_is_not_replaced():
-    model = SMALL()
+    model = small_net()
     beside = zero.ZeroOptimizer(model, sgd(model.first.parameters()))
     replaced = zero.ZeroOptimizer(model, sgd(model.last.parameters()))
     new = zero.ZeroOptimizer(model, adamw(model.last.parameters()))
@@ -126,7 +126,7 @@ def test_an_optimizer_over_other_parameters_is_not_replaced():
 
 
 def test_a_new_optimizer_that_is_refused_leaves_the_old_one_in_use():
-    pair = Pair(SMALL, **TIGHT).train(1)
+    pair = Pair(small_net, **TIGHT).train(1)
     with pytest.raises(ValueError, match="max_live_parameters"):
         zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()), max_live_parameters=10)
     pair.train(1, start=1).check()
@@ -143,7 +143,7 @@ def test_a_new_optimizer_fits_a_budget_that_has_room_for_one():
 
 @on_ranks(2, stages=[3])
 def test_wrapping_again_keeps_the_state(settings):
-    pair = Pair(SMALL, **settings).train(1)
+    pair = Pair(small_net, **settings).train(1)
     pair.optimizer = zero.ZeroOptimizer(pair.model, pair.optimizer, **settings)
     pair.train(1, start=1)
     pair.optimizer = zero.ZeroOptimizer(pair.model, pair.inner, **settings)
@@ -155,7 +155,7 @@ def test_wrapping_again_keeps_the_state(settings):
 @on_ranks(2, stages=[2])
 def test_clipping_in_a_process_group_covers_that_group_and_says_so(settings):
     group = [dist.new_group([member]) for member in range(2)][rank()]
-    plain = seeded(SMALL, rank())
+    plain = seeded(small_net, rank())
     model = copy.deepcopy(plain)
     with pytest.warns(UserWarning, match=rf"max_grad_norm.*process_group, of ranks \[{rank()}\]"):
         optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), process_group=group, max_grad_norm=0.1)
@@ -175,7 +175,7 @@ def monai_trainer(model, optimizer, **options):
 
 
 def test_fp16_under_a_trainer_that_calls_backward_names_cures():
-    model = SMALL()
+    model = small_net()
     trainer = monai_trainer(model, zero.ZeroOptimizer(model, sgd(model.parameters()), precision="fp16"))
     with pytest.raises(RuntimeError, match="precision='bf16'.*amp=True"):
         trainer.run()
@@ -183,8 +183,8 @@ def test_fp16_under_a_trainer_that_calls_backward_names_cures():
 
 @pytest.mark.parametrize("cure", ["bf16", "amp"])
 def test_the_cures_for_fp16_work_under_monai(cure):
-    plain = seeded(SMALL)
-    model = seeded(SMALL)
+    plain = seeded(small_net)
+    model = seeded(small_net)
     monai_trainer(plain, sgd(plain.parameters())).run()
     optimizer = zero.ZeroOptimizer(
         model, sgd(model.parameters()), precision="bf16" if cure == "bf16" else None, **TIGHT

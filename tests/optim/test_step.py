@@ -9,23 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from tests.support.truth import (
-    STAGES,
-    TIGHT,
-    TRANSPORTS,
-    Net,
-    Pair,
-    adamw,
-    assert_same_weights,
-    batch,
-    net_loss,
-    on_ranks,
-    rank,
-    seeded,
-    sgd,
-    using,
-    world,
-)
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
+from tests.support.transports import TRANSPORTS, using
+from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded, sgd
 
 
 @on_ranks(1, 2, 3)

@@ -12,22 +12,11 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
-from tests.optim.common import Joint, Momentum, Normalised, kind_of
-from tests.support.truth import (
-    STAGES,
-    TIGHT,
-    Net,
-    Pair,
-    assert_same_weights,
-    batch,
-    net_loss,
-    on_ranks,
-    rank,
-    seeded,
-    sgd,
-)
+from tests.support.marks import on_ranks
+from tests.support.optimizers import Joint, Momentum, Normalised, kind_of
+from tests.support.ranks import rank
+from tests.support.truth import STAGES, TIGHT, Pair, assert_same_weights, batch, net_loss, seeded, sgd, small_net
 
-SMALL = functools.partial(Net, 2)
 pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory")
 
 
@@ -46,7 +35,7 @@ def counting(base):
 
 
 def counts_once(base, stated):
-    pair = Pair(SMALL, counting(base), optimizer_sharding=stated, **TIGHT).train(3).check()
+    pair = Pair(small_net, counting(base), optimizer_sharding=stated, **TIGHT).train(3).check()
     assert pair.inner.next_count() == 4
 
 
@@ -153,7 +142,7 @@ class DecaysAFrozenWeightOnce(Late):
 
 
 def last_bias_frozen():
-    model = SMALL()
+    model = small_net()
     model.last.bias.requires_grad_(False)
     return model
 
@@ -175,9 +164,9 @@ def test_a_step_goes_on_with_real_tensors(ranks, make):
 
 def under_precision(make, stated, stage):
     settings = STAGES[stage] | {"precision": "bf16", "optimizer_sharding": stated}
-    masters = seeded(SMALL)
+    masters = seeded(small_net)
     plain_optimizer = make(masters.parameters())
-    model = seeded(SMALL)
+    model = seeded(small_net)
     optimizer = zero.ZeroOptimizer(model, make(model.parameters()), **settings)
     for step in range(3):
         net_loss(model, step, rank()).backward()
@@ -229,7 +218,7 @@ class DrawsWhetherToReadValues(Momentum):
 
 
 def takes_the_numbers_of_rank_0(make, seeds):
-    pair = Pair(SMALL, make, timeout=20, **TIGHT)
+    pair = Pair(small_net, make, timeout=20, **TIGHT)
     pair.plain_optimizer.random = random.Random(seeds[0])
     pair.inner.random = random.Random(seeds[rank()])
     pair.train(3).check()
@@ -253,7 +242,7 @@ def test_a_thread_that_draws_during_the_step_changes_nothing_and_gets_new_number
                 loader.join()
             return 1
 
-    pair = Pair(SMALL, Overlapped, timeout=20, **settings).train(3).check()
+    pair = Pair(small_net, Overlapped, timeout=20, **settings).train(3).check()
     assert kind_of(pair) == "recorded"
     assert len(set(drawn)) == len(drawn)
 
@@ -272,7 +261,7 @@ def lamb(parameters):
     [(Momentum, "auto"), (Joint, "auto"), (lamb, "auto"), (Momentum, "elementwise"), (Normalised, "per_tensor")],
 )
 def test_a_step_goes_through_neither_the_heap_nor_what_the_optimizer_holds(make, stated):
-    pair = Pair(SMALL, make, optimizer_sharding=stated, **TIGHT)
+    pair = Pair(small_net, make, optimizer_sharding=stated, **TIGHT)
     pair.inner.data = Unreadable()
     search = mock.Mock(side_effect=AssertionError("the step has searched the heap"))
     with mock.patch.multiple(gc, get_objects=search, get_referrers=search, collect=search):
@@ -288,7 +277,7 @@ class LeavesGarbage(Momentum):
 
 
 def test_tensors_in_a_reference_cycle_do_not_cost_the_sharding():
-    assert kind_of(Pair(SMALL, LeavesGarbage, **TIGHT).train(2).check()) == "recorded"
+    assert kind_of(Pair(small_net, LeavesGarbage, **TIGHT).train(2).check()) == "recorded"
 
 
 def clears_its_gradients(base, stated):
@@ -297,7 +286,7 @@ def clears_its_gradients(base, stated):
             super().step()
             self.zero_grad()
 
-    pair = Pair(SMALL, Clears, optimizer_sharding=stated, **TIGHT)
+    pair = Pair(small_net, Clears, optimizer_sharding=stated, **TIGHT)
     for step in range(3):
         pair.backward(step)
         pair.both(lambda _, optimizer: optimizer.step())
@@ -324,7 +313,7 @@ class ByClass(Momentum):
 
 def test_a_stand_in_has_the_class_of_its_parameter():
     def build():
-        model = SMALL()
+        model = small_net()
         model.last.weight = Slow(model.last.weight.data)
         return model
 
@@ -347,12 +336,12 @@ def halving_the_gradients(parameters):
 
 @on_ranks(2, stages=[3])
 def test_a_step_that_was_replaced_on_the_object_is_taken(settings):
-    pair = Pair(SMALL, halving_the_gradients, **settings).train(3).check()
+    pair = Pair(small_net, halving_the_gradients, **settings).train(3).check()
     assert kind_of(pair) == "recorded"
 
 
 def test_a_step_that_is_replaced_after_wrapping_raises():
-    pair = Pair(SMALL, sgd)
+    pair = Pair(small_net, sgd)
     pair.inner.step = lambda: None
     with pytest.raises(RuntimeError, match="step.*replaced.*before"):
         pair.train(1)
@@ -371,7 +360,7 @@ def test_a_known_step_inside_a_decorator_is_not_known():
         return wrapper
 
     make = type("Counted", (torch.optim.SGD,), {"step": counted(torch.optim.SGD.step)})
-    Pair(SMALL, make, **TIGHT).train(2).check()
+    Pair(small_net, make, **TIGHT).train(2).check()
     assert next(counts) == 4  # two steps on each side
 
 
@@ -381,7 +370,7 @@ def test_a_schedulers_wrapper_leaves_a_known_step_known():
         torch.optim.lr_scheduler.StepLR(optimizer, 1)
         return optimizer
 
-    assert kind_of(Pair(SMALL, make)) == "elementwise"
+    assert kind_of(Pair(small_net, make)) == "elementwise"
 
 
 class KeepsViewsOfTheWeights(torch.optim.Optimizer):
@@ -397,7 +386,7 @@ class KeepsViewsOfTheWeights(torch.optim.Optimizer):
 @on_ranks(2, stages=[2, 3])
 def test_an_update_through_a_kept_view_is_refused(settings):
     with pytest.raises(ValueError, match="KeepsViewsOfTheWeights changes .* through a tensor"):
-        Pair(SMALL, KeepsViewsOfTheWeights, **settings).train(2).check()
+        Pair(small_net, KeepsViewsOfTheWeights, **settings).train(2).check()
 
 
 class Penalises(Momentum):
@@ -406,7 +395,7 @@ class Penalises(Momentum):
 
 
 def test_a_backward_through_a_methods_result_raises():
-    pair = Pair(SMALL, Penalises, **TIGHT)
+    pair = Pair(small_net, Penalises, **TIGHT)
     penalty = pair.optimizer.penalty()
     torch.testing.assert_close(penalty, pair.plain_optimizer.penalty())
     with pytest.raises(ValueError, match=r"Penalises.penalty\(\) has no gradient"):
@@ -414,7 +403,7 @@ def test_a_backward_through_a_methods_result_raises():
 
 
 def test_skip_nonfinite_is_not_inherited_from_another_optimizer():
-    model = seeded(SMALL)
+    model = seeded(small_net)
     first = zero.ZeroOptimizer(model, sgd(model.first.parameters()), skip_nonfinite=True)
     second = zero.ZeroOptimizer(model, sgd(model.last.parameters()))
     (net_loss(model, 0, 0) * torch.nan).backward()

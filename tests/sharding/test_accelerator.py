@@ -12,9 +12,10 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._sharding.layout import choose_chunk_size
-from tests.memory.test_placement import AUTO, LAYERED, WEIGHTS, WIDTH, stack, stack_loss, take_step, wrapped
 from tests.support import simulated
-from tests.support.truth import STAGES, Net, Pair, adamw, batch, net_loss, rank, seeded, sgd, world
+from tests.support.layered import AUTO, LAYERED, WEIGHTS, WIDTH, stack, stack_loss, take_step, wrapped
+from tests.support.ranks import rank, world
+from tests.support.truth import STAGES, Net, Pair, adamw, batch, net_loss, seeded, sgd
 
 
 @pytest.fixture

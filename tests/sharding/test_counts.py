@@ -10,8 +10,9 @@ import pytest
 import ignite_zero as zero
 from ignite_zero._comm.communicator import Communicator
 from tests.support import simulated
-from tests.support.ranks import Ranks
-from tests.support.truth import STAGES, Net, adamw, batch, rank, seeded, using
+from tests.support.ranks import Ranks, rank
+from tests.support.transports import using
+from tests.support.truth import STAGES, Net, adamw, batch, seeded
 
 RECORD = Path(__file__).with_name("counts.json")
 OFFLOAD = {"offload_optimizer": "cpu", "offload_params": "cpu"}

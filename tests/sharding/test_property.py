@@ -9,7 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.truth import TRANSPORTS, Pair, adamw, batch, sgd, using, world
+from tests.support.ranks import world
+from tests.support.transports import TRANSPORTS, using
+from tests.support.truth import Pair, adamw, batch, sgd
 
 WIDTH = 6
 

@@ -18,13 +18,31 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "ignite.engine", "ignite.handlers", "pytest"])
 
 
+def rank():
+    """Return this process's rank, which is 0 without a process group."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    """Return the number of ranks, which is 1 without a process group."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def barrier():
+    """Wait for all ranks, if there is a process group."""
+    if dist.is_initialized():
+        dist.barrier()
+
+
 def free_port():
+    """Return a port on loopback that nobody listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def _serve(rank, size, port, pipe, backend, prepare):
+    """Be one rank: join the process group, and call each function that comes through ``pipe``."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
@@ -87,6 +105,7 @@ class Ranks:
         return results
 
     def close(self):
+        """End the processes."""
         for process in self.processes:
             process.kill()
             process.join()
@@ -100,7 +119,8 @@ class Ranks:
 
     def _start(self):
         # A forked process cannot use CUDA if one of the server's imports has asked whether it is available.
-        port, context = free_port(), multiprocessing.get_context("spawn") if torch.cuda.is_available() else CONTEXT
+        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else CONTEXT
+        port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, theirs, self.backend, self.prepare))

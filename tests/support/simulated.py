@@ -1,8 +1,8 @@
 """A second device, ``sim``, that is as strict as a GPU about memory and ordering, on a machine without one.
 
-``install()`` changes the whole process, so call it only in ranks of their own::
+``install()`` changes the whole process, so call it only in ranks of their own, as ``on_ranks`` does::
 
-    ranks(2, backend=simulated.BACKEND, prepare=simulated.install).run(function)
+    @on_ranks(2, devices=["sim"])
 
 ``torch.get_device_module("sim")`` then looks like ``torch.cuda``. CPU kernels do the arithmetic. What it checks:
 
@@ -24,6 +24,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import gc
 import hashlib
 import os
 import subprocess
@@ -107,6 +108,7 @@ def counters():
 
 
 def pinned_bytes():
+    """Return the bytes of host memory that are pinned now."""
     return _state().pinned
 
 
@@ -122,6 +124,19 @@ def reset():
         setattr(_state(), name, 0)
     _reset_peak()
     set_limit(None)
+
+
+@contextlib.contextmanager
+def without_races():
+    """Run a block on a reset device, and fail if a wait between streams was missing in it."""
+    if _state().allocated:
+        gc.collect()  # An earlier test's model may be garbage that still has memory or a budget.
+    reset()
+    try:
+        yield
+        assert races() == []
+    finally:
+        set_limit(None)
 
 
 def _reset_peak(device=None):

@@ -12,7 +12,7 @@ from ignite.engine import Engine
 from torch import nn
 
 import ignite_zero as zero
-from tests.checkpoint.common import SAVERS, save, saver
+from tests.support.checkpoints import SAVERS, save, saver
 from tests.support.ranks import Ranks
 
 

@@ -12,7 +12,7 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 import ignite_zero as zero
-from tests.checkpoint.common import SAVERS, saver
+from tests.support.checkpoints import SAVERS, saver
 from tests.support.ranks import Ranks
 
 DATA = torch.arange(4 * 2 * 3 * 9.0).sin().view(4, 2, 3, 9)

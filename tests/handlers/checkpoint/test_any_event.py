@@ -14,17 +14,12 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import ignite_zero as zero
-from tests.checkpoint.common import TIGHT, listing, no_warnings, rank_and_size
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import Crash, crash, listing
+from tests.support.logs import no_warnings
+from tests.support.ranks import rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|not defined in the engine.state)")
-
-
-class Crash(Exception):
-    pass
-
-
-def crash():
-    raise Crash
 
 
 class Run:
@@ -35,7 +30,7 @@ class Run:
         self.model = model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.3), nn.Linear(16, 1))
         groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
         optimizer, other = (torch.optim.SGD([group], 0.01, 0.9) for group in groups)
-        optimizer, other = (zero.ZeroOptimizer(model, each, stage=3, **TIGHT) for each in (optimizer, other))
+        optimizer, other = (zero.ZeroOptimizer(model, each, stage=3, **SHARD_ALL) for each in (optimizer, other))
         self.trainer = trainer = Engine(lambda engine, x: engine.state.weight * model(x).square().mean())
         for each in (optimizer, other):
             zero.ZeroUpdate(each).attach(trainer)
@@ -60,7 +55,7 @@ class Run:
         small = {"rate": rate, "weight": weight, "rows": rows, "running": running, "plateau": plateau, "stop": stopper}
         to_save = {"model": model, "optimizers": [optimizer, other], "trainer": trainer, **small}
         self.checkpoint = zero.Checkpoint(to_save, folder)
-        torch.manual_seed(rank_and_size()[0])
+        torch.manual_seed(rank())
         self.loader = DataLoader(torch.randn(6, 4), 2, shuffle=True)
 
     def finish(self):

@@ -13,18 +13,9 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats import writer
-from tests.checkpoint.common import (
-    assert_state,
-    content,
-    engine_at,
-    listing,
-    no_warnings,
-    save,
-    saver,
-    train,
-    trained,
-    truth,
-)
+from tests.support.awkward import plain_state, state_in, train, trained
+from tests.support.checkpoints import assert_state, engine_at, listing, save, saver
+from tests.support.logs import no_warnings
 from tests.support.ranks import CONTEXT
 
 
@@ -49,7 +40,7 @@ def trains_during_the_write(folder):
         while os.listdir(folder) != ["checkpoint_2.pt"]:  # The commit needs no further call.
             assert time.monotonic() < deadline
             time.sleep(0.01)
-    assert_state(content(folder / "checkpoint_2.pt"), truth(2))
+    assert_state(state_in(folder / "checkpoint_2.pt"), plain_state(2))
     checkpoint.save_handler.wait()
     assert zero.memory_stats(objects["model"])["host"]["buffers"]["current"] == idle
 
@@ -103,7 +94,7 @@ def test_the_process_does_not_exit_before_the_write_is_safe(tmp_path):
     process.start()
     process.join(120)
     assert process.exitcode == 0
-    assert_state(content(tmp_path / "checkpoint_1.pt"), truth(1))
+    assert_state(state_in(tmp_path / "checkpoint_1.pt"), plain_state(1))
 
 
 def no_room_for_a_copy(folder, limit):

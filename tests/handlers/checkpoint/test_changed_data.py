@@ -9,7 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.common import split_extras
-from tests.checkpoint.common import rank_and_size
+from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
@@ -52,7 +52,7 @@ def test_an_epoch_goes_on_at_the_same_sample_with_another_batch_size(batch_size,
 
 
 def distributed(folder, stop):
-    sampler = DistributedSampler(range(24), *rank_and_size()[::-1])
+    sampler = DistributedSampler(range(24), world(), rank())
     return run(folder, DataLoader(range(24), 2, sampler=sampler, collate_fn=list), 2, stop)
 
 

@@ -10,19 +10,10 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.common import KEY
-from tests.checkpoint.common import (
-    TIGHT,
-    assert_state,
-    both_savers,
-    build,
-    engine_at,
-    listing,
-    rank_and_size,
-    save,
-    saver,
-    trained,
-    truth,
-)
+from tests.support.awkward import SHARD_ALL, build, plain_state, trained
+from tests.support.checkpoints import assert_state, engine_at, listing, save, saver
+from tests.support.marks import both_savers
+from tests.support.ranks import rank, world
 
 
 def model_checkpoints(kind, folder, objects, options):
@@ -53,8 +44,8 @@ def test_model_checkpoint_leaves_ignites_files(options, ranks, tmp_path):
 
 class Annotated(zero.Checkpoint):
     def _setup_checkpoint(self):
-        ranks = [None] * rank_and_size()[1]
-        torch.distributed.all_gather_object(ranks, rank_and_size()[0])
+        ranks = [None] * world()
+        torch.distributed.all_gather_object(ranks, rank())
         return super()._setup_checkpoint() | {"ranks": ranks}
 
 
@@ -67,7 +58,7 @@ def subclasses(kind, folder):
     assert save(Annotated({"model": trained()["model"]}, saver(kind, folder)), 1).name == "checkpoint_1.pt"
     fresh = {"model": trained(0)["model"]}
     assert Annotated(fresh, saver(kind, folder)).resume().name == "checkpoint_1.pt"
-    assert_state({"model": fresh["model"].state_dict()}, truth(1))
+    assert_state({"model": fresh["model"].state_dict()}, plain_state(1))
     save(Halved(trained(), folder), 2)
 
 
@@ -84,7 +75,7 @@ def test_a_save_handler_of_ones_own_gets_ignites_keys_and_loses_nothing(tmp_path
     save(zero.Checkpoint(objects, lambda checkpoint, name: torch.save(checkpoint, tmp_path / name)), 1)
     assert list(torch.load(tmp_path / "checkpoint_1.pt")) == ["model", "optimizer"]
     zero.Checkpoint.load_objects(fresh := trained(0), tmp_path / "checkpoint_1.pt")
-    assert_state({name: each.state_dict() for name, each in fresh.items()}, truth(1))
+    assert_state({name: each.state_dict() for name, each in fresh.items()}, plain_state(1))
 
 
 class OneName(DiskSaver):
@@ -201,13 +192,13 @@ def spoiled(kind, folder, stage):
     for name, value in {"mask": -torch.inf, "unset": torch.nan, "codes": 0.0}.items():
         model.register_buffer(name, torch.full((2,), value))
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer = zero.ZeroOptimizer(model, optimizer, stage=stage, **TIGHT) if stage else optimizer
+    optimizer = zero.ZeroOptimizer(model, optimizer, stage=stage, **SHARD_ALL) if stage else optimizer
     checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder))
     model(torch.randn(4, 3)).sum().backward()
     optimizer.step()
     save(checkpoint, 1)
     for name, value in {"1.running_var": torch.inf, "codes": torch.nan}.items():
-        if rank_and_size()[0] == 0:
+        if rank() == 0:
             model.get_buffer(name)[0] = value
         with pytest.warns(UserWarning, match=f"model.{name} holds NaN or infinity"):
             save(checkpoint, 2)

@@ -16,27 +16,11 @@ from ignite.handlers import DiskSaver
 from ignite.handlers.checkpoint import BaseSaveHandler
 
 import ignite_zero as zero
-from tests.checkpoint.common import (
-    all_savers,
-    assert_state,
-    barrier,
-    batch,
-    both_savers,
-    build,
-    content,
-    engine_at,
-    flip_weight,
-    listing,
-    no_warnings,
-    rank_and_size,
-    save,
-    saver,
-    snapshot,
-    train,
-    trained,
-    truth,
-)
-from tests.support.ranks import Ranks
+from tests.support.awkward import build, plain_state, state_in, token_batch, train, trained
+from tests.support.checkpoints import assert_state, engine_at, flip_weight, listing, save, saver, snapshot
+from tests.support.logs import no_warnings
+from tests.support.marks import all_savers, both_savers
+from tests.support.ranks import Ranks, barrier, rank, world
 
 
 @contextlib.contextmanager
@@ -59,8 +43,8 @@ def one_rank_cannot_write(kind, folder):
     with files_limited(dist.get_rank() == 1), pytest.raises(OSError, match="File too large") as caught:
         save(checkpoint, 2)
     assert listing(folder) == ["checkpoint_1.pt"]
-    assert_state(content(checkpoint.last_checkpoint), truth(1))
-    assert_state(content(save(checkpoint, 3)), truth(2))
+    assert_state(state_in(checkpoint.last_checkpoint), plain_state(1))
+    assert_state(state_in(save(checkpoint, 3)), plain_state(2))
     assert listing(folder) == ["checkpoint_3.pt"]
     return str(caught.value)
 
@@ -116,13 +100,13 @@ def another_rank_saves(kind, folder):
                 zero.Checkpoint(objects, saver(kind, folder, save_on_rank=savers), save_on_rank=given)
     else:
         checkpoint = zero.Checkpoint(objects, saver(kind, folder), save_on_rank=2)
-    expected = truth(1)
+    expected = plain_state(1)
     expected["model"]["shift"].fill_(2)
-    assert_state(content(save(checkpoint, 1)), expected)
-    for rank, message in [(dist.get_rank(), "differs between the ranks"), (3, "not among the ranks")]:
-        handler = saver(kind, folder, **({"save_on_rank": rank} if kind == "disk" else {}))
+    assert_state(state_in(save(checkpoint, 1)), expected)
+    for chosen, message in [(dist.get_rank(), "differs between the ranks"), (3, "not among the ranks")]:
+        handler = saver(kind, folder, **({"save_on_rank": chosen} if kind == "disk" else {}))
         with pytest.raises(ValueError, match=message):
-            save(zero.Checkpoint(objects, handler, save_on_rank=rank), 2)
+            save(zero.Checkpoint(objects, handler, save_on_rank=chosen), 2)
 
 
 @both_savers
@@ -153,7 +137,7 @@ def stock_checkpoint(kind, folder, stage):
     train(*objects.values(), [1])
     save(checkpoint, 2)
     assert listing(folder) == ["checkpoint_2.pt"]
-    assert_state(content(folder / "checkpoint_2.pt"), truth(2))
+    assert_state(state_in(folder / "checkpoint_2.pt"), plain_state(2))
     if kind != "disk":
         with files_limited(True), pytest.raises(OSError):
             save(checkpoint, 3)
@@ -171,9 +155,9 @@ def steps_after_consolidating(kind, folder):
     checkpoint = zero.Checkpoint(objects, saver(kind, folder))
     objects["optimizer"].consolidate_state_dict(to=0)
     train(*objects.values(), [1])
-    assert_state(content(save(checkpoint, 2)), truth(2))
+    assert_state(state_in(save(checkpoint, 2)), plain_state(2))
     train(*objects.values(), [2])
-    assert_state(snapshot(**objects), truth(3))
+    assert_state(snapshot(**objects), plain_state(3))
 
 
 @both_savers
@@ -211,9 +195,9 @@ def damaged_newest(kind, folder, how):
     checkpoint = zero.Checkpoint(fresh, saver(kind, folder), n_saved=2)
     with pytest.warns(UserWarning, match="passes over checkpoint_2.pt"):
         assert checkpoint.resume() == folder / "checkpoint_1.pt"
-    assert_state(snapshot(**fresh), truth(1))
+    assert_state(snapshot(**fresh), plain_state(1))
     train(*fresh.values(), [1])
-    assert_state(content(save(checkpoint, 2)), truth(2))
+    assert_state(state_in(save(checkpoint, 2)), plain_state(2))
 
 
 @pytest.mark.parametrize(
@@ -247,7 +231,7 @@ def test_nan_weights_do_not_replace_the_good_checkpoint(kind, stage, ranks, tmp_
 
 def inside_a_window(kind, folder):
     model, optimizer = build(stage=2)
-    trainer = Engine(lambda engine, step: model(batch(step, *rank_and_size())))
+    trainer = Engine(lambda engine, step: model(token_batch(step, rank(), world())))
     zero.ZeroUpdate(optimizer, accumulation_steps=4).attach(trainer)
     checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder), n_saved=None)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=[2, 3, 9, 11]), checkpoint)
@@ -255,8 +239,8 @@ def inside_a_window(kind, folder):
     with no_warnings():
         trainer.run(range(10), max_epochs=2)
     assert listing(folder) == ["checkpoint_10.pt", "checkpoint_13.pt", "checkpoint_4.pt"]
-    assert_state(content(folder / "checkpoint_13.pt"), snapshot(model=model, optimizer=optimizer), exact=True)
-    model(batch(0)).backward()
+    assert_state(state_in(folder / "checkpoint_13.pt"), snapshot(model=model, optimizer=optimizer), exact=True)
+    model(token_batch(0)).backward()
     with pytest.warns(UserWarning, match="between a backward and its step"):
         assert save(checkpoint, 20).exists()
 
@@ -369,7 +353,7 @@ def other_handlers(folder):
 
     class Remote(BaseSaveHandler):
         def __call__(self, checkpoint, filename, metadata=None):
-            assert_state(checkpoint, truth(1))
+            assert_state(checkpoint, plain_state(1))
             calls.append(filename)
 
         def remove(self, filename):
@@ -401,10 +385,10 @@ def test_disk_savers_options_and_the_saved_event_work(tmp_path):
     objects, engine, seen = trained(stage=None), engine_at(1), []
     checkpoint = zero.Checkpoint(objects, DiskSaver(tmp_path, atomic=False, _use_new_zipfile_serialization=False))
     engine.register_events(checkpoint.SAVED_CHECKPOINT)
-    engine.add_event_handler(checkpoint.SAVED_CHECKPOINT, lambda: seen.append(content(checkpoint.last_checkpoint)))
+    engine.add_event_handler(checkpoint.SAVED_CHECKPOINT, lambda: seen.append(state_in(checkpoint.last_checkpoint)))
     checkpoint(engine)
     assert not checkpoint.last_checkpoint.read_bytes().startswith(b"PK")
-    assert_state(seen[0], truth(1))
+    assert_state(seen[0], plain_state(1))
 
 
 def test_a_disk_saver_that_writes_nothing_is_an_error(tmp_path):

@@ -13,23 +13,19 @@ from torch import nn
 
 import ignite_zero as zero
 from examples import segmentation
-from tests.checkpoint.common import TIGHT, both_savers, listing, no_warnings, rank_and_size, saver
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import Crash, crash, listing, saver
+from tests.support.logs import no_warnings
+from tests.support.marks import both_savers
+from tests.support.ranks import rank
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-class Crash(Exception):
-    pass
-
-
-def crash():
-    raise Crash
 
 
 def fit(folder, event=None, epochs=3):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.Dropout(0.2), nn.Conv2d(8, 1, 1))
-    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, **TIGHT)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, **SHARD_ALL)
     noise = transforms.OneOf(
         [transforms.RandGaussianNoised("image", 1.0), transforms.RandShiftIntensityd("image", 1, prob=1)]
     )
@@ -76,8 +72,8 @@ def fit_adversarial(handler, epochs, listed):
     parts = {"generator": nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 4)), "critic": nn.Linear(4, 1)}
     for name, network in list(parts.items()):
         optimizer = torch.optim.AdamW(network.parameters(), 0.01)
-        parts[f"{name} optimizer"] = zero.ZeroOptimizer(network, optimizer, stage=3, **TIGHT)
-    torch.manual_seed(rank_and_size()[0])
+        parts[f"{name} optimizer"] = zero.ZeroOptimizer(network, optimizer, stage=3, **SHARD_ALL)
+    torch.manual_seed(rank())
     loader = data.DataLoader([{"image": x, "label": x.sin()} for x in torch.randn(6, 4)], batch_size=2, shuffle=True)
     trainer = AdversarialTrainer(
         "cpu",

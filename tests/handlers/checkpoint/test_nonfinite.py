@@ -10,15 +10,17 @@ from ignite.engine import Engine
 from torch import nn
 
 import ignite_zero as zero
-from tests.checkpoint.common import TIGHT, both_savers, listing, no_warnings, save, saver
-from tests.checkpoint.test_formats import Holder
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import Holder, listing, save, saver
+from tests.support.logs import no_warnings
+from tests.support.marks import both_savers
 
 
 def spoiled_average(kind, folder, stage, value):
     torch.manual_seed(0)
     average = nn.Linear(20, 20).requires_grad_(False)
     if stage:
-        zero.shard(average, stage=stage, **TIGHT)
+        zero.shard(average, stage=stage, **SHARD_ALL)
     checkpoint = zero.Checkpoint({"average": average}, saver(kind, folder))
     save(checkpoint, 1)
     average.weight[-1, -1] = value

@@ -9,9 +9,11 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from tests.checkpoint.common import TIGHT, all_savers, both_savers, rank_and_size, save, saver
-from tests.checkpoint.test_formats import Holder
 from tests.support import seaweed
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import Holder, save, saver
+from tests.support.marks import all_savers, both_savers
+from tests.support.ranks import world
 
 ROWS = 300_000  # of four bytes each
 
@@ -26,7 +28,7 @@ def objects_for(seed):
     model = nn.Linear(8, 8)
     model.register_buffer("bank", torch.zeros(ROWS))
     model.register_buffer("table", drawn(99, ROWS))
-    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), stage=3, **TIGHT)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), stage=3, **SHARD_ALL)
     model.bank.copy_(drawn(seed, ROWS))
     torch.manual_seed(seed)
     head = nn.Linear(4, 4)
@@ -112,7 +114,7 @@ def test_a_model_that_is_loaded_alone_has_the_saving_ranks_buffers(ranks, tmp_pa
 
 def test_weights_that_differ_by_rank_are_not_resumed_at_another_world_size(ranks, tmp_path):
     path = ranks(2).run(save_and_resume, saver, "disk", tmp_path)[0]
-    assert rank_and_size() == (0, 1)
+    assert world() == 1
     head = nn.Linear(4, 4)
     before = copy.deepcopy(head.state_dict())
     with pytest.raises(ValueError, match="another 'bias' in 'head' for each of 2 ranks"):

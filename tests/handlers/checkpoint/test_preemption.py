@@ -20,9 +20,11 @@ from torch.utils.data import DataLoader
 
 import ignite_zero as zero
 from ignite_zero._comm.group import RankGroup
-from tests.checkpoint.common import TIGHT, listing, no_warnings, rank_and_size, saver
 from tests.handlers.checkpoint import preempted
-from tests.support.ranks import free_port
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import listing, saver
+from tests.support.logs import no_warnings
+from tests.support.ranks import free_port, rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
 
@@ -37,7 +39,7 @@ class Job:
         if style == "ddp":
             model = DistributedDataParallel(model)
         else:
-            optimizer = zero.ZeroOptimizer(model, optimizer, stage=3, **TIGHT)
+            optimizer = zero.ZeroOptimizer(model, optimizer, stage=3, **SHARD_ALL)
         if style == "update":
             self.trainer = Engine(lambda _, batch: nn.functional.mse_loss(model(batch[0]), batch[1]))
             zero.ZeroUpdate(optimizer, 3).attach(self.trainer)
@@ -47,11 +49,11 @@ class Job:
         self.checkpoint, self.completed = zero.Checkpoint(to_save, handler, **options), []
         self.checkpoint.attach(self.trainer, on_signal=on_signal)
         self.trainer.add_event_handler(Events.COMPLETED, lambda: self.completed.append(True))
-        torch.manual_seed(rank_and_size()[0])
+        torch.manual_seed(rank())
         self.loader = DataLoader([(torch.randn(4), torch.randn(4)) for _ in range(12)], 2, shuffle=True)
 
     def signal_at(self, event, number=signal.SIGTERM):
-        if rank_and_size()[0] == rank_and_size()[1] - 1:
+        if rank() == world() - 1:
             self.trainer.add_event_handler(event, lambda: signal.raise_signal(number))
         return self
 
@@ -94,7 +96,7 @@ def test_watching_adds_no_meeting(style, ranks, tmp_path):
 
 def signal_inside_a_save(folder):
     job, saved = Job("update", folder), []
-    job.model.register_state_dict_pre_hook(lambda *_: rank_and_size()[0] and signal.raise_signal(signal.SIGTERM))
+    job.model.register_state_dict_pre_hook(lambda *_: rank() and signal.raise_signal(signal.SIGTERM))
     job.trainer.add_event_handler(job.checkpoint.SAVED_CHECKPOINT, lambda: saved.append(job.trainer.state.iteration))
     job.trainer.run(job.loader, max_epochs=2)
     assert (job.checkpoint.interrupted, saved) == (True, [6])

@@ -13,7 +13,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_zero as zero
-from tests.checkpoint.common import TIGHT, all_savers, both_savers, no_warnings, rank_and_size, saver
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import Crash, crash, saver
+from tests.support.logs import no_warnings
+from tests.support.marks import all_savers, both_savers
+from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|lr_scheduler.step)")
 EPOCHS = 3
@@ -44,22 +48,22 @@ def stateful(dataset, **options):
 
 
 def distributed(size):
-    return DataLoader(Samples(size), batch_size=2, sampler=DistributedSampler(Samples(size), *rank_and_size()[::-1]))
+    return DataLoader(Samples(size), batch_size=2, sampler=DistributedSampler(Samples(size), world(), rank()))
 
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Samples(), batch_size=2, shuffle=True),
     "own generator": lambda: DataLoader(Samples(), 2, shuffle=True, generator=torch.Generator().manual_seed(3)),
-    "distributed": lambda: distributed(8 * rank_and_size()[1]),
+    "distributed": lambda: distributed(8 * world()),
     "short epochs": lambda: distributed(14),
-    "uneven": lambda: DataLoader(Samples(8 + 4 * rank_and_size()[0]), batch_size=2, shuffle=True),
+    "uneven": lambda: DataLoader(Samples(8 + 4 * rank()), batch_size=2, shuffle=True),
     "workers": lambda: DataLoader(Samples(), batch_size=2, shuffle=True, num_workers=1, multiprocessing_context="fork"),
     "persistent": lambda: DataLoader(
         Samples(noisy=False), 2, shuffle=True, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
     ),
     "stateful": lambda: stateful(Samples()),
     "stateful, saved": lambda: stateful(Samples()),
-    "stateful, uneven": lambda: stateful(Samples(8 + 4 * rank_and_size()[0])),
+    "stateful, uneven": lambda: stateful(Samples(8 + 4 * rank())),
     "stateful, workers": lambda: stateful(Samples(noisy=False), num_workers=1, multiprocessing_context="fork"),
     "unknown length": Stream,
     "generator": lambda: (torch.randn(2, 4) for _ in range(99)),
@@ -67,10 +71,6 @@ LOADERS = {
     "cut epoch": lambda: DataLoader(Samples(), batch_size=2, shuffle=True),
     "no data": lambda: None,
 }
-
-
-class Crash(Exception):
-    pass
 
 
 class Run:
@@ -81,9 +81,9 @@ class Run:
         self.model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 1))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
         if stage:
-            self.optimizer = zero.ZeroOptimizer(self.model, self.optimizer, stage=stage, **TIGHT)
+            self.optimizer = zero.ZeroOptimizer(self.model, self.optimizer, stage=stage, **SHARD_ALL)
         for seeder in (torch.manual_seed, random.seed, numpy.random.seed):
-            seeder(seed + rank_and_size()[0])
+            seeder(seed + rank())
         self.name, self.loader, self.seen, self.stage = loader, LOADERS[loader](), [], stage
         self.trainer = trainer = engine(self.step)
         if stage:
@@ -124,9 +124,6 @@ class Run:
         return weights, self.optimizer.param_groups[0]["lr"], self.trainer.state.iteration, torch.rand(1).item()
 
     def crash_after(self, event, handler):
-        def crash():
-            raise Crash
-
         checkpoint = zero.Checkpoint(self.to_save, handler)
         self.trainer.register_events(checkpoint.SAVED_CHECKPOINT)
         self.trainer.add_event_handler(event, checkpoint)

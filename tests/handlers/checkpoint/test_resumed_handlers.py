@@ -10,18 +10,17 @@ from ignite.handlers.ema_handler import EMAWarmUp
 from ignite.metrics import Average, EpochMetric, Precision, RunningAverage
 
 import ignite_zero as zero
-from tests.checkpoint.common import batch, build, engine_at, listing, no_warnings, rank_and_size, save
+from tests.support.awkward import build, token_batch
+from tests.support.checkpoints import Crash, engine_at, listing, save
+from tests.support.logs import no_warnings
+from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|not defined in the engine.state)")
 
 
-class Crash(Exception):
-    pass
-
-
 def training(accumulation_steps=1):
     model, optimizer = build(stage=3)
-    trainer = Engine(lambda engine, step: model(batch(step, *rank_and_size())))
+    trainer = Engine(lambda engine, step: model(token_batch(step, rank(), world())))
     zero.ZeroUpdate(optimizer, accumulation_steps).attach(trainer)
     return trainer, optimizer, {"model": model, "optimizer": optimizer, "trainer": trainer}
 
@@ -29,13 +28,13 @@ def training(accumulation_steps=1):
 def run(trainer, to_save, folder, crash_at):
     """Three epochs of four batches, or as far as the one save at ``crash_at``."""
 
-    def crash():
+    def save_and_crash():
         checkpoint(trainer)
         raise Crash
 
     checkpoint = zero.Checkpoint(to_save, folder)
     if crash_at:
-        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=crash_at), crash)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=crash_at), save_and_crash)
     checkpoint.resume()
     with contextlib.suppress(Crash):
         trainer.run(range(4), max_epochs=3)
@@ -92,7 +91,7 @@ def with_metrics_that_are_not_listed(folder, crash_at=None):
     seen = []
 
     def classes(_):
-        labels = batch(trainer.state.iteration, *rank_and_size()).flatten() % 2
+        labels = token_batch(trainer.state.iteration, rank(), world()).flatten() % 2
         return labels.roll(1), labels
 
     metrics = {
@@ -129,7 +128,7 @@ def with_handlers_at_the_epochs_end(folder, crash_at=None):
     trainer, optimizer, to_save = training()
     scheduler, reports, sizes = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), [], []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: sizes.append(1))
-    if rank_and_size()[0] == 0:
+    if rank() == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: sizes[-1])
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: reports.append(f"{trainer.state.output:.6f}"))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
@@ -139,7 +138,7 @@ def with_handlers_at_the_epochs_end(folder, crash_at=None):
 
 def epoch_ends_for_all(folder):
     with_handlers_at_the_epochs_end(folder / "cut", crash_at=4)
-    with pytest.warns(UserWarning, match="IndexError") if rank_and_size()[0] == 0 else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match="IndexError") if rank() == 0 else contextlib.nullcontext():
         resumed = with_handlers_at_the_epochs_end(folder / "cut")
     assert resumed == with_handlers_at_the_epochs_end(folder / "whole")
 
@@ -160,7 +159,7 @@ def test_a_run_that_is_interrupted_inside_a_window_is_saved(event, tmp_path):
 
 def test_an_evaluators_score_goes_with_the_weights_that_earned_it(tmp_path):
     trainer, _, to_save = training(accumulation_steps=4)
-    evaluator = Engine(lambda engine, step: to_save["model"](batch(step)).item())
+    evaluator = Engine(lambda engine, step: to_save["model"](token_batch(step)).item())
     best = zero.Checkpoint(to_save, tmp_path, score_function=lambda engine: engine.state.output)
     evaluator.add_event_handler(Events.COMPLETED, best)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=6), lambda: evaluator.run([0]))

@@ -14,7 +14,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import ignite_zero as zero
-from tests.checkpoint.common import listing, rank_and_size
+from tests.support.checkpoints import listing
+from tests.support.ranks import rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|fork)")
 READ = []
@@ -116,7 +117,7 @@ class Noisy(Rows):
 
 
 def shards(names):
-    return (read(2 * name + row + 100 * rank_and_size()[0]) for name in names for row in range(2))
+    return (read(2 * name + row + 100 * rank()) for name in names for row in range(2))
 
 
 def hub():

@@ -10,8 +10,11 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
-from tests.checkpoint.common import TIGHT, all_savers, barrier, both_savers, rank_and_size, save, saver
-from tests.checkpoint.test_memory import growth
+from tests.support.awkward import SHARD_ALL
+from tests.support.checkpoints import save, saver
+from tests.support.marks import all_savers, both_savers
+from tests.support.memory import peak_growth
+from tests.support.ranks import barrier, rank
 
 
 class Adapted(nn.Module):
@@ -35,10 +38,10 @@ class Adapted(nn.Module):
 
 def job(model, stage=3, **settings):
     plain = torch.optim.AdamW(model.adapter.parameters(), 0.01)
-    optimizer = zero.ZeroOptimizer(model, plain, stage=stage, **TIGHT | settings)
+    optimizer = zero.ZeroOptimizer(model, plain, stage=stage, **SHARD_ALL | settings)
     trainer = Engine(lambda *_: model(torch.randn(4, model.base[0].in_features)))
     zero.ZeroUpdate(optimizer).attach(trainer)
-    torch.manual_seed(rank_and_size()[0])
+    torch.manual_seed(rank())
     return {"model": model, "optimizer": optimizer, "trainer": trainer}
 
 
@@ -154,7 +157,7 @@ def beside_a_large_base(kind, folder):
     train(objects, stop=1)
     checkpoint = zero.Checkpoint(objects, saver(kind, folder / "run"), trainable_only=True)
     barrier()
-    return growth(lambda: save(checkpoint, 1))
+    return peak_growth(lambda: save(checkpoint, 1))
 
 
 @both_savers

@@ -1,10 +1,18 @@
-"""Small optimizers with the habits of published ones."""
+"""Small optimizers with the habits of published ones, and what the library has made of an optimizer."""
 
 import torch
-from ignite.engine import Engine
-from ignite.handlers import DiskSaver
 
 import ignite_zero as zero
+
+
+def with_gradients(group):
+    """Return the parameters of a group that have a gradient."""
+    return [parameter for parameter in group["params"] if parameter.grad is not None]
+
+
+def joint_norm(group):
+    """Return the norm of all gradients of a group together."""
+    return torch.stack([parameter.grad.norm() for parameter in with_gradients(group)]).norm()
 
 
 class Momentum(torch.optim.Optimizer):
@@ -26,7 +34,7 @@ class Momentum(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             factor = self.factor(group)
-            for parameter in (each for each in group["params"] if each.grad is not None):
+            for parameter in with_gradients(group):
                 state = self.state[parameter]
                 if "velocity" not in state:
                     state["velocity"] = torch.zeros_like(parameter, dtype=self.dtype)
@@ -42,41 +50,25 @@ class Normalised(Momentum):
         return velocity / norm if norm > 0 else velocity
 
 
-def joint_norm(group):
-    return torch.stack([each.grad.norm() for each in group["params"] if each.grad is not None]).norm()
-
-
 class Joint(Momentum):
+    """Couples the parameters: each step depends on all gradients."""
+
     def factor(self, group):
         return 1 / joint_norm(group)
 
 
 def kind_for(make):
-    """The setting that puts ``Normalised`` and its subclasses on whole tensors, each on one rank."""
+    """Return the setting that puts ``Normalised`` and its subclasses on whole tensors, each on one rank."""
     is_normalised = isinstance(make, type) and issubclass(make, Normalised)
     return {"optimizer_sharding": "per_tensor" if is_normalised else "auto"}
 
 
 def kind_of(pair):
+    """Return how the optimizer of a ``Pair`` is run, such as ``"recorded"`` or ``"per_tensor"``."""
     return pair.optimizer._core.state.kind.name.lower()
 
 
 def state_bytes(model):
+    """Return the bytes of optimizer state that this rank holds, in all tiers."""
     stats = zero.memory_stats(model)
     return sum(stats[tier]["optimizer"]["current"] for tier in ("device", "host", "disk"))
-
-
-def saved(pair, folder, sharded):
-    """The path of a checkpoint of the sharded side."""
-    saver = zero.ShardedSaver(folder) if sharded else DiskSaver(folder, require_empty=False)
-    checkpoint = zero.Checkpoint({"model": pair.model, "optimizer": pair.optimizer}, saver)
-    checkpoint(Engine(lambda *_: None))
-    return checkpoint.last_checkpoint
-
-
-def resumed(first, second, folder, sharded):
-    """``second``, with its sharded side from a checkpoint of ``first``, and its plain side that of ``first`` itself."""
-    path = saved(first, folder, sharded)
-    zero.Checkpoint.load_objects({"model": second.model, "optimizer": second.optimizer}, path)
-    second.plain, second.plain_optimizer = first.plain, first.plain_optimizer
-    return second
