@@ -31,8 +31,11 @@ def run(tmp_path):
 def test_step(run):
     [(ddp, ours)] = run("step.py ddp stage-3-sockets --width 64 --depth 1 --steps 2")
     assert ours["loss"] == pytest.approx(ddp["loss"], rel=1e-5)
-    assert ddp["ratio"] == 1 and ddp["sent"] == pytest.approx(4, abs=0.1) and 4 <= ours["sent"] <= 6.2
-    assert ddp["peak"] > 16 and ours["peak"] > 8
+    assert ddp["ratio"] == 1
+    assert ddp["sent"] == pytest.approx(4, abs=0.1)
+    assert 4 <= ours["sent"] <= 6.2
+    assert ddp["peak"] > 16
+    assert ours["peak"] > 8
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -52,7 +55,8 @@ def test_llama(run, device):
     systems = ["ddp", "fsdp2", "stage-3"] + ["fsdp2-kept", "stage-2"] * (device == "cuda")
     sizes = "--size tiny --sequence 32 --recompute --warm-up 1 --steps 15"
     conditions, *rows = run(f"llama.py --device {device} {sizes} --systems {' '.join(systems)}")
-    assert torch.__version__ in conditions["Versions"] and [row["system"] for row in rows] == systems
+    assert torch.__version__ in conditions["Versions"]
+    assert [row["system"] for row in rows] == systems
     assert all(row.get("peak_bytes") for row in rows), rows
     tokens = 32 * (torch.cuda.device_count() if device == "cuda" else 2)
     for row in rows:
@@ -64,13 +68,15 @@ def test_llama(run, device):
 @pytest.mark.long
 def test_llama_reports_a_system_that_runs_out_of_memory(run):
     report = run("llama.py --device cpu --size tiny --ranks 1 --systems stage-2 --set host_memory=1KiB", as_text=True)
-    assert "| System | Step, ms | Tokens/s |" in report and "| stage-2 | out of memory |" in report
+    assert "| System | Step, ms | Tokens/s |" in report
+    assert "| stage-2 | out of memory |" in report
 
 
 @pytest.mark.long
 def test_disk(run, tmp_path):
     [figures] = run("disk.py --width 64 --depth 2 --steps 1 --checkpoint")
-    assert figures["resumed_loss"] == figures["loss"] and figures["resumed_steps"] == 1
+    assert figures["resumed_loss"] == figures["loss"]
+    assert figures["resumed_steps"] == 1
     assert min(figures["on_disk"], figures["disk_to_host"], figures["host_to_disk"]) > 10 * figures["parameters"]
     assert not list(tmp_path.iterdir())
 
@@ -78,8 +84,10 @@ def test_disk(run, tmp_path):
 @pytest.mark.long
 def test_70b_parameters_on_1024_ranks(run):
     default, figures = run("scale.py ranks")
-    assert figures["parameters"] > 70e9 and figures["ratio"] == pytest.approx(1, abs=0.02)
-    assert figures["rounds"] == 10 and figures["meetings"] <= 6
+    assert figures["parameters"] > 70e9
+    assert figures["ratio"] == pytest.approx(1, abs=0.02)
+    assert figures["rounds"] == 10
+    assert figures["meetings"] <= 6
     small = (87 * 13 + 2) * 8192  # biases and norms, which the default keeps whole
     assert default["state"] - figures["state"] == pytest.approx(4 * small, rel=0.01)
 
@@ -89,4 +97,5 @@ def test_growth_and_steady_memory(run):
     growth, steady = run(
         "scale.py growth steady --ranks 1 --stages 3 --layers 2 --hidden 20 --timed-steps 1 --steps 30"
     )
-    assert growth["both"] > 0 and steady["late"] < 1.05 * steady["early"]
+    assert growth["both"] > 0
+    assert steady["late"] < 1.05 * steady["early"]

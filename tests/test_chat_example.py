@@ -103,7 +103,8 @@ def test_tools_and_results_are_seen_and_calls_are_learnt(tools, tiny_model, tmp_
     messages = [said("user", "Rain?"), said("assistant", None, tool_calls=[CALL])]
     messages += [said("tool", "dry", tool_call_id="1"), said("assistant", "No.")]
     seen, learnt = seen_and_learnt(tokenizer, tmp_path, {"messages": messages, "tools": tools})
-    assert seen.startswith(json.dumps(TOOLS)) and "tool:dry" in seen
+    assert seen.startswith(json.dumps(TOOLS))
+    assert "tool:dry" in seen
     assert learnt == '{"name": "weather", "arguments": {"city": "Oslo"}}<|endoftext|>No.<|endoftext|>'
 
 
@@ -150,10 +151,12 @@ def test_finetune_chat_trains_qlora_and_exports_what_it_has_trained(chat_tokeniz
     sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=400, **sizes)).save_pretrained(tmp_path / "base")
     chat_tokenizer.save_pretrained(tmp_path / "base")
-    (tmp_path / "chats").write_text("\n".join(chat(f"{each}?", "yes " * each) for each in range(1, 9)))
+    (tmp_path / "chats").write_text("\n".join(chat(f"{count}?", "yes " * count) for count in range(1, 9)))
     output = run("finetune_chat.py", "chats", "--model", "base", "--method", "qlora", "--lr", 0.01, folder=tmp_path)
     assert numbers("step 2: loss #", output) < numbers("step 1: loss #", output)
     assert float(re.search(r"within (\S+) of", output).group(1)) < 1e-4
 
     again = run("finetune_chat.py", "chats", "--model", "base", "--method", "qlora", "--lr", 0.01, folder=tmp_path)
-    assert "resumed at step 2" in again and "loss" not in again and "exported" in again
+    assert "resumed at step 2" in again
+    assert "loss" not in again
+    assert "exported" in again

@@ -47,7 +47,8 @@ def test_the_gpu_tests_are_collected_without_the_optional_packages(monkeypatch):
     command = [sys.executable, "-c", program, "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "test_training_gives_the_plain_result[nccl" in done.stdout and "test_nccl_collectives" in done.stdout
+    assert "test_training_gives_the_plain_result[nccl" in done.stdout
+    assert "test_nccl_collectives" in done.stdout
 
 
 @pytest.mark.parametrize(("gib", "size"), [(141, "1b"), (80, "1b"), (24, "400m"), (8, "100m"), (2, "tiny")])

@@ -44,7 +44,8 @@ def test_sizes(text, size):
 
 
 def test_settings_override_a_frozen_config():
-    model, config = torch.nn.Linear(2, 2), zero.ZeroConfig(stage=1, chunk_size=1e3)
+    model = torch.nn.Linear(2, 2)
+    config = zero.ZeroConfig(stage=1, chunk_size=1e3)
     optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.stage = 2

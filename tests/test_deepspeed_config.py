@@ -74,12 +74,14 @@ def test_every_key_is_mapped_or_listed(saved):
     given = copy.deepcopy(WITH_AUTO)
     config, warning = read(given)
     assert config == ZeroConfig(stage=3, offload_optimizer="cpu", offload_params="cpu", max_live_parameters=10**9)
-    assert given == WITH_AUTO and read(str(saved(json.dumps(given))))[0] == config
+    assert given == WITH_AUTO
+    assert read(str(saved(json.dumps(given))))[0] == config
     listed = "fp16.enabled fp16.loss_scale_window fp16.hysteresis bf16.enabled pin_memory reduce_bucket_size"
     listed += " stage3_param_persistence_threshold stage3_gather_16bit gradient_clipping steps_per_print"
     for part in [*listed.split(), "optimizer is not used", "accumulation_steps to ZeroUpdate", "pass precision="]:
         assert part in warning
-    assert "max_live" not in warning and ".device" not in warning
+    assert "max_live" not in warning
+    assert ".device" not in warning
 
 
 @pytest.mark.parametrize(
@@ -112,14 +114,16 @@ def test_what_has_a_meaning_maps_without_a_warning(source, settings):
 @pytest.mark.parametrize("clipping", [{}, {"gradient_clipping": None}, {"gradient_clipping": "auto"}])
 def test_lost_clipping_is_always_said(clipping):
     config, warning = read(staged(2) | clipping)
-    assert config.max_grad_norm is None and "nothing is clipped" in warning
+    assert config.max_grad_norm is None
+    assert "nothing is clipped" in warning
 
 
 @pytest.mark.parametrize("key", ["stage3_max_live_parameters", "max_live_parameters"])
 def test_live_parameters_are_a_soft_cap(key):
     config, _ = read(staged(**{key: 1e9}))
-    for each in (config, pickle.loads(pickle.dumps(config)), dataclasses.replace(config, precision="bf16")):
-        assert isinstance(each.max_live_parameters, SoftCap) and each.max_live_parameters == 10**9
+    for version in (config, pickle.loads(pickle.dumps(config)), dataclasses.replace(config, precision="bf16")):
+        assert isinstance(version.max_live_parameters, SoftCap)
+        assert version.max_live_parameters == 10**9
     assert type(dataclasses.replace(config, max_live_parameters=1e9).max_live_parameters) is int
 
 
@@ -150,7 +154,8 @@ def nvme(folder):
 )
 def test_a_difference_is_said(source, settings, note):
     config, warning = read(source)
-    assert config == ZeroConfig(**{"stage": 3} | settings) and note in warning
+    assert config == ZeroConfig(**{"stage": 3} | settings)
+    assert note in warning
 
 
 @pytest.mark.parametrize(
@@ -237,14 +242,17 @@ FROM_ACCELERATE = ZeroConfig(
 def test_accelerates_section_is_read():
     config, warning = read(ACCELERATE)
     assert config == FROM_ACCELERATE
-    assert "accumulation_steps to ZeroUpdate" in warning and "zero.Init" in warning and "mixed_precision" in warning
+    assert "accumulation_steps to ZeroUpdate" in warning
+    assert "zero.Init" in warning
+    assert "mixed_precision" in warning
 
 
 @pytest.mark.parametrize(("mixed", "precision"), [("bf16", "bf16"), ("no", None), (False, None)])
 def test_accelerates_whole_file_also_gives_the_precision(mixed, precision):
     config, warning = read({"deepspeed_config": ACCELERATE, "mixed_precision": mixed, "num_processes": 8})
     assert config == dataclasses.replace(FROM_ACCELERATE, precision=precision)
-    assert "accumulation_steps to ZeroUpdate" in warning and "no meaning here: num_processes" in warning
+    assert "accumulation_steps to ZeroUpdate" in warning
+    assert "no meaning here: num_processes" in warning
 
 
 def test_accelerates_default_stage_is_2():

@@ -30,7 +30,8 @@ from tests.support.truth import (
     small_steps,
 )
 
-DEPTH, MAX_NORM = 6, 4.0
+DEPTH = 6
+MAX_NORM = 4.0
 CASES = {f"stage-{stage}": settings for stage, settings in STAGES.items()} | {
     "stage-3-uncapped": STAGES[3] | {"max_live_parameters": None},
     "stage-2-cpu": STAGES[2] | {"offload_optimizer": "cpu"},
@@ -44,9 +45,9 @@ CASES = {f"stage-{stage}": settings for stage, settings in STAGES.items()} | {
 def everywhere(cpu, sim, **choices):
     """Parametrize a test: every combination of ``choices`` on GPUs, and those that are listed elsewhere."""
     listed = {"cpu": cpu, "sim": sim}
-    rows = [(place, *(each if len(choices) > 1 else [each])) for place in listed for each in listed[place]]
+    rows = [(place, *(values if len(choices) > 1 else [values])) for place in listed for values in listed[place]]
     on_gpus = itertools.product(("nccl", "gloo-cuda"), *choices.values())
-    rows += [pytest.param(*each, marks=pytest.mark.gpu) for each in on_gpus]
+    rows += [pytest.param(*values, marks=pytest.mark.gpu) for values in on_gpus]
     return pytest.mark.parametrize(("run", *choices), rows, indirect=["run"])
 
 
@@ -54,13 +55,17 @@ def everywhere(cpu, sim, **choices):
 def run(request, ranks):
     """``run(function, *args)`` calls ``function(device, *args)`` on every rank."""
     if request.param == "cpu":
-        pool, device = ranks(2), "cpu"
+        pool = ranks(2)
+        device = "cpu"
     elif request.param == "sim":
-        pool, device = ranks(2, simulated.BACKEND, simulated.install), "sim"
+        pool = ranks(2, simulated.BACKEND, simulated.install)
+        device = "sim"
     elif request.param == "nccl":
-        pool, device = ranks(torch.cuda.device_count(), "nccl"), "cuda"
+        pool = ranks(torch.cuda.device_count(), "nccl")
+        device = "cuda"
     elif torch.cuda.device_count() == 1:  # a lone rank makes no transfers, and NCCL refuses two on one GPU
-        pool, device = ranks(2), "cuda"
+        pool = ranks(2)
+        device = "cuda"
     else:
         pytest.skip("this host has enough GPUs for transfers over NCCL")
     return functools.partial(pool.run, without_races, device)
@@ -85,14 +90,15 @@ def parity(device, case, precision, folder):
     settings = settings_of(case, device, folder)
     pair = Pair(make=sgd if precision else adamw, precision=precision, max_grad_norm=MAX_NORM, **settings)
     # On a GPU, where a weight lies can decide the kernel, and so the last bit of a bf16 activation.
-    atol, norms = 1e-3 if precision and device == "cuda" else 2e-5, []
+    atol = 1e-3 if precision and device == "cuda" else 2e-5
+    norms = []
     for step in range(6):
         for key in (2 * step, 2 * step + 1):
             backward_by_hand(pair.plain, torch.bfloat16 if precision else torch.float32, key, device=device)
             pair.optimizer.backward(net_loss(pair.model, key, rank()))
         norms.append(nn.utils.clip_grad_norm_(pair.plain.parameters(), MAX_NORM))
-        pair.both(lambda _, optimizer: optimizer.step())
-        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        pair.step()
+        pair.zero_grad()
         if precision:  # the last bit of a master may tip a bf16 weight, so each step starts from equal ones
             assert_same_weights(pair.model, pair.plain, atol)
             pair.plain.load_state_dict(pair.model.state_dict())
@@ -120,7 +126,8 @@ def orders(seed):
     for usual in ([list(range(DEPTH))] * world(), [order() for _ in range(world())]):
         for departure in ("one skips", "one draws", "all draw"):
             yield from [usual] * draw.randint(3, 4)
-            one, changed = draw.randrange(world()), list(usual)
+            one = draw.randrange(world())
+            changed = list(usual)
             if departure == "all draw":
                 changed = [order() for _ in usual]
             else:
@@ -153,7 +160,8 @@ def with_dropout():
 def resume(device, case, kind, folder):
     def train(seed):
         """The first call saves in the middle of an epoch and goes on. The second resumes from there."""
-        model, ran = seeded(with_dropout, seed), []
+        model = seeded(with_dropout, seed)
+        ran = []
         settings = settings_of(case, device, folder)
         optimizer = zero.ZeroOptimizer(model, adamw(model.parameters()), precision="bf16", **settings)
         torch.manual_seed(100 * seed + rank())
@@ -169,7 +177,8 @@ def resume(device, case, kind, folder):
         optimizer.destroy()
         return ran, state
 
-    (_, expected), (ran, found) = train(seed=0), train(seed=1)
+    (_, expected) = train(seed=0)
+    (ran, found) = train(seed=1)
     assert ran == [5, 6, 7, 8, 9]
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 

@@ -46,7 +46,8 @@ def numbers(pattern, text):
 
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("model"), ByteLevelBPETokenizer()
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([topics["assignment"]], 400, special_tokens=["<|endoftext|>"], show_progress=False)
     tokenizer.save(str(folder / "tokenizer.json"))
     torch.manual_seed(0)
@@ -92,13 +93,15 @@ def test_finetune_lm_trains_and_resumes_under_torchrun_at_another_stage(tiny_mod
     second = run("finetune_lm.py", *shared, *options, folder=tmp_path, torchrun=2)
 
     before, middle = numbers("perplexity: # before, # after 3 steps", first)
-    assert "resumed" not in first and numbers("resumed from .* at step #", second) == [3]
+    assert "resumed" not in first
+    assert numbers("resumed from .* at step #", second) == [3]
     still_before, after = numbers("perplexity: # before, # after 5 steps", second)
     assert still_before == before > middle > after
     assert numbers("rank 1: .* # MiB on disk", second)[0] > 0
     scalars, _, pictures = read_events(tmp_path / "out" / "tensorboard")
     assert list(scalars["training/loss"]) == list(scalars["zero/grad_norm"]) == [1, 2, 3, 4, 5]
-    assert list(scalars["validation/perplexity"]) == [0, 2, 3, 4, 5] and pictures
+    assert list(scalars["validation/perplexity"]) == [0, 2, 3, 4, 5]
+    assert pictures
 
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
     (saved,) = tmp_path.glob("out/*.pt")
@@ -194,7 +197,9 @@ def test_all_of_the_text_stays_text(tiny_model, tmp_path):
     tokens = [token for part in blocks(tiny_model, tmp_path / "text") for token in part.flatten().tolist()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
     decoded = tokenizer.decode(tokens)
-    assert tokenizer.eos_token_id not in tokens and text.startswith(decoded) and len(text) - len(decoded) < 200
+    assert tokenizer.eos_token_id not in tokens
+    assert text.startswith(decoded)
+    assert len(text) - len(decoded) < 200
 
 
 def test_a_checkpoint_of_another_text_is_not_resumed(tiny_model, tmp_path):

@@ -12,8 +12,10 @@ from ignite_zero._sharding.lazy import FileTensor
 def test_each_view_counts_as_a_user_of_its_storage():
     tensor = torch.zeros(4)
     assert _torch.is_sole_user(tensor)
-    alone, view = _torch.storage_users(tensor), tensor[1:]
-    assert _torch.storage_users(tensor) == alone + 1 and not _torch.is_sole_user(tensor)
+    alone = _torch.storage_users(tensor)
+    view = tensor[1:]
+    assert _torch.storage_users(tensor) == alone + 1
+    assert not _torch.is_sole_user(tensor)
     del view
     assert _torch.storage_users(tensor) == alone
 

@@ -15,7 +15,7 @@ import ignite_zero as zero
 from tests.support.awkward import SHARD_ALL, build, plain_state, train
 from tests.support.checkpoints import assert_state, save, saver, snapshot
 from tests.support.logs import no_warnings
-from tests.support.marks import both_savers
+from tests.support.marks import both_savers, on_ranks
 from tests.support.ranks import rank, world
 
 
@@ -46,7 +46,8 @@ ON_DISK = {"stage": 3, "offload_optimizer": "disk", "offload_params": "disk"}
     [(1, {"stage": 3}), (2, {"stage": 1}), (2, ON_DISK), (3, {"stage": 2}), (2, {"stage": 3, "shard_size": 1})],
 )
 def test_another_world_size_stage_and_placement(kind, size, settings, ranks, tmp_path):
-    path, expected = ranks(size).run(first_half, kind, tmp_path, settings)[0], plain_state(4)
+    path = ranks(size).run(first_half, kind, tmp_path, settings)[0]
+    expected = plain_state(4)
     assert_state(second_half(path, {}), expected)
     for other_size, other in [(1, {"stage": 1}), (2, {"stage": 2, "offload_optimizer": "cpu"}), (3, ON_DISK)]:
         for state in ranks(other_size).run(second_half, path, other):
@@ -60,46 +61,44 @@ def test_another_precision_keeps_the_fp32_masters(kind, before, after, ranks, tm
     path = ranks(2).run(first_half, kind, tmp_path, {"stage": 2, "precision": before, **scale})[0]
     plain = second_half(path, {}, steps=0)
     weight = plain["model"]["mix.weight"]
-    assert not torch.equal(weight, weight.bfloat16().float()) and not torch.equal(weight, weight.half().float())
+    assert not torch.equal(weight, weight.bfloat16().float())
+    assert not torch.equal(weight, weight.half().float())
     for state in ranks(3).run(second_half, path, {"stage": 3, "precision": after}, steps=0):
         assert_state(state, plain, exact=True)
 
 
-def loss_scale_survives(kind, folder):
+@both_savers
+@on_ranks(2)
+def test_the_loss_scale_is_restored(kind, tmp_path):
     def objects():
         return dict(zip(("model", "optimizer"), build(stage=2, precision="fp16")))
 
-    old, new = objects(), objects()
+    old = objects()
+    new = objects()
     for _ in range(4):
         old["optimizer"].zero_grad()
         old["optimizer"].backward(old["model"](torch.zeros(2, 2, 2, dtype=torch.long)) * 1e30)
         old["optimizer"].step()
     assert old["optimizer"]._core.loss_scale < new["optimizer"]._core.loss_scale
-    save(zero.Checkpoint(old, saver(kind, folder)), 1)
-    zero.Checkpoint(new, saver(kind, folder)).resume()
+    save(zero.Checkpoint(old, saver(kind, tmp_path)), 1)
+    zero.Checkpoint(new, saver(kind, tmp_path)).resume()
     assert new["optimizer"]._core.scaler.state_dict() == old["optimizer"]._core.scaler.state_dict()
 
 
 @both_savers
-def test_the_loss_scale_is_restored(kind, ranks, tmp_path):
-    ranks(2).run(loss_scale_survives, kind, tmp_path)
-
-
-def nested_and_frozen(kind, folder):
+@on_ranks(2)
+def test_nested_objects_and_a_model_without_an_optimizer(kind, tmp_path):
     def objects(seed):
-        (model, optimizer), teacher = build(stage=3, seed=seed), build(seed=seed + 1)[0]
+        (model, optimizer) = build(stage=3, seed=seed)
+        teacher = build(seed=seed + 1)[0]
         return {"models": [model, zero.shard(teacher, **SHARD_ALL)], "optimizers": {"main": optimizer}}
 
-    old, new = objects(0), objects(5)
+    old = objects(0)
+    new = objects(5)
     train(old["models"][0], old["optimizers"]["main"], range(2))
-    zero.Checkpoint.load_objects(new, save(zero.Checkpoint(old, saver(kind, folder)), 1))
+    zero.Checkpoint.load_objects(new, save(zero.Checkpoint(old, saver(kind, tmp_path)), 1))
     assert_state(snapshot(model=new["models"][0], optimizer=new["optimizers"]["main"]), plain_state(2))
     assert_state(snapshot(model=new["models"][1]), snapshot(model=build(seed=1)[0]), exact=True)
-
-
-@both_savers
-def test_nested_objects_and_a_model_without_an_optimizer(kind, ranks, tmp_path):
-    ranks(2).run(nested_and_frozen, kind, tmp_path)
 
 
 def in_a_subgroup(kind, folder):

@@ -28,14 +28,20 @@ class Saboteur:
     """Sees this process's file operations through the interpreter's audit events, and acts before one of them."""
 
     def __init__(self):
-        self.action, self.log, self.installed = None, [], False
+        self.action = None
+        self.log = []
+        self.installed = False
 
     def arm(self, folder, number, action):
-        self.folder, self.number, self.action, self.log = str(folder), number, action, []
+        self.folder = str(folder)
+        self.number = number
+        self.action = action
+        self.log = []
         if not self.installed:
             self.installed = True
             sys.addaudithook(self.audit)
-            fsync, write = os.fsync, Sink._write
+            fsync = os.fsync
+            write = Sink._write
             os.fsync = lambda fd: self.before("fsync", os.readlink(f"/proc/self/fd/{fd}")) or fsync(fd)
             Sink._write = lambda sink, piece: self.before_write(sink, piece) or write(sink, piece)
 
@@ -93,7 +99,8 @@ def check_survivor(kind, folder, pattern):
 
 
 def fail_everywhere(kind, root, pattern, victim):
-    model, outcomes = sharded_model(), []
+    model = sharded_model()
+    outcomes = []
     for number in itertools.count(1):
         folder = root / str(number)
         checkpoint = checkpoint_of(model, kind, folder, pattern)
@@ -122,8 +129,10 @@ def fail_everywhere(kind, root, pattern, victim):
 )
 def test_an_error_at_each_file_operation(kind, pattern, victim, ranks, tmp_path):
     first, second = ranks(2).run(fail_everywhere, kind, tmp_path, pattern, victim)
-    assert first == second and len(first) > 5
-    assert (True, 1.0) in first and first[-1] == (False, 2.0)
+    assert first == second
+    assert len(first) > 5
+    assert (True, 1.0) in first
+    assert first[-1] == (False, 2.0)
     assert (False, 1.0) not in first  # A save that raised nothing is the one that is found.
 
 
@@ -182,7 +191,9 @@ def forker():
 )
 def test_sigkill_at_each_file_operation(kind, pattern, size, victim, forker, tmp_path):
     found = forker.submit(kill_everywhere, kind, tmp_path, pattern, size, victim).result(300)
-    assert len(found) > 5 and found[0] == 1.0 and found[-1] == 2.0
+    assert len(found) > 5
+    assert found[0] == 1.0
+    assert found[-1] == 2.0
     assert found == sorted(found)
 
 

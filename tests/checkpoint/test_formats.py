@@ -54,9 +54,11 @@ def saved(kind, folder, steps=2):
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 2), (1, 5, 1)])
 @pytest.mark.parametrize("most", [None, 20])
 def test_any_ranges_in_any_memory_order_come_back(shape, most):
-    whole, count = torch.randn(shape), math.prod(shape)
+    whole = torch.randn(shape)
+    count = math.prod(shape)
     for order, split in itertools.product(itertools.permutations(range(len(shape))), range(count + 1)):
-        flat, pieces = whole.permute(order).flatten(), []
+        flat = whole.permute(order).flatten()
+        pieces = []
         for start, stop in ((0, split), (split, count)):
             pieces += boxes.cut(LocalShard(whole.shape, whole.dtype, order, start, stop, flat[start:stop].clone), most)
         assert all(values.nbytes <= (most or whole.nbytes) for _, values in pieces)
@@ -85,7 +87,8 @@ def test_awkward_state_comes_back_as_it_was(kind, tmp_path):
 
 @both_savers
 def test_sparse_tensors_load(kind, tmp_path):
-    state, found = {"sparse": torch.eye(9).to_sparse(), "dense": torch.randn(99)}, Holder()
+    state = {"sparse": torch.eye(9).to_sparse(), "dense": torch.randn(99)}
+    found = Holder()
     zero.Checkpoint.load_objects({"a": found}, save(zero.Checkpoint({"a": Holder(state)}, saver(kind, tmp_path)), 1))
     torch.testing.assert_close(found.state, state)
 
@@ -100,7 +103,8 @@ def test_a_file_is_plain_torch_with_one_reserved_key(tmp_path):
 
 @both_savers
 def test_a_lone_model_loads_strictly_in_plain_torch(kind, tmp_path):
-    model, other = build()[0], build(seed=1)[0]
+    model = build()[0]
+    other = build(seed=1)[0]
     path = save(zero.Checkpoint({"net": model}, saver(kind, tmp_path)), 5)
     assert path == tmp_path / "net_5.pt"
     zero.Checkpoint.load_objects({"any name": build()[0]}, path)
@@ -193,7 +197,8 @@ def test_a_failed_read_from_a_disk_is_not_taken_for_damage(kind, tmp_path, monke
             with no_warnings():
                 assert checkpoint.resume() == newest
         except (OSError, RuntimeError) as error:  # torch's load_state_dict makes a RuntimeError of any other
-            assert os.strerror(errno.EIO) in str(error) and "damaged" not in str(error)
+            assert os.strerror(errno.EIO) in str(error)
+            assert "damaged" not in str(error)
         else:
             assert_state(snapshot(model=model), expected, exact=True)
         if FlakyFile.left >= 0:
@@ -203,7 +208,8 @@ def test_a_failed_read_from_a_disk_is_not_taken_for_damage(kind, tmp_path, monke
 
 @pytest.mark.parametrize("way", ["plain", "legacy", "no checksums", "recompressed", "module.", "_orig_mod."])
 def test_files_as_people_save_them_load(way, tmp_path):
-    state, path = plain_state(2), tmp_path / "plain.pth"
+    state = plain_state(2)
+    path = tmp_path / "plain.pth"
     if way.endswith("."):
         state["model"] = {way + name: value for name, value in state["model"].items()}
     torch.serialization.set_crc32_options(way != "no checksums")
@@ -222,7 +228,8 @@ def test_numpys_numbers_load_but_not_its_objects(tmp_path):
     state = {"best": numpy.float32(0.5), "grid": numpy.arange(6, dtype=">i4").reshape(2, 3).T, "none": numpy.zeros(0)}
     torch.save({"a": state}, tmp_path / "numbers.pt")
     torch.save({"a": numpy.array([None])}, tmp_path / "objects.pt")
-    zero.Checkpoint.load_objects({"a": (found := Holder())}, tmp_path / "numbers.pt")
+    found = Holder()
+    zero.Checkpoint.load_objects({"a": found}, tmp_path / "numbers.pt")
     numpy.testing.assert_equal(found.state, state)
     with pytest.raises(ValueError, match="running code.*numpy.dtype"):
         zero.Checkpoint.load_objects({"a": found}, tmp_path / "objects.pt")
@@ -230,7 +237,8 @@ def test_numpys_numbers_load_but_not_its_objects(tmp_path):
 
 @both_savers
 def test_no_flipped_bit_changes_what_is_loaded(kind, tmp_path):
-    model, other = nn.Linear(20, 20), nn.Linear(20, 20)
+    model = nn.Linear(20, 20)
+    other = nn.Linear(20, 20)
     path = save(zero.Checkpoint({"model": model}, saver(kind, tmp_path)), 1)
     accepted = tried = 0
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
@@ -240,14 +248,16 @@ def test_no_flipped_bit_changes_what_is_loaded(kind, tmp_path):
             try:
                 zero.Checkpoint.load_objects({"model": other}, path)
             except ValueError as error:
-                assert "damaged" in str(error) and path.name in str(error)
+                assert "damaged" in str(error)
+                assert path.name in str(error)
                 assert not other.weight.any()
             else:  # A zip file has padding and dates that no checksum covers, and that nothing reads.
                 accepted += 1
                 assert_state(snapshot(model=other), snapshot(model=model), exact=True)
             flip(file, position)
             tried += 1
-    assert tried > 100 and accepted <= (0 if kind == "sharded" else tried // 10)
+    assert tried > 100
+    assert accepted <= (0 if kind == "sharded" else tried // 10)
 
 
 @both_savers
@@ -300,7 +310,8 @@ def test_metadata_may_not_point_outside_its_folder(tmp_path):
 
 @both_savers
 def test_state_that_will_not_load_is_announced_at_the_save(kind, tmp_path):
-    objects, found = {"a": Holder({"value": Holder(3)})}, Holder()
+    objects = {"a": Holder({"value": Holder(3)})}
+    found = Holder()
     with pytest.warns(UserWarning, match=r"will not load.*Holder.*add_safe_globals"):
         path = save(zero.Checkpoint(objects, saver(kind, tmp_path)), 1)
     with pytest.raises(ValueError, match="add_safe_globals"):

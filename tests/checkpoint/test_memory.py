@@ -14,7 +14,8 @@ from tests.support.checkpoints import save, saver
 from tests.support.memory import peak_growth
 from tests.support.ranks import barrier, rank
 
-LAYERS, WIDTH = 40, 512
+LAYERS = 40
+WIDTH = 512
 WEIGHTS = LAYERS * WIDTH * WIDTH * 4
 
 
@@ -54,7 +55,8 @@ def test_no_step_holds_more_than_a_sliver_of_the_state(ranks, tmp_path):
 def save_only_the_optimizer(folder):
     torch.manual_seed(0)
     model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]).requires_grad_(False)
-    weight, bias = model[0].weight.detach().clone(), model[-1].bias.requires_grad_()
+    weight = model[0].weight.detach().clone()
+    bias = model[-1].bias.requires_grad_()
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW([bias]), stage=3, chunk_size=2**18, timeout=30)
     model(torch.ones(WIDTH)).sum().backward()
     optimizer.step()

@@ -205,7 +205,8 @@ def test_an_old_checkpoint_is_deleted_in_bulk(s3):
     assert len(stored(*s3)) > 20
     with requests(s3[1]) as seen:
         save(checkpoint, 2)
-    assert counts(seen)["DeleteObjects"] == 1 and counts(seen)["DeleteObject"] <= 4
+    assert counts(seen)["DeleteObjects"] == 1
+    assert counts(seen)["DeleteObject"] <= 4
     assert all("/checkpoint_2.pt/" in key for key in stored(*s3))
 
 

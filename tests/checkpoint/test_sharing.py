@@ -115,7 +115,8 @@ def test_two_jobs_on_a_store_leave_a_whole_checkpoint_however_their_requests_int
         if storage_at(folder).names():
             assert value_at(folder / "last.pt") in ({1, 2} if any(saved) else {1, 2, 3})
         else:
-            assert not any(saved) and not taken
+            assert not any(saved)
+            assert not taken
         folder.store.driver.store.clear()
     assert {(True, True), (False, True)} <= outcomes <= set(itertools.product([False, True], repeat=2))
 

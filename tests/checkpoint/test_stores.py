@@ -88,13 +88,15 @@ def test_a_run_goes_on_from_a_store_at_another_world_size(s3, ranks, tmp_path):
     url, options, client = s3
     assert ranks(2).run(continue_run, url, options, False, [0, 1], tmp_path)[1] == (None, f"{url}/checkpoint_2.pt")
     found, last = ranks(3).run(continue_run, url, options, True, [2, 3], tmp_path)[1]
-    assert found == f"{url}/checkpoint_2.pt" and not os.listdir(tmp_path)
+    assert found == f"{url}/checkpoint_2.pt"
+    assert not os.listdir(tmp_path)
     assert names(client, url) == ["checkpoint_3.pt", "checkpoint_4.pt"]
     objects = dict(zip(("model", "optimizer"), build(seed=5)))
     zero.Checkpoint.load_objects(objects, last, storage_options=options)
     assert_state(snapshot(**objects), plain_state(4))
     client.get(last, str(tmp_path / "copy"), recursive=True)
-    dcp.load(state := plain_state(1), checkpoint_id=tmp_path / "copy")
+    state = plain_state(1)
+    dcp.load(state, checkpoint_id=tmp_path / "copy")
     assert_state(state, plain_state(4))
 
 
@@ -111,31 +113,32 @@ def test_a_replaced_checkpoint_opens_on_the_store_and_as_a_copy(s3, tmp_path):
     assert sum(key.endswith(".distcp") for key in client.find(url)) > 2
     client.get(str(last), str(tmp_path / "copy"), recursive=True)
     for place in (last, tmp_path / "copy"):
-        zero.Checkpoint.load_objects({"model": (other := wide(0))}, place)
+        other = wide(0)
+        zero.Checkpoint.load_objects({"model": other}, place)
         assert_state(snapshot(model=other), snapshot(model=model), exact=True)
 
 
 def test_damage_on_a_store_is_passed_over(s3):
     url, options, client = s3
-    checkpoint = zero.Checkpoint(
-        {"model": (model := wide(1))}, zero.ShardedSaver(url, storage_options=options), n_saved=None
-    )
+    model = wide(1)
+    checkpoint = zero.Checkpoint({"model": model}, zero.ShardedSaver(url, storage_options=options), n_saved=None)
     for step in (1, 2, 3):
         model.load_state_dict(wide(step).state_dict())
         save(checkpoint, step)
     client.rm_file(f"{url}/model_3.pt/manifest.json")
-    content = bytearray(client.cat_file(part := f"{url}/model_2.pt/__0_1.distcp"))
+    part = f"{url}/model_2.pt/__0_1.distcp"
+    content = bytearray(client.cat_file(part))
     content[len(content) // 2] ^= 1
     client.pipe_file(part, bytes(content))
     with pytest.warns(UserWarning, match="passes over") as caught:
         assert checkpoint.resume() == f"{url}/model_1.pt"
-    assert len(caught) == 2 and model.weight.unique() == 1
+    assert len(caught) == 2
+    assert model.weight.unique() == 1
 
 
 def die_while_saving(url, options, victim):
-    checkpoint = zero.Checkpoint(
-        {"model": (model := wide(1, stage=3))}, zero.ShardedSaver(url, storage_options=options)
-    )
+    model = wide(1, stage=3)
+    checkpoint = zero.Checkpoint({"model": model}, zero.ShardedSaver(url, storage_options=options))
     save(checkpoint, 1)
     model.load_state_dict(wide(2).state_dict())
     upload = Url.write_bytes
@@ -161,23 +164,27 @@ def test_a_killed_rank_leaves_the_last_checkpoint_and_the_next_run_clears_up(s3,
     assert "model_2.pt" in names(client, url)
     value, checkpoint = resumed_value(url, options)
     save(checkpoint, 3)
-    assert value == 1 and names(client, url) == ["model_3.pt", "notes"]
-    assert [each["Key"] for each in client.list_multipart_uploads("runs")] == [f"{prefix}/of someone else"]
+    assert value == 1
+    assert names(client, url) == ["model_3.pt", "notes"]
+    assert [upload["Key"] for upload in client.list_multipart_uploads("runs")] == [f"{prefix}/of someone else"]
 
 
 class Relay:
     """Passes connections on to a port until ``budget`` bytes have gone up. After that it ends them, or stalls."""
 
     def __init__(self, port, stalls=False):
-        self.stalls, self.ends = stalls, []
-        self.budget, self.target, self.listener = float("inf"), port, socket.create_server(("127.0.0.1", 0))
+        self.stalls = stalls
+        self.ends = []
+        self.budget = float("inf")
+        self.target = port
+        self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
-        for each in (self.listener, *self.ends):
-            with contextlib.suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
+        for end in (self.listener, *self.ends):
+            with contextlib.suppress(OSError), end:
+                end.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -201,7 +208,8 @@ def lose_the_store(url, port, asynchronous):
     relay = Relay(port)
     saver = zero.ShardedSaver(url, asynchronous, seaweed.options_for(relay.port))
     saver.dirname.store.driver.retries = 1
-    checkpoint = zero.Checkpoint({"model": (model := wide(1, stage=3))}, saver)
+    model = wide(1, stage=3)
+    checkpoint = zero.Checkpoint({"model": model}, saver)
     save(checkpoint, 1)
     model.load_state_dict(wide(2).state_dict())
     relay.budget = 200_000
@@ -219,7 +227,8 @@ def lose_the_store(url, port, asynchronous):
 def test_a_store_that_goes_away_and_comes_back(s3, s3_port, ranks, asynchronous):
     url, options, client = s3
     ranks(2).run(lose_the_store, url, s3_port, asynchronous)
-    assert names(client, url) == ["model_3.pt"] and resumed_value(url, options)[0] == 2
+    assert names(client, url) == ["model_3.pt"]
+    assert resumed_value(url, options)[0] == 2
 
 
 def test_a_store_that_stalls_ends_the_save_in_an_error(s3, s3_port):
@@ -239,9 +248,11 @@ def save_and_leave(url, options):
 
 def test_a_process_does_not_exit_before_its_upload_ends(s3):
     url, options, _ = s3
-    (process := CONTEXT.Process(target=save_and_leave, args=(url, options))).start()
+    process = CONTEXT.Process(target=save_and_leave, args=(url, options))
+    process.start()
     process.join(120)
-    assert process.exitcode == 0 and resumed_value(url, options)[0] == 1
+    assert process.exitcode == 0
+    assert resumed_value(url, options)[0] == 1
 
 
 def save_and_resume(url, options, folder):
@@ -266,8 +277,10 @@ def test_the_command_line_reads_and_writes_urls(s3, monkeypatch, capsys, tmp_pat
     monkeypatch.setitem(fsspec.config.conf, "s3", options)  # as FSSPEC_S3 or fsspec's own files would
     model = nn.Linear(400, 400)
     save(zero.Checkpoint({"model": model}, url), 1)
-    assert main(["inspect", url]) == 0 and "1 of 1 checkpoints can be loaded" in capsys.readouterr().out
-    assert main(["export", f"{url}/model_1.pt", f"{url}/plain.pt"]) == 0 and not os.listdir()
+    assert main(["inspect", url]) == 0
+    assert "1 of 1 checkpoints can be loaded" in capsys.readouterr().out
+    assert main(["export", f"{url}/model_1.pt", f"{url}/plain.pt"]) == 0
+    assert not os.listdir()
     assert main(["export", f"{url}/plain.pt", "out.safetensors"]) == 0
     with client.open(f"{url}/plain.pt") as file:
         for state in (torch.load(file), safetensors.torch.load_file("out.safetensors")):
@@ -277,7 +290,8 @@ def test_the_command_line_reads_and_writes_urls(s3, monkeypatch, capsys, tmp_pat
         (["export", f"{url}/model_1.pt", f"{url}/plain.pt"], "exists already"),
         (["export", f"{url}/model_1.pt", f"{url}/model_1.pt/out/"], "would change the checkpoint itself"),
     ]:
-        assert main(arguments) == 1 and problem in capsys.readouterr().err
+        assert main(arguments) == 1
+        assert problem in capsys.readouterr().err
 
 
 def test_credentials_reach_no_checkpoint_log_or_message(s3, caplog):
@@ -305,7 +319,9 @@ def test_credentials_reach_no_checkpoint_log_or_message(s3, caplog):
 class Failing(MemoryFileSystem):
     """It cannot rename, and once ``left`` requests have been served, it refuses ``outage`` more."""
 
-    protocol, store, pseudo_dirs = "failing", {}, [""]
+    protocol = "failing"
+    store = {}
+    pseudo_dirs = [""]
     left = outage = 0
     counted = ()
 
@@ -325,7 +341,9 @@ class Failing(MemoryFileSystem):
 
 @contextlib.contextmanager
 def outage(after, length, *requests):
-    Failing.left, Failing.outage, Failing.counted = after, length, requests
+    Failing.left = after
+    Failing.outage = length
+    Failing.counted = requests
     try:
         yield
     finally:
@@ -345,7 +363,8 @@ def test_a_failure_at_each_change_of_the_store(failing, pattern, length):
     outcomes = []
     for number in itertools.count():
         url = f"failing://{number}"
-        checkpoint = zero.Checkpoint({"model": (model := wide(1))}, url, filename_pattern=pattern)
+        model = wide(1)
+        checkpoint = zero.Checkpoint({"model": model}, url, filename_pattern=pattern)
         save(checkpoint, 1)
         model.load_state_dict(wide(2).state_dict())
         saved = False
@@ -359,11 +378,13 @@ def test_a_failure_at_each_change_of_the_store(failing, pattern, length):
         assert len({key.rpartition("/")[0] for key in failing.find(url)}) == 1
         if Failing.left >= 0:
             break
-    assert set(outcomes) == {(False, 1), (True, 2)} and len(outcomes) > 15
+    assert set(outcomes) == {(False, 1), (True, 2)}
+    assert len(outcomes) > 15
 
 
 def test_a_failed_read_is_not_taken_for_damage_or_absence(failing):
-    checkpoint = zero.Checkpoint({"model": (model := nn.Linear(9, 9))}, "failing://run", n_saved=2)
+    model = nn.Linear(9, 9)
+    checkpoint = zero.Checkpoint({"model": model}, "failing://run", n_saved=2)
     save(checkpoint, 1)
     save(checkpoint, 2)
     expected = snapshot(model=model)

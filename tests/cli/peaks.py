@@ -116,13 +116,17 @@ def as_one_kernel(peaks, reset):
 def measure(folder, words, settings):
     """The device's peak in the second step, the first with optimizer state and with weights fetched ahead."""
     gc.collect()
-    before, model = torch.sim.memory_allocated(), build(folder, words)
-    inner = optimizer_for([it for it in model.parameters() if it.requires_grad], value(words, "--optimizer", "adamw"))
+    before = torch.sim.memory_allocated()
+    model = build(folder, words)
+    inner = optimizer_for(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], value(words, "--optimizer", "adamw")
+    )
     place = {"device": "sim", "offload_dir": folder if "offload_dir" in settings else None}
     optimizer = zero.ZeroOptimizer(model, inner, **settings | place)
     ids = torch.ones(int(value(words, "--batch-size", 1)), int(value(words, "--length")), dtype=torch.long).to("sim")
     attention = mock.patch("torch.nn.functional.scaled_dot_product_attention", fused_attention)
-    peaks, reset = [], torch.sim.reset_peak_memory_stats
+    peaks = []
+    reset = torch.sim.reset_peak_memory_stats
 
     def note_and_reset(device=None):  # Automatic placement resets the peak too.
         peaks.append(torch.sim.max_memory_allocated())
@@ -147,14 +151,16 @@ def measure(folder, words, settings):
 
 
 def sweep(cases, rows):
-    pools, worst = {size: Ranks(size, simulated.BACKEND, simulated.install) for size in (1, 2)}, 0.0
+    pools = {size: Ranks(size, simulated.BACKEND, simulated.install) for size in (1, 2)}
+    worst = 0.0
     with tempfile.TemporaryDirectory() as folder, pools[1], pools[2]:
         save_config(folder)
         for words in cases:
             print(words)
             for row in estimate(f"{folder} {words}")["rows"][rows]:
                 measured = max(pools[int(value(words, "--ranks"))].run(measure, folder, words, row["settings"]))
-                worst = max(worst, abs(error := row["peak"] / measured - 1))
+                error = row["peak"] / measured - 1
+                worst = max(worst, abs(error))
                 print(f"  {measured / 2**20:6.1f} MiB, predicted {error:+6.1%}  {row['settings']}", flush=True)
     return worst
 

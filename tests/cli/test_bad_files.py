@@ -34,7 +34,8 @@ def with_pickle(content, compression=zipfile.ZIP_STORED):
     """torch's archive around a pickle of our own."""
 
     def make(path):
-        torch.save(WEIGHTS, plain := path.with_name("plain"))
+        plain = path.with_name("plain")
+        torch.save(WEIGHTS, plain)
         with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path, "w", compression, compresslevel=1) as new:
             for name in old.namelist():
                 new.writestr(name, content() if name.endswith("data.pkl") else old.read(name))
@@ -80,7 +81,8 @@ def doubled(times):
 
 
 def containing_itself():
-    (history := []).append(history)
+    history = []
+    history.append(history)
     return history
 
 
@@ -122,31 +124,37 @@ def refusal(capfd, *arguments):
     status = []
     assert peak_growth(lambda: status.append(main(list(map(str, arguments))))) < 100 << 20
     output = capfd.readouterr()
-    assert status == [1] and output.err.count("\n") == 1 and len(output.err) < 2000 and not output.out
+    assert status == [1]
+    assert output.err.count("\n") == 1
+    assert len(output.err) < 2000
+    assert not output.out
     return output.err
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_inspect_refuses_in_one_line(case, capfd, tmp_path):
     make, problem = CASES[case]
-    make(path := tmp_path / "bad.pt")
+    path = tmp_path / "bad.pt"
+    make(path)
     message = refusal(capfd, "inspect", path)
-    assert problem in message and str(path) in message
+    assert problem in message
+    assert str(path) in message
 
 
 @pytest.mark.parametrize("case", [*WITHOUT_VALUES, "huge bytearray"])
 @pytest.mark.parametrize("output", ["out.pt", "out.safetensors"])
 def test_export_refuses_in_one_line_and_writes_nothing(case, output, capfd, tmp_path):
     make, problem = (WITHOUT_VALUES | CASES)[case]
-    make(path := tmp_path / "bad.pt")
+    path = tmp_path / "bad.pt"
+    make(path)
     before = os.listdir(tmp_path)
-    assert problem in refusal(capfd, "export", path, tmp_path / output) and os.listdir(tmp_path) == before
+    assert problem in refusal(capfd, "export", path, tmp_path / output)
+    assert os.listdir(tmp_path) == before
 
 
 def test_a_trusted_file_opens_without_the_limits(capfd, tmp_path):
-    with_pickle(lambda: b"\x80\x02}K\x01cbuiltins\nbytearray\nJ\x00\x00\x00\x0a\x85RsK\x01K\x02s.")(
-        path := tmp_path / "a"
-    )
+    path = tmp_path / "a"
+    with_pickle(lambda: b"\x80\x02}K\x01cbuiltins\nbytearray\nJ\x00\x00\x00\x0a\x85RsK\x01K\x02s.")(path)
     assert "--no-limits" in refusal(capfd, "inspect", path)
     assert main(["inspect", str(path), "--no-limits"]) == 0
 

@@ -17,7 +17,7 @@ from tests.support.marks import both_savers
 @pytest.fixture
 def command(capsys):
     def run(*arguments):
-        status = main([str(each) for each in arguments])
+        status = main([str(argument) for argument in arguments])
         return status, "".join(capsys.readouterr())
 
     return run
@@ -35,15 +35,22 @@ def test_inspect_lists_and_verifies(kind, command, ranks, tmp_path):
     path, weight = ranks(2).run(two_checkpoints, kind, tmp_path)[0]
     status, text = command("inspect", path)
     words = " ".join(text.split())
-    assert status == 0 and "format version 1, saved at world size 2" in text and "OK" in text
-    assert "conv.weight float32 (7, 7, 3, 3)" in words and "iteration=0" in text
+    assert status == 0
+    assert "format version 1, saved at world size 2" in text
+    assert "OK" in text
+    assert "conv.weight float32 (7, 7, 3, 3)" in words
+    assert "iteration=0" in text
     assert f"model: 11 tensors, {sum(p.numel() for p in build()[0].parameters()) + 7} elements" in text
     file = flip_weight(path, weight)
     status, text = command("inspect", path)
-    assert status == 1 and f"{file} is damaged" in text and "OK" not in text
+    assert status == 1
+    assert f"{file} is damaged" in text
+    assert "OK" not in text
     status, text = command("inspect", tmp_path)
-    assert status == 1 and "1 of 2 checkpoints can be loaded" in text
-    assert command("export", path, tmp_path / "out.pt")[0] == 1 and not (tmp_path / "out.pt").exists()
+    assert status == 1
+    assert "1 of 2 checkpoints can be loaded" in text
+    assert command("export", path, tmp_path / "out.pt")[0] == 1
+    assert not (tmp_path / "out.pt").exists()
 
 
 @both_savers
@@ -51,7 +58,8 @@ def test_exports_load_strictly_in_plain_torch(kind, command, ranks, tmp_path):
     path, _ = ranks(3).run(two_checkpoints, kind, tmp_path)[0]
     for name, read in [("a.pt", torch.load), ("a.safetensors", safetensors.torch.load_file)]:
         status, text = command("export", path, tmp_path / name)
-        assert status == 0 and "100%" in text
+        assert status == 0
+        assert "100%" in text
         model = build(seed=1)[0]
         model.load_state_dict(read(tmp_path / name), strict=True)
         assert_state({"model": model.state_dict()}, plain_state(2))
@@ -67,7 +75,8 @@ def test_exports_load_strictly_in_plain_torch(kind, command, ranks, tmp_path):
 def test_from_pretrained_loads_an_export(command, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0)
-    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.arange(8)[None]
+    model = transformers.GPT2LMHeadModel(config).eval()
+    ids = torch.arange(8)[None]
     expected = model(ids).logits
     path = save(zero.Checkpoint({"model": zero.shard(model)}, saver("sharded", tmp_path)), 1)
     for output in ("folder", "other/pytorch_model.bin"):
@@ -80,7 +89,8 @@ def test_from_pretrained_loads_an_export(command, tmp_path):
 
 
 def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path):
-    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    transformers = pytest.importorskip("transformers")
+    peft = pytest.importorskip("peft")
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0)
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), peft.LoraConfig(fan_in_fan_out=True))
     path = save(zero.Checkpoint({"model": model}, saver("disk", tmp_path)), 1)
@@ -89,7 +99,8 @@ def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path)
 
 
 def test_export_finds_the_model_or_asks(command, tmp_path):
-    first, second = nn.BatchNorm1d(3), nn.Linear(2, 2)
+    first = nn.BatchNorm1d(3)
+    second = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(second.parameters())
     torch.save(first.state_dict(), tmp_path / "bare.pt")
     torch.save({"net": first.state_dict(), "loss": torch.tensor(1.0)}, tmp_path / "one.pt")
@@ -108,5 +119,6 @@ def test_export_finds_the_model_or_asks(command, tmp_path):
         ("missing.pt", "out.pt", "There is no checkpoint"),
     ]:
         status, text = command("export", tmp_path / source, tmp_path / output)
-        assert status == 1 and message in text
+        assert status == 1
+        assert message in text
     assert not (tmp_path / "out.pt").exists()

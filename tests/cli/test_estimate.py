@@ -36,7 +36,8 @@ def row_of(report, stage, optimizer=None, params=None):
 def train(settings, optimizer, device, folder):
     """The state in each tier by the library's count, and by that of the device's allocator."""
     gauge = torch.get_device_module(device).memory_allocated if device != "cpu" else int
-    model, before = network(), gauge()
+    model = network()
+    before = gauge()
     config = zero.ZeroConfig(
         **settings | {"device": device, "offload_dir": folder if "offload_dir" in settings else None}
     )
@@ -45,7 +46,8 @@ def train(settings, optimizer, device, folder):
         optimizer.zero_grad()
         optimizer.backward(model(torch.arange(2, device=device)).float().mean() * 1e-3)
         optimizer.step()
-    stats, kinds = zero.memory_stats(model), ("weights", "gradients", "optimizer")
+    stats = zero.memory_stats(model)
+    kinds = ("weights", "gradients", "optimizer")
     state = {tier: sum(stats[tier][kind]["current"] for kind in kinds) for tier in ("device", "host", "disk")}
     allocated = gauge() - before - stats["device"]["buffers"]["current"] - stats["device"]["gathered"]["current"]
     optimizer.destroy(keep_weights=False)
@@ -86,7 +88,8 @@ def test_the_recommendation_trains_within_the_sizes_given(ranks, tmp_path, devic
     assert report["recommended"] == row_of(report, *expected)["settings"]
     pool = ranks(2, backend=simulated.BACKEND, prepare=simulated.install)
     for state, _ in pool.run(train, report["recommended"], "adamw", "sim", tmp_path):
-        assert state["device"] <= device * 2**20 and state["host"] <= host * 2**20
+        assert state["device"] <= device * 2**20
+        assert state["host"] <= host * 2**20
 
 
 @pytest.mark.parametrize("precision, stage, per_parameter", [("fp32", 2, 4 + 12 / 8), ("bf16", 3, 16 / 8)])
@@ -113,7 +116,8 @@ def test_a_hugging_face_model_is_not_allocated(tmp_path):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    peaks.save_config(folder := tmp_path_factory.mktemp("llama"))
+    folder = tmp_path_factory.mktemp("llama")
+    peaks.save_config(folder)
     return folder
 
 
@@ -152,18 +156,22 @@ def images():
 
 def test_activations_of_other_input_are_what_autograd_saves():
     saved = {}
-    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.setdefault(it.data_ptr(), it), lambda it: it):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.setdefault(tensor.data_ptr(), tensor), lambda tensor: tensor
+    ):
         images()(torch.randn(4, 8, 64, 64))
     whole, recomputed = (
         estimate(f"{__name__}:images --sample-shape 8,64,64 --batch-size 4 {option}")["activations"]
         for option in ("", "--recompute")
     )
-    assert 1 <= whole / sum(each.nbytes for each in saved.values()) < 1.2 and recomputed < 0.65 * whole
+    assert 1 <= whole / sum(tensor.nbytes for tensor in saved.values()) < 1.2
+    assert recomputed < 0.65 * whole
 
 
 @pytest.mark.long
 def test_qlora_of_llama_3_70b_fits_two_cards(tmp_path):
-    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    transformers = pytest.importorskip("transformers")
+    peft = pytest.importorskip("peft")
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=128256)
     config.architectures = ["LlamaForCausalLM"]
@@ -175,13 +183,16 @@ def test_qlora_of_llama_3_70b_fits_two_cards(tmp_path):
             transformers.LlamaForCausalLM(config), peft.LoraConfig(r=16, target_modules="all-linear")
         )
     assert (report["trainable"], report["parameters"]) == model.get_nb_trainable_parameters()
-    layers, tables = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
+    layers = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672)
+    tables = 2 * 128256 * 8192
     weights = (layers / 2 + 2 * tables + 4 * report["trainable"]) / 2 + layers / 64 * (1 + 4 / 256)
     training = 12 * report["trainable"] / 2  # the gradient and Adam's two moments
     held = row_of(report, 3)["state"]["device"] + report["model_buffers"] - training
-    assert held == pytest.approx(weights, rel=0.01) and held <= 21 * 2**30
+    assert held == pytest.approx(weights, rel=0.01)
+    assert held <= 21 * 2**30
     best = next(row for row in report["rows"] if row["settings"] == report["recommended"])
-    assert best["settings"]["stage"] == 3 and best["peak"] <= 23 * 2**30
+    assert best["settings"]["stage"] == 3
+    assert best["peak"] <= 23 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -204,8 +215,10 @@ def test_the_text_for_a_factory_beside_the_user(tmp_path):
     (tmp_path / "mine.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(2**15, 2**15, False)\n")
     words = "-m ignite_zero estimate mine:build --ranks 64 --device-memory 80GiB --activations 60GiB"
     text = subprocess.run([sys.executable, *words.split()], cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1,073,741,824 parameters" in text and "Activations come on top" in text
-    assert 'ZeroConfig(stage=1, device_memory="18944MiB")' in text and "1.50 GiB is kept free for CUDA" in text
+    assert "1,073,741,824 parameters" in text
+    assert "Activations come on top" in text
+    assert 'ZeroConfig(stage=1, device_memory="18944MiB")' in text
+    assert "1.50 GiB is kept free for CUDA" in text
     assert estimate(f"{tmp_path}/mine.py:build")["parameters"] == 2**30
 
 
@@ -256,4 +269,6 @@ def test_it_says_what_it_could_not_check(capsys, words, advice):
 def test_bad_input_is_one_clear_error(capsys, words, problem):
     assert main(["estimate", *words.split()]) == 1
     output = capsys.readouterr()
-    assert problem in output.err and "Traceback" not in output.err and not output.out
+    assert problem in output.err
+    assert "Traceback" not in output.err
+    assert not output.out

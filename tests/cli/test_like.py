@@ -31,7 +31,7 @@ def logits(model):
 def trained(model, folder, kind="disk", **options):
     """The checkpoint of a model whose trainable weights have all moved."""
     with torch.no_grad():
-        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        for parameter in filter(lambda weight: weight.requires_grad, model.parameters()):
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return save(zero.Checkpoint({"model": model}, saver(kind, folder / "run"), **options), 1)
 
@@ -49,7 +49,7 @@ def export(tmp_path, capsys):
 
     def run(checkpoint, *options, like=tmp_path / "like", output=tmp_path / "out"):
         capsys.readouterr()
-        status = main([str(each) for each in ("export", checkpoint, output, "--like", like, *options)])
+        status = main([str(argument) for argument in ("export", checkpoint, output, "--like", like, *options)])
         return capsys.readouterr().err if status else output
 
     return run
@@ -65,10 +65,14 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
 def test_a_model_gets_the_other_ones_files_and_its_own_weights(kind, export, tmp_path):
     llama(tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "like", max_shard_size="4KB")
     transformers.GenerationConfig(do_sample=True, temperature=0.3).save_pretrained(tmp_path / "like")
-    templates, model = with_tokenizer(tmp_path / "like"), llama(tie_word_embeddings=True)
-    out = export(path := trained(model, tmp_path, kind))
-    loaded, tokenizer = load(out), transformers.AutoTokenizer.from_pretrained(out)
-    assert torch.equal(logits(loaded), logits(model)) and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    templates = with_tokenizer(tmp_path / "like")
+    model = llama(tie_word_embeddings=True)
+    path = trained(model, tmp_path, kind)
+    out = export(path)
+    loaded = load(out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert torch.equal(logits(loaded), logits(model))
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert (tokenizer.encode("hello"), tokenizer.chat_template) == ([2], templates)
     assert loaded.generation_config.temperature == 0.3
     assert [name for name in os.listdir(out) if "safetensors" in name] == ["model.safetensors"]
@@ -159,7 +163,8 @@ def test_a_new_head_and_new_tokens_reach_the_configuration(export, tmp_path):
     model = kind.from_pretrained(tmp_path / "like", id2label=dict(enumerate("abc")), pad_token_id=0)
     model.resize_token_embeddings(24, mean_resizing=False)
     loaded = load(export(trained(model, tmp_path)), kind)
-    assert torch.equal(logits(loaded), logits(model)) and loaded.config.id2label[2] == "c"
+    assert torch.equal(logits(loaded), logits(model))
+    assert loaded.config.id2label[2] == "c"
 
 
 ADAPTERS = {
@@ -193,7 +198,8 @@ def test_an_adapter_like_its_base_opens_on_that_base(export, tmp_path):
     model.get_decoder().norm.requires_grad_()
     out = export(trained(model, tmp_path, "sharded"))
     assert torch.equal(logits(peft.AutoPeftModelForCausalLM.from_pretrained(out)), logits(model))
-    assert (out / "tokenizer.json").exists() and not (out / "config.json").exists()
+    assert (out / "tokenizer.json").exists()
+    assert not (out / "config.json").exists()
 
 
 @both_savers
@@ -203,7 +209,8 @@ def test_frozen_weights_come_from_the_model_if_they_are_the_same(kind, export, t
     model.requires_grad_(False).model.layers[1].requires_grad_()
     path = trained(model, tmp_path, kind, trainable_only=True)
     assert torch.equal(logits(load(export(path))), logits(model))
-    assert main(["export", str(path), str(tmp_path / "part")]) == 0 and "--like" in capsys.readouterr().out
+    assert main(["export", str(path), str(tmp_path / "part")]) == 0
+    assert "--like" in capsys.readouterr().out
     assert not (tmp_path / "part" / "config.json").exists()
     model.model.norm.weight.data[3] += 1
     model.save_pretrained(tmp_path / "like")
@@ -217,7 +224,8 @@ def test_an_adapters_frozen_weights_come_from_the_one_given(export, tmp_path):
         return peft.get_peft_model(base, peft.LoraConfig(**LORA))
 
     adapter(1).save_pretrained(tmp_path / "other")
-    (model := adapter(0)).save_pretrained(tmp_path / "like")
+    model = adapter(0)
+    model.save_pretrained(tmp_path / "like")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("lora_B" in name)
     path = trained(model, tmp_path, trainable_only=True)
@@ -228,7 +236,8 @@ def test_an_adapters_frozen_weights_come_from_the_one_given(export, tmp_path):
 def test_force_leaves_no_file_of_an_earlier_model(export, tmp_path):
     llama().save_pretrained(tmp_path / "like")
     peft.get_peft_model(llama(), peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "out")
-    path = trained(model := llama(), tmp_path)
+    model = llama()
+    path = trained(model, tmp_path)
     assert "adapter_config.json exists already" in export(path)
     assert torch.equal(logits(load(export(path, "--force"))), logits(model))
     assert not list((tmp_path / "out").glob("adapter*"))
@@ -246,8 +255,10 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(export, tmp_path, m
         raise OSError("Repository Not Found")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", unknown)
-    whole, lora = trained(llama(), tmp_path / "whole"), trained(adapter(), tmp_path / "lora")
-    torch.save(adapter().state_dict(), bare := tmp_path / "bare.pt")
+    whole = trained(llama(), tmp_path / "whole")
+    lora = trained(adapter(), tmp_path / "lora")
+    bare = tmp_path / "bare.pt"
+    torch.save(adapter().state_dict(), bare)
     (saved("broken", llama()) / "config.json").write_text("[" * 100_000)
     for path, like, problem in [
         (whole, saved("wider", llama(intermediate_size=48)), "has shape (32, 16)"),
@@ -264,7 +275,9 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(export, tmp_path, m
         (whole, "nobody/nothing", "the hub does not give it"),
     ]:
         error = export(path, like=like)
-        assert problem in str(error) and error.count("\n") == 1 and not (tmp_path / "out").exists()
+        assert problem in str(error)
+        assert error.count("\n") == 1
+        assert not (tmp_path / "out").exists()
     assert "writes a folder" in export(whole, output=tmp_path / "a.safetensors")
     assert "is the model given to --like" in export(whole, "--force", like=saved("out", llama()))
 
@@ -278,6 +291,7 @@ def test_a_name_on_the_hub_fetches_no_weights(export, tmp_path, monkeypatch):
         return str(tmp_path / "cache")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    path = trained(model := llama(), tmp_path)
+    model = llama()
+    path = trained(model, tmp_path)
     assert torch.equal(logits(load(export(path, like="someone/model"))), logits(model))
     assert [(name, "safetensors" in patterns) for name, patterns in asked] == [("someone/model", False)]

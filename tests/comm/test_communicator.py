@@ -20,11 +20,15 @@ from ignite_zero._comm import connection
 from ignite_zero._comm.communicator import Communicator
 from ignite_zero._comm.group import RankGroup
 from tests.support import simulated
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.transports import using
 from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, net_loss, seeded
 
 SIM = "sim:0"
+
+# Several of these tests leave transfers unfinished on purpose. The others look for races themselves.
+on_three_devices = on_ranks(3, devices=["sim"], check_races=False)
 
 
 @pytest.fixture
@@ -38,32 +42,31 @@ def own_group(timeout=None):
 
 
 def train_on(process_group, members):
-    plain, model = seeded(Net), seeded(Net)
+    plain = seeded(Net)
+    model = seeded(Net)
     truth = adamw(plain.parameters())
     optimizer = zero.ZeroOptimizer(
         model, adamw(model.parameters()), device=SIM, process_group=process_group, timeout=20, **TIGHT
     )
     for step in range(2):
-        sum(net_loss(plain, step, each) / len(members) for each in members).backward()
+        sum(net_loss(plain, step, of_rank) / len(members) for of_rank in members).backward()
         net_loss(model, step, rank()).backward()
-        for each in (truth, optimizer):
-            each.step()
-            each.zero_grad()
+        for side in (truth, optimizer):
+            side.step()
+            side.zero_grad()
     assert_same_weights(model, plain)
     assert simulated.races() == []
 
 
-def descending_ranks():
+@pytest.mark.skipif("sort_ranks" not in (dist.new_group.__doc__ or ""), reason="this torch always sorts ranks")
+@on_three_devices
+def test_ranks_need_not_ascend():
     process_group = dist.new_group([2, 1, 0], sort_ranks=False)
     train_on(process_group, [2, 1, 0])
 
 
-@pytest.mark.skipif("sort_ranks" not in (dist.new_group.__doc__ or ""), reason="this torch always sorts ranks")
-def test_ranks_need_not_ascend(run):
-    run(descending_ranks)
-
-
-def sub_group():
+@on_three_devices
+def test_a_sub_group_needs_only_its_own_ranks():
     dist.new_group([0])  # from here on, the ranks have made different numbers of groups
     process_group = dist.new_group([0, 1])
     if rank() < 2:
@@ -71,19 +74,19 @@ def sub_group():
     dist.barrier()
 
 
-def test_a_sub_group_needs_only_its_own_ranks(run):
-    run(sub_group)
-
-
-def each_collective():
-    group, order = RankGroup.of(), [1, 2, 0]
-    communicator, index = Communicator.of(group, order, torch.device(SIM)), order.index(rank())
+@on_three_devices
+def test_collectives_keep_the_order_of_the_ranks():
+    group = RankGroup.of()
+    order = [1, 2, 0]
+    communicator = Communicator.of(group, order, torch.device(SIM))
+    index = order.index(rank())
     assert communicator.one_host
-    values = [torch.arange(6.0) + 10 * each for each in order]
+    values = [torch.arange(6.0) + 10 * of_rank for of_rank in order]
     mine = values[index].to(SIM)
     full = torch.zeros(18, dtype=torch.bfloat16, device=SIM)
     full.view(3, 6)[index] = mine
-    out, received = torch.empty(2, device=SIM), torch.empty(6, dtype=torch.bfloat16, device=SIM)
+    out = torch.empty(2, device=SIM)
+    received = torch.empty(6, dtype=torch.bfloat16, device=SIM)
     transfers = [
         communicator.all_gather(full, full.view(3, 6)[index], group, "a gather"),
         communicator.reduce_scatter(out, mine, group, "a reduce"),
@@ -94,12 +97,8 @@ def each_collective():
             transfer.wait()
         assert full.tolist() == torch.cat(values).tolist()
         assert out.tolist() == sum(values).view(3, 2)[index].tolist()
-        assert received.tolist() == torch.cat([each.view(3, 2)[index] for each in values]).tolist()
+        assert received.tolist() == torch.cat([sent.view(3, 2)[index] for sent in values]).tolist()
     assert simulated.races() == []
-
-
-def test_collectives_keep_the_order_of_the_ranks(run):
-    run(each_collective)
 
 
 def collectives_by_size(machines, precision):
@@ -139,8 +138,11 @@ def test_set_up_runs_each_collective_that_a_step_will_use_and_no_other(run, mach
         assert any(name == "all_to_all_single" for name, _ in at_set_up) == uses_all_to_all
 
 
-def options_for_nccl():
-    made, group, world = [], own_group(timeout=30), dist.group.WORLD
+@on_three_devices
+def test_nccl_gets_priority_a_longer_timeout_and_no_split():
+    made = []
+    group = own_group(timeout=30)
+    world = dist.group.WORLD
 
     class Nccl(dist.ProcessGroupGloo):
         class Options:
@@ -167,30 +169,31 @@ def options_for_nccl():
     finally:
         world.bound_device_id = None
     ((backend, options),) = made
-    assert options.is_high_priority_stream and options.split_from is None
+    assert options.is_high_priority_stream
+    assert options.split_from is None
     assert options.global_ranks_in_group == [2, 0, 1]
     assert options._timeout > timedelta(seconds=30)
     Communicator.of(RankGroup(group.coordinator, 1000), [2, 0, 1], torch.device(SIM))
     assert backend.options._timeout > timedelta(seconds=1000)
 
 
-def test_nccl_gets_priority_a_longer_timeout_and_no_split(run):
-    run(options_for_nccl)
-
-
 class Device:
     """Makes gloo behave as NCCL: ``wait`` returns at once, and once ``stuck`` is set, no work or event ends."""
 
     def __init__(self, reports):
-        self.reports, self.stuck, self.result = reports, False, None
-        self.aborted, self.log = threading.Event(), []
+        self.reports = reports
+        self.stuck = False
+        self.result = None
+        self.aborted = threading.Event()
+        self.log = []
 
     def launch(self, real):
         device = self
 
         class Work:
             def __init__(self, target, source, **options):
-                self.target, self.result = target, torch.futures.Future()
+                self.target = target
+                self.result = torch.futures.Future()
                 if not device.stuck:
                     real(target, source, **options).wait()
                     self.result.set_result(0)
@@ -232,11 +235,15 @@ def gather(communicator, group):
     return weakref.ref(full.untyped_storage())
 
 
-def blocked_on_the_device(reports, cause):
+@pytest.mark.parametrize(("reports", "cause"), [(True, "timeout"), (True, "error"), (False, "timeout")])
+@on_three_devices
+def test_a_rank_that_is_blocked_on_the_device_names_the_missing_one(reports, cause):
     """Rank 2 is missing. Rank 1 has so long a timeout that only rank 0's question can end its wait."""
-    group, device = own_group(timeout=20), Device(reports)
+    group = own_group(timeout=20)
+    device = Device(reports)
     with device.connected(group) as communicator:
-        group.timeout, device.stuck = (3 if rank() == 0 and cause == "timeout" else 1000), True
+        group.timeout = 3 if rank() == 0 and cause == "timeout" else 1000
+        device.stuck = True
         if rank() < 2:
             Communicator.of(RankGroup(group.coordinator, 3), [0, 1, 2], torch.device(SIM))
             assert gather(communicator, group)() is None, "the tensor outlives the wait"
@@ -244,7 +251,8 @@ def blocked_on_the_device(reports, cause):
                 device.result.set_result(2)
             device.item()
             expected = "Missing at the gather of 'x': rank 2 died"
-            assert expected in device.failure_at_abort and expected in device.log[0]
+            assert expected in device.failure_at_abort
+            assert expected in device.log[0]
             for action in (lambda: group.vote("step()"), lambda: gather(communicator, group)):
                 with pytest.raises(RuntimeError, match=expected):
                     action()
@@ -253,13 +261,10 @@ def blocked_on_the_device(reports, cause):
         group.vote("step()")
 
 
-@pytest.mark.parametrize(("reports", "cause"), [(True, "timeout"), (True, "error"), (False, "timeout")])
-def test_a_rank_that_is_blocked_on_the_device_names_the_missing_one(run, reports, cause):
-    run(blocked_on_the_device, reports, cause)
-
-
-def all_stuck():
-    group, device = own_group(timeout=3), Device(reports=True)
+@on_three_devices
+def test_a_stuck_transfer_blames_no_rank_that_is_present():
+    group = own_group(timeout=3)
+    device = Device(reports=True)
     with device.connected(group) as communicator:
         gather(communicator, group)
         time.sleep(3)  # a transfer that has ended has no timeout
@@ -272,14 +277,14 @@ def all_stuck():
             transfer.wait()
 
 
-def test_a_stuck_transfer_blames_no_rank_that_is_present(run):
-    run(all_stuck)
-
-
-def rank_2_stays_away(where):
-    group, real = own_group(timeout=3), _torch.reduce_scatter
+@pytest.mark.parametrize("where", ["set-up", "the gather of 'x'"])
+@on_three_devices
+def test_a_rank_that_gloo_waits_for_is_named(where):
+    group = own_group(timeout=3)
+    real = _torch.reduce_scatter
     if rank() == 2:  # it neither gives up nor answers, like a process that has been stopped
-        group.timeout, group.connection.has_failed = 1000, lambda: False
+        group.timeout = 1000
+        group.connection.has_failed = lambda: False
 
     def late(*args, **options):
         if rank() == 2 and where == "set-up":
@@ -296,25 +301,18 @@ def rank_2_stays_away(where):
         assert f"Missing at {where}: rank 2 died, or did not come within timeout=3 s" in str(error.value)
 
 
-@pytest.mark.parametrize("where", ["set-up", "the gather of 'x'"])
-def test_a_rank_that_gloo_waits_for_is_named(run, where):
-    run(rank_2_stays_away, where)
-
-
-def watchdog_ends():
-    before, process_group = set(threading.enumerate()), dist.new_group()
+@on_three_devices
+def test_the_watchdog_ends_with_the_connection():
+    before = set(threading.enumerate())
+    process_group = dist.new_group()
     Communicator.of(RankGroup.of(process_group), [0, 1, 2], torch.device(SIM))
-    (thread,) = (each for each in set(threading.enumerate()) - before if "watchdog" in each.name)
+    (thread,) = (started for started in set(threading.enumerate()) - before if "watchdog" in started.name)
     assert thread.daemon
     dist.destroy_process_group(process_group)
     del process_group
     gc.collect()
     thread.join(10)
     assert not thread.is_alive()
-
-
-def test_the_watchdog_ends_with_the_connection(run):
-    run(watchdog_ends)
 
 
 def meshes(transport):
@@ -329,15 +327,13 @@ def test_only_sockets_make_a_second_mesh(ranks):
     assert ranks(2).run(meshes, "sockets") == [2, 2]
 
 
-def gather_and_count_users():
+@on_ranks(2)
+def test_the_backend_holds_no_view_of_a_finished_gather():
     group = own_group()
-    communicator, full = Communicator.of(group, [0, 1], torch.device("cpu")), torch.zeros(10)
+    communicator = Communicator.of(group, [0, 1], torch.device("cpu"))
+    full = torch.zeros(10)
     users = _torch.storage_users(full)
     for step in range(500):
         communicator.all_gather(full[2:], torch.full((4,), step + rank() / 2), group, "a gather").wait()
         assert _torch.storage_users(full) == users
         assert full.tolist() == [0] * 2 + [step] * 4 + [step + 0.5] * 4
-
-
-def test_the_backend_holds_no_view_of_a_finished_gather(ranks):
-    ranks(2).run(gather_and_count_users)

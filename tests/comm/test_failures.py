@@ -42,7 +42,10 @@ def test_ranks_that_differ_are_told_how(settings):
         pair.optimizer.step()
     pair.optimizer.param_groups[0]["lr"] /= 1 + rank()
     with pytest.raises(RuntimeError, match=r"rank 0 at optimizer.step\(\); rank 1 at destroy\(\)"):
-        pair.optimizer.destroy() if rank() else pair.optimizer.step()
+        if rank():
+            pair.optimizer.destroy()
+        else:
+            pair.optimizer.step()
     pair.train().check()
     if rank() == 1:
         pair.optimizer.zero_grad()
@@ -120,7 +123,9 @@ def test_a_missing_rank_is_named(transport, how):
     assert all(name.startswith("sem.") for name in left & set(os.listdir(segment.FOLDER)))  # Python's own
 
 
-def break_the_promise_of_lockstep(transport):
+@pytest.mark.parametrize("transport", TRANSPORTS[:3])
+@on_ranks(2, fresh=True)
+def test_lockstep_is_checked(transport):
     with using(transport) as choice:
         pair = Pair(lockstep=True, timeout=2, **TIGHT, **choice)
     with pytest.raises((RuntimeError, ValueError), match="lockstep=True"):
@@ -129,24 +134,16 @@ def break_the_promise_of_lockstep(transport):
     dist.barrier()
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS[:3])
-def test_lockstep_is_checked(transport):
-    with Ranks(2) as ranks:
-        ranks.run(break_the_promise_of_lockstep, transport)
-
-
-def work_slowly():
+@on_ranks(2)
+def test_local_work_may_outlast_the_timeout():
     group = RankGroup.of(timeout=1.5)
     assert group.run_local("slow work", lambda: time.sleep(2.5 * rank()) or rank()) == [0, 1]
     with pytest.raises(ZeroDivisionError):
         group.run_local("failing work", lambda: 1 / rank())
 
 
-def test_local_work_may_outlast_the_timeout(ranks):
-    ranks(2).run(work_slowly)
-
-
-def without_shared_memory():
+@on_ranks(2)
+def test_sockets_take_over_without_the_space_or_across_hosts():
     def transport():
         return type(Pair(stage=3).train().check().optimizer._core.sharded_models[0].context.transport).__name__
 
@@ -157,15 +154,14 @@ def without_shared_memory():
     assert transport() == "SharedMemory"
 
 
-def test_sockets_take_over_without_the_space_or_across_hosts(ranks):
-    ranks(2).run(without_shared_memory)
-
-
 @on_ranks(2, stages=[3])
 def test_a_copy_on_one_rank_alone_is_refused_when_used(settings):
     pair = Pair(**settings)
     with pytest.raises(RuntimeError, match="another rank does not have"):
-        net_loss(copy.deepcopy(pair.model), 0, 0) if rank() == 0 else pair.optimizer.step()
+        if rank() == 0:
+            net_loss(copy.deepcopy(pair.model), 0, 0)
+        else:
+            pair.optimizer.step()
 
 
 def stall_inside_destroy():

@@ -13,6 +13,7 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import Link
 from ignite_zero._comm.transport import Job
 from ignite_zero._sharding.connect import connect
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank, world
 from tests.support.transports import using
 from tests.support.truth import Net, Pair
@@ -22,14 +23,16 @@ JOB = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.
 
 def contribute(seed, of_rank, dtype):
     """One rank's contribution, and the same as one tensor. Ranks share the layout and nothing else."""
-    common, draw = random.Random(seed), random.Random(f"{seed} {of_rank}")
+    common = random.Random(seed)
+    draw = random.Random(f"{seed} {of_rank}")
     torch.manual_seed(draw.getrandbits(32))
     spans = []
     for _ in range(common.randint(1, 20)):
         start = spans[-1].stop + common.choice([0, 0, 5]) if spans else 0
         spans.append(range(start, start + common.choice([0, 1, 7, 150, 400])))
     whole = torch.zeros(spans[-1].stop // world() * world() + world(), dtype=dtype)
-    scale, tensors = draw.choice([1, 1, 1, 128]), {}
+    scale = draw.choice([1, 1, 1, 128])
+    tensors = {}
     for index, span in enumerate(spans):
         values = torch.randn(len(span), dtype=dtype)
         other = values.conj() if dtype.is_complex else values.bfloat16()
@@ -43,30 +46,29 @@ def contribute(seed, of_rank, dtype):
     return mine, whole if earlier is None else whole + earlier
 
 
-def reduce_at_random(name):
+@pytest.mark.parametrize("name", ["shared", "sockets", "collectives"])
+@on_ranks(2, 3)
+def test_a_reduce_gives_the_mean_whatever_each_rank_has(name):
     with using(name) as choice:
         transport = connect(RankGroup.of(), torch.device("cpu"), ZeroConfig(**choice)).transport
     for seed in range(60):
         dtype = (torch.float32, torch.float64, torch.complex64)[seed % 3]
-        mean = sum(contribute(seed, each, dtype)[1] for each in range(world())) / world()
-        expected, (mine, _) = mean.view(world(), -1)[rank()], contribute(seed, rank(), dtype)
-        before, out = [each.clone() for each in mine.tensors.values()], torch.full_like(expected, torch.nan)
+        mean = sum(contribute(seed, of_rank, dtype)[1] for of_rank in range(world())) / world()
+        expected = mean.view(world(), -1)[rank()]
+        (mine, _) = contribute(seed, rank(), dtype)
+        before = [tensor.clone() for tensor in mine.tensors.values()]
+        out = torch.full_like(expected, torch.nan)
         transport.reduce(mine, out, JOB).wait()
         torch.testing.assert_close(out, expected, msg=lambda text, seed=seed: f"seed {seed}: {text}")
         assert all(map(torch.equal, mine.tensors.values(), before)), "autograd's tensors may be somebody else's too"
-
-
-@pytest.mark.parametrize("name", ["shared", "sockets", "collectives"])
-@pytest.mark.parametrize("size", [2, 3])
-def test_a_reduce_gives_the_mean_whatever_each_rank_has(ranks, size, name):
-    ranks(size).run(reduce_at_random, name)
 
 
 def count_sent_in_place(stage, budget):
     """How many large weights' gradients go to the socket from autograd's own memory."""
     gc.collect()  # an earlier test's model may have a budget
     pair = Pair(lambda: Net(width=600), stage=stage, chunk_size=600 * 601, shared_memory=False, host_memory=budget)
-    send, in_place = Link.send, []
+    send = Link.send
+    in_place = []
 
     def note(link, tensor, *args):
         storage = tensor.untyped_storage()  # the library's own large buffers cannot be resized

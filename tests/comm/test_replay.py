@@ -33,18 +33,15 @@ def evict(model):
     next(model.parameters())._zero.sharded.schedule.gatherer.release_cached()
 
 
-def count_meetings(transport):
+@pytest.mark.parametrize("transport", ["shared", "sockets", "collectives"])
+@on_ranks(2)
+def test_a_repeated_step_has_as_many_meetings_at_any_depth(transport):
     for stage, expected in ((1, 3), (2, 3), (3, 5)):
         for depth in (3, 24):
             with using(transport) as choice:
                 pair = Pair(functools.partial(Net, depth), max_grad_norm=1e9, **STAGES[stage], **choice).train(2)
             assert meetings_in(pair, functools.partial(pair.train, 1, start=2)) == expected
             pair.check(atol=1e-4)
-
-
-@pytest.mark.parametrize("transport", ["shared", "sockets", "collectives"])
-def test_a_repeated_step_has_as_many_meetings_at_any_depth(ranks, transport):
-    ranks(2).run(count_meetings, transport)
 
 
 class Failed(Exception):
@@ -81,28 +78,30 @@ def programs(draw):
 
 
 def diverge_at_random(device, seeds):
-    launch, log = Communicator._launch, []
+    launch = Communicator._launch
+    log = []
 
     def logged(self, collective, target, source, group, label):
         log.append((collective.__name__, label, source.dtype, source.numel()))
         return launch(self, collective, target, source, group, label)
 
     for seed in seeds:
-        draw, replayed = random.Random(seed), 0
+        draw = random.Random(seed)
+        replayed = 0
         settings = draw.choice([STAGES[2], TIGHT, TIGHT, TIGHT | {"max_live_parameters": draw.choice([None, "auto"])}])
         with using("collectives" if device == "sim" else draw.choice(TRANSPORTS)) as choice:
             pair = Pair(functools.partial(Wayward, DEPTH), small_steps, device=device, **settings, **choice)
 
         def take_step(step, chosen, pair=pair):
-            for model, of_rank in (*((pair.plain, each) for each in range(world())), (pair.model, rank())):
+            for model, of_rank in (*((pair.plain, of_rank) for of_rank in range(world())), (pair.model, rank())):
                 inputs = batch(step, of_rank).to(device if model is pair.model else "cpu")
                 with contextlib.suppress(Failed):
                     loss = (model(inputs, chosen[of_rank]) - 1).square().mean()
                     (loss if model is pair.model else loss / world()).backward()
-            pair.both(lambda _, optimizer: optimizer.step())
-            expected, found = pair.both(lambda model, _: [each.grad is None for each in model.parameters()])
+            pair.step()
+            expected, found = pair.both(lambda model, _: [parameter.grad is None for parameter in model.parameters()])
             assert found == expected
-            pair.both(lambda _, optimizer: optimizer.zero_grad())
+            pair.zero_grad()
 
         with mock.patch.object(Communicator, "_launch", logged):
             for step in range(24):
@@ -110,7 +109,7 @@ def diverge_at_random(device, seeds):
                 replayed += meetings_in(pair, functools.partial(take_step, step, chosen)) <= 5
         logs = [None] * world()
         dist.all_gather_object(logs, log)
-        assert all(each == log for each in logs), f"seed {seed}"
+        assert all(other == log for other in logs), f"seed {seed}"
         assert replayed >= 2, f"seed {seed}"
         pair.check(atol=1e-4).optimizer.destroy()
     assert device != "sim" or (log and simulated.races() == [])
@@ -129,7 +128,8 @@ def test_all_ranks_launch_the_same_collectives_on_a_device(ranks):
 
 @on_ranks(2, stages=[3])
 def test_a_rank_that_leaves_the_plan_is_served_before_a_collective_of_the_users(settings):
-    pair, steps = Pair(timeout=20, **settings), []
+    pair = Pair(timeout=20, **settings)
+    steps = []
 
     def synchronize(*_):
         dist.all_reduce(torch.ones(1))
@@ -152,7 +152,8 @@ def test_a_rank_that_leaves_the_plan_is_served_before_a_collective_of_the_users(
 @on_ranks(2, stages=[3])
 def test_an_edit_on_one_rank_is_noticed_in_a_replay(settings):
     pair = Pair(**settings).train(3)
-    model, weights = pair.model, pair.model.state_dict()
+    model = pair.model
+    weights = pair.model.state_dict()
 
     def edit(*_):
         if rank() == 1:

@@ -16,7 +16,8 @@ from torch.distributed.nn.functional import all_reduce
 
 import ignite_zero as zero
 from ignite_zero._comm import waits
-from tests.support.ranks import Ranks, rank, world
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, net_loss, seeded, sgd
 
 COLLECTIVES = {
@@ -37,7 +38,9 @@ def use_alone(pair):
         torch.testing.assert_close(pair.model(batch(9, 0)), pair.plain(batch(9, 0)))
 
 
-def work_alone_before(name):
+@pytest.mark.parametrize("name", COLLECTIVES)
+@on_ranks(2)
+def test_rank_0_saves_and_evaluates_alone_before_a_collective(name):
     pair = Pair(timeout=30, **TIGHT).train(3)
     if rank() == 0:
         use_alone(pair)
@@ -45,12 +48,9 @@ def work_alone_before(name):
     pair.train(1, start=3).check()
 
 
-@pytest.mark.parametrize("name", COLLECTIVES)
-def test_rank_0_saves_and_evaluates_alone_before_a_collective(ranks, name):
-    ranks(2).run(work_alone_before, name)
-
-
-def work_alone_before_a_call_of_two(kind):
+@pytest.mark.parametrize("kind", ["subgroup", "rank 0 sends", "rank 0 receives"])
+@on_ranks(3)
+def test_rank_0_works_alone_before_a_call_that_only_two_ranks_make(kind):
     pair = Pair(timeout=30, **TIGHT).train(1)
     first_two = dist.new_group([0, 1])
     if rank() == 0:
@@ -63,50 +63,39 @@ def work_alone_before_a_call_of_two(kind):
     pair.train(1, start=1).check()
 
 
-@pytest.mark.parametrize("kind", ["subgroup", "rank 0 sends", "rank 0 receives"])
-def test_rank_0_works_alone_before_a_call_that_only_two_ranks_make(ranks, kind):
-    ranks(3).run(work_alone_before_a_call_of_two, kind)
-
-
-def leave_a_rank_out(folder):
+@on_ranks(3, deadline=60)
+def test_a_collective_of_some_ranks_does_not_wait_for_the_others(tmp_path):
     pair = Pair(timeout=30, **TIGHT).train(1)
     first_two = dist.new_group([0, 1])
     if rank() < 2:
         dist.barrier(first_two)
-        (folder / "done").touch()
-    while not (folder / "done").exists():
+        (tmp_path / "done").touch()
+    while not (tmp_path / "done").exists():
         time.sleep(0.01)
     pair.train(1, start=1).check()
 
 
-def test_a_collective_of_some_ranks_does_not_wait_for_the_others(ranks, tmp_path):
-    ranks(3).run(leave_a_rank_out, tmp_path, deadline=60)
-
-
-def start_on_both_sides_of_a_step():
+@on_ranks(2)
+def test_ranks_may_start_an_asynchronous_collective_at_different_places():
     pair = Pair(timeout=30, **TIGHT)
     pair.backward(0)
     total = torch.ones(1)
     work = dist.all_reduce(total, async_op=True) if rank() == 0 else None
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
     (work or dist.all_reduce(total, async_op=True)).wait()
     assert total == world()
     pair.check()
 
 
-def test_ranks_may_start_an_asynchronous_collective_at_different_places(ranks):
-    ranks(2).run(start_on_both_sides_of_a_step)
-
-
-def step_on_one_rank():
+@on_ranks(2, deadline=60)
+def test_a_step_on_one_rank_beside_a_barrier_is_refused_at_once():
     pair = Pair(timeout=600, **TIGHT)
     with pytest.raises(RuntimeError, match=r"out of step: rank 0 at optimizer.step\(\); rank 1 at your barrier\(\)"):
-        pair.optimizer.step() if rank() == 0 else dist.barrier()
+        if rank() == 0:
+            pair.optimizer.step()
+        else:
+            dist.barrier()
     pair.train().check()
-
-
-def test_a_step_on_one_rank_beside_a_barrier_is_refused_at_once(ranks):
-    ranks(2).run(step_on_one_rank, deadline=60)
 
 
 class Centred(nn.Module):
@@ -134,12 +123,13 @@ def choices_in(step):
     return {"head": rank() if step == 3 else 0, "with_rare": step == 8 and rank() == 1}
 
 
-def differ_beside_collectives(stage):
+@on_ranks(2)
+def test_ranks_run_different_layers_beside_synchronised_statistics(settings):
     truth = seeded(Tasks)
     model = seeded(Tasks)
     runs = [
         (nn.parallel.DistributedDataParallel(truth, find_unused_parameters=True), sgd(truth.parameters())),
-        (model, zero.ZeroOptimizer(model, sgd(model.parameters()), timeout=30, **STAGES[stage] | {"chunk_size": 80})),
+        (model, zero.ZeroOptimizer(model, sgd(model.parameters()), timeout=30, **settings | {"chunk_size": 80})),
     ]
     for forward, optimizer in runs:
         for step in range(10):
@@ -147,11 +137,6 @@ def differ_beside_collectives(stage):
             forward(batch(step, rank()), **choices_in(step)).backward()
             optimizer.step()
     assert_same_weights(model, truth)
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_ranks_run_different_layers_beside_synchronised_statistics(ranks, stage):
-    ranks(2).run(differ_beside_collectives, stage)
 
 
 def meetings_of_a_step(build, loss, stage):
@@ -189,28 +174,25 @@ def test_synchronised_layers_add_no_meetings_while_weights_are_whole(ranks):
     assert few == many <= 4
 
 
-def constant_loss(stage):
+@on_ranks(2)
+def test_a_rank_whose_loss_is_a_constant_clips_with_the_others(settings):
     def loss(model, step, of_rank):
         is_idle = (step, of_rank) in ((0, 1), (3, 0))
         return torch.zeros((), requires_grad=True) if is_idle else net_loss(model, step, of_rank)
 
-    pair = Pair(make=sgd, timeout=30, **STAGES[stage])
+    pair = Pair(make=sgd, timeout=30, **settings)
     for step in range(5):
         pair.both(lambda model, _: model.zero_grad())
         for of_rank in range(world()):
             (loss(pair.plain, step, of_rank) / world()).backward()
         loss(pair.model, step, rank()).backward()
         torch.testing.assert_close(*pair.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.05)))
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.check()
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_rank_whose_loss_is_a_constant_clips_with_the_others(ranks, stage):
-    ranks(2).run(constant_loss, stage)
-
-
-def save_at_the_end_of_a_function():
+@on_ranks(2)
+def test_a_rank_that_has_dropped_the_model_still_serves_it():
     def train_one_fold():
         pair = Pair(timeout=30, **TIGHT).train(1)
         if rank() == 0:
@@ -222,22 +204,14 @@ def save_at_the_end_of_a_function():
     dist.barrier()
 
 
-def test_a_rank_that_has_dropped_the_model_still_serves_it(ranks):
-    ranks(2).run(save_at_the_end_of_a_function)
-
-
-def collectives_after_the_last_model():
+@on_ranks(2, fresh=True)  # new ones, which have no other model
+def test_the_hooks_go_with_the_last_model():
     pair = Pair(**TIGHT).train(1)
     shutdown = vars(dist.ProcessGroup)["shutdown"]
     pair.optimizer.destroy()
     dist.barrier()
     assert vars(dist.ProcessGroup)["shutdown"] is not shutdown
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")
-
-
-def test_the_hooks_go_with_the_last_model():
-    with Ranks(2) as ranks:  # new ones, which have no other model
-        ranks.run(collectives_after_the_last_model)
 
 
 @contextlib.contextmanager
@@ -261,7 +235,8 @@ def wait_twice_for_rank_2():
 
 def test_a_long_wait_logs_once_who_is_missing(ranks):
     first, second, late = ranks(3).run(wait_twice_for_rank_2)
-    assert len(first) == len(second) == 1 and not late
+    assert len(first) == len(second) == 1
+    assert not late
     assert "at your barrier(), for rank 2. Look in that log" in first[0]
 
 

@@ -5,13 +5,15 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
+from tests.support.marks import on_ranks
 from tests.support.memory import resident
-from tests.support.ranks import Ranks
 
 MIB = 1 << 20
 
 
-def holes_are_returned():
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@on_ranks(1, fresh=True)
+def test_a_step_returns_the_holes_that_it_leaves_in_the_heap():
     model = nn.Linear(4, 4)
     optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
 
@@ -26,9 +28,3 @@ def holes_are_returned():
     assert resident() > before + 40 * MIB
     step()
     assert resident() < before + 10 * MIB
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_step_returns_the_holes_that_it_leaves_in_the_heap():
-    with Ranks(1) as ranks:
-        ranks.run(holes_are_returned)

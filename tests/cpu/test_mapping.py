@@ -16,6 +16,7 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cpu.shared_memory import SharedMemory
+from tests.support.marks import on_ranks
 from tests.support.memory import collector_off
 from tests.support.ranks import rank
 from tests.support.truth import Net, Pair, batch, seeded
@@ -65,7 +66,7 @@ def train_steadily(**settings):
         assert copies(lambda: pair.train(3, start=2)) == 0
         with torch.inference_mode():
             pair.model(batch(0, 0))
-        assert copies(lambda: pair.both(lambda _, optimizer: optimizer.step())) == 0
+        assert copies(lambda: pair.step()) == 0
         assert open_files() == files
         pair.train(1).check()
         pair = None
@@ -91,7 +92,8 @@ class Shrinking(nn.Linear):
         return super().forward(x)
 
 
-def edit_at_different_times():
+@on_ranks(2)
+def test_an_edit_does_not_reach_a_rank_that_is_still_reading():
     def build():
         model = Net(depth=4, width=WIDTH)
         model.layers[1] = Shrinking(WIDTH, WIDTH)
@@ -109,11 +111,9 @@ def edit_at_different_times():
     assert not open_files()
 
 
-def test_an_edit_does_not_reach_a_rank_that_is_still_reading(ranks):
-    ranks(2).run(edit_at_different_times)
-
-
-def keep_a_view(forked):
+@pytest.mark.parametrize("forked", [False, True])
+@on_ranks(2)
+def test_a_view_that_one_rank_or_its_child_keeps_is_not_changed_by_later_steps(forked):
     """The chunk is cached as a mapping when ``gathered`` takes it."""
     pair = large().train(2)
     with torch.no_grad():
@@ -132,31 +132,26 @@ def keep_a_view(forked):
     pair.train(2).check()
     os.write(writer, b".")
     assert os.waitpid(child, 0)[1] == 0 if child else not rank() or torch.equal(view, before)
-    for each in (reader, writer):
-        os.close(each)
+    for descriptor in (reader, writer):
+        os.close(descriptor)
     pair.optimizer.destroy()
 
 
-@pytest.mark.parametrize("forked", [False, True])
-def test_a_view_that_one_rank_or_its_child_keeps_is_not_changed_by_later_steps(ranks, forked):
-    ranks(2).run(keep_a_view, forked)
-
-
-def write_under_gathered():
+@on_ranks(2)
+def test_writing_under_gathered_moves_no_shard_and_keeps_no_buffer():
     pair = large().train(2)
-    files, before = open_files(), zero.memory_stats(pair.model)["device"]["total"]["current"]
+    files = open_files()
+    before = zero.memory_stats(pair.model)["device"]["total"]["current"]
     with zero.gathered(pair.model, write=True), torch.no_grad():
-        pair.both(lambda model, _: [each.mul_(0.5) for each in model.parameters()])
+        pair.both(lambda model, _: [parameter.mul_(0.5) for parameter in model.parameters()])
     assert zero.memory_stats(pair.model)["device"]["total"]["current"] == before
-    assert copies(lambda: pair.train(1)) == 0 and open_files() == files
+    assert copies(lambda: pair.train(1)) == 0
+    assert open_files() == files
     pair.check().optimizer.destroy()
 
 
-def test_writing_under_gathered_moves_no_shard_and_keeps_no_buffer(ranks):
-    ranks(2).run(write_under_gathered)
-
-
-def share_a_budget():
+@on_ranks(2)
+def test_a_budget_on_one_rank_and_another_model_is_kept():
     """A budget holds for all of a rank's models, and ranks need not have the same one."""
     budget = 48 << 20
     teacher = zero.shard(seeded(lambda: Net(depth=8, width=WIDTH)), chunk_size=WIDTH**2, max_live_parameters=10**8)
@@ -172,11 +167,8 @@ def share_a_budget():
     large(host_memory="1GiB" if rank() else None).train(3).check().optimizer.destroy()
 
 
-def test_a_budget_on_one_rank_and_another_model_is_kept(ranks):
-    ranks(2).run(share_a_budget)
-
-
-def train_without_regions():
+@on_ranks(2)
+def test_weights_are_copied_where_they_cannot_be_mapped():
     for failing in (0, 1):
         pair = large()
         broken = mock.patch.object(os, "posix_fallocate", side_effect=OSError)
@@ -198,7 +190,3 @@ def train_without_regions():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     pair.optimizer.destroy()
     dist.barrier()
-
-
-def test_weights_are_copied_where_they_cannot_be_mapped(ranks):
-    ranks(2).run(train_without_regions)

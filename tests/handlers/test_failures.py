@@ -52,7 +52,8 @@ def test_a_lost_rank_is_named_within_the_timeout(stage, engine, dies, shared_mem
     with Ranks(3) as fresh:
         results = fresh.run(_lose_rank_1, stage, engine, dies, tmp_path, shared_memory=shared_memory, dying=[1])
     for message, seconds in (results[0], results[2]):
-        assert "rank 1" in message.lower() and "the end of an iteration" in message
+        assert "rank 1" in message.lower()
+        assert "the end of an iteration" in message
         assert seconds < TIMEOUT + 1
 
 
@@ -93,7 +94,8 @@ def wait_until(condition, seconds):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ctrl_c_ends_the_run_and_leaves_nothing(tmp_path):
     (tmp_path / "endless.py").write_text(ENDLESS)
-    root, log = str(Path(__file__).parents[2]), tmp_path / "log"
+    root = str(Path(__file__).parents[2])
+    log = tmp_path / "log"
     environment = {**os.environ, "PYTHONPATH": root, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     with log.open("w") as output:
         run = subprocess.Popen(

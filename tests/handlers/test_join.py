@@ -23,7 +23,7 @@ from tests.support.classifier import (
     update_trainer,
     weights,
 )
-from tests.support.marks import every_stage
+from tests.support.marks import every_stage, on_ranks
 from tests.support.ranks import rank
 
 KINDS = {"list": list, "stream": Stream, "mixed": lambda items: Stream(items) if rank() else items}
@@ -37,7 +37,8 @@ def joined_evaluator(model):
 
 def exact_metrics(counts, model=None):
     x, y = map(
-        torch.cat, zip(*(labelled_batch(each, index) for each, count in enumerate(counts) for index in range(count)))
+        torch.cat,
+        zip(*(labelled_batch(of_rank, index) for of_rank, count in enumerate(counts) for index in range(count))),
     )
     logits = (model or make_model())(x).detach()
     metrics = {"accuracy": (logits.argmax(1) == y).float().mean().item(), "loss": criterion(logits, y).item()}
@@ -46,7 +47,8 @@ def exact_metrics(counts, model=None):
 
 def _evaluate(stage, kind, runs):
     model, _optimizer = sharded(stage)
-    evaluator, results = joined_evaluator(model), []
+    evaluator = joined_evaluator(model)
+    results = []
     for counts in runs:
         state = evaluator.run(KINDS[kind](batches(counts[rank()])))
         results.append((state.iteration, dict(state.metrics)))
@@ -63,7 +65,8 @@ def test_an_evaluator_gives_the_exact_metric_on_uneven_data_run_after_run(ranks,
 
 def _evaluate_in_lockstep():
     model, optimizer = sharded(3, lockstep=True)
-    trainer, evaluator = make_trainer("by hand", model, optimizer), joined_evaluator(model)
+    trainer = make_trainer("by hand", model, optimizer)
+    evaluator = joined_evaluator(model)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(batches(3 * rank())))
     trainer.run(batches(3), max_epochs=2)
     return evaluator.state.metrics
@@ -94,17 +97,14 @@ def test_a_plain_model_can_be_joined(ranks):
     assert ranks(2).run(_evaluate_plain_model_twice_over) == [(2, exact_metrics((0, 3)))] * 2
 
 
-def _refusals():
+@on_ranks(2)
+def test_runs_that_cannot_start_are_refused_on_every_rank():
     evaluator = joined_evaluator(make_model())
     with pytest.raises(ValueError, match="zero size on every rank"):
         evaluator.run([])
     with pytest.raises(ValueError, match=r"max_iters cannot be reached on ranks \[0\]"):
         joined_evaluator(make_model()).run(batches(rank()), max_iters=3)
     assert evaluator.run(batches(1 + rank())).metrics == exact_metrics((1, 2))
-
-
-def test_runs_that_cannot_start_are_refused_on_every_rank(ranks):
-    ranks(2).run(_refusals)
 
 
 def make_trainer(style, model, optimizer):
@@ -123,7 +123,8 @@ def make_trainer(style, model, optimizer):
 
 def _train(stage, style, kind, counts, **arguments):
     model, optimizer = sharded(stage)
-    trainer, ends = make_trainer(style, model, optimizer), []
+    trainer = make_trainer(style, model, optimizer)
+    ends = []
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: ends.append(idist.all_gather(trainer.state.iteration)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -171,7 +172,8 @@ def test_a_trainer_with_an_empty_rank_warns_and_does_nothing(ranks, style, kind)
 
 def _train_on():
     model, optimizer = sharded(3)
-    trainer, data = update_trainer(model, optimizer), batches(2 + rank())
+    trainer = update_trainer(model, optimizer)
+    data = batches(2 + rank())
     with pytest.warns(UserWarning, match="different numbers"):
         trainer.run(data, max_epochs=1, epoch_length=len(data))
         trainer.run(data, max_epochs=3, epoch_length=len(data))
@@ -211,7 +213,9 @@ STOPS = [
 def _events_around(engine, data, stop, asks):
     """Every event of a run with a stop in it. They are listened to without handlers, which would add votes."""
     (event, count), method, argument = stop
-    seen, firings, fire = [], iter(range(1, 99)), engine._fire_event
+    seen = []
+    firings = iter(range(1, 99))
+    fire = engine._fire_event
     engine._fire_event = lambda name, **more: (fire(name, **more), seen.append((name.name, engine.state.iteration)))
     if asks:
         engine.add_event_handler(Events[event], lambda: next(firings) == count and getattr(engine, method)(*argument))
@@ -221,17 +225,14 @@ def _events_around(engine, data, stop, asks):
     return [(name, iteration) for name, iteration in seen if name in Events.__members__]
 
 
-def _stop_from_one_rank(style, kind):
+@pytest.mark.parametrize(("style", "kind"), [("update", "list"), ("by hand", "stream"), ("evaluator", "list")])
+@on_ranks(2)
+def test_a_stop_on_one_rank_gives_every_rank_the_events_of_a_plain_engine(style, kind):
     model, optimizer = sharded(3)
     for stop in STOPS:
         engine = joined_evaluator(model) if style == "evaluator" else make_trainer(style, model, optimizer)
         found = _events_around(engine, KINDS[kind](batches(3)), stop, asks=rank() == 1)
         assert found == _events_around(Engine(lambda *_: None), KINDS[kind](batches(3)), stop, asks=True), stop
-
-
-@pytest.mark.parametrize(("style", "kind"), [("update", "list"), ("by hand", "stream"), ("evaluator", "list")])
-def test_a_stop_on_one_rank_gives_every_rank_the_events_of_a_plain_engine(ranks, style, kind):
-    ranks(2).run(_stop_from_one_rank, style, kind)
 
 
 def _stop_when_the_data_restarts():
@@ -269,7 +270,8 @@ def test_a_run_ends_with_the_first_rank_that_is_done(ranks):
 
 
 def _votes_per_iteration():
-    labels, vote = [], RankGroup.vote
+    labels = []
+    vote = RankGroup.vote
     model, optimizer = sharded(2)
     trainer = update_trainer(model, optimizer)
     trainer.add_event_handler(Events.ITERATION_STARTED, LinearCyclicalScheduler(optimizer, "lr", 0.1, 0.01, 10))
@@ -283,17 +285,15 @@ def test_an_iteration_costs_one_vote(ranks):
     assert ranks(2).run(_votes_per_iteration) == [10 + 1] * 2  # The last ends the epoch.
 
 
-def _evaluate_on_one_rank():
+@on_ranks(2)
+def test_a_joined_engine_that_runs_on_one_rank_is_an_error_on_all():
     model, optimizer = sharded(2)
-    trainer, evaluator = update_trainer(model, optimizer), joined_evaluator(model)
+    trainer = update_trainer(model, optimizer)
+    evaluator = joined_evaluator(model)
     if rank() == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(batches(2)))
     with pytest.raises(RuntimeError, match="rank 0 at the start of a run; rank 1 at the end of an epoch"):
         trainer.run(batches(2))
-
-
-def test_a_joined_engine_that_runs_on_one_rank_is_an_error_on_all(ranks):
-    ranks(2).run(_evaluate_on_one_rank)
 
 
 def test_bad_arguments_are_refused():

@@ -9,6 +9,7 @@ from ignite.metrics.regression import GeometricMeanRelativeAbsoluteError, Maximu
 
 import ignite_zero as zero
 from tests.support.classifier import batches, labelled_batch, make_model, sharded
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 
 RUNS = [(3, 2, 0), (0, 0, 4), (1, 1, 1), (0, 2, 1)]
@@ -19,7 +20,8 @@ class Total(Metric):
         self.number = self.vector = 0
 
     def update(self, output):
-        self.number, self.vector = self.number + output[0].sum().item(), self.vector + output[0].sum(0)
+        self.number = self.number + output[0].sum().item()
+        self.vector = self.vector + output[0].sum(0)
 
     @sync_all_reduce("number", "vector")
     def compute(self):
@@ -58,19 +60,16 @@ def evaluate():
 def test_they_equal_those_of_one_process(ranks):
     expected = []
     for counts in RUNS:
-        pairs = [labelled_batch(each, index) for each, count in enumerate(counts) for index in range(count)]
+        pairs = [labelled_batch(of_rank, index) for of_rank, count in enumerate(counts) for index in range(count)]
         whole = tuple(map(torch.cat, zip(*pairs)))
         expected.append(pytest.approx(numbers(evaluator_for(make_model()).run([whole])), abs=1e-5))
     assert ranks(3).run(evaluate) == [expected] * 3
 
 
-def gather_unevenly():
+@on_ranks(2)
+def test_one_that_cannot_be_evened_out_is_refused():
     model = make_model()
     evaluator = create_supervised_evaluator(model, {"error": GeometricMeanRelativeAbsoluteError(first_column)})
     zero.ZeroJoin(model).attach(evaluator)
     with pytest.raises(ValueError, match="same number of samples"):
         evaluator.run(batches(1 + rank()))
-
-
-def test_one_that_cannot_be_evened_out_is_refused(ranks):
-    ranks(2).run(gather_unevenly)

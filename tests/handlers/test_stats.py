@@ -30,7 +30,7 @@ from tests.support.classifier import (
     weights,
 )
 from tests.support.logs import read_events
-from tests.support.marks import every_stage
+from tests.support.marks import every_stage, on_ranks
 from tests.support.ranks import rank
 
 
@@ -82,7 +82,8 @@ def test_what_is_logged_by_default(ranks, stage, stock, tmp_path):
     assert 0 < reduced[4] == pytest.approx(4 * reduced[1])
     assert 0 <= scalars["zero/wait_seconds"][1] <= scalars["zero/wait_seconds"][4]
     assert list(scalars["zero/grad_norm"]) == [1, 2, 3, 4]
-    assert not histograms and not any("_norm/" in tag or "loss_scale" in tag for tag in scalars)
+    assert not histograms
+    assert not any("_norm/" in tag or "loss_scale" in tag for tag in scalars)
     assert list(pictures["zero/memory_timeline"]) == [1, 2, 4]
     picture = np.array(Image.open(io.BytesIO(pictures["zero/memory_timeline"][4])))
     assert all(painted(picture, kind)[timeline._LEGEND :].any() for kind in ("weights", "gradients", "optimizer"))
@@ -110,53 +111,60 @@ def test_every_logger_gets_the_numbers(name, monkeypatch):
         "visdom": [],
         "neptune": [],
     }.items():
-        for each in (top, *(f"{top}.{module}" for module in modules)):
-            monkeypatch.setitem(sys.modules, each, package)
+        for path in (top, *(f"{top}.{module}" for module in modules)):
+            monkeypatch.setitem(sys.modules, path, package)
     options = {"num_workers": 0} if name == "VisdomLogger" else {}
     model, optimizer = sharded(2)
-    trainer, handler = update_trainer(model, optimizer), zero.ZeroStatsHandler(optimizer, histograms=True)
+    trainer = update_trainer(model, optimizer)
+    handler = zero.ZeroStatsHandler(optimizer, histograms=True)
     getattr(ignite.handlers, name)(**options).attach(trainer, handler, Events.ITERATION_COMPLETED)
     trainer.run(batches(2))
-    found, calls = {}, [(args, kwargs) for _, args, kwargs in package.mock_calls]
+    found = {}
+    calls = [(args, kwargs) for _, args, kwargs in package.mock_calls]
     for before, (args, kwargs) in itertools.pairwise(calls):
         with contextlib.suppress(LookupError, TypeError):
             if name in LOGGERS:
                 found.update([LOGGERS[name](args, kwargs)])
             elif before[0] == ("zero/grad_norm",):
                 found[kwargs["step"]] = args[0]
-    norms = [torch.nn.utils.get_total_norm([it.grad for it in each.parameters()]) for each in plain_steps(singly(2), 1)]
+    norms = [
+        torch.nn.utils.get_total_norm([parameter.grad for parameter in plain.parameters()])
+        for plain in plain_steps(singly(2), 1)
+    ]
     assert found == pytest.approx({1: norms[0].item(), 2: norms[1].item()}, rel=1e-4)
     assert all(word in str(calls) for word in ("device_MiB", "6/weight/median"))
 
 
 def test_loggers_of_text_get_a_line(caplog, capsys):
     model, optimizer = sharded(2)
-    trainer, handler, event = update_trainer(model, optimizer), zero.ZeroStatsHandler(optimizer), Events.COMPLETED
+    trainer = update_trainer(model, optimizer)
+    handler = zero.ZeroStatsHandler(optimizer)
+    event = Events.COMPLETED
     for logger in (ProgressBar(file=sys.stdout), FBResearchLogger(logging.getLogger("stats"))):
         trainer.add_event_handler(event, handler, logger, event)
     with caplog.at_level(logging.INFO, "stats"):
         trainer.run(batches(1))
-    assert "grad_norm: " in caplog.text and "grad_norm: " in capsys.readouterr().out
+    assert "grad_norm: " in caplog.text
+    assert "grad_norm: " in capsys.readouterr().out
 
 
-def _log_parameters_without_a_join(folder):
+@on_ranks(2)
+def test_parameters_need_a_joined_engine(tmp_path):
     model, optimizer = sharded(2)
     trainer = create_supervised_trainer(model, optimizer, criterion)
-    with TensorboardLogger(log_dir=folder) as logger, pytest.raises(RuntimeError, match=r"ZeroJoin\(model\)"):
+    with TensorboardLogger(log_dir=tmp_path) as logger, pytest.raises(RuntimeError, match=r"ZeroJoin\(model\)"):
         logger.attach(trainer, zero.ZeroStatsHandler(optimizer, histograms=True), Events.ITERATION_COMPLETED)
         trainer.run(batches(1))
-
-
-def test_parameters_need_a_joined_engine(ranks, tmp_path):
-    ranks(2).run(_log_parameters_without_a_join, tmp_path)
 
 
 def test_disk_and_loss_scale(ranks, tmp_path):
     settings = {"precision": "fp16", "loss_scale": 128, "offload_optimizer": "disk", "offload_dir": tmp_path / "swap"}
     ranks(2).run(_log, 3, tmp_path, settings=settings, parameter_norms=True, whitelist=["6."], timeline=False)
-    (scalars, _, pictures), (model,) = read_events(tmp_path / "0"), plain_steps(singly(1), 2)
+    (scalars, _, pictures) = read_events(tmp_path / "0")
+    (model,) = plain_steps(singly(1), 2)
     assert scalars["zero/loss_scale"] == dict.fromkeys([1, 2, 3, 4], 128)
-    assert scalars["zero/disk_MiB/optimizer"][4] > 0 and scalars["zero/moved_MiB/host_to_disk"][4] > 0
+    assert scalars["zero/disk_MiB/optimizer"][4] > 0
+    assert scalars["zero/moved_MiB/host_to_disk"][4] > 0
     total = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     assert scalars["zero/grad_norm"][1] == pytest.approx(total.item(), rel=0.01)
     assert scalars["zero/grads_norm/6/weight"][1] == pytest.approx(model[6].weight.grad.norm().item(), rel=0.01)
@@ -188,7 +196,8 @@ def test_the_picture_is_to_scale():
         per_pixel = 4000 / (len(device) - painted(device, "budget")[:, column].nonzero()[0].mean())
         found = [painted(device, kind)[:, column].sum() * per_pixel for kind in ("weights", "gradients")]
         assert found == pytest.approx(expected, abs=80)
-    assert painted(host, "optimizer").any() and not painted(host, "weights").any()
+    assert painted(host, "optimizer").any()
+    assert not painted(host, "weights").any()
 
 
 def _profile(stage):

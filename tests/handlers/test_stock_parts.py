@@ -27,7 +27,7 @@ from tests.support.classifier import (
     weights,
 )
 from tests.support.logs import read_events
-from tests.support.marks import every_stage
+from tests.support.marks import every_stage, on_ranks
 from tests.support.ranks import rank
 
 both_trainers = pytest.mark.parametrize("stock", [False, True], ids=["ZeroUpdate", "stock trainer"])
@@ -69,7 +69,8 @@ def test_create_supervised_trainer_with_a_grad_scaler_skips_on_all_ranks(ranks, 
 
 def _stop(stage, stock, reason):
     model, optimizer = sharded(stage)
-    trainer, data = make_trainer(stock, model, optimizer), batches(4)
+    trainer = make_trainer(stock, model, optimizer)
+    data = batches(4)
     if reason == "TerminateOnNan":
         trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
         data[2] = (data[2][0] * (torch.nan if rank() == 1 else 1), data[2][1])
@@ -96,7 +97,8 @@ def test_all_ranks_stop_at_the_same_iteration(ranks, stage, stock, reason, itera
 
 def _ema(stage, stock):
     model, optimizer = sharded(stage)
-    trainer, ema = make_trainer(stock, model, optimizer, join=False), EMAHandler(model, momentum=0.25)
+    trainer = make_trainer(stock, model, optimizer, join=False)
+    ema = EMAHandler(model, momentum=0.25)
     ema.attach(trainer)
     trainer.run(batches(4))
     held = zero.memory_stats(ema.ema_model)["device"]["weights"]["current"] if stage == 3 else None
@@ -139,10 +141,8 @@ def _find_then_train(stage, stock, steps_before):
 @both_trainers
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_lr_finder_restores_model_and_optimizer(ranks, stage, stock, steps_before):
-    model, whole = (
-        make_model(),
-        [tuple(map(torch.cat, zip(labelled_batch(0, index), labelled_batch(1, index)))) for index in range(5)],
-    )
+    model = make_model()
+    whole = [tuple(map(torch.cat, zip(labelled_batch(0, index), labelled_batch(1, index)))) for index in range(5)]
     optimizer = make_optimizer(model)
     if steps_before:
         create_supervised_trainer(model, optimizer, criterion).run(whole[:steps_before])
@@ -154,7 +154,8 @@ def test_lr_finder_restores_model_and_optimizer(ranks, stage, stock, steps_befor
 
 def _simulate(stage):
     model, optimizer = sharded(stage)
-    scheduler, values = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    values = []
     for _ in range(2):
         values.append(LRScheduler.simulate_values(3, scheduler))
         update_trainer(model, optimizer).run(batches(2))
@@ -226,8 +227,10 @@ def _common_handlers(stage, stock, folder):
 @both_trainers
 def test_setup_common_training_handlers_saves_whole_checkpoints(ranks, stage, stock, tmp_path):
     ranks(2).run(_common_handlers, stage, stock, str(tmp_path))
-    saved, model = torch.load(tmp_path / "training_checkpoint_4.pt", weights_only=True), make_model()
-    optimizer, trainer = make_optimizer(model), Engine(lambda *_: None)
+    saved = torch.load(tmp_path / "training_checkpoint_4.pt", weights_only=True)
+    model = make_model()
+    optimizer = make_optimizer(model)
+    trainer = Engine(lambda *_: None)
     for name, target in {"model": model, "optimizer": optimizer, "trainer": trainer}.items():
         target.load_state_dict(saved[name])
     assert trainer.state.iteration == 4
@@ -238,15 +241,12 @@ def test_setup_common_training_handlers_saves_whole_checkpoints(ranks, stage, st
     assert_trained_on(weights(model), singly(5), 2)
 
 
-def _auto_model(stage):
+@every_stage
+@on_ranks(2)
+def test_auto_model_is_refused_either_way_round(stage):
     wrapped = idist.auto_model(make_model())
     with pytest.raises((TypeError, ValueError), match="auto_model"):
         zero.ZeroOptimizer(wrapped, make_optimizer(wrapped), stage=stage)
     model, _optimizer = sharded(stage)
     with pytest.raises((TypeError, ValueError, RuntimeError), match="auto_model"):
         idist.auto_model(model)
-
-
-@every_stage
-def test_auto_model_is_refused_either_way_round(ranks, stage):
-    ranks(2).run(_auto_model, stage)

@@ -96,7 +96,9 @@ def test_a_window_ends_without_notice_when_one_rank_alone_used_the_first_paramet
     optimizer = make_optimizer(model)
     for _ in range(2):
         optimizer.zero_grad()
-        losses = [_uneven_loss(model, labelled_batch(each, index), each) for each in (0, 1) for index in (0, 1)]
+        losses = [
+            _uneven_loss(model, labelled_batch(of_rank, index), of_rank) for of_rank in (0, 1) for index in (0, 1)
+        ]
         torch.stack(losses).mean().backward()
         optimizer.step()
     for found in ranks(2).run(_end_a_window_with_a_layer_unused, stage):
@@ -105,7 +107,8 @@ def test_a_window_ends_without_notice_when_one_rank_alone_used_the_first_paramet
 
 def test_events_come_before_handlers_that_were_added_earlier():
     model, optimizer = sharded(2)
-    trainer, seen = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1])), []
+    trainer = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
+    seen = []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.append(f"end {optimizer._core.in_window}"))
     zero.ZeroUpdate(optimizer, 2).attach(trainer)
     for event in ZeroEvents:
@@ -116,7 +119,9 @@ def test_events_come_before_handlers_that_were_added_earlier():
 
 
 def test_filters_count_the_event_itself_and_start_again_with_a_new_run():
-    trainer, steps, backwards = update_trainer(*sharded(2), 2), [], []
+    trainer = update_trainer(*sharded(2), 2)
+    steps = []
+    backwards = []
     trainer.add_event_handler(ZeroEvents.STEP_COMPLETED(every=2), lambda: steps.append(trainer.state.iteration))
     trainer.add_event_handler(ZeroEvents.BACKWARD_COMPLETED(once=3), lambda: backwards.append(trainer.state.iteration))
     trainer.run(batches(10))
@@ -131,7 +136,8 @@ def _overflow(stage):
         poison = torch.inf if (rank(), engine.state.iteration) == (1, 3) else 1.0
         return criterion(model(batch[0]).float(), batch[1]) * poison
 
-    trainer, seen = Engine(loss), []
+    trainer = Engine(loss)
+    seen = []
     zero.ZeroUpdate(optimizer, 2).attach(trainer)
     for event in (ZeroEvents.STEP_COMPLETED, ZeroEvents.STEP_SKIPPED):
         trainer.add_event_handler(event, lambda: seen.append(trainer.last_event_name.name))
@@ -157,7 +163,8 @@ def _clip(stage):
 
 @every_stage
 def test_clipping_sees_the_mean_over_the_window(ranks, stage):
-    start, (unclipped,) = make_model(), plain_steps([[0, 1]], 2)
+    start = make_model()
+    (unclipped,) = plain_steps([[0, 1]], 2)
     assert torch.nn.utils.clip_grad_norm_(unclipped.parameters(), 0.05) > 0.1
     for name, parameter in unclipped.named_parameters():
         start.get_parameter(name).grad = parameter.grad
@@ -168,7 +175,8 @@ def test_clipping_sees_the_mean_over_the_window(ranks, stage):
 
 @pytest.mark.parametrize(("iteration", "expected"), [(10, [13, 14]), (8, [10, 13, 14]), (7, [10, 13, 14])])
 def test_windows_line_up_after_a_resume(iteration, expected):
-    trainer, closed = update_trainer(*sharded(2), 3), []
+    trainer = update_trainer(*sharded(2), 3)
+    closed = []
     trainer.add_event_handler(ZeroEvents.STEP_COMPLETED, lambda: closed.append(trainer.state.iteration))
     trainer.load_state_dict({"iteration": iteration, "epoch_length": 7, "max_epochs": 2})
     assert trainer.run(batches(7)).zero_steps == 6
@@ -200,7 +208,8 @@ def test_an_interrupt_keeps_the_window_open():
     model, optimizer = sharded(2)
     trainer = update_trainer(model, optimizer, 3)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.interrupt())
-    assert trainer.run(batches(3)).iteration == 2 and optimizer._core.in_window
+    assert trainer.run(batches(3)).iteration == 2
+    assert optimizer._core.in_window
     trainer.run(batches(3))
     assert_trained_on(weights(model), [[0, 1, 2]], 1)
 
@@ -239,7 +248,8 @@ def test_the_loss_is_found_and_the_output_is_detached(form):
     trainer = Engine(lambda engine, batch: pack(criterion(logits := model(batch[0]), batch[1]), logits))
     zero.ZeroUpdate(optimizer, **options).attach(trainer)
     logits = logits_of(trainer.run(batches(2)).output)
-    assert logits.shape == (4, 3) and not logits.requires_grad
+    assert logits.shape == (4, 3)
+    assert not logits.requires_grad
     assert_trained_on(weights(model), singly(2), 1)
 
 
@@ -263,7 +273,8 @@ def test_a_subclass_of_engine_stays_what_it_is():
     trainer = DeterministicEngine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
     zero.ZeroUpdate(optimizer).attach(trainer)
     trainer.run(batches(2))
-    assert isinstance(trainer, DeterministicEngine) and "rng_states" in trainer.state_dict()
+    assert isinstance(trainer, DeterministicEngine)
+    assert "rng_states" in trainer.state_dict()
     assert_trained_on(weights(model), singly(2), 1)
 
 
@@ -360,7 +371,7 @@ def test_a_step_is_that_of_the_weighted_mean(ranks, stage, settings):
     optimizer = make_optimizer(model)
     for window in ([0, 1, 2], [3, 4, 5], [9, 10]):
         optimizer.zero_grad()
-        parts = [(COUNTS[each][index], *labelled_batch(each, index)) for each in range(2) for index in window]
+        parts = [(COUNTS[of_rank][index], *labelled_batch(of_rank, index)) for of_rank in range(2) for index in window]
         total = sum(count * criterion(model(x), y) for count, x, y in parts)
         (total / sum(count for count, *_ in parts)).backward()
         optimizer.step()
@@ -429,7 +440,8 @@ def _poisoned():
         x, y = labelled_batch(rank(), index)
         return criterion(model(x), y) + model[0].bias[0] * (float("nan") if (rank(), index) == (1, 9) else 0)
 
-    trainer, skipped = Engine(loss), []
+    trainer = Engine(loss)
+    skipped = []
     for optimizer in optimizers:
         zero.ZeroUpdate(optimizer).attach(trainer)
     trainer.add_event_handler(ZeroEvents.STEP_SKIPPED, lambda: skipped.append(trainer.state.iteration))

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import simulated
+from tests.support.marks import on_ranks
 from tests.support.truth import TIGHT, Pair, batch
 
 VIEWS = {
@@ -43,15 +44,12 @@ class SavesAView(nn.Module):
         return SquareForStrides.apply(VIEWS[self.view](self.projection(inputs))).mean()
 
 
-def train_on_a_view(view):
+@pytest.mark.parametrize("view", VIEWS)
+@on_ranks(1, devices=["sim"])
+def test_a_parked_activation_keeps_its_strides(view):
     def loss(model, step, of_rank):
         return model(batch(step, of_rank, 32, 8).to(model.projection.weight.device))
 
     simulated.reset()
     Pair(lambda: SavesAView(view), device="sim", offload_activations=True, **TIGHT).train(2, loss).check()
     assert simulated.races() == []
-
-
-@pytest.mark.parametrize("view", VIEWS)
-def test_a_parked_activation_keeps_its_strides(ranks, view):
-    ranks(1, simulated.BACKEND, simulated.install).run(train_on_a_view, view)

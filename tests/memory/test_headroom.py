@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import ignite_zero as zero
-from tests.memory.test_placement import without_races
 from tests.support import simulated
 from tests.support.layered import AUTO, LAYERED, WEIGHTS, stack, take_step, wrapped
+from tests.support.marks import on_ranks
 
 
 def moved(model):
@@ -19,7 +19,8 @@ def moved(model):
     return counts["host_to_device"] + counts["device_to_host"]
 
 
-def hold_a_little_more(device):
+@on_ranks(1, devices=["sim"])
+def test_a_few_more_bytes_early_in_a_step_move_nothing(device):
     simulated.set_limit(torch.sim.memory_allocated() + 60 * WEIGHTS)
     model, optimizer = wrapped(stack, device=device, **LAYERED, **AUTO)
     held = []
@@ -37,11 +38,8 @@ def hold_a_little_more(device):
     assert counts[2] == counts[3] == counts[4]
 
 
-def test_a_few_more_bytes_early_in_a_step_move_nothing(ranks):
-    ranks(1, simulated.BACKEND, simulated.install).run(without_races, hold_a_little_more)
-
-
-def keep_weights_beside_holes(device):
+@on_ranks(2, devices=["sim"])
+def test_weights_give_way_when_free_memory_is_in_pieces(device):
     """The simulated allocator makes no holes, so they are reported as CUDA's would report them."""
 
     def stats(device):
@@ -61,10 +59,6 @@ def keep_weights_beside_holes(device):
             kept.append(zero.memory_stats(model)["device"]["gathered"]["current"])
     assert kept[2] >= WEIGHTS
     assert kept[3] < WEIGHTS / 2
-
-
-def test_weights_give_way_when_free_memory_is_in_pieces(ranks):
-    ranks(2, simulated.BACKEND, simulated.install).run(without_races, keep_weights_beside_holes)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ import ignite_zero as zero
 from ignite_zero._comm import host
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory import tiers
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import Net, adamw
 
@@ -25,9 +26,11 @@ MIB = 1 << 20
 @contextlib.contextmanager
 def container(folder, root, path):
     """Own namespaces on a machine of 64 MiB, with ``root`` as the cgroups that it sees and ``path`` as its own."""
-    readlink, sysconf = os.readlink, os.sysconf
+    readlink = os.readlink
+    sysconf = os.sysconf
     pages = 64 * MIB // sysconf("SC_PAGE_SIZE")
-    (own := folder / f"own{rank()}").write_text(f"0::{path}\n")
+    own = folder / f"own{rank()}"
+    own.write_text(f"0::{path}\n")
     with (
         mock.patch("os.readlink", lambda name, **options: readlink(name, **options) + str(rank()) * ("/ns/" in name)),
         mock.patch("os.sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name)),
@@ -51,15 +54,12 @@ def test_each_limit_is_divided_among_the_ranks_under_it(ranks, tmp_path):
     assert ranks(2).run(share, tmp_path, ["job", "job"], ["/a", "/b"]) == [8, 20]
 
 
-def too_large_for_two(folder):
+@on_ranks(2)
+def test_containers_do_not_each_claim_the_whole_host(tmp_path):
     model = Net(depth=16, width=512)  # 40 MiB of state in each rank
-    with container(folder, ".", "/"), pytest.raises(MemoryError):
+    with container(tmp_path, ".", "/"), pytest.raises(MemoryError):
         optimizer = adamw(model.parameters())
         zero.ZeroOptimizer(model, optimizer, stage=2, chunk_size=300_000, process_group=dist.new_group())
-
-
-def test_containers_do_not_each_claim_the_whole_host(ranks, tmp_path):
-    ranks(2).run(too_large_for_two, tmp_path)
 
 
 class Runtime(threading.local):
@@ -68,7 +68,8 @@ class Runtime(threading.local):
     index = pending = 0
 
     def __init__(self, code, calls):
-        self.code, self.calls = code, calls
+        self.code = code
+        self.calls = calls
 
     def cudaHostRegister(self, address, nbytes, flags):
         self.calls.append(("register", address, self.index))
@@ -105,6 +106,6 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is():
         warnings.simplefilter("always")
         for _ in range(2):
             assert tiers.Allocation(tiers.HOST, 4096, torch.device("cuda", 0)).raw.fill_(1).sum() == 4096
-    assert ["could not be pinned" in str(each.message) for each in caught] == [True]
+    assert ["could not be pinned" in str(warning.message) for warning in caught] == [True]
     assert not runtime.pending, "the next kernel would fail"
     assert [name for name, *_ in runtime.calls] == ["register", "register"]

@@ -22,6 +22,7 @@ from ignite_zero._comm.transport import Collectives, Job
 from ignite_zero._memory import policy
 from tests.support import simulated
 from tests.support.layered import AUTO, DEPTH, LAYER, LAYERED, WEIGHTS, stack, stack_loss, take_step, wrapped
+from tests.support.marks import on_ranks
 from tests.support.memory import collector_off
 from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded
@@ -51,7 +52,8 @@ def trained(**settings):
         if step == 0:
             model.load_state_dict(model.state_dict())
             optimizer.load_state_dict(optimizer.state_dict())
-    stats, state = zero.memory_stats(model), optimizer.state_dict()["state"]
+    stats = zero.memory_stats(model)
+    state = optimizer.state_dict()["state"]
     optimizer.destroy()
     return (model.state_dict(), state), stats
 
@@ -86,21 +88,17 @@ def test_offload_changes_no_result_on_cpu_ranks(ranks, tmp_path, stage, precisio
     ranks(2).run(offload_changes_nothing, "cpu", stage, precision, tmp_path)
 
 
-def plain_result(device, folder):
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_a_device_gives_the_plain_result(device, tmp_path):
     for settings in (*STAGES.values(), STAGES[3] | {"offload_params": "disk", "offload_optimizer": "cpu"}):
         for make in (adamw, torch.optim.Adafactor):
-            pair = Pair(make=make, device=device, offload_dir=folder, **settings).train(2)
+            pair = Pair(make=make, device=device, offload_dir=tmp_path, **settings).train(2)
             pair.both(lambda model, _: model.last.weight.data.clamp_(-0.1, 0.1).size())
             pair.backward(5)
             expected, norm = pair.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
             torch.testing.assert_close(norm.cpu(), expected)
-            pair.both(lambda _, optimizer: optimizer.step())
+            pair.step()
             assert_same_weights(copy.deepcopy(pair.check(atol=1e-4).model), pair.plain, atol=1e-4)
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_device_gives_the_plain_result(on_device, tmp_path, size):
-    on_device(size, plain_result, tmp_path)
 
 
 def steady_step(device, **settings):
@@ -108,7 +106,8 @@ def steady_step(device, **settings):
     model, optimizer = wrapped(stack, device=device, **LAYERED, **settings)
     account = optimizer._core.sharded_models[0].pool
     for step in range(4):
-        before, allocations = zero.memory_stats(model)["moved"], account.allocations
+        before = zero.memory_stats(model)["moved"]
+        allocations = account.allocations
         take_step(model, optimizer, step)
     stats = zero.memory_stats(model)
     assert stats["device"]["total"]["peak"] <= settings.get("device_memory", math.inf)
@@ -135,7 +134,8 @@ def test_auto_uploads_less_on_two_ranks(on_device):
     assert max(on_device(2, uploads)) < 1  # of the room for half the shards, whole gathered chunks take a part
 
 
-def no_host_waits(device):
+@on_ranks(1, 2, devices=["sim"])
+def test_a_step_never_waits_for_the_device(device):
     for settings in (*STAGES.values(), STAGES[3] | AUTO):
         model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
         inputs = batch(0, 0).to(device)
@@ -145,16 +145,15 @@ def no_host_waits(device):
         assert simulated.counters()["synchronizations"] == before["synchronizations"]
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_step_never_waits_for_the_device(ranks, size):
-    ranks(size, simulated.BACKEND, simulated.install).run(without_races, no_host_waits)
-
-
-def update_during_backward():
+@on_ranks(1, devices=["sim"], check_races=False)
+def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive():
     """Were the last download the first to be waited for, the host would stand idle all through backward."""
     model, optimizer = wrapped(stack, device="sim", offload_optimizer="cpu", **LAYERED)
     take_step(model, optimizer, 0)
-    copy, wait, downloads, waited = streams.Streams.copy, streams._Queued.wait, [], []
+    copy = streams.Streams.copy
+    wait = streams._Queued.wait
+    downloads = []
+    waited = []
 
     def note_copy(self, target, *args):
         transfer = copy(self, target, *args)
@@ -168,14 +167,12 @@ def update_during_backward():
     with mock.patch.object(streams.Streams, "copy", note_copy), mock.patch.object(streams._Queued, "wait", note_wait):
         take_step(model, optimizer, 1)
     gradients = downloads[:DEPTH]  # the rest are weights, which go to the host for the update
-    assert [each for each in dict.fromkeys(waited) if each in gradients] == gradients
+    assert [transfer for transfer in dict.fromkeys(waited) if transfer in gradients] == gradients
 
 
-def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive(ranks):
-    ranks(1, simulated.BACKEND, simulated.install).run(update_during_backward)
-
-
-def forget_to_wait(on_host):
+@pytest.mark.parametrize("on_host", [False, True])
+@on_ranks(1, devices=["sim"], check_races=False)
+def test_removing_a_wait_is_noticed(on_host):
     wait = streams._Queued.wait
 
     def careless(copy, on_host=False, skip=on_host):
@@ -189,12 +186,8 @@ def forget_to_wait(on_host):
     torch.accelerator.synchronize()
 
 
-@pytest.mark.parametrize("on_host", [False, True])
-def test_removing_a_wait_is_noticed(ranks, on_host):
-    ranks(1, simulated.BACKEND, simulated.install).run(forget_to_wait, on_host)
-
-
-def measured_budget(device):
+@on_ranks(1, devices=["sim"])
+def test_auto_backs_off_when_batches_grow(device):
     """With no budget given, the device's own size is the limit, and batches grow after the warm-up."""
     base = torch.sim.memory_allocated()
     simulated.set_limit(base + 2 * WEIGHTS)
@@ -206,10 +199,6 @@ def measured_budget(device):
     pair.check(atol=1e-4)
     assert held[2] > 1.2 * WEIGHTS  # weights and some optimizer state had moved in
     assert torch.sim.max_memory_allocated() - base > 1.5 * WEIGHTS
-
-
-def test_auto_backs_off_when_batches_grow(ranks):
-    ranks(1, simulated.BACKEND, simulated.install).run(without_races, measured_budget)
 
 
 def spill(device, folder):
@@ -239,8 +228,10 @@ def test_auto_spills_to_disk_on_cpu_ranks(ranks, tmp_path):
     ranks(2).run(spill, "cpu", tmp_path)
 
 
-def built_across_device_and_host(device):
-    runtime, plain = torch.get_device_module(device), seeded(stack)
+@on_ranks(1, devices=["sim", "cuda"])
+def test_a_model_that_fits_only_device_and_host_together(device):
+    runtime = torch.get_device_module(device)
+    plain = seeded(stack)
     stack_loss(stack().to(device), 0, 0)  # cuBLAS keeps a workspace from its first use
     gc.collect()
     budgets = {"device_memory": int(0.7 * WEIGHTS), "host_memory": int(0.7 * WEIGHTS)}
@@ -255,7 +246,8 @@ def built_across_device_and_host(device):
         assert stats["host"]["total"]["peak"] <= budgets["host_memory"]
         assert stats["host"]["weights"]["current"] + stats["device"]["weights"]["current"] == WEIGHTS
         if settings is not AUTO:
-            assert model[0][0].weight.device.type == device and model[0][0].weight.data_ptr()
+            assert model[0][0].weight.device.type == device
+            assert model[0][0].weight.data_ptr()
         for step in range(2):
             with torch.no_grad():
                 torch.testing.assert_close(stack_loss(model, step, 0).cpu(), stack_loss(plain, step, 0))
@@ -268,12 +260,10 @@ def built_across_device_and_host(device):
     assert runtime.max_memory_allocated() - base < WEIGHTS / 8
 
 
-def test_a_model_that_fits_only_device_and_host_together(on_device):
-    on_device(1, built_across_device_and_host)
-
-
-def parked_activations(device):
-    runtime, peaks = torch.get_device_module(device), []
+@on_ranks(1, devices=["sim", "cuda"])
+def test_activations_are_parked_on_the_host(device):
+    runtime = torch.get_device_module(device)
+    peaks = []
     for stage, offload in ((3, False), (3, True), (2, True)):
         pair = Pair(stack, device=device, offload_activations=offload, **LAYERED | {"stage": stage})
         pair.train(1, stack_loss)
@@ -282,16 +272,14 @@ def parked_activations(device):
         pair.train(2, functools.partial(stack_loss, rows=256), start=1).check(atol=1e-4)
         peaks.append(runtime.max_memory_allocated() - base)
         parked = zero.memory_stats(pair.model)["host"]["activations"]
-        assert parked["current"] == 0 and (parked["peak"] > 0) == offload
+        assert parked["current"] == 0
+        assert (parked["peak"] > 0) == offload
         del pair
     assert max(peaks[1:]) < peaks[0] / 3
 
 
-def test_activations_are_parked_on_the_host(on_device):
-    on_device(1, parked_activations)
-
-
-def everything_returns(device, folder):
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_device_pinned_and_disk_use_return_to_the_start(device, tmp_path):
     runtime = torch.get_device_module(device)
 
     def held():
@@ -299,7 +287,7 @@ def everything_returns(device, folder):
         return runtime.memory_allocated(), pinned, len(os.listdir("/proc/self/fd"))
 
     def live(ending):
-        model, optimizer = wrapped(stack, device=device, offload_dir=folder, precision="bf16", **LAYERED, **places)
+        model, optimizer = wrapped(stack, device=device, offload_dir=tmp_path, precision="bf16", **LAYERED, **places)
         for step in range(2):
             take_step(model, optimizer, step)
         ending(optimizer)
@@ -313,11 +301,6 @@ def everything_returns(device, folder):
                 model = live(ending)
                 assert held() == before, (places, ending)
                 del model
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_device_pinned_and_disk_use_return_to_the_start(on_device, tmp_path, size):
-    on_device(size, everything_returns, tmp_path)
 
 
 def full_disk(folder):
@@ -343,7 +326,8 @@ def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
 def nccl_collectives():
     """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
     transport = Collectives(RankGroup.of(), [0], Communicator.of(RankGroup.of(), [0], torch.device("cuda", 0)))
-    values, full = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
+    values = torch.arange(64.0, device="cuda")
+    full = torch.zeros(64, device="cuda")
     job = Job("a test", 2, lambda nbytes: mock.Mock(view=lambda dtype, numel: torch.empty_like(full)))
     transport.gather(values, full, job).wait()
     transport.gather(full, full, job).wait()

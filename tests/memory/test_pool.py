@@ -12,6 +12,7 @@ from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE, HOST
 from tests.support import simulated
+from tests.support.marks import on_ranks
 
 
 def on_sim(ranks, function, *args):
@@ -23,7 +24,8 @@ def pool_on(device, **settings):
     return MemoryPool(zero.ZeroConfig(**settings), torch.empty(0, device=device).device, neighbours={})
 
 
-def reuse_only_what_no_tensor_points_into():
+@on_ranks(1)
+def test_a_buffer_is_reused_only_when_no_tensor_points_into_it():
     pool = pool_on("cpu", host_memory=3000)
     address = pool.lease(HOST, "buffers", 1000).view(torch.uint8, 1000).data_ptr()
     kept = pool.lease(HOST, "buffers", 1000).view(torch.uint8, 1000).fill_(1)
@@ -35,22 +37,23 @@ def reuse_only_what_no_tensor_points_into():
         pool.lease(HOST, "buffers", 2500)
 
 
-def test_a_buffer_is_reused_only_when_no_tensor_points_into_it(ranks):
-    ranks(1).run(reuse_only_what_no_tensor_points_into)
-
-
 def move_at_random(folder):
     simulated.reset()
     generator = random.Random(0)
     pool = pool_on("sim", offload_dir=folder, offload_optimizer="auto", device_memory=2000, host_memory=4000)
     truths = [torch.zeros(100) for _ in range(8)]
-    buffers = [TieredBuffer(pool, "weights", 100, torch.float32, each) for each in ("cpu", "disk", "auto", "auto") * 2]
+    buffers = [
+        TieredBuffer(pool, "weights", 100, torch.float32, place) for place in ("cpu", "disk", "auto", "auto") * 2
+    ]
     for buffer in buffers:
         with buffer.edit(0, 100, read=False) as values:
             values.zero_()
     for step in range(600):
-        index, tier, action = generator.randrange(8), generator.choice([DEVICE, HOST]), generator.randrange(4)
-        buffer, truth = buffers[index], truths[index]
+        index = generator.randrange(8)
+        tier = generator.choice([DEVICE, HOST])
+        action = generator.randrange(4)
+        buffer = buffers[index]
+        truth = truths[index]
         if action == 0:
             with buffer.opened(tier, write=True) as values:
                 values.add_(step)
@@ -66,7 +69,9 @@ def move_at_random(folder):
         if step % 50 == 0:
             pool.end_step()
     values = None
-    assert pool.peak[DEVICE, "total"] <= 2000 and pool.peak[HOST, "total"] <= 4000 and simulated.races() == []
+    assert pool.peak[DEVICE, "total"] <= 2000
+    assert pool.peak[HOST, "total"] <= 4000
+    assert simulated.races() == []
 
 
 def test_a_tiered_buffer_keeps_its_values_through_any_moves(ranks, tmp_path):

@@ -16,6 +16,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_, to_nf4
 import ignite_zero as zero
 from ignite_zero._sharding.stored import parts_of
 from ignite_zero._tensors.proxy import ProxyTensor
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank, world
 from tests.support.truth import Pair, batch, seeded, sgd
 
@@ -46,7 +47,7 @@ def logits(model):
 
 
 def trainable(model):
-    return [each for each in model.parameters() if each.requires_grad]
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def load(kind, folder):
@@ -67,17 +68,22 @@ def load(kind, folder):
 
 def stored_bits(model):
     state = model.state_dict()
-    parts = {(key, name): part for key, each in state.items() for name, part in (parts_of(each) or {"": each}).items()}
-    return {key: each.reshape(-1).view(torch.uint8) for key, each in parts.items() if "lora" not in key[0]}
+    parts = {
+        (key, name): part for key, tensor in state.items() for name, part in (parts_of(tensor) or {"": tensor}).items()
+    }
+    return {key: part.reshape(-1).view(torch.uint8) for key, part in parts.items() if "lora" not in key[0]}
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    seeded(llama).save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    folder = tmp_path_factory.mktemp("base")
+    seeded(llama).save_pretrained(folder)
     return folder
 
 
-def quantised(kind, most_bytes, base, folder):
+@pytest.mark.parametrize(("kind", "most_bytes"), [("bitsandbytes", 0.53), ("int8", 1.1), ("nf4", 0.6)])
+@on_ranks(2)
+def test_a_quantised_base_is_sharded_as_it_is_stored(base, tmp_path, kind, most_bytes):
     pair = Pair(lambda: load(kind, base), sgd, trainable, **SHARDED, max_live_parameters=120_000)
     pair.train(2, lm_loss)
     torch.testing.assert_close(logits(pair.model), logits(pair.plain), atol=2e-5, rtol=0)
@@ -85,8 +91,9 @@ def quantised(kind, most_bytes, base, folder):
     held = zero.memory_stats(pair.model)["device"]["weights"]["current"] * world()
     assert (held - 4 * (2 * 32 * 128 + 3 * 1024)) / (3 * 163_840) < most_bytes  # without embeddings and adapters
     torch.testing.assert_close(logits(copy.deepcopy(pair.model)), logits(pair.model), **EXACT)
-    for saver in (zero.ShardedSaver(folder / "sharded"), DiskSaver(folder / "whole", require_empty=False)):
-        (checkpoint := zero.Checkpoint({"model": pair.model, "optimizer": pair.optimizer}, saver))(Engine(print))
+    for saver in (zero.ShardedSaver(tmp_path / "sharded"), DiskSaver(tmp_path / "whole", require_empty=False)):
+        checkpoint = zero.Checkpoint({"model": pair.model, "optimizer": pair.optimizer}, saver)
+        checkpoint(Engine(print))
         with zero.Init(**SHARDED):
             other = load(kind, base)
             early = other.get_decoder().layers[0].mlp.up_proj.weight
@@ -100,29 +107,21 @@ def quantised(kind, most_bytes, base, folder):
     torch.testing.assert_close(stored_bits(lowered), stored_bits(pair.plain), **EXACT)
 
 
-@pytest.mark.parametrize(("kind", "most_bytes"), [("bitsandbytes", 0.53), ("int8", 1.1), ("nf4", 0.6)])
-def test_a_quantised_base_is_sharded_as_it_is_stored(ranks, base, tmp_path, kind, most_bytes):
-    ranks(2).run(quantised, kind, most_bytes, base, tmp_path)
-
-
 def four_bit_layers_with_biases(compute_dtype):
     layers = [bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=compute_dtype).to("cpu") for _ in range(2)]
     layers[0].bias.requires_grad_(False)
     return nn.Sequential(nn.Linear(8, 64), *layers)
 
 
-def biases_in_another_dtype(compute_dtype, settings):
-    pair = Pair(lambda: four_bit_layers_with_biases(compute_dtype), sgd, trainable, **settings).train(2)
-    inputs = batch(9, 0)
-    torch.testing.assert_close(pair.model(inputs).float(), pair.plain(inputs), atol=0.03, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("compute_dtype", "settings"),
     [(torch.bfloat16, SHARDED), (torch.bfloat16, {"stage": 2}), (torch.float32, SHARDED | {"precision": "bf16"})],
 )
-def test_a_four_bit_layer_may_compute_in_another_dtype_than_its_bias(ranks, compute_dtype, settings):
-    ranks(2).run(biases_in_another_dtype, compute_dtype, settings)
+@on_ranks(2, stages=())
+def test_a_four_bit_layer_may_compute_in_another_dtype_than_its_bias(compute_dtype, settings):
+    pair = Pair(lambda: four_bit_layers_with_biases(compute_dtype), sgd, trainable, **settings).train(2)
+    inputs = batch(9, 0)
+    torch.testing.assert_close(pair.model(inputs).float(), pair.plain(inputs), atol=0.03, rtol=0)
 
 
 def test_formats_that_cannot_be_served_are_refused_by_name():
@@ -137,15 +136,16 @@ def test_formats_that_cannot_be_served_are_refused_by_name():
         zero.shard(layer)
 
 
-def peft_as_written(folder):
+@on_ranks(2)
+def test_peft_works_as_written(tmp_path):
     settings = SHARDED | {"param_persistence_threshold": 512, "timeout": 20}
     pair = Pair(lambda: lora(llama(tie_word_embeddings=True)), sgd, trainable, **settings).train(2, lm_loss)
     if rank() == 0:  # nothing of the base is fetched, or this would wait for the rank in the barrier
-        pair.model.save_pretrained(folder)
+        pair.model.save_pretrained(tmp_path)
     dist.barrier()
-    torch.testing.assert_close(peft.load_peft_weights(str(folder)), peft.get_peft_model_state_dict(pair.plain))
+    torch.testing.assert_close(peft.load_peft_weights(str(tmp_path)), peft.get_peft_model_state_dict(pair.plain))
     with_embeddings = pair.both(lambda model, _: peft.get_peft_model_state_dict(model, save_embedding_layers=True))
-    assert {type(each) for each in with_embeddings[1].values()} == {torch.Tensor}
+    assert {type(tensor) for tensor in with_embeddings[1].values()} == {torch.Tensor}
     torch.testing.assert_close(*with_embeddings)
     pair.check(state=False)
 
@@ -162,38 +162,28 @@ def peft_as_written(folder):
     torch.testing.assert_close(merged.state_dict(), plain.state_dict())
 
 
-def test_peft_works_as_written(ranks, tmp_path):
-    ranks(2).run(peft_as_written, tmp_path)
-
-
 def classifier():
     config = transformers.LlamaConfig(**llama().config.to_diff_dict() | {"pad_token_id": 0})
     adapter = peft.LoraConfig(r=4, target_modules=["q_proj"], task_type="SEQ_CLS", modules_to_save=["norm"])
     return peft.get_peft_model(transformers.LlamaForSequenceClassification(config), adapter)
 
 
-def save_a_classifier(folder):
+@on_ranks(2)
+def test_the_head_and_other_modules_to_save_are_saved_with_the_adapter(tmp_path):
     pair = Pair(classifier, sgd, trainable, **SHARDED)
     pair.train(1, lambda model, *key: model(input_ids=tokens(*key)).logits.square().mean())
-    pair.model.save_pretrained(folder, is_main_process=rank() == 0)
+    pair.model.save_pretrained(tmp_path, is_main_process=rank() == 0)
     dist.barrier()
-    torch.testing.assert_close(peft.load_peft_weights(str(folder)), peft.get_peft_model_state_dict(pair.plain))
+    torch.testing.assert_close(peft.load_peft_weights(str(tmp_path)), peft.get_peft_model_state_dict(pair.plain))
 
 
-def test_the_head_and_other_modules_to_save_are_saved_with_the_adapter(ranks, tmp_path):
-    ranks(2).run(save_a_classifier, tmp_path)
-
-
-def save_a_whole_model(folder):
+@on_ranks(2)
+def test_save_pretrained_holds_the_whole_model_on_the_writing_rank_only(tmp_path):
     pair = Pair(lambda: llama(tie_word_embeddings=True), **SHARDED)
     held = []
     pair.model.register_state_dict_post_hook(lambda _, state, *rest: held.extend(state.values()))
-    pair.model.save_pretrained(folder)
+    pair.model.save_pretrained(tmp_path)
     assert {value.device.type for value in held} == {"cpu" if rank() == 0 else "meta"}
     dist.barrier()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), pair.plain.state_dict(), **EXACT)
-
-
-def test_save_pretrained_holds_the_whole_model_on_the_writing_rank_only(ranks, tmp_path):
-    ranks(2).run(save_a_whole_model, tmp_path)

@@ -38,7 +38,8 @@ class Denoiser(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.weight, self.mixer = nn.Parameter(torch.randn(8, 8) / 3), Mixer()
+        self.weight = nn.Parameter(torch.randn(8, 8) / 3)
+        self.mixer = Mixer()
 
     def forward(self, inputs, penalties):
         angles = inputs["times"][:, None] @ torch.exp(-torch.arange(4.0) / 2)[None]
@@ -47,11 +48,12 @@ class Denoiser(nn.Module):
 
 
 def gradients(model):
-    penalties, times = [], torch.tensor([999.0, 937.0, 833.0, 625.0])
+    penalties = []
+    times = torch.tensor([999.0, 937.0, 833.0, 625.0])
     output = model({"times": times, "adjacency": batch(0, 0, 4, 4)}, penalties).float()
     (output.sin().mean() + penalties[0]).backward()
     assert not torch.overrides._get_current_function_mode_stack()
-    return [output, *(each.grad.clone() for each in model.parameters())]
+    return [output, *(parameter.grad.clone() for parameter in model.parameters())]
 
 
 @on_ranks(2, stages=[2, 3])
@@ -75,7 +77,8 @@ class WidensInside(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.scale = nn.Embedding(400, 8), Scale()
+        self.embedding = nn.Embedding(400, 8)
+        self.scale = Scale()
         self.register_buffer("positions", torch.randn(8))
         self.register_buffer("grid", torch.rand(1, 5, 5, 2))
 
@@ -85,7 +88,8 @@ class WidensInside(nn.Module):
 
 
 def test_fp32_that_comes_from_a_buffer_is_cast_as_late():
-    plain, model = seeded(WidensInside), zero.shard(seeded(WidensInside), precision="bf16")
+    plain = seeded(WidensInside)
+    model = zero.shard(seeded(WidensInside), precision="bf16")
     torch.testing.assert_close(model(torch.arange(4)), plain(torch.arange(4)), atol=0.1, rtol=0.02)
 
 
@@ -99,7 +103,9 @@ class Compiled(nn.Module):
 
 
 def test_a_compiled_model_casts_as_late_and_errors_stay_errors():
-    plain, model, times = seeded(Compiled), seeded(Compiled), torch.tensor([999.0, 937.0])
+    plain = seeded(Compiled)
+    model = seeded(Compiled)
+    times = torch.tensor([999.0, 937.0])
     with zero.ZeroOptimizer(model, sgd(model.parameters()), precision="bf16"):
         torch.testing.assert_close(
             torch.compile(model, backend="eager")(times).float(), plain(times), atol=0.02, rtol=0

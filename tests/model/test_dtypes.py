@@ -35,7 +35,8 @@ def held_bytes(model):
 @on_ranks(1, 2)
 def test_a_parameter_and_its_gradient_have_the_dtype_that_they_were_built_with(settings):
     for built in (torch.float32, torch.bfloat16, torch.float16):
-        model, seen = seeded(Net).to(built), []
+        model = seeded(Net).to(built)
+        seen = []
         optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), **settings, **BF16)
         model.last.register_forward_pre_hook(lambda layer, _, seen=seen: seen.append(layer.weight.dtype))
         net_loss(model, 0, rank()).backward()
@@ -143,7 +144,8 @@ def test_inside_gathered_a_parameter_is_its_whole_master(settings):
     pair = trained(settings)
     weight = pair.model.last.weight
     with zero.gathered(pair.model, write=True):
-        assert weight.data_ptr() and torch.equal(weight, pair.plain.last.weight)
+        assert weight.data_ptr()
+        assert torch.equal(weight, pair.plain.last.weight)
         view = weight.data[1]
         pair.train(1, start=1)
         pair.plain.load_state_dict(pair.model.state_dict())
@@ -192,7 +194,8 @@ def test_small_edits_in_forward_add_up(settings):
 class WithMomentum(nn.Module):
     def __init__(self):
         super().__init__()
-        self.student, self.teacher = nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+        self.student = nn.Linear(8, 8)
+        self.teacher = nn.Linear(8, 8).requires_grad_(False)
 
     def forward(self, x):
         for fast, slow in zip(self.student.parameters(), self.teacher.parameters()):
@@ -272,7 +275,9 @@ def test_tensors_that_take_the_parameters_place_are_cast_too(settings):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.norm, self.last = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)
+        self.first = nn.Linear(8, 8)
+        self.norm = nn.LayerNorm(8)
+        self.last = nn.Linear(8, 8)
 
     def forward(self, x):
         return self.last(self.norm(self.first(x)))
@@ -304,7 +309,8 @@ class Mixture(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.experts = nn.Linear(8, 8), nn.Linear(8, 2)
+        self.first = nn.Linear(8, 8)
+        self.experts = nn.Linear(8, 2)
         self.router = nn.Sequential(nn.Linear(8, 2))
         nn.init.zeros_(self.router[0].weight)
         self.router[0].bias.data = torch.tensor([1.0, 1.001])
@@ -331,7 +337,8 @@ def test_chosen_modules_compute_in_fp32(settings):
 def test_a_module_that_was_built_in_16_bits_can_compute_in_fp32():
     model = zero.shard(Mixture().bfloat16(), fp32_modules=["router"], **BF16)
     model(batch(0, 0))
-    assert model.scores.dtype == torch.float32 and model.router[0].weight.dtype == torch.bfloat16
+    assert model.scores.dtype == torch.float32
+    assert model.router[0].weight.dtype == torch.bfloat16
 
 
 def test_an_empty_choice_overrides_what_the_model_declares():

@@ -55,13 +55,14 @@ def test_a_model_that_is_sharded_again_trains_every_parameter(settings):
 
 @on_ranks(2, stages=[3])
 def test_gradients_survive_other_settings(settings):
-    plain, model = seeded(Net), zero.shard(seeded(Net), **settings)
-    for each in (plain, model):
-        net_loss(each, 0, 0).backward()
+    plain = seeded(Net)
+    model = zero.shard(seeded(Net), **settings)
+    for side in (plain, model):
+        net_loss(side, 0, 0).backward()
     view = model.first.weight.t()
     optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), stage=2)
-    for each in (sgd(plain.parameters()), optimizer):
-        each.step()
+    for side in (sgd(plain.parameters()), optimizer):
+        side.step()
     assert_same_weights(model, plain)
     with pytest.raises(RuntimeError, match="'first.weight' dates from before the model was sharded with other"):
         view.sum()
@@ -104,7 +105,8 @@ def test_views_follow_the_weight_after_the_script_has_frozen_the_collector(setti
 
 def test_an_array_from_before_sharding_keeps_its_memory():
     model = nn.Linear(512, 512)
-    array, before = model.weight.detach().numpy(), model.weight.detach().clone()
+    array = model.weight.detach().numpy()
+    before = model.weight.detach().clone()
     zero.shard(model)
     others = [torch.zeros(512, 512) for _ in range(4)]  # they would get that memory
     assert torch.equal(torch.from_numpy(array), before + others[0])
@@ -116,7 +118,8 @@ def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
     with pytest.raises(ValueError, match="'layers.0.weight' and 'layers.1.weight' are different Parameters"):
         zero.shard(model)
     both = torch.randn(16, 32)
-    model.layers[0].weight, model.layers[1].weight = nn.Parameter(both[:, :16]), nn.Parameter(both[:, 16:])
+    model.layers[0].weight = nn.Parameter(both[:, :16])
+    model.layers[1].weight = nn.Parameter(both[:, 16:])
     with pytest.raises(ValueError, match="shares its memory with a Tensor of shape .16, 32."):
         zero.shard(model)
     both = both.clone()
@@ -136,7 +139,9 @@ def test_a_tie_by_data_between_two_models_is_refused_and_a_swap_is_not():
 @on_ranks(2, stages=[2, 3])
 def test_assigning_data_leaves_earlier_views_their_values_and_ties_nothing(settings):
     def swap_and_restore(model, _):
-        first, second, backup = model.layers[0].weight, model.layers[1].weight, model.last.weight.detach()
+        first = model.layers[0].weight
+        second = model.layers[1].weight
+        backup = model.last.weight.detach()
         first.data, second.data = second.data, first.data
         model.last.weight.data = torch.zeros(3, 16)
         model.last.weight.data = backup
@@ -152,7 +157,8 @@ def test_assigning_data_leaves_earlier_views_their_values_and_ties_nothing(setti
 def test_the_tensor_that_a_frozen_weight_was_built_from_stays_the_users_until_that_changes():
     vectors = torch.randn(20, 4)
     model = zero.shard(nn.Embedding.from_pretrained(vectors), param_persistence_threshold=0, precision="bf16")
-    assert type(vectors) is torch.Tensor and vectors.dtype == torch.float32
+    assert type(vectors) is torch.Tensor
+    assert vectors.dtype == torch.float32
     model.weight.zero_()
     assert not vectors.any()
 
@@ -162,7 +168,8 @@ def test_a_whole_frozen_weight_and_its_source_show_each_others_edits_at_once():
     model = zero.shard(nn.Embedding.from_pretrained(vectors))  # so small a weight stays whole
     model.weight.mul_(2)
     vectors.add_(1)
-    assert vectors.eq(3).all() and model(torch.tensor([1])).eq(3).all()
+    assert vectors.eq(3).all()
+    assert model(torch.tensor([1])).eq(3).all()
 
 
 def test_an_edit_of_a_sharded_frozen_weights_source_is_not_lost_in_silence():
@@ -231,7 +238,8 @@ def test_ddps_list_of_things_to_leave_alone_is_kept_to(settings):
     model._ddp_params_and_buffers_to_ignore = ["mine"]
     with zero.ZeroOptimizer(model, sgd(model.parameters()), broadcast_buffers=True, **settings) as optimizer:
         optimizer.step()
-    assert model.mine == rank() and model._ddp_params_and_buffers_to_ignore == ["mine"]
+    assert model.mine == rank()
+    assert model._ddp_params_and_buffers_to_ignore == ["mine"]
 
 
 def with_a_head_of_its_own():
@@ -261,7 +269,8 @@ def test_weights_on_ddps_ignore_list_stay_each_ranks_own(settings):
         train(model, zero.ZeroOptimizer(model, sgd(shared(model)), **settings, precision=precision), model.last)
         assert_same_weights(model, plain, tolerance)
     with pytest.raises(ValueError, match="'last.weight' is in _ddp_params.*loss scale"):
-        zero.ZeroOptimizer(model := with_a_head_of_its_own(), sgd(shared(model)), **settings, precision="fp16")
+        model = with_a_head_of_its_own()
+        zero.ZeroOptimizer(model, sgd(shared(model)), **settings, precision="fp16")
 
 
 # The weight inside its module's call
@@ -304,13 +313,15 @@ def test_a_block_may_freeze_and_thaw_its_parts(settings):
 class Recomputes(torch.autograd.Function):
     @staticmethod
     def forward(ctx, module, x, weight):
-        ctx.module, ctx.weight = module, None if module.saves else weight
+        ctx.module = module
+        ctx.weight = None if module.saves else weight
         ctx.save_for_backward(x, weight)
         return module.inner(x)
 
     @staticmethod
     def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors[0].detach().requires_grad_(), ctx.saved_tensors[1]
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        weight = ctx.saved_tensors[1]
         with torch.enable_grad():
             output = ctx.module.inner(x)
         inputs = x, weight if ctx.weight is None else ctx.weight
@@ -320,7 +331,8 @@ class Recomputes(torch.autograd.Function):
 class Recomputed(nn.Module):
     def __init__(self, saves=False):
         super().__init__()
-        self.inner, self.saves = nn.Linear(16, 16, bias=False), saves
+        self.inner = nn.Linear(16, 16, bias=False)
+        self.saves = saves
 
     def forward(self, x):
         return Recomputes.apply(self, x, self.inner.weight)
@@ -337,7 +349,8 @@ class InWorkspace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, workspace):
         ctx.save_for_backward(x)
-        ctx.transposed, ctx.workspace = weight.t(), workspace
+        ctx.transposed = weight.t()
+        ctx.workspace = workspace
         return x @ weight
 
     @staticmethod
@@ -354,7 +367,8 @@ class ReusesMemory(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = (nn.Parameter(torch.randn(16, 16) / 4) for _ in range(2))
-        self.positions, self.workspace = nn.Parameter(torch.randn(5, 16)), torch.empty(16, 16)
+        self.positions = nn.Parameter(torch.randn(5, 16))
+        self.workspace = torch.empty(16, 16)
 
     def forward(self, x):
         x = InWorkspace.apply(x, self.first, self.workspace).tanh()
@@ -382,7 +396,7 @@ def test_transforms_that_cannot_work_name_the_cure(settings):
 
 @on_ranks(2, stages=[2])
 def test_a_trained_model_moves_to_meta(settings):
-    assert all(each.is_meta for each in Pair(**settings).train(1).model.to("meta").parameters())
+    assert all(parameter.is_meta for parameter in Pair(**settings).train(1).model.to("meta").parameters())
 
 
 @on_ranks(2, stages=[3])
@@ -405,7 +419,8 @@ def test_operators_that_only_look_in_place_give_their_result(settings):
     model = Net()
     model.codes = nn.Parameter(torch.arange(400), requires_grad=False)
     zero.shard(model, **settings)
-    assert torch.equal(model.codes >> 2, torch.arange(400) // 4) and torch.equal(model.codes, torch.arange(400))
+    assert torch.equal(model.codes >> 2, torch.arange(400) // 4)
+    assert torch.equal(model.codes, torch.arange(400))
 
 
 # State dicts
@@ -427,10 +442,12 @@ class SavesOtherwise(Square):
         )
 
 
-def saves_otherwise(settings, folder):
+@pytest.mark.parametrize("settings", [TIGHT, {"stage": 2}, {"stage": 2, "precision": "bf16"}], ids=str)
+@on_ranks(2, stages=())
+def test_a_modules_own_way_of_saving_is_kept(settings, tmp_path):
     pair = Pair(with_layers(SavesOtherwise), **settings)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(folder))
+    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path))
     checkpoint(Engine(lambda *_: None))
     ours, theirs = (with_layers(Square)() for _ in range(2))
     zero.Checkpoint.load_objects({"model": ours}, checkpoint.last_checkpoint)
@@ -438,32 +455,24 @@ def saves_otherwise(settings, folder):
     assert_same_weights(ours, theirs, atol=0)
 
 
-@pytest.mark.parametrize("settings", [TIGHT, {"stage": 2}, {"stage": 2, "precision": "bf16"}], ids=str)
-def test_a_modules_own_way_of_saving_is_kept(ranks, settings, tmp_path):
-    ranks(2).run(saves_otherwise, settings, tmp_path)
-
-
 def move_into_new_modules(model, _):
     nn.utils.parametrize.register_parametrization(model.last, "weight", nn.Identity())
     model.layers.append(Square())
-    model.layers[-1].weight, model.layers[-1].bias = model.layers[0].weight, model.layers[0].bias
+    model.layers[-1].weight = model.layers[0].weight
+    model.layers[-1].bias = model.layers[0].bias
     del model.layers[0]
 
 
-def saves_moved_parameters(settings, folder):
+@on_ranks(2, stages=[2, 3])
+def test_a_parameter_that_has_moved_to_a_new_module_is_saved_from_its_master(settings, tmp_path):
     pair = Pair(**settings, precision="bf16")
     pair.both(move_into_new_modules)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(folder))
+    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path))
     checkpoint(Engine(lambda *_: None))
     halve(pair.model)
     zero.Checkpoint.load_objects({"model": pair.model}, checkpoint.last_checkpoint)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_parameter_that_has_moved_to_a_new_module_is_saved_from_its_master(ranks, stage, tmp_path):
-    ranks(2).run(saves_moved_parameters, STAGES[stage], tmp_path)
 
 
 # Inside gathered(write=True)
@@ -483,7 +492,8 @@ def test_edits_inside_gathered_count_at_once_and_outlast_an_exception(settings):
 
 @on_ranks(2, stages=[2, 3])
 def test_a_load_on_rank_0_inside_gathered_is_exact_under_precision(settings):
-    pair, other = Pair(normed, **settings, precision="bf16"), seeded(normed, 5)
+    pair = Pair(normed, **settings, precision="bf16")
+    other = seeded(normed, 5)
     other.seen += 3
     with zero.gathered(pair.model, write=True):
         if rank() == 0:
@@ -524,4 +534,6 @@ def test_buffers_follow_rank_0_as_asked(ranks, broadcast):
 def test_a_weight_that_is_no_longer_whole_is_not_known_by_its_old_address():
     model = Net()
     zero.ZeroOptimizer(model, sgd(model.parameters())).destroy(keep_weights=False)
-    assert not {id(each) for each in model.parameters()} & {id(each) for each in resident_parameters.values()}
+    assert not {id(parameter) for parameter in model.parameters()} & {
+        id(resident) for resident in resident_parameters.values()
+    }

@@ -16,7 +16,7 @@ from torch.nn.modules import module as registration
 import ignite_zero as zero
 from tests.support.marks import on_ranks
 from tests.support.memory import collector_off, peak_growth, resident
-from tests.support.ranks import Ranks, rank, world
+from tests.support.ranks import rank, world
 from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded
 
 MIB = 1 << 20
@@ -30,7 +30,9 @@ class Fussy(Net):
         super().__init__(depth=6)
         view = self.last.weight.data[0]
         self.copies = nn.ModuleList(copy.deepcopy(self.layers[index]) for index in (0, 5, 5))
-        self.apply(lambda each: nn.init.trunc_normal_(each.weight) is None if isinstance(each, nn.Linear) else None)
+        self.apply(
+            lambda module: nn.init.trunc_normal_(module.weight) is None if isinstance(module, nn.Linear) else None
+        )
         view.fill_(0.25)
         nn.init.orthogonal_(self.layers[0].weight)
         self.layers[1].weight.data[2].zero_()
@@ -55,7 +57,7 @@ def test_init_builds_rank_0s_model(settings):
     assert_same_weights(pair.model, pair.plain, atol=0)
     assert torch.equal(pair.model.noise, pair.plain.noise)
     assert pair.model.layers[4].weight is pair.model.layers[3].weight
-    assert not any("__deepcopy__" in vars(each) for each in pair.model.parameters())
+    assert not any("__deepcopy__" in vars(parameter) for parameter in pair.model.parameters())
 
     pair.plain.last, pair.model.last = (seeded(lambda: nn.Linear(16, 2), seed) for seed in (7, 7 + rank()))
     pair.plain_optimizer = adamw(pair.plain.parameters())
@@ -80,7 +82,7 @@ def test_settings_can_change_after_init(settings):
 def test_init_leaves_no_trace(settings):
     def traces():
         hooks = (registration._global_parameter_registration_hooks, registration._global_module_registration_hooks)
-        return [dict(each) for each in (*hooks, vars(nn.Module), vars(nn.Linear), vars(Net), os.environ)]
+        return [dict(table) for table in (*hooks, vars(nn.Module), vars(nn.Linear), vars(Net), os.environ)]
 
     before = traces()
     with zero.Init(**settings):
@@ -109,7 +111,8 @@ def large_loss(model, step, rank):
     return model(batch(step, rank, 2, 1024)).square().mean()
 
 
-def building_peaks(folder):
+@on_ranks(2)
+def test_no_rank_holds_the_whole_model_while_building(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     def under_init(build, **settings):
@@ -121,23 +124,21 @@ def building_peaks(folder):
 
     config = LlamaConfig(vocab_size=1024, hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
     if rank() == 0:
-        LlamaForCausalLM(config).save_pretrained(folder / "large")
-        LlamaForCausalLM(LlamaConfig(**config.to_dict() | {"num_hidden_layers": 1})).save_pretrained(folder / "small")
+        LlamaForCausalLM(config).save_pretrained(tmp_path / "large")
+        LlamaForCausalLM(LlamaConfig(**config.to_dict() | {"num_hidden_layers": 1})).save_pretrained(tmp_path / "small")
     dist.barrier()
     models = []
-    under_init(lambda: LlamaForCausalLM.from_pretrained(folder / "small"))  # imports are not the model's cost
-    disk = {"offload_params": "disk", "offload_dir": folder}
-    for build in (large, clones, lambda: LlamaForCausalLM.from_pretrained(folder / "large")):  # 192 MiB each
-        in_memory, on_disk = (peak_growth(partial(under_init, build, **each)) / MIB for each in ({}, disk))
-        assert in_memory < 192 / world() + 45 and on_disk < 45, (build, in_memory, on_disk)
+    under_init(lambda: LlamaForCausalLM.from_pretrained(tmp_path / "small"))  # imports are not the model's cost
+    disk = {"offload_params": "disk", "offload_dir": tmp_path}
+    for build in (large, clones, lambda: LlamaForCausalLM.from_pretrained(tmp_path / "large")):  # 192 MiB each
+        in_memory, on_disk = (peak_growth(partial(under_init, build, **place)) / MIB for place in ({}, disk))
+        assert in_memory < 192 / world() + 45, (build, in_memory, on_disk)
+        assert on_disk < 45, (build, in_memory, on_disk)
         models.clear()
 
 
-def test_no_rank_holds_the_whole_model_while_building(ranks, tmp_path):
-    ranks(2).run(building_peaks, tmp_path)
-
-
-def training_peaks():
+@on_ranks(2, fresh=True)
+def test_stage_3_frees_weights_however_many_forwards_a_step_has():
     def second_forward(model, *key):
         with torch.no_grad():
             reference = model(batch(*key, 2, 1024))
@@ -167,11 +168,6 @@ def training_peaks():
     assert max(peaks) < 1.1 * peaks[0], peaks
 
 
-def test_stage_3_frees_weights_however_many_forwards_a_step_has():
-    with Ranks(2) as ranks:
-        ranks.run(training_peaks)
-
-
 @on_ranks(1, 2)
 def test_destroy_leaves_an_ordinary_model(settings):
     pair = Pair(**settings)
@@ -195,7 +191,7 @@ def test_destroy_leaves_an_ordinary_model(settings):
     pair.plain_optimizer = adamw(pair.plain.parameters())
     pair.optimizer = zero.ZeroOptimizer(pair.model, pair.inner, stage=settings["stage"] % 3 + 1)
     pair.train().check().optimizer.destroy(keep_weights=False)
-    assert all(each.is_meta for each in pair.model.parameters())
+    assert all(parameter.is_meta for parameter in pair.model.parameters())
 
 
 @on_ranks(2)
@@ -207,7 +203,7 @@ def test_an_exception_makes_leaving_communicate_nothing(settings):
         if settings["stage"] < 3:
             assert_same_weights(pair.model, pair.plain)
         else:
-            assert all(each.is_meta for each in pair.model.parameters())
+            assert all(parameter.is_meta for parameter in pair.model.parameters())
     dist.barrier()
 
 
@@ -259,7 +255,7 @@ def test_parts_that_were_built_apart_share_one_cap(settings):
 
     pair = Pair.__new__(Pair)
     pair.plain, pair.model = (
-        seeded(partial(build, each)) for each in (torch.enable_grad, partial(zero.Init, **settings))
+        seeded(partial(build, context)) for context in (torch.enable_grad, partial(zero.Init, **settings))
     )
     pair.plain_optimizer = adamw(pair.plain.parameters())
     pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))

@@ -11,6 +11,7 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._comm.link import Link
 from tests.support import simulated
+from tests.support.marks import on_ranks
 from tests.support.memory import peak_growth
 from tests.support.ranks import rank, world
 from tests.support.truth import TIGHT, assert_same_weights, seeded
@@ -62,7 +63,8 @@ def test_a_rank_receives_no_more_than_its_shards(ranks, build):
     assert max(ranks(3).run(share_received, build)) < 1.1 / 3
 
 
-def build_from_values_that_differ_by_rank():
+@on_ranks(3)
+def test_rank_0s_values_count_where_the_ranks_differ():
     def build(of_rank):
         model = stack()
         order = torch.randperm(WIDTH, generator=torch.Generator().manual_seed(of_rank))
@@ -77,19 +79,12 @@ def build_from_values_that_differ_by_rank():
     assert_same_weights(model, seeded(lambda: build(0)), atol=0)
 
 
-def test_rank_0s_values_count_where_the_ranks_differ(ranks):
-    ranks(3).run(build_from_values_that_differ_by_rank)
-
-
-def tie_through_a_new_parameter(depth):
+@pytest.mark.parametrize("depth", [1, 12])
+@on_ranks(2)
+def test_a_tie_through_a_new_parameter_is_refused(depth):
     with pytest.raises(ValueError, match="same memory.*assign the Parameter itself"), zero.Init(**SMALL_CHUNKS):
         model = stack()[:depth].append(nn.Linear(WIDTH, WIDTH))
         model[-1].weight = nn.Parameter(model[0].weight)
-
-
-@pytest.mark.parametrize("depth", [1, 12])
-def test_a_tie_through_a_new_parameter_is_refused(ranks, depth):
-    ranks(2).run(tie_through_a_new_parameter, depth)
 
 
 def save_language_model(folder, kind, layers, width):
@@ -105,21 +100,18 @@ def save_language_model(folder, kind, layers, width):
     return model
 
 
-def load_onto_a_small_device(folder):
+@on_ranks(1, devices=["sim"], check_races=False)
+def test_a_device_map_takes_no_room_for_the_whole_model(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    plain = save_language_model(folder, "llama", layers=12, width=64)
+    plain = save_language_model(tmp_path, "llama", layers=12, width=64)
     simulated.set_limit(torch.sim.memory_allocated() + sum(weight.nbytes for weight in plain.parameters()) // 2)
     try:
         with zero.Init(device="sim", offload_params="cpu", **SMALL_CHUNKS):
-            model = AutoModelForCausalLM.from_pretrained(folder, device_map={"": "sim:0"}, use_kernels=False)
+            model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"": "sim:0"}, use_kernels=False)
     finally:
         simulated.set_limit(None)
     assert_same_weights(model, plain, atol=0)
-
-
-def test_a_device_map_takes_no_room_for_the_whole_model(ranks, tmp_path):
-    ranks(1, simulated.BACKEND, simulated.install).run(load_onto_a_small_device, tmp_path)
 
 
 def peak_of_loading(folder, kind, four_bits):
@@ -142,35 +134,29 @@ def test_converted_weights_take_no_room_for_the_whole_file(ranks, tmp_path, kind
     assert max(ranks(2).run(peak_of_loading, tmp_path, kind, four_bits)) < share
 
 
-def load_an_adapter_through_the_meta_device(folder):
+@on_ranks(2)
+def test_peft_loads_an_adapter_with_low_memory(tmp_path):
     import peft
 
     def base():
         return seeded(stack)
 
     plain = peft.get_peft_model(base(), peft.LoraConfig(r=4, target_modules=["0", "5"], init_lora_weights=False))
-    plain.save_pretrained(folder / str(rank()))
+    plain.save_pretrained(tmp_path / str(rank()))
     with zero.Init(**SMALL_CHUNKS):
-        model = peft.PeftModel.from_pretrained(base(), folder / str(rank()), low_cpu_mem_usage=True)
+        model = peft.PeftModel.from_pretrained(base(), tmp_path / str(rank()), low_cpu_mem_usage=True)
     assert_same_weights(model, plain, atol=0)
 
 
-def test_peft_loads_an_adapter_with_low_memory(ranks, tmp_path):
-    ranks(2).run(load_an_adapter_through_the_meta_device, tmp_path)
-
-
-def load_a_diffusion_model(folder):
+@on_ranks(2)
+def test_diffusers_loads_a_model_sharded(tmp_path):
     import diffusers
 
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
     plain = seeded(lambda: diffusers.UNet2DModel(norm_num_groups=4, layers_per_block=1, **blocks))
-    plain.save_pretrained(folder / str(rank()))
+    plain.save_pretrained(tmp_path / str(rank()))
     with zero.Init(**TIGHT | {"max_live_parameters": None}):
-        model = diffusers.UNet2DModel.from_pretrained(folder / str(rank()))
+        model = diffusers.UNet2DModel.from_pretrained(tmp_path / str(rank()))
     assert_same_weights(model, plain, atol=0)
     held = zero.memory_stats(model)["device"]["weights"]["current"]
     assert held < 1.3 * sum(weight.nbytes for weight in plain.parameters()) / world()
-
-
-def test_diffusers_loads_a_model_sharded(ranks, tmp_path):
-    ranks(2).run(load_a_diffusion_model, tmp_path)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import Pair, assert_same_weights, batch, seeded, sgd
 
@@ -87,15 +88,16 @@ def transformer_loss(model, step, rank):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.cell = nn.LSTM(8, 8, 2, bidirectional=True), nn.GRUCell(16, 20)
+        self.lstm = nn.LSTM(8, 8, 2, bidirectional=True)
+        self.cell = nn.GRUCell(16, 20)
         self.out = nn.utils.parametrizations.weight_norm(nn.Linear(20, 40))
         self.last = nn.utils.weight_norm(nn.Linear(40, 40))
 
     def forward(self, x):
         self.lstm.flatten_parameters()
         hidden = None
-        for each in self.lstm(x)[0]:
-            hidden = self.cell(each, hidden)
+        for features in self.lstm(x)[0]:
+            hidden = self.cell(features, hidden)
         return self.last(self.out(hidden))
 
 
@@ -117,12 +119,15 @@ MODELS = {
 }
 
 
-def train(name):
+@pytest.mark.parametrize("name", MODELS)
+@on_ranks(2)
+def test_training_gives_the_plain_weights(name):
     build, loss = MODELS[name]
     for settings in (TIGHT, {"stage": 2}):
         pair = Pair(build, sgd, **settings).train(3, loss).check(atol=1e-4)
         gathered = zero.memory_stats(pair.model)["gathered_parameters"]
-        assert gathered["peak"] <= TIGHT["max_live_parameters"] and gathered["current"] == 0
+        assert gathered["peak"] <= TIGHT["max_live_parameters"]
+        assert gathered["current"] == 0
         if name != "resnet":  # whose running statistics are each rank's own
             with torch.inference_mode():
                 torch.testing.assert_close(*pair.both(lambda model, _: loss(model.eval(), 7, rank())))
@@ -131,12 +136,9 @@ def train(name):
         loss(pair.model, 0, 0).backward()
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_training_gives_the_plain_weights(ranks, name):
-    ranks(2).run(train, name)
-
-
-def build_under_init(name):
+@pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name])
+@on_ranks(2)
+def test_init_gives_the_weights_of_an_ordinary_build(name):
     build, loss = MODELS[name]
     pair = Pair.__new__(Pair)
     pair.plain = seeded(build)
@@ -150,18 +152,15 @@ def build_under_init(name):
     pair.train(2, loss).check(atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name])
-def test_init_gives_the_weights_of_an_ordinary_build(ranks, name):
-    ranks(2).run(build_under_init, name)
-
-
-def load_generate_and_save(folder, build):
+@pytest.mark.parametrize("build", [gpt2, t5, mixtral])
+@on_ranks(2)
+def test_from_pretrained_generate_and_save_pretrained(tmp_path, build):
     plain = seeded(build).eval()
     if rank() == 0:
-        plain.save_pretrained(folder / "before")
+        plain.save_pretrained(tmp_path / "before")
     dist.barrier()
     with zero.Init(**TIGHT):
-        model = type(plain).from_pretrained(folder / "before")
+        model = type(plain).from_pretrained(tmp_path / "before")
     assert_same_weights(model, plain, atol=0)
     assert len(list(model.parameters())) == len(list(plain.parameters()))
 
@@ -174,16 +173,12 @@ def load_generate_and_save(folder, build):
     with zero.gathered(model):
         assert torch.equal(generate(model), generate(plain))
         if rank() == 0:
-            model.save_pretrained(folder / "after")
-    assert_same_weights(type(plain).from_pretrained(folder / "after"), plain, atol=0)
+            model.save_pretrained(tmp_path / "after")
+    assert_same_weights(type(plain).from_pretrained(tmp_path / "after"), plain, atol=0)
 
 
-@pytest.mark.parametrize("build", [gpt2, t5, mixtral])
-def test_from_pretrained_generate_and_save_pretrained(ranks, tmp_path, build):
-    ranks(2).run(load_generate_and_save, tmp_path, build)
-
-
-def resize_after_init():
+@on_ranks(2)
+def test_embeddings_can_be_resized_after_init():
     pair = Pair.__new__(Pair)
     pair.plain = seeded(gpt2)
     with zero.Init(**TIGHT):
@@ -193,7 +188,3 @@ def resize_after_init():
     pair.plain_optimizer = sgd(pair.plain.parameters())
     pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()))
     pair.train(2, language_loss).check(atol=1e-4)
-
-
-def test_embeddings_can_be_resized_after_init(ranks):
-    ranks(2).run(resize_after_init)

@@ -27,7 +27,8 @@ WAYS = [STAGES[2], STAGES[2] | {"precision": "bf16"}, TIGHT]
 def test_an_average_may_be_updated_through_its_state_dict(settings):
     for way in WAYS[1:]:
         pair = Pair(make=sgd, **way)
-        average, expected = copy.deepcopy(pair.model), copy.deepcopy(pair.plain)
+        average = copy.deepcopy(pair.model)
+        expected = copy.deepcopy(pair.plain)
         kept = average.state_dict()
         for step in range(4):
             pair.train(1, start=step)
@@ -84,7 +85,8 @@ def with_statistics():
 
 
 def saved(value):
-    torch.save(value, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(value, file)
     return file.getvalue()
 
 
@@ -96,15 +98,18 @@ def test_a_saved_model_is_an_ordinary_one(settings):
         pair.plain.zero_grad()
         for model in (pair.model, copy.deepcopy(pair.model)):
             data = saved(model)
-            assert b"ignite_zero" not in data and b"_zero" not in data
+            assert b"ignite_zero" not in data
+            assert b"_zero" not in data
             assert len(data) < 1.1 * len(saved(pair.plain))
             loaded = torch.load(io.BytesIO(data), weights_only=False)
             assert torch.equal(loaded(batch(0, 0)), copy.deepcopy(pair.plain)(batch(0, 0)))
         pair.train(1)  # the model itself has kept its hooks
 
 
-def safetensors_of_a_model(folder):
-    pair, path = Pair(**TIGHT), folder / str(rank())
+@on_ranks(2)
+def test_safetensors_and_dlpack_get_values_or_the_cure(tmp_path):
+    pair = Pair(**TIGHT)
+    path = tmp_path / str(rank())
     with zero.gathered(pair.model):
         safetensors.torch.save_model(pair.model, path)
         assert len(saved(pair.model.last.state_dict())) == len(saved(pair.plain.last.state_dict()))
@@ -115,17 +120,14 @@ def safetensors_of_a_model(folder):
             use()
 
 
-def test_safetensors_and_dlpack_get_values_or_the_cure(ranks, tmp_path):
-    ranks(2).run(safetensors_of_a_model, tmp_path)
-
-
 def small():
     return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
 
 
 @pytest.mark.parametrize("settings", WAYS[1:], ids=["precision", "stage 3"])
 def test_scripting_and_exporting_name_the_cure(settings):
-    model, inputs = small(), (batch(0, 0),)
+    model = small()
+    inputs = (batch(0, 0),)
     with zero.ZeroOptimizer(model, sgd(model.parameters()), **settings):
         for convert in (torch.export.export, torch.jit.trace, lambda model, _: torch.jit.script(model)):
             with pytest.raises(RuntimeError, match="unshard"):
@@ -134,7 +136,9 @@ def test_scripting_and_exporting_name_the_cure(settings):
 
 
 def test_a_model_with_whole_weights_is_exported_as_an_ordinary_one():
-    model, inputs, file = small(), (batch(0, 0),), io.BytesIO()
+    model = small()
+    inputs = (batch(0, 0),)
+    file = io.BytesIO()
     with zero.ZeroOptimizer(model, sgd(model.parameters())):
         torch.export.save(torch.export.export(model, inputs), file)
     archive = zipfile.ZipFile(file)
@@ -146,8 +150,11 @@ def test_a_model_with_whole_weights_is_exported_as_an_ordinary_one():
 # Sending weights
 
 
-def send_to_an_engine():
-    trainers, link, plain = dist.new_group([0, 1]), dist.new_group([0, 2]), seeded(Net)
+@on_ranks(3)
+def test_a_weight_can_be_sent_to_and_received_from_a_process_outside_the_group():
+    trainers = dist.new_group([0, 1])
+    link = dist.new_group([0, 2])
+    plain = seeded(Net)
     if rank() == 2:
         received = torch.empty_like(plain.last.weight)
         dist.broadcast(received, 0, group=link)
@@ -166,10 +173,6 @@ def send_to_an_engine():
             dist.send(model.last.weight.data, 2)
     dist.recv(model.last.weight.data, 2)
     assert torch.equal(model.last.weight, 2 * plain.last.weight)
-
-
-def test_a_weight_can_be_sent_to_and_received_from_a_process_outside_the_group(ranks):
-    ranks(3).run(send_to_an_engine)
 
 
 # Addresses

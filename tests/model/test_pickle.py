@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 
 import ignite_zero as zero
+from tests.support.marks import on_ranks
 from tests.support.truth import TIGHT, Net, Pair, adamw, batch, seeded
 
 STORED = Path(__file__).with_name("stored")  # pickle.dumps(zero.shard(seeded(Net), precision=..., **TIGHT)) at d9b6212
 
 
-def train_a_stored_model():
+@on_ranks(2)
+def test_a_model_that_a_release_has_pickled_loads_and_trains():
     model = pickle.loads((STORED / "stage-3.pickle").read_bytes())
     assert torch.equal(model(batch(0, 0)), seeded(Net)(batch(0, 0)))
     for name in ("stage-3.pickle", "stage-3-bf16.pickle"):
@@ -20,7 +22,3 @@ def train_a_stored_model():
         torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
         pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), **TIGHT)
         pair.train().check()
-
-
-def test_a_model_that_a_release_has_pickled_loads_and_trains(ranks):
-    ranks(2).run(train_a_stored_model)

@@ -67,7 +67,8 @@ def test_the_next_chunk_is_gathered_ahead(settings):
     pair = Pair(shared_memory=False, **settings).train(1)
     held = []
     pair.model.layers[1].register_forward_pre_hook(lambda *_: held.append(set(owner.schedule.gatherer._chunks)))
-    owner, next_chunk = pair.optimizer._core.sharded_models[0], pair.model.layers[2].weight._zero.chunk
+    owner = pair.optimizer._core.sharded_models[0]
+    next_chunk = pair.model.layers[2].weight._zero.chunk
     pair.train(1, start=1).check()
     assert next_chunk.index in held[0]
 
@@ -75,7 +76,7 @@ def test_the_next_chunk_is_gathered_ahead(settings):
 @stage_3(2)
 def test_small_parameters_stay_whole(settings):
     pair = Pair(stage=3, chunk_size=300, param_persistence_threshold=48, model_persistence_threshold=70).train().check()
-    whole = [name for name, each in pair.model.named_parameters() if each._zero.chunk.resident]
+    whole = [name for name, parameter in pair.model.named_parameters() if parameter._zero.chunk.resident]
     assert whole == ["first.bias", "layers.0.bias", "layers.1.bias", "layers.2.bias", "last.bias"]
     if rank() == 1:  # nobody serves this
         torch.testing.assert_close(pair.model.first.bias + 0, pair.plain.first.bias)
@@ -95,7 +96,7 @@ class Stray(Net):
 @stage_3(1, 3)
 def test_weights_read_outside_their_module(settings):
     def loss(model, *key):
-        penalty = sum(each.square().sum() for each in model.parameters())
+        penalty = sum(parameter.square().sum() for parameter in model.parameters())
         flat = nn.utils.parameters_to_vector(model.parameters())
         entry = model.encode(batch(*key, 5, 16)).mean()
         return net_loss(model, *key) + 1e-2 * penalty + flat.abs().mean() + entry
@@ -106,26 +107,28 @@ def test_weights_read_outside_their_module(settings):
 @stage_3(2)
 def test_no_placeholder_passes_for_a_value(settings):
     pair = Pair(**settings)
-    ours, theirs = pair.model.last.weight, pair.plain.last.weight
+    ours = pair.model.last.weight
+    theirs = pair.plain.last.weight
     reads = [
-        lambda each: torch.tensor(each.tolist()),
-        lambda each: torch.as_tensor(each.detach(), dtype=torch.float64),
-        lambda each: torch.from_numpy(numpy.array(each.detach())),
-        lambda each: each.data.cpu().float().contiguous().clone(),
-        lambda each: torch.stack(each.t().unbind()),
-        lambda each: each.detach().view(torch.int32) + 0,
-        lambda each: copy.deepcopy(each.detach()),
-        lambda each: pickle.loads(pickle.dumps(each)),
-        lambda each: torch.zeros_like(each),
-        lambda each: each.new([1, 2]) + each.new_tensor([3, 4]) + each.new_ones(2),
-        lambda each: torch.tensor(each[1, 2].item()),
+        lambda weight: torch.tensor(weight.tolist()),
+        lambda weight: torch.as_tensor(weight.detach(), dtype=torch.float64),
+        lambda weight: torch.from_numpy(numpy.array(weight.detach())),
+        lambda weight: weight.data.cpu().float().contiguous().clone(),
+        lambda weight: torch.stack(weight.t().unbind()),
+        lambda weight: weight.detach().view(torch.int32) + 0,
+        lambda weight: copy.deepcopy(weight.detach()),
+        lambda weight: pickle.loads(pickle.dumps(weight)),
+        lambda weight: torch.zeros_like(weight),
+        lambda weight: weight.new([1, 2]) + weight.new_tensor([3, 4]) + weight.new_ones(2),
+        lambda weight: torch.tensor(weight[1, 2].item()),
     ]
     for read in reads:
         assert torch.equal(read(ours), read(theirs))
         with torch.inference_mode():
             assert torch.equal(read(ours), read(theirs))
     with torch.autocast("cpu"), torch.inference_mode():
-        assert torch.equal(pair.model(batch(0, 0)), pair.plain(batch(0, 0))) and torch.is_autocast_enabled("cpu")
+        assert torch.equal(pair.model(batch(0, 0)), pair.plain(batch(0, 0)))
+        assert torch.is_autocast_enabled("cpu")
     with pytest.raises(ValueError, match="read-only"):
         ours.detach().numpy()[0] = 1
     with pytest.raises(RuntimeError, match="gathered"):
@@ -160,8 +163,10 @@ def test_ties(settings):
 class Adapted(nn.Module):
     def __init__(self, reentrant):
         super().__init__()
-        self.base, self.reentrant = nn.Linear(16, 16).requires_grad_(False), reentrant
-        self.down, self.gain = nn.Linear(16, 1), nn.Parameter(torch.ones(16))
+        self.base = nn.Linear(16, 16).requires_grad_(False)
+        self.reentrant = reentrant
+        self.down = nn.Linear(16, 1)
+        self.gain = nn.Parameter(torch.ones(16))
 
     def forward(self, x):
         inner = checkpoint(lambda x: self.down(x * self.gain).tanh(), x, use_reentrant=self.reentrant)
@@ -171,7 +176,10 @@ class Adapted(nn.Module):
 class Checkpointed(Net):
     def __init__(self, reentrant, span):
         super().__init__()
-        self.layers[1], self.reentrant, self.span, self.runs = Adapted(reentrant), reentrant, span, 0
+        self.layers[1] = Adapted(reentrant)
+        self.reentrant = reentrant
+        self.span = span
+        self.runs = 0
 
     def segment(self, x, indices):
         self.runs += 1
@@ -206,7 +214,8 @@ def test_activation_checkpointing(settings):
 def test_freezing_and_thawing(settings):
     def build():
         model = Net()
-        model.first.requires_grad_(False), model.layers[0].requires_grad_(False)
+        model.first.requires_grad_(False)
+        model.layers[0].requires_grad_(False)
         return model
 
     pair = Pair(build, **settings).train(2)
@@ -235,7 +244,8 @@ class Leaks(Net):
         self.layers = nn.ModuleList(Leaky(16, 16) for _ in range(5))
 
     def forward(self, x):
-        x, outputs = self.first(x), []
+        x = self.first(x)
+        outputs = []
         for layer in self.layers:
             outputs.append(layer(x))
             x = outputs[-1].hidden.mul_(0.5).flatten(1)
@@ -316,7 +326,7 @@ def test_a_gan_with_a_gradient_penalty(settings):
         first, second = (pair.plain_optimizer if side == "plain" else pair.optimizer for pair in pairs)
         mine = range(world()) if side == "plain" else [rank()]
         for step in range(3):
-            fakes = [generator(batch(step, each)) for each in mine]
+            fakes = [generator(batch(step, of_rank)) for of_rank in mine]
             second.zero_grad()
             for fake in fakes:
                 point = fake.detach().requires_grad_()
@@ -339,21 +349,22 @@ def test_a_gan_with_a_gradient_penalty(settings):
 
 @on_ranks(2, stages=[2, 3], map_too=True)
 def test_autograd_by_hand(settings):
-    pair, seen = Pair(make=sgd, **settings), []
+    pair = Pair(make=sgd, **settings)
+    seen = []
     grads = pair.both(lambda model, _: torch.autograd.grad(net_loss(model, 0, rank()), list(model.parameters())))
     torch.testing.assert_close(*grads)
-    assert all(each.grad is None for each in pair.model.parameters())
+    assert all(parameter.grad is None for parameter in pair.model.parameters())
 
-    for each in range(world()):
-        (net_loss(pair.plain, 0, each) / world()).backward(inputs=[pair.plain.layers[1].weight])
+    for of_rank in range(world()):
+        (net_loss(pair.plain, 0, of_rank) / world()).backward(inputs=[pair.plain.layers[1].weight])
     net_loss(pair.model, 0, rank()).backward(inputs=[pair.model.layers[1].weight])
-    assert [each.grad is None for each in pair.model.parameters()] == [
-        each.grad is None for each in pair.plain.parameters()
+    assert [parameter.grad is None for parameter in pair.model.parameters()] == [
+        parameter.grad is None for parameter in pair.plain.parameters()
     ]
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
 
     handles = pair.both(lambda model, _: model.last.weight.register_hook(lambda gradient: 3 * gradient))
-    pair.model.first.weight.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad.shape))
+    pair.model.first.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.shape))
     pair.train(2)
     for handle in handles:
         handle.remove()
@@ -415,7 +426,8 @@ def test_gathered(settings):
     pair = Pair(**settings).train(1)
     weight = pair.model.layers[0].weight
     with zero.gathered(pair.model):
-        assert pair.model.layers[0].weight is weight and weight.data_ptr()
+        assert pair.model.layers[0].weight is weight
+        assert weight.data_ptr()
         if rank() == 0:  # needs nobody
             torch.testing.assert_close(pair.model(batch(0, 0)), pair.plain(batch(0, 0)))
             assert_same_weights(pair.model, pair.plain)
@@ -439,15 +451,15 @@ def test_a_frozen_model_is_sharded_and_comes_back(settings):
     plain = seeded(Net).requires_grad_(False)
     model = seeded(Net, rank()).requires_grad_(False)
     assert zero.shard(model, **settings) is model
-    total = 4 * sum(each.numel() for each in plain.parameters())
+    total = 4 * sum(parameter.numel() for parameter in plain.parameters())
     assert zero.memory_stats(model)["device"]["weights"]["current"] < 1.2 * total / world()
     inputs = [batch(0, rank()).requires_grad_() for _ in range(2)]
-    for each, x in zip((model, plain), inputs):
-        each(x).sum().backward()
+    for side, x in zip((model, plain), inputs):
+        side(x).sum().backward()
     torch.testing.assert_close(inputs[0].grad, inputs[1].grad)
     check_cap(model)
     assert zero.unshard(model) is model
-    assert all(type(each) is nn.Parameter for each in model.parameters())
+    assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
     assert_same_weights(model, plain, atol=0)
 
 
@@ -465,7 +477,8 @@ def test_a_copy_is_sharded_and_independent(settings):
         assert zero.memory_stats(pair.model)["moved"]["gathered"] == moved
     torch.testing.assert_close(copies[1](batch(0, 0)), copies[0](batch(0, 0)))
     pair.check()
-    torch.save(copies[1], file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(copies[1], file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     torch.testing.assert_close(loaded(batch(0, 0)), copies[0](batch(0, 0)))
     pair.plain, pair.model = copies
@@ -513,7 +526,9 @@ def test_compiled_blocks(settings):
         pair.train()
         if settings["stage"] == 3:
             check_cap(pair.model)
-        torch.testing.assert_close([each + 0 for each in pair.model.parameters()], list(pair.plain.parameters()))
+        torch.testing.assert_close(
+            [parameter + 0 for parameter in pair.model.parameters()], list(pair.plain.parameters())
+        )
         assert 1 <= len(graphs) <= 2
         assert sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2  # no break inside a block
 
@@ -523,7 +538,7 @@ def test_a_cap_that_is_too_small_is_refused_with_the_size(settings):
     model = Net()
     with pytest.raises(ValueError, match=r"max_live_parameters=200 is too small: 'layers.0' needs 272 at once"):
         zero.ZeroOptimizer(model, adamw(model.parameters()), **settings | {"max_live_parameters": 200})
-    assert all(type(each) is nn.Parameter for each in model.parameters())
+    assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
 
 
 class Recompute(torch.autograd.Function):
@@ -531,7 +546,9 @@ class Recompute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, function, x, *parameters):
-        ctx.function, ctx.x, ctx.parameters = function, x, parameters
+        ctx.function = function
+        ctx.x = x
+        ctx.parameters = parameters
         return function(x)
 
     @staticmethod

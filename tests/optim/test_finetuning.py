@@ -28,7 +28,8 @@ def test_the_norm_is_that_before_clipping(settings):
     pair.optimizer.step()
     pair.optimizer.zero_grad()
     if rank() == 0:
-        assert type(pair.optimizer.grad_norm) is float and pair.optimizer.grad_norm == pytest.approx(expected)
+        assert type(pair.optimizer.grad_norm) is float
+        assert pair.optimizer.grad_norm == pytest.approx(expected)
     pair.optimizer.step()
     assert pair.optimizer.grad_norm is None
 
@@ -52,13 +53,23 @@ def test_shard_refuses_the_settings_of_a_step():
 
 
 WIDE = functools.partial(Net, 4, 128)
-ELEMENTS = sum(each.numel() for each in WIDE().parameters())
+ELEMENTS = sum(parameter.numel() for parameter in WIDE().parameters())
 
 
-def away_and_back(settings, make):
+SHARDED = {"stage": 3, "param_persistence_threshold": 0}
+PER_TENSOR = SHARDED | {"optimizer_sharding": "per_tensor"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "make"),
+    [({"stage": 1, "precision": "bf16"}, adamw), (SHARDED | {"precision": "bf16"}, adamw), (PER_TENSOR, Normalised)],
+)
+@on_ranks(2, stages=(), devices=["sim"])
+def test_offloaded_frees_the_device_and_changes_nothing(settings, make):
     def train(offloads):
         gc.collect()
-        start, model = torch.sim.memory_allocated(), seeded(WIDE)
+        start = torch.sim.memory_allocated()
+        model = seeded(WIDE)
         optimizer = zero.ZeroOptimizer(model, make(model.parameters()), device="sim", chunk_size=17_000, **settings)
 
         def generate():
@@ -73,19 +84,22 @@ def away_and_back(settings, make):
                     model
                 )
                 assert torch.equal(generate(), before)
-                clear and optimizer.zero_grad()
+                if clear:
+                    optimizer.zero_grad()
 
         for step in range(3):
             with optimizer.no_sync():
                 net_loss(model, step, rank()).backward()
-            step and pause()
+            if step:
+                pause()
             net_loss(model, step + 10, rank()).backward()
-            step and pause()
+            if step:
+                pause()
             optimizer.step()
             pause(clear=True)
         assert zero.memory_stats(model)["host"]["total"]["current"] == 0
         state = model.state_dict(), optimizer.state_dict()["state"]
-        state = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.cpu().clone(), state)
+        state = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().clone(), state)
         optimizer.destroy(keep_weights=False)
         return state
 
@@ -94,30 +108,16 @@ def away_and_back(settings, make):
     assert simulated.races() == []
 
 
-SHARDED = {"stage": 3, "param_persistence_threshold": 0}
-PER_TENSOR = SHARDED | {"optimizer_sharding": "per_tensor"}
-
-
-@pytest.mark.parametrize(
-    ("settings", "make"),
-    [({"stage": 1, "precision": "bf16"}, adamw), (SHARDED | {"precision": "bf16"}, adamw), (PER_TENSOR, Normalised)],
-)
-def test_offloaded_frees_the_device_and_changes_nothing(ranks, settings, make):
-    ranks(2, simulated.BACKEND, simulated.install).run(away_and_back, settings, make)
-
-
-def synchronisations():
+@on_ranks(1, devices=["sim"], check_races=False)
+def test_the_norm_costs_a_wait_only_when_it_is_read():
     model = seeded(Net)
     optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), device="sim", max_grad_norm=1.0, **STAGES[2])
     for step in range(3):
         net_loss(model, step, rank()).backward()
         simulated.reset()
         optimizer.step()
-    assert simulated.counters()["synchronizations"] == 0 and optimizer.grad_norm > 0
-
-
-def test_the_norm_costs_a_wait_only_when_it_is_read(ranks):
-    ranks(1, simulated.BACKEND, simulated.install).run(synchronisations)
+    assert simulated.counters()["synchronizations"] == 0
+    assert optimizer.grad_norm > 0
 
 
 def test_no_step_while_offloaded():

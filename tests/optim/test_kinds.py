@@ -13,7 +13,7 @@ from tests.support.checkpoints import resumed
 from tests.support.marks import on_ranks
 from tests.support.optimizers import Joint, Momentum, Normalised, joint_norm, kind_of, state_bytes
 from tests.support.ranks import world
-from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, small_net
+from tests.support.truth import TIGHT, Net, Pair, adamw, batch, small_net
 
 
 def quietly(function, *args, **kwargs):
@@ -37,8 +37,9 @@ class Rebinds(torch.optim.Optimizer):
         super().__init__(parameters, {})
 
     def step(self, closure=None):
-        used = [each for each in self.param_groups[0]["params"] if each.grad is not None]
-        torch._foreach_mul_([each.grad for each in used], 0.5) if used else None
+        used = [parameter for parameter in self.param_groups[0]["params"] if parameter.grad is not None]
+        if used:
+            torch._foreach_mul_([parameter.grad for parameter in used], 0.5)
         for parameter in used:
             state = self.state[parameter]
             if not state:
@@ -46,7 +47,8 @@ class Rebinds(torch.optim.Optimizer):
                 state.update(count=torch.zeros(1), last=zeros, before=parameter.data.clone())
             state["count"] += 1
             state["last"] = [parameter.grad.clone(), state["last"][0]]
-            moved, state["before"] = parameter.data - state["before"], parameter.data
+            moved = parameter.data - state["before"]
+            state["before"] = parameter.data
             parameter.data = parameter.data + 0.5 * moved - sum(state["last"]) / 10 / state["count"].item()
 
 
@@ -56,7 +58,7 @@ class ByPosition(Momentum):
         self.rates = [1 / (1 + index) for index in range(len(self.param_groups[0]["params"]))]
 
     def direction(self, velocity, parameter, group):
-        return velocity * next(rate for each, rate in zip(group["params"], self.rates) if each is parameter)
+        return velocity * next(rate for listed, rate in zip(group["params"], self.rates) if listed is parameter)
 
 
 def one_large_parameter():
@@ -83,7 +85,7 @@ class PositionAndNorm(ByPosition):
 def test_an_optimizer_that_is_stated_to_be_per_tensor_is_divided_by_tensor(settings):
     def groups(model):  # one rank has nothing of the second
         return [
-            {"params": [each for each in model.parameters() if each is not model.last.bias]},
+            {"params": [parameter for parameter in model.parameters() if parameter is not model.last.bias]},
             {"params": model.last.bias},
         ]
 
@@ -91,8 +93,9 @@ def test_an_optimizer_that_is_stated_to_be_per_tensor_is_divided_by_tensor(setti
         pair = Pair(make=make, select=select, optimizer_sharding="per_tensor", **settings).train(2)
         torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
         pair.train(2, lambda model, *key: model(batch(*key), order=[0]).mean()).check()
-        whole = 4 * sum(each.numel() for each in pair.plain.parameters())
-        assert kind_of(pair) == "per_tensor" and state_bytes(pair.model) < 0.6 * whole
+        whole = 4 * sum(parameter.numel() for parameter in pair.plain.parameters())
+        assert kind_of(pair) == "per_tensor"
+        assert state_bytes(pair.model) < 0.6 * whole
 
 
 class Late(Momentum):
@@ -107,32 +110,29 @@ class Late(Momentum):
 
 class LateByState(Normalised):
     def factor(self, group):
-        used = [self.state[each] for each in group["params"] if each.grad is not None]
+        used = [self.state[parameter] for parameter in group["params"] if parameter.grad is not None]
         for state in used:
             state["count"] = state.get("count", 0) + 1
         return 1 / joint_norm(group) if any(state["count"] > 5 for state in used) else 1
 
 
-def change_of_kind(folder, settings):
+@on_ranks(2, stages=[2, 3])
+def test_behaviour_that_starts_at_a_later_step(settings, tmp_path):
     for make, first in ((Late, "recorded"), (LateByState, "replicated")):
         pair = quietly(Pair(small_net, make, **settings).train, 2)
         assert kind_of(pair) == first
-        pair = resumed(quietly(pair.train, 2, start=2), Pair(small_net, make, **settings), folder / first, "sharded")
+        pair = resumed(quietly(pair.train, 2, start=2), Pair(small_net, make, **settings), tmp_path / first, "sharded")
         with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
             pair.train(4, start=4)
-        assert len(caught) == 1 and kind_of(pair.check()) == "replicated"
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_behaviour_that_starts_at_a_later_step(ranks, tmp_path, stage):
-    ranks(2).run(change_of_kind, tmp_path, STAGES[stage])
+        assert len(caught) == 1
+        assert kind_of(pair.check()) == "replicated"
 
 
 class ClipsRarely(Momentum):
     """Its limit is reached in some steps only."""
 
     def factor(self, group):
-        total = sum(each.grad.norm().item() for each in group["params"] if each.grad is not None)
+        total = sum(parameter.grad.norm().item() for parameter in group["params"] if parameter.grad is not None)
         return 0.5 if 0.9 < total < 5 else 1
 
 
@@ -142,19 +142,20 @@ class Carries(Normalised):
     last = 1.0
 
     def direction(self, velocity, parameter, group):
-        last, self.last = self.last, 1 + velocity.norm().item()
+        last = self.last
+        self.last = 1 + velocity.norm().item()
         return velocity / last
 
 
 class CountsElements(Normalised):
     def factor(self, group):
-        return 100 / sum(each.numel() for each in group["params"] if each.grad is not None)
+        return 100 / sum(parameter.numel() for parameter in group["params"] if parameter.grad is not None)
 
 
 class KeepsAList(Momentum):
     def __init__(self, parameters):
         super().__init__(parameters)
-        self.sums = {each: torch.zeros(each.shape) for each in self.param_groups[0]["params"]}
+        self.sums = {parameter: torch.zeros(parameter.shape) for parameter in self.param_groups[0]["params"]}
 
     def direction(self, velocity, parameter, group):
         return self.sums[parameter].mul_(0.5).add_(velocity)
@@ -164,27 +165,27 @@ class DecaysAll(Normalised):
     """Also the parameters that have no gradient."""
 
     def factor(self, group):
-        for each in (each for each in group["params"] if each.requires_grad):
-            each.mul_(0.99)
+        for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
+            parameter.mul_(0.99)
         return 1
 
 
 class ReadsFrozen(Momentum):
     def factor(self, group):
-        return 10 / sum(each.norm() for each in group["params"])
+        return 10 / sum(parameter.norm() for parameter in group["params"])
 
 
 class CouplesTwo(Normalised):
     """Neither is the first or the last of its shape."""
 
     def factor(self, group):
-        chosen = [each for each in group["params"][4:7:2] if each.grad is not None]
+        chosen = [parameter for parameter in group["params"][4:7:2] if parameter.grad is not None]
         return 1 / joint_norm({"params": chosen}) if chosen else 1
 
 
 class CouplesLarge(Normalised):
     def factor(self, group):
-        large = [each for each in group["params"] if each.grad is not None and len(each) > 200]
+        large = [parameter for parameter in group["params"] if parameter.grad is not None and len(parameter) > 200]
         return 1 / joint_norm({"params": large}) if large else 1
 
 
@@ -235,20 +236,19 @@ def test_a_stated_kind_that_is_seen_to_be_wrong_raises(settings):
         Pair(make=Carries, optimizer_sharding="per_tensor", **settings).train(1)
 
 
-def offloaded_state(folder):
+@on_ranks(2, devices=["sim"])
+def test_on_a_device_and_offloaded(tmp_path):
     simulated.reset()
-    placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": folder}]
+    placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": tmp_path}]
     for placement in placements:
         for make, stated in ((Rebinds, "auto"), (Late, "auto"), (Normalised, "per_tensor")):
             pair = Pair(small_net, make, device="sim", optimizer_sharding=stated, **placement, **TIGHT)
             quietly(pair.train, 4)
-            pair.optimizer.load_state_dict(pair.optimizer.state_dict()) if make is Late else None
+            if make is Late:
+                pair.optimizer.load_state_dict(pair.optimizer.state_dict())
             quietly(pair.train, 3).check()
-    assert simulated.races() == [] and world() == 2
-
-
-def test_on_a_device_and_offloaded(ranks, tmp_path):
-    ranks(2, simulated.BACKEND, simulated.install).run(offloaded_state, tmp_path)
+    assert simulated.races() == []
+    assert world() == 2
 
 
 SAMPLE = {

@@ -37,7 +37,8 @@ class KeepsMore:
 
     def __init__(self, parameters):
         super().__init__(parameters)
-        self.state["k"], self.count = torch.tensor([2]), 0
+        self.state["k"] = torch.tensor([2])
+        self.count = 0
         for parameter in self.param_groups[0]["params"]:
             self.state[parameter].update(mask=parameter > 0, queue=collections.deque([parameter.detach().clone()], 2))
             self.state[parameter]["shape"] = parameter.shape
@@ -57,7 +58,7 @@ class KeepsMore:
     def load_state_dict(self, saved):
         super().load_state_dict(saved)
         self.count = saved["count"]
-        for state in (self.state[each] for each in self.param_groups[0]["params"]):
+        for state in (self.state[parameter] for parameter in self.param_groups[0]["params"]):
             state.update(velocity=state["velocity"].bfloat16(), mask=state["mask"].bool())
             state["queue"] = collections.deque(state["queue"], 2)
 
@@ -71,37 +72,37 @@ class Narrow(Momentum):
 class SavesOtherValues(Momentum):
     def state_dict(self):
         packed = super().state_dict()
-        return packed | {"state": {key: {"twice": 2 * it["velocity"]} for key, it in packed["state"].items()}}
+        return packed | {"state": {key: {"twice": 2 * entry["velocity"]} for key, entry in packed["state"].items()}}
 
     def load_state_dict(self, saved):
-        state = {key: {"velocity": each["twice"].clone().div_(2)} for key, each in saved["state"].items()}
+        state = {key: {"velocity": entry["twice"].clone().div_(2)} for key, entry in saved["state"].items()}
         super().load_state_dict(saved | {"state": state})
 
 
-def through_checkpoints(folder):
+@on_ranks(2)
+def test_its_own_state_survives_checkpoints(tmp_path):
     warnings.filterwarnings("ignore", ".*saves no memory")
     for make, kind in zip(each_kind(KeepsMore), ("recorded", "per_tensor", "replicated")):
         first = Pair(small_net, make, **kind_for(make), **TIGHT).train(2)
         second = Pair(small_net, make, **kind_for(make), **STAGES[1])
-        pair = resumed(first, second, folder / kind, "sharded").train(2, start=2)
+        pair = resumed(first, second, tmp_path / kind, "sharded").train(2, start=2)
         assert kind_of(pair.check(atol=1e-3, state=False)) == kind
-        ours, theirs = pair.optimizer.state_dict(), pair.plain_optimizer.state_dict()
+        ours = pair.optimizer.state_dict()
+        theirs = pair.plain_optimizer.state_dict()
         assert (ours["count"], ours["state"]["k"], pair.optimizer.state["k"], pair.optimizer.count) == (4, 6, 6, 4)
         torch.testing.assert_close(ours["state"], theirs["state"], atol=1e-2, rtol=2e-2)
-        plain = make((model := small_net()).parameters())
+        model = small_net()
+        plain = make(model.parameters())
         zero.Checkpoint.load_objects(
-            {"model": model, "optimizer": plain}, save_pair(pair, folder / f"{kind}-2", "sharded")
+            {"model": model, "optimizer": plain}, save_pair(pair, tmp_path / f"{kind}-2", "sharded")
         )
         torch.testing.assert_close(plain.state_dict()["state"], ours["state"], atol=0, rtol=0)
     for make in (Narrow, SavesOtherValues):
         for saver in SAVERS:
-            first, where = Pair(small_net, make, **TIGHT).train(2), folder / f"{make.__name__}-{saver}"
+            first = Pair(small_net, make, **TIGHT).train(2)
+            where = tmp_path / f"{make.__name__}-{saver}"
             pair = resumed(first, Pair(small_net, make, **STAGES[2]), where, saver).train(2, start=2)
             pair.check(atol=1e-2 if make is Narrow else 2e-5)
-
-
-def test_its_own_state_survives_checkpoints(ranks, tmp_path):
-    ranks(2).run(through_checkpoints, tmp_path)
 
 
 def test_a_state_without_the_additions_loads_with_a_warning():
@@ -146,7 +147,7 @@ class LooksAhead:
         return self.param_groups[0]["lr"]
 
     def total(self):
-        return sum(each.norm() for state in self.state.values() for each in state.values()).item()
+        return sum(tensor.norm() for state in self.state.values() for tensor in state.values()).item()
 
 
 @on_ranks(2, stages=[2, 3])
@@ -161,7 +162,8 @@ def test_its_own_methods(settings):
         pair.both(lambda _, optimizer: optimizer.look(True))
         pair.check()
         torch.testing.assert_close(*pair.both(lambda _, optimizer: optimizer.total()), rtol=1e-4, atol=0)
-        pair.inner.look(False), pair.plain_optimizer.look(ahead=False)
+        pair.inner.look(False)
+        pair.plain_optimizer.look(ahead=False)
         assert kind_of(pair.train(1).check()) == kind
     pair.optimizer.destroy()
     assert "look" not in vars(pair.inner)
@@ -179,7 +181,8 @@ class UsesTheLoss:
 class Probes(Momentum):
     def step(self, closure=None):
         self.param_groups[0]["params"][0].data.mul_(0.5)
-        closure and closure()
+        if closure:
+            closure()
         super().step()
 
 
@@ -191,14 +194,16 @@ def test_a_closure_gives_the_mean_loss_or_is_refused(settings):
         def closure():
             optimizer.zero_grad()
             ranks = range(world()) if model is pair.plain else [rank()]
-            (loss := sum(net_loss(model, 0, each) for each in ranks) / len(ranks)).backward()
+            loss = sum(net_loss(model, 0, of_rank) for of_rank in ranks) / len(ranks)
+            loss.backward()
             return loss.detach()
 
         optimizer.step(closure)
 
     for make in each_kind(UsesTheLoss):
         pair = Pair(small_net, make, **kind_for(make), **settings)
-        pair.both(step), pair.both(step)
+        pair.both(step)
+        pair.both(step)
         pair.check()
     pair = Pair(small_net, Probes, **settings)
     with pytest.raises(ValueError, match="Probes calls its closure again, or at other weights"):
@@ -215,14 +220,16 @@ def test_edits_of_the_groups_and_resets_of_the_state(settings):
         return [group["params"] for group in optimizer.param_groups]
 
     edits = [
-        lambda model, it: setattr(it, "param_groups", [group | {"lr": 0.02} for group in it.param_groups]),
-        lambda model, it: lists(it)[0].append(lists(it)[1].pop(0)),
-        lambda model, it: lists(it)[1].extend(model.last.parameters()),
-        lambda model, it: lists(it)[0].pop(0),
-        lambda model, it: lists(it)[1].insert(0, model.first.weight),
-        lambda model, it: it.state.__delitem__(model.last.bias),
-        lambda model, it: it.state.clear(),
-        lambda model, it: setattr(it, "state", collections.defaultdict(dict)),
+        lambda model, optimizer: setattr(
+            optimizer, "param_groups", [group | {"lr": 0.02} for group in optimizer.param_groups]
+        ),
+        lambda model, optimizer: lists(optimizer)[0].append(lists(optimizer)[1].pop(0)),
+        lambda model, optimizer: lists(optimizer)[1].extend(model.last.parameters()),
+        lambda model, optimizer: lists(optimizer)[0].pop(0),
+        lambda model, optimizer: lists(optimizer)[1].insert(0, model.first.weight),
+        lambda model, optimizer: optimizer.state.__delitem__(model.last.bias),
+        lambda model, optimizer: optimizer.state.clear(),
+        lambda model, optimizer: setattr(optimizer, "state", collections.defaultdict(dict)),
     ]
     for make in (sgd, Normalised):
         pair = Pair(small_net, make, select, **kind_for(make), **settings).train(2)
@@ -257,7 +264,8 @@ def test_a_change_on_one_rank_raises(settings):
     ]
     for change in changes:
         pair = Pair(small_net, **settings).train(1)
-        rank() or change()
+        if not rank():
+            change()
         with pytest.raises(RuntimeError, match="load_state_dict"):
             pair.optimizer.state_dict()
         with pytest.raises(ValueError, match="load_state_dict"):
@@ -276,7 +284,11 @@ def test_other_ranks_get_a_consolidated_state_from_a_rank_that_is_busy(settings)
 
 class ChecksFirst(Momentum):
     def step(self, closure=None):
-        if not all(each.grad.isfinite().all() for each in self.param_groups[0]["params"] if each.grad is not None):
+        if not all(
+            parameter.grad.isfinite().all()
+            for parameter in self.param_groups[0]["params"]
+            if parameter.grad is not None
+        ):
             raise FloatingPointError
         super().step()
 
@@ -339,7 +351,8 @@ def test_a_gradient_cannot_be_differentiated(stage, clear):
     pair.both(lambda model, optimizer: (torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1), optimizer.step()))
     pair.check()
     penalty = pair.model.last.weight.grad.square().sum()
-    clear and pair.optimizer.zero_grad()
+    if clear:
+        pair.optimizer.zero_grad()
     with pytest.raises(RuntimeError, match="create_graph"):
         penalty.backward()
 
@@ -362,7 +375,9 @@ def wide():
     return Net(4, 128)
 
 
-def eight_bits(folder, library):
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@on_ranks(2)
+def test_8_bit_state_stays_8_bit_and_is_sharded(tmp_path, library):
     import bitsandbytes
     import torchao.optim
 
@@ -373,27 +388,27 @@ def eight_bits(folder, library):
         pair = Pair(wide, make, stage=3, **settings).train(2)
         for sharded in (True, False):
             pair = resumed(
-                pair, Pair(wide, make, stage=2 + sharded, **settings), folder / str(sharded), SAVERS[sharded]
+                pair, Pair(wide, make, stage=2 + sharded, **settings), tmp_path / str(sharded), SAVERS[sharded]
             )
             pair.train(1, start=2 + sharded).check(state=False)
-            each = state_bytes(pair.model) / sum(each.numel() for each in pair.plain.parameters())
-            assert 0.95 < each < 1.25, each
-        plain = make((model := wide()).parameters())
-        zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, save_pair(pair, folder / "plain", "sharded"))
-        pair.plain, pair.plain_optimizer = model, plain
+            per_parameter = state_bytes(pair.model) / sum(parameter.numel() for parameter in pair.plain.parameters())
+            assert 0.95 < per_parameter < 1.25, per_parameter
+        model = wide()
+        plain = make(model.parameters())
+        zero.Checkpoint.load_objects(
+            {"model": model, "optimizer": plain}, save_pair(pair, tmp_path / "plain", "sharded")
+        )
+        pair.plain = model
+        pair.plain_optimizer = plain
         pair.train(1).check(state=False)
-
-
-@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
-def test_8_bit_state_stays_8_bit_and_is_sharded(ranks, tmp_path, library):
-    ranks(2).run(eight_bits, tmp_path, library)
 
 
 def test_a_quantised_weight_may_stay_in_the_groups():
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     def build():
-        quantize_((model := small_net()).layers, Int8WeightOnlyConfig())
+        model = small_net()
+        quantize_(model.layers, Int8WeightOnlyConfig())
         return model
 
     for make in (adamw, *BASES):

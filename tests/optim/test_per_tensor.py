@@ -32,7 +32,7 @@ def bytes_moved_for_a_parameter(make, chunk_size):
     pair = Pair(matrices, make, stage=3, param_persistence_threshold=0, chunk_size=chunk_size)
     pair.backward(0, lambda model, *_: (model(batch(0, 0, 40, WIDTH)) * 1e5 - 1).square().mean())
     before = zero.memory_stats(pair.model)["moved"]
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
     after = zero.memory_stats(pair.model)["moved"]
     pair.check(atol=1e-3, state=False)  # Muon works in bf16
     return sum(after[way] - before[way] for way in ("gathered", "reduced")) / (24 * WIDTH**2)
@@ -53,7 +53,8 @@ def holds_its_share_of_the_state(pair, multiple):
 @on_ranks(2, stages=[1, 3])
 def test_a_known_class_keeps_its_share_of_the_state(settings):
     pair = Pair(make=pytorch_optimizer.Lamb, **settings).train().check()
-    assert kind_of(pair) == "per_tensor" and holds_its_share_of_the_state(pair, 2)
+    assert kind_of(pair) == "per_tensor"
+    assert holds_its_share_of_the_state(pair, 2)
 
 
 @on_ranks(2, stages=[3])
@@ -62,7 +63,8 @@ def test_an_option_that_needs_whole_tensors_does_not_cost_the_sharding(settings)
     assert kind_of(pair) == "recorded"
     pair.both(lambda _, optimizer: optimizer.param_groups[0].update(cautious=True))
     pair.train(2, start=2).check()
-    assert kind_of(pair) == "per_tensor" and holds_its_share_of_the_state(pair, 1)
+    assert kind_of(pair) == "per_tensor"
+    assert holds_its_share_of_the_state(pair, 1)
 
 
 @on_ranks(2, stages=[3])

@@ -21,10 +21,10 @@ def test_training_follows_masters_kept_by_hand(settings):
         assert pair.model(batch(0, 0)).dtype == DTYPES[precision]
         assert_same_weights(pair.model, pair.plain, atol=0)  # the masters are not rounded
         for step in range(3):
-            pair.both(lambda _, optimizer: optimizer.zero_grad())
+            pair.zero_grad()
             backward_by_hand(pair.plain, DTYPES[precision], step, extra.get("loss_scale", 1))
             pair.optimizer.backward(net_loss(pair.model, step, rank()))
-            pair.both(lambda _, optimizer: optimizer.step())
+            pair.step()
         pair.check().optimizer.destroy()
         assert_same_weights(pair.model, pair.plain)
 
@@ -44,7 +44,9 @@ class WithTables(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("table", torch.linspace(1, 1.001, 16))
-        self.first, self.norm, self.last = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 3)
+        self.first = nn.Linear(8, 16)
+        self.norm = nn.BatchNorm1d(16)
+        self.last = nn.Linear(16, 3)
 
     def forward(self, inputs):
         return self.last(self.norm(self.first(inputs["x"])) * self.table)
@@ -115,17 +117,18 @@ def test_autocast_with_a_stock_scaler(settings):
     for scaler, model, optimizer, mine in sides:
         for step in range(4):
             optimizer.zero_grad()
-            for each in mine:
+            for of_rank in mine:
                 with torch.autocast("cpu", torch.float16):
-                    loss = net_loss(model, step, each)
-                if (step, each) == (1, 1):  # in one element, and so in one rank's shard
+                    loss = net_loss(model, step, of_rank)
+                if (step, of_rank) == (1, 1):  # in one element, and so in one rank's shard
                     loss = loss + model.last.weight[0, 0] * float("inf")
                 scaler.scale(loss / len(mine)).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer)
             scaler.update()
-    assert scalers[0].state_dict() == scalers[1].state_dict() and scalers[1].get_scale() == 256
+    assert scalers[0].state_dict() == scalers[1].state_dict()
+    assert scalers[1].get_scale() == 256
     pair.check(atol=1e-3)
 
 

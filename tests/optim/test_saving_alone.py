@@ -6,24 +6,23 @@ import gc
 import pytest
 import torch.distributed as dist
 
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import STAGES, Net, Pair
 
 
-def saves_before_a_barrier(stage):
-    pair = Pair(functools.partial(Net, 2), timeout=30, **STAGES[stage]).train(2)
+@on_ranks(2, stages=[2, 3])
+def test_while_the_others_wait_in_a_barrier(settings):
+    pair = Pair(functools.partial(Net, 2), timeout=30, **settings).train(2)
     if rank() == 0:
         pair.check()
     dist.barrier()
     pair.train(1, start=2).check()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_while_the_others_wait_in_a_barrier(ranks, stage):
-    ranks(2).run(saves_before_a_barrier, stage)
-
-
-def saves_at_the_end_of_a_function(in_a_cycle):
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+@on_ranks(2)
+def test_after_the_others_have_dropped_their_optimizer(in_a_cycle):
     def training():
         pair = Pair(functools.partial(Net, 2), timeout=30, **STAGES[3]).train(2)
         if in_a_cycle:
@@ -34,8 +33,3 @@ def saves_at_the_end_of_a_function(in_a_cycle):
     training()
     gc.collect()
     dist.barrier()
-
-
-@pytest.mark.parametrize("in_a_cycle", [False, True])
-def test_after_the_others_have_dropped_their_optimizer(ranks, in_a_cycle):
-    ranks(2).run(saves_at_the_end_of_a_function, in_a_cycle)

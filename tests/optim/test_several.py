@@ -50,7 +50,8 @@ def test_a_list_of_models_trains_and_evaluates_as_under_ddp(settings):
         assert all(type(parameter) is nn.Parameter for parameter in network.parameters())
 
 
-def resumes_a_list(folder):
+@on_ranks(2)
+def test_a_list_of_models_is_saved_and_resumed(tmp_path):
     def start(seed):
         networks = seeded(two_networks, seed)
         optimizer = zero.ZeroOptimizer(networks, adamw(all_parameters(networks)), precision="bf16", **TIGHT)
@@ -58,17 +59,13 @@ def resumes_a_list(folder):
 
     unbroken, to_save = start(0)
     train(unbroken, to_save["optimizer"], range(2))
-    checkpoint = zero.Checkpoint(to_save, zero.ShardedSaver(folder))
+    checkpoint = zero.Checkpoint(to_save, zero.ShardedSaver(tmp_path))
     checkpoint(Engine(lambda *_: None))
     resumed, to_load = start(1)
     zero.Checkpoint.load_objects(to_load, checkpoint.last_checkpoint)
     train(unbroken, to_save["optimizer"], range(2, 4))
     train(resumed, to_load["optimizer"], range(2, 4))
     assert_same_weights(resumed, unbroken, atol=0)
-
-
-def test_a_list_of_models_is_saved_and_resumed(ranks, tmp_path):
-    ranks(2).run(resumes_a_list, tmp_path)
 
 
 @on_ranks(2, stages=[3])
@@ -92,24 +89,20 @@ def test_a_list_that_is_not_of_models_is_refused(models, error):
         zero.ZeroOptimizer(models, sgd(small_net().parameters()))
 
 
-def second_phase(settings):
+@on_ranks(2, stages=[2, 3])
+def test_a_new_optimizer_replaces_the_old_one(settings):
     pair = Pair(small_net, adamw, **STAGES[2]).train(2)
     first = pair.optimizer
     pair.plain_optimizer = sgd(pair.plain.parameters())
     pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()), **settings)
     assert state_bytes(pair.model) == 0
-    pair.both(lambda _, optimizer: optimizer.step())  # on the gradients that the first phase has left
+    pair.step()  # on the gradients that the first phase has left
     pair.train(2, start=2).check()
     for use in (first.step, first.state_dict):
         with pytest.raises(RuntimeError, match="replaced by a newer one"):
             use()
     del first, use
     pair.train(1, start=4).check()
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_new_optimizer_replaces_the_old_one(ranks, stage):
-    ranks(2).run(second_phase, STAGES[stage])
 
 
 def test_an_optimizer_over_other_parameters_is_not_replaced():

@@ -60,9 +60,9 @@ def test_backward_adds_until_cleared(settings):
     for step, clear in enumerate(clears):
         pair.backward(step)
         pair.backward(step + 10, lambda model, *key: model(batch(*key), order=[0, 2]).mean())
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
         pair.both(clear)
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.check()
 
 
@@ -70,7 +70,7 @@ def test_backward_adds_until_cleared(settings):
 def test_no_sync(settings):
     pair = Pair(**settings)
     for step in range(3):
-        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        pair.zero_grad()
         before = zero.memory_stats(pair.model)["moved"]["reduced"]
         with pair.optimizer.no_sync():
             pair.backward(step)
@@ -80,7 +80,7 @@ def test_no_sync(settings):
             torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
         if step:
             pair.backward(step + 20, lambda model, *key: model(batch(*key), order=[3]).mean())
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.check()
 
 
@@ -112,15 +112,15 @@ def test_ranks_take_different_paths(settings):
 def test_ranks_run_different_numbers_of_micro_batches(settings):
     pair = Pair(**settings)
     for step in range(3):
-        pair.both(lambda _, optimizer: optimizer.zero_grad())
-        for each in range(world()):
-            for micro in range((step + each) % 3):
-                (net_loss(pair.plain, 10 * step + micro, each) / world()).backward()
-                if each == rank():
-                    net_loss(pair.model, 10 * step + micro, each).backward()
+        pair.zero_grad()
+        for of_rank in range(world()):
+            for micro in range((step + of_rank) % 3):
+                (net_loss(pair.plain, 10 * step + micro, of_rank) / world()).backward()
+                if of_rank == rank():
+                    net_loss(pair.model, 10 * step + micro, of_rank).backward()
         expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.5)
         torch.testing.assert_close(pair.optimizer.clip_grad_norm_(0.5), expected)
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.check()
 
 
@@ -135,10 +135,10 @@ def test_clipping(settings):
     ]
     pair = Pair(make=sgd, **settings)
     for step, clip in enumerate(clips):
-        pair.both(lambda _, optimizer: optimizer.zero_grad())
+        pair.zero_grad()
         pair.backward(step)
         torch.testing.assert_close(clip(pair.model), clip(pair.plain))
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.check()
 
     pair = Pair(make=sgd, max_grad_norm=0.1, **settings)
@@ -158,7 +158,7 @@ def test_gradients_are_true_or_refused(settings):
         model.last.weight.grad = torch.ones(3, 16)
         model.norm.weight.grad.add_(model.norm.weight.data, alpha=0.1)
         model.first.bias.grad = None
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
     pair.check()
     kept = pair.model.last.weight.grad
     pair.optimizer.zero_grad()
@@ -174,7 +174,8 @@ def test_groups_and_schedulers(settings):
     schedulers = []
 
     def make(groups):
-        schedulers.append(torch.optim.lr_scheduler.StepLR(optimizer := adamw(groups), 1, 0.5))
+        optimizer = adamw(groups)
+        schedulers.append(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
         return optimizer
 
     pair = Pair(make=make, select=select, **settings)
@@ -183,7 +184,9 @@ def test_groups_and_schedulers(settings):
     schedulers += pair.both(lambda _, optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
     for step in range(4):
         if step == 2:
-            pair.both(lambda model, each: each.add_param_group({"params": model.layers.parameters(), "lr": 0.02}))
+            pair.both(
+                lambda model, optimizer: optimizer.add_param_group({"params": model.layers.parameters(), "lr": 0.02})
+            )
         pair.train(1, start=step)
         for scheduler in schedulers:
             scheduler.step()
@@ -202,24 +205,29 @@ class Lamb(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
-        used = [(group, each) for group in self.param_groups for each in group["params"] if each.grad is not None]
-        total = torch.stack([each.grad.norm() for _, each in used]).norm() if self.defaults["shared"] else 1
-        for group, each in used:
-            state = self.state[each]
-            state["mean"] = 0.9 * state.get("mean", 0) + each.grad / total
+        used = [
+            (group, parameter)
+            for group in self.param_groups
+            for parameter in group["params"]
+            if parameter.grad is not None
+        ]
+        total = torch.stack([parameter.grad.norm() for _, parameter in used]).norm() if self.defaults["shared"] else 1
+        for group, parameter in used:
+            state = self.state[parameter]
+            state["mean"] = 0.9 * state.get("mean", 0) + parameter.grad / total
             state["count"] = state.get("count", 0) + 1
-            each -= group["lr"] * state["mean"] * (each.norm() + 0.1) / state["mean"].norm()
+            parameter -= group["lr"] * state["mean"] * (parameter.norm() + 0.1) / state["mean"].norm()
 
 
 @on_ranks(1, 3)
 def test_optimizers_that_need_whole_tensors(settings):
     def matrices(model):
-        return [each for each in model.parameters() if each.dim() == 2]
+        return [parameter for parameter in model.parameters() if parameter.dim() == 2]
 
     Pair(make=torch.optim.Adafactor, **settings).train().check()
     Pair(make=torch.optim.Muon, select=matrices, **settings).train().check(atol=2e-4)  # it works in bf16
     pair = Pair(make=Lamb, optimizer_sharding="per_tensor", **settings).train().check()
-    total = 4 * sum(each.numel() for each in pair.plain.parameters())
+    total = 4 * sum(parameter.numel() for parameter in pair.plain.parameters())
     assert zero.memory_stats(pair.model)["device"]["optimizer"]["current"] < 1.5 * total / world()
     pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
     pair.train().check()
@@ -262,7 +270,8 @@ def test_an_edit_on_one_rank_raises(settings):
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()
-        self.scalar, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.empty(0, 3))
+        self.scalar = nn.Parameter(torch.tensor(1.5))
+        self.empty = nn.Parameter(torch.empty(0, 3))
         self.pair = nn.Parameter(torch.randn(2, dtype=torch.float64))
         self.turn = nn.Parameter(torch.randn(3, dtype=torch.complex64))
         self.index = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
@@ -288,15 +297,16 @@ def test_two_optimizers_and_a_parameter_outside_the_model(settings):
     for model in (seeded(Net), seeded(Net, rank())):
         outside = nn.Parameter(torch.tensor([2.0, 1.0, 0.5]))
         optimizers = [
-            adamw([each for each in model.parameters() if each.dim() == 2]),
-            sgd([outside, *(each for each in model.parameters() if each.dim() < 2)]),
+            adamw([parameter for parameter in model.parameters() if parameter.dim() == 2]),
+            sgd([outside, *(parameter for parameter in model.parameters() if parameter.dim() < 2)]),
         ]
         mine = range(world())
         if runs:
-            optimizers, mine = [zero.ZeroOptimizer(model, each, **settings) for each in optimizers], [rank()]
+            optimizers = [zero.ZeroOptimizer(model, inner, **settings) for inner in optimizers]
+            mine = [rank()]
         for step in range(3):
-            for each in mine:
-                ((model(batch(step, each)) * outside).square().mean() / len(mine)).backward()
+            for of_rank in mine:
+                ((model(batch(step, of_rank)) * outside).square().mean() / len(mine)).backward()
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -315,7 +325,8 @@ def test_consolidated_state_loads_into_plain_pytorch_and_back(settings):
         weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         torch.testing.assert_close(weights, pair.plain.state_dict())
         torch.testing.assert_close(state["state"], pair.plain_optimizer.state_dict()["state"])
-        (fresh := Net()).load_state_dict(weights)
+        fresh = Net()
+        fresh.load_state_dict(weights)
         adamw(fresh.parameters()).load_state_dict(state)
     dist.barrier()
     pair.train(start=3).check()  # what was consolidated is not stale now
@@ -333,9 +344,9 @@ def test_wrapping_keeps_the_state_and_gradients_so_far(settings):
     pair.optimizer = adamw(pair.model.parameters())
     for step in range(2):
         pair.both(lambda model, _: net_loss(model, step, 0).backward())  # noqa: B023
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
     pair.optimizer = zero.ZeroOptimizer(pair.model, pair.optimizer, **settings)
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
     pair.train().check()
 
 
@@ -366,11 +377,11 @@ def test_groups_of_shards_replicate_each_other(settings):
     def loss(model, step, rank):
         return model(batch(step, rank), order=range(rank + 1)).square().mean()
 
-    for transport, size in [*((each, 2) for each in TRANSPORTS), ("shared", 1)]:
+    for transport, size in [*((name, 2) for name in TRANSPORTS), ("shared", 1)]:
         with using(transport) as choice:
             pair = Pair(shard_size=size, max_grad_norm=1e3, **settings, **choice)
         pair.train(3, loss).check()
-        total = 8 * sum(each.numel() for each in pair.plain.parameters())
+        total = 8 * sum(parameter.numel() for parameter in pair.plain.parameters())
         assert 0.8 < zero.memory_stats(pair.model)["device"]["optimizer"]["current"] * size / total < 1.3
     Pair(make=torch.optim.Adafactor, shard_size=2, **settings).train().check()
 
@@ -380,7 +391,8 @@ def test_a_process_group_of_some_ranks(settings):
     group = dist.new_group([1, 2])
     if rank() == 0:
         return
-    plain, model = seeded(Net, 1), seeded(Net, rank())
+    plain = seeded(Net, 1)
+    model = seeded(Net, rank())
     plain_optimizer = adamw(plain.parameters())
     optimizer = zero.ZeroOptimizer(model, adamw(model.parameters()), process_group=group, **settings)
     for step in range(3):
@@ -400,7 +412,8 @@ def test_no_process_group_is_one_rank():
 def test_swapping_data_keeps_both_sides(settings):
     pair = Pair(**settings).train(1)
     for model in (pair.plain, pair.model):
-        first, second = model.layers[0].weight, model.layers[1].weight
+        first = model.layers[0].weight
+        second = model.layers[1].weight
         first.data, second.data = second.data, first.data
         old = model.last.weight.data
         model.last.weight.data = torch.zeros(3, 16)
@@ -414,7 +427,10 @@ def test_constant_edits_that_differ_by_rank_raise(settings):
     def build():
         return nn.Sequential(nn.Linear(8, 128, bias=False))
 
-    for edit in (lambda each: rank() or each.zero_(), lambda each: each.copy_(torch.full((128, 8), rank() + 1.0))):
+    for edit in (
+        lambda weight: rank() or weight.zero_(),
+        lambda weight: weight.copy_(torch.full((128, 8), rank() + 1.0)),
+    ):
         pair = Pair(build, **settings | {"max_live_parameters": None})
         edit(pair.model[0].weight.data)
         with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
@@ -429,7 +445,7 @@ def test_collectives_of_the_user_on_weights_and_gradients(settings):
         dist.broadcast(parameter.data, 0)
         dist.all_reduce(parameter.grad)
         parameter.grad /= world()
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.step()
     pair.check()
 
 
@@ -440,8 +456,8 @@ def test_scaling_gradients_waits_for_a_rank_with_more_micro_batches(settings):
     (net_loss(pair.plain, 1, 1) / world()).backward()
     if rank() == 1:
         net_loss(pair.model, 1, 1).backward()
-    pair.both(lambda model, _: [each.grad.div_(3) for each in model.parameters()])
-    pair.both(lambda _, optimizer: optimizer.step())
+    pair.both(lambda model, _: [parameter.grad.div_(3) for parameter in model.parameters()])
+    pair.step()
     pair.check()
 
 
@@ -450,12 +466,14 @@ class Choosy(torch.optim.Optimizer):
 
     def __init__(self, named):
         super().__init__(named, {})
-        self.slow = {id(each) for each in self.param_groups[0]["params"][::3]}
+        self.slow = {id(parameter) for parameter in self.param_groups[0]["params"][::3]}
 
     def step(self, closure=None):
         for group in self.param_groups:
-            for name, each in zip(group["param_names"], group["params"]):
-                each.data = each.data - (0.01 if id(each) in self.slow else 0.1) * len(name) / 10 * each.grad
+            for name, parameter in zip(group["param_names"], group["params"]):
+                parameter.data = (
+                    parameter.data - (0.01 if id(parameter) in self.slow else 0.1) * len(name) / 10 * parameter.grad
+                )
 
 
 @on_ranks(2)
@@ -465,7 +483,8 @@ def test_an_optimizer_that_knows_its_parameters(settings):
 
 @on_ranks(2)
 def test_loading_again_on_one_rank_raises(settings):
-    pair, weights = Pair(**settings), seeded(Net, 3).state_dict()
+    pair = Pair(**settings)
+    weights = seeded(Net, 3).state_dict()
     pair.model.load_state_dict(weights)
     pair.train(1)
     if rank() == 0:

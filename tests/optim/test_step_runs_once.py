@@ -34,17 +34,14 @@ def counting(base):
     return CountsOutOfSight
 
 
-def counts_once(base, stated):
-    pair = Pair(small_net, counting(base), optimizer_sharding=stated, **TIGHT).train(3).check()
-    assert pair.inner.next_count() == 4
-
-
 @pytest.mark.parametrize(
     ("base", "stated"),
     [(Momentum, "auto"), (Normalised, "auto"), (Joint, "auto"), (Momentum, "elementwise"), (Normalised, "per_tensor")],
 )
-def test_step_is_called_once_for_each_step(ranks, base, stated):
-    ranks(2).run(counts_once, base, stated)
+@on_ranks(2)
+def test_step_is_called_once_for_each_step(base, stated):
+    pair = Pair(small_net, counting(base), optimizer_sharding=stated, **TIGHT).train(3).check()
+    assert pair.inner.next_count() == 4
 
 
 class Late(Momentum):
@@ -162,7 +159,12 @@ def test_a_step_goes_on_with_real_tensors(ranks, make):
         ranks(2).run(goes_on_with_real_tensors, make, STAGES[stage])
 
 
-def under_precision(make, stated, stage):
+@pytest.mark.parametrize(
+    ("make", "stated", "stage"),
+    [(ReadsAnUpdatedWeight, "auto", 2), (ReadsAnUpdatedWeight, "auto", 3), (Normalised, "per_tensor", 2)],
+)
+@on_ranks(2)
+def test_under_precision_the_step_works_on_the_masters(make, stated, stage):
     settings = STAGES[stage] | {"precision": "bf16", "optimizer_sharding": stated}
     masters = seeded(small_net)
     plain_optimizer = make(masters.parameters())
@@ -176,14 +178,6 @@ def under_precision(make, stated, stage):
         optimizer.step()
         optimizer.zero_grad()
     assert_same_weights(model, masters)
-
-
-@pytest.mark.parametrize(
-    ("make", "stated", "stage"),
-    [(ReadsAnUpdatedWeight, "auto", 2), (ReadsAnUpdatedWeight, "auto", 3), (Normalised, "per_tensor", 2)],
-)
-def test_under_precision_the_step_works_on_the_masters(ranks, make, stated, stage):
-    ranks(2).run(under_precision, make, stated, stage)
 
 
 class Flattens(Momentum):
@@ -217,17 +211,14 @@ class DrawsWhetherToReadValues(Momentum):
         return velocity / velocity.norm() if self.random.random() < 0.2 else velocity
 
 
-def takes_the_numbers_of_rank_0(make, seeds):
+@pytest.mark.parametrize("seeds", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("make", [DrawsANumber, DrawsATensor, DrawsWhetherToReadValues])
+@on_ranks(2)
+def test_an_optimizer_that_draws_differently_on_each_rank_takes_the_steps_of_rank_0(make, seeds):
     pair = Pair(small_net, make, timeout=20, **TIGHT)
     pair.plain_optimizer.random = random.Random(seeds[0])
     pair.inner.random = random.Random(seeds[rank()])
     pair.train(3).check()
-
-
-@pytest.mark.parametrize("seeds", [(0, 1), (1, 0)])
-@pytest.mark.parametrize("make", [DrawsANumber, DrawsATensor, DrawsWhetherToReadValues])
-def test_an_optimizer_that_draws_differently_on_each_rank_takes_the_steps_of_rank_0(ranks, make, seeds):
-    ranks(2).run(takes_the_numbers_of_rank_0, make, seeds)
 
 
 @on_ranks(2, stages=[2])
@@ -280,7 +271,11 @@ def test_tensors_in_a_reference_cycle_do_not_cost_the_sharding():
     assert kind_of(Pair(small_net, LeavesGarbage, **TIGHT).train(2).check()) == "recorded"
 
 
-def clears_its_gradients(base, stated):
+@pytest.mark.parametrize(
+    ("base", "stated"), [(Momentum, "auto"), (Joint, "auto"), (Momentum, "elementwise"), (Normalised, "per_tensor")]
+)
+@on_ranks(2)
+def test_gradients_that_the_step_clears_are_gone(base, stated):
     class Clears(base):
         def step(self, closure=None):
             super().step()
@@ -289,16 +284,9 @@ def clears_its_gradients(base, stated):
     pair = Pair(small_net, Clears, optimizer_sharding=stated, **TIGHT)
     for step in range(3):
         pair.backward(step)
-        pair.both(lambda _, optimizer: optimizer.step())
+        pair.step()
         assert pair.model.last.weight.grad is None
     pair.check()
-
-
-@pytest.mark.parametrize(
-    ("base", "stated"), [(Momentum, "auto"), (Joint, "auto"), (Momentum, "elementwise"), (Normalised, "per_tensor")]
-)
-def test_gradients_that_the_step_clears_are_gone(ranks, base, stated):
-    ranks(2).run(clears_its_gradients, base, stated)
 
 
 class Slow(nn.Parameter):
@@ -409,4 +397,5 @@ def test_skip_nonfinite_is_not_inherited_from_another_optimizer():
     (net_loss(model, 0, 0) * torch.nan).backward()
     first.step()
     second.step()
-    assert model.first.weight.isfinite().all() and model.last.weight.isnan().all()
+    assert model.first.weight.isfinite().all()
+    assert model.last.weight.isnan().all()

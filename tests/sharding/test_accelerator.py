@@ -14,6 +14,7 @@ import ignite_zero as zero
 from ignite_zero._sharding.layout import choose_chunk_size
 from tests.support import simulated
 from tests.support.layered import AUTO, LAYERED, WEIGHTS, WIDTH, stack, stack_loss, take_step, wrapped
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, Net, Pair, adamw, batch, net_loss, seeded, sgd
 
@@ -51,7 +52,8 @@ class TwoStreams(nn.Module):
         x = self.a(x)
         if x.is_cpu:
             return self.b(x) + self.c(x)
-        main, side = torch.sim.current_stream(), torch.sim.Stream()
+        main = torch.sim.current_stream()
+        side = torch.sim.Stream()
         side.wait_stream(main)
         x.record_stream(side)
         with torch.sim.stream(side):
@@ -62,14 +64,17 @@ class TwoStreams(nn.Module):
         return y + z
 
 
-def second_stream():
+@on_ranks(1, 2, devices=["sim"])
+def test_a_block_or_a_whole_step_may_run_on_another_stream():
     def loss(model, *key):
         return model(batch(*key, 4, 23).to(model.a.weight.device)).square().mean()
 
     sharded = {"stage": 3, "param_persistence_threshold": 0}
     for settings in ({"stage": 2}, sharded, sharded | {"offload_optimizer": "cpu", "offload_params": "cpu"}):
         Pair(TwoStreams, device="sim", chunk_size=600, **settings).train(4, loss).check()
-    pair, main, side = Pair(device="sim", **STAGES[3]), torch.sim.current_stream(), torch.sim.Stream()
+    pair = Pair(device="sim", **STAGES[3])
+    main = torch.sim.current_stream()
+    side = torch.sim.Stream()
     side.wait_stream(main)
     with torch.sim.stream(side):
         pair.train(4)
@@ -77,25 +82,17 @@ def second_stream():
     pair.check()
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_block_or_a_whole_step_may_run_on_another_stream(on_sim, size):
-    on_sim(size, second_stream)
-
-
-def two_devices():
+@on_ranks(2, devices=["sim"])
+def test_one_backward_may_reach_models_on_two_devices():
     for settings in (STAGES[2], STAGES[3]):
         pairs = [Pair(functools.partial(Net, 12), device=device, **settings) for device in ("cpu", "sim")]
         for step in range(6):
             sum(net_loss(pair.model, step, rank()).cpu() for pair in pairs).backward()
             for pair in pairs:
-                (sum(net_loss(pair.plain, step, each) for each in range(world())) / world()).backward()
+                (sum(net_loss(pair.plain, step, of_rank) for of_rank in range(world())) / world()).backward()
                 pair.both(lambda _, optimizer: (optimizer.step(), optimizer.zero_grad()))
         for pair in pairs:
             pair.check(atol=1e-4)
-
-
-def test_one_backward_may_reach_models_on_two_devices(on_sim):
-    on_sim(2, two_devices)
 
 
 # Reduces
@@ -123,11 +120,11 @@ def sum_in_fp32(shard_size):
     optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), device="sim", precision="bf16", **settings)
     shards = shard_size or world()
     for twice, itemsize in [(None, 2)] * 3 + [(1, 4), (None, 2)]:  # one rank's second use makes a sum, in fp32
-        uses = [range(1 + (each == twice)) for each in range(world())]
+        uses = [range(1 + (of_rank == twice)) for of_rank in range(world())]
         optimizer.zero_grad()
         loss = sum(model(values(rank(), use).to("sim")) for use in uses[rank()])
         sent = moved_by(model, "reduced", loss.backward)
-        expected = sum(values(each, use).double() for each in range(world()) for use in uses[each]) / world()
+        expected = sum(values(of_rank, use).double() for of_rank in range(world()) for use in uses[of_rank]) / world()
         torch.testing.assert_close(model.weight.grad.cpu().double(), expected, rtol=1e-6, atol=1e-7)
         assert twice or sent == 96 * world() // shards * (shards - 1) * itemsize
 
@@ -137,7 +134,11 @@ def test_gradients_travel_in_16_bits_and_are_summed_in_fp32(on_sim, size, shard_
     on_sim(size, sum_in_fp32, shard_size)
 
 
-def between_steps():
+LARGE = {"stage": 3, "precision": "bf16", "device": "sim", "chunk_size": 1024**2}
+
+
+@on_ranks(2, devices=["sim"])
+def test_only_masters_and_optimizer_state_stay_on_the_device_between_steps():
     model, optimizer = wrapped(lambda: nn.Sequential(*(nn.Linear(1024, 1024, False) for _ in range(4))), **LARGE)
     base = torch.sim.memory_allocated() - zero.memory_stats(model)["device"]["total"]["current"]
     for step in range(3):
@@ -146,14 +147,8 @@ def between_steps():
     assert torch.sim.memory_allocated() - base == pytest.approx(12 * 4 * 1024**2 / world(), rel=0.001)
 
 
-LARGE = {"stage": 3, "precision": "bf16", "device": "sim", "chunk_size": 1024**2}
-
-
-def test_only_masters_and_optimizer_state_stay_on_the_device_between_steps(on_sim):
-    on_sim(2, between_steps)
-
-
-def pinned_and_not():
+@on_ranks(1, devices=["sim"])
+def test_state_that_stays_on_the_host_is_not_pinned():
     before = simulated.pinned_bytes()
     model, optimizer = wrapped(stack, device="sim", precision="bf16", offload_optimizer="cpu", **LAYERED)
     take_step(model, optimizer, 0)
@@ -161,20 +156,14 @@ def pinned_and_not():
     assert WEIGHTS <= simulated.pinned_bytes() - before < 1.2 * WEIGHTS  # the gradients
 
 
-def test_state_that_stays_on_the_host_is_not_pinned(on_sim):
-    on_sim(1, pinned_and_not)
-
-
-def one_thread():
+@on_ranks(2, devices=["sim"])
+def test_an_update_on_the_host_with_one_thread_is_warned_of():
     with mock.patch("os.cpu_count", lambda: 64), pytest.warns(UserWarning, match=r"torch.set_num_threads\(32\)"):
         wrapped(Net, device="sim", offload_optimizer="cpu")
 
 
-def test_an_update_on_the_host_with_one_thread_is_warned_of(on_sim):
-    on_sim(2, one_thread)
-
-
-def random_state_of_another_device(folder):
+@on_ranks(1, devices=["sim"])
+def test_a_checkpoint_has_the_random_state_of_the_models_device(tmp_path):
     """The model is on a second device, which is not the current one."""
     model, optimizer = wrapped(Net, device="sim")
     optimizer._core.sharded_models[0].device = second = torch.device("sim", 1)
@@ -183,27 +172,22 @@ def random_state_of_another_device(folder):
     to_save = {"model": model, "trainer": Engine(lambda *_: None)}
     to_save["trainer"].run([0])
     with mock.patch.multiple(torch.sim, **generators):
-        zero.Checkpoint(to_save, zero.ShardedSaver(folder))(to_save["trainer"])
+        zero.Checkpoint(to_save, zero.ShardedSaver(tmp_path))(to_save["trainer"])
         states[second] = None
-        zero.Checkpoint(to_save, zero.ShardedSaver(folder)).resume()
+        zero.Checkpoint(to_save, zero.ShardedSaver(tmp_path)).resume()
     assert states == {second: 1}
 
 
-def test_a_checkpoint_has_the_random_state_of_the_models_device(on_sim, tmp_path):
-    on_sim(1, random_state_of_another_device, tmp_path)
-
-
-def large_norm(settings):
+@on_ranks(1)
+def test_the_norm_of_a_large_gradient_in_host_memory_is_exact():
+    settings = {"stage": 2}
     model = seeded(lambda: nn.Linear(8192, 4099, bias=False))
     optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), **settings)
-    inputs, slopes = batch(0, 0, 1, 8192), batch(1, 0, 1, 4099)
+    inputs = batch(0, 0, 1, 8192)
+    slopes = batch(1, 0, 1, 4099)
     (model(inputs) * slopes).sum().backward()  # the gradient is their outer product
     expected = inputs.double().norm() * slopes.double().norm()
     assert optimizer.clip_grad_norm_(1.0).item() == pytest.approx(expected.item(), rel=1e-5)
-
-
-def test_the_norm_of_a_large_gradient_in_host_memory_is_exact(ranks):
-    ranks(1).run(large_norm, {"stage": 2})
 
 
 # Frozen weights
@@ -216,7 +200,7 @@ def with_frozen_layers(dtype):
 
 
 def frozen_bytes(model, tier):
-    chunks = {each._zero.chunk for each in model.layers.parameters()}
+    chunks = {parameter._zero.chunk for parameter in model.layers.parameters()}
     buffers = {buffer for chunk in chunks for buffer in (chunk.weights, chunk.master) if buffer.home == tier}
     return sum(buffer.nbytes for buffer in buffers) * world() / sum(chunk.full_length for chunk in chunks)
 
@@ -231,11 +215,11 @@ def frozen_masters(device):
         masters = 4 * (dtype == torch.float32)
         expected = (2, masters) if device == "sim" else (2 + masters, 0)
         assert (frozen_bytes(model, "device"), frozen_bytes(model, "host")) == expected
-        for each in (model, copy.deepcopy(model)):
-            torch.testing.assert_close(each.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+        for side in (model, copy.deepcopy(model)):
+            torch.testing.assert_close(side.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
 
-        for each in (model, plain):  # an edit that 16 bits cannot hold
-            each.layers[1].weight.mul_(1.0001)
+        for side in (model, plain):  # an edit that 16 bits cannot hold
+            side.layers[1].weight.mul_(1.0001)
         torch.testing.assert_close(model.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
 
         # Thawed, they train as if they had never been frozen.
@@ -292,7 +276,11 @@ def test_a_large_cap_keeps_weights_over_a_window_and_frozen_ones_over_steps(rank
     ranks(2).run(keep_weights, "cpu", cap)
 
 
-def give_memory_back():
+AUTO_CAP = LAYERED | {"device": "sim", "max_live_parameters": "auto"}
+
+
+@on_ranks(2, devices=["sim"])
+def test_auto_gives_weights_back_when_a_batch_is_longer():
     """All weights fit beside a short batch, and few beside the long one."""
     pair = Pair(lambda: stack().requires_grad_(False).append(nn.Linear(WIDTH, 1)), **AUTO_CAP)
     simulated.set_limit(torch.sim.memory_allocated() + 1.6 * WEIGHTS)
@@ -302,18 +290,14 @@ def give_memory_back():
         return model(batch(step, of_rank, rows, WIDTH).to(model[0][0].weight.device).requires_grad_()).square().mean()
 
     gathered = [moved_by(pair.model, "gathered", functools.partial(pair.train, 1, loss, step)) for step in range(8)]
-    assert gathered[3] < WEIGHTS / 100 and gathered[4] > WEIGHTS / 8
+    assert gathered[3] < WEIGHTS / 100
+    assert gathered[4] > WEIGHTS / 8
     pair.check(atol=1e-4)
 
 
-AUTO_CAP = LAYERED | {"device": "sim", "max_live_parameters": "auto"}
-
-
-def test_auto_gives_weights_back_when_a_batch_is_longer(on_sim):
-    on_sim(2, give_memory_back)
-
-
-def spikes(earlier):
+@pytest.mark.parametrize("earlier", ["before set-up", "in the step"])
+@on_ranks(1, devices=["sim"])
+def test_auto_sees_a_spike_below_the_peak_so_far(earlier):
     def spike(mib):
         torch.empty(mib << 20, dtype=torch.uint8, device="sim")
 
@@ -334,11 +318,6 @@ def spikes(earlier):
     assert torch.sim.max_memory_allocated() >= max(peak, 8 << 20), "the peak counter is the user's again"
 
 
-@pytest.mark.parametrize("earlier", ["before set-up", "in the step"])
-def test_auto_sees_a_spike_below_the_peak_so_far(on_sim, earlier):
-    on_sim(1, spikes, earlier)
-
-
 def test_auto_is_refused_under_lockstep():
     with pytest.raises(ValueError, match="Give a number, or leave lockstep off"):
         zero.ZeroConfig(stage=3, max_live_parameters="auto", lockstep=True)
@@ -351,4 +330,4 @@ def test_a_chunk_is_a_layer_or_several_narrow_ones_or_part_of_a_wide_one(width, 
     with torch.device("meta"):
         model = nn.Sequential(*(nn.TransformerEncoderLayer(width, 8, 4 * width) for _ in range(depth)))
     size = choose_chunk_size(zero.ZeroConfig(stage=3), model, torch.device("cuda"))
-    assert size / sum(each.numel() for each in model[0].parameters()) == pytest.approx(layers, rel=0.1)
+    assert size / sum(parameter.numel() for parameter in model[0].parameters()) == pytest.approx(layers, rel=0.1)

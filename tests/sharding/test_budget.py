@@ -8,26 +8,11 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._cli.estimate.holdings import predict
-from tests.support import simulated
+from tests.support.marks import on_ranks
 
 
 def network():
     return nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
-
-
-def budgets_at_the_estimate(settings):
-    def wrap(**budget):
-        gc.collect()
-        model = network()
-        zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), config, **budget).destroy(keep_weights=False)
-
-    config = zero.ZeroConfig(device="sim", chunk_size=4200, param_persistence_threshold=0, **settings)
-    state, buffers, _ = predict(network(), config, ranks=2, states=2)
-    optional = 4 * sum(each.numel() for each in network().parameters()) * (config.stage == 1)  # no_sync's gradient
-    for tier, needed in ((state + buffers) - type(state)(device=optional)).items():
-        wrap(**{f"{tier}_memory": needed})
-        with pytest.raises(MemoryError, match=f"{needed:,} bytes"):
-            wrap(**{f"{tier}_memory": needed - 1})
 
 
 @pytest.mark.parametrize(
@@ -41,5 +26,19 @@ def budgets_at_the_estimate(settings):
     ],
     ids=str,
 )
-def test_the_smallest_budget_is_the_estimate(ranks, settings):
-    ranks(2, simulated.BACKEND, simulated.install).run(budgets_at_the_estimate, settings)
+@on_ranks(2, stages=(), devices=["sim"], check_races=False)
+def test_the_smallest_budget_is_the_estimate(settings):
+    def wrap(**budget):
+        gc.collect()
+        model = network()
+        zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), config, **budget).destroy(keep_weights=False)
+
+    config = zero.ZeroConfig(device="sim", chunk_size=4200, param_persistence_threshold=0, **settings)
+    state, buffers, _ = predict(network(), config, ranks=2, states=2)
+    optional = (
+        4 * sum(parameter.numel() for parameter in network().parameters()) * (config.stage == 1)
+    )  # no_sync's gradient
+    for tier, needed in ((state + buffers) - type(state)(device=optional)).items():
+        wrap(**{f"{tier}_memory": needed})
+        with pytest.raises(MemoryError, match=f"{needed:,} bytes"):
+            wrap(**{f"{tier}_memory": needed - 1})

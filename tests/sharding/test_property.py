@@ -77,13 +77,13 @@ def check_seeds(seeds, folder):
             if path % 3 == 0:
                 with torch.no_grad():
                     model(inputs, -path)
-            return sum(model(inputs, path + each / 2).sin().mean() for each in range(1 + path % 2))
+            return sum(model(inputs, path + call / 2).sin().mean() for call in range(1 + path % 2))
 
         try:
             for step in range(4):
                 pair.backward(step, loss)
                 if draw.random() < 0.7:
-                    pair.both(lambda _, optimizer: optimizer.step())
+                    pair.step()
                     pair.both(lambda model, _: model.zero_grad())
             pair.check(atol=1e-4)
             peak = zero.memory_stats(pair.model)["gathered_parameters"]["peak"]

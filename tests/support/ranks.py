@@ -71,8 +71,11 @@ class Ranks:
     """``size`` processes in one process group. They are started on demand, and again after a failure."""
 
     def __init__(self, size, backend="gloo", prepare=None):
-        self.size, self.backend, self.prepare = size, backend, prepare
-        self.processes, self.pipes = [], []
+        self.size = size
+        self.backend = backend
+        self.prepare = prepare
+        self.processes = []
+        self.pipes = []
 
     def run(self, function, *args, deadline=180, dying=(), **kwargs):
         """Call a module-level function on every rank and return the results by rank.
@@ -83,8 +86,10 @@ class Ranks:
             self._start()
         for pipe in self.pipes:
             pipe.send((dumps((function, args, kwargs)), deadline - 2))
-        results, failures = [None] * self.size, []
-        waiting, end = list(self.pipes), time.monotonic() + deadline
+        results = [None] * self.size
+        failures = []
+        waiting = list(self.pipes)
+        end = time.monotonic() + deadline
         while waiting and (ready := wait(waiting, max(0, end - time.monotonic()))):
             for pipe in ready:
                 waiting.remove(pipe)
@@ -109,7 +114,8 @@ class Ranks:
         for process in self.processes:
             process.kill()
             process.join()
-        self.processes, self.pipes = [], []
+        self.processes = []
+        self.pipes = []
 
     def __enter__(self):
         return self

@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-KEY, SECRET = "tester", "s3cr3t/of+the-tests"
+KEY = "tester"
+SECRET = "s3cr3t/of+the-tests"
 ABSENT = "needs SeaweedFS: micromamba create -y -p .venv/seaweedfs -c conda-forge seaweedfs"
 _PORTS = [f"-{server}.port{kind}" for server in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
@@ -36,7 +37,8 @@ def server(folder, bucket="runs"):
     command += [f"-{name}.localSocket={folder}/{name}.sock" for name in ("filer", "s3")]
     command += [f"{option}={port}" for option, port in ports.items()]
     environment = os.environ | {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    with open(log := Path(folder, "log"), "wb") as output:
+    log = Path(folder, "log")
+    with open(log, "wb") as output:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
         _wait(process, ports["-s3.port"], bucket, log)
@@ -49,7 +51,8 @@ def server(folder, bucket="runs"):
 def _wait(process, port, bucket, log):
     import s3fs
 
-    store, end = s3fs.S3FileSystem(**options_for(port)), time.monotonic() + 120
+    store = s3fs.S3FileSystem(**options_for(port))
+    end = time.monotonic() + 120
     while True:
         try:
             socket.create_connection(("127.0.0.1", port)).close()

@@ -57,11 +57,13 @@ def build():
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + torch.__version__.encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ignite-zero-tests")
     folder.mkdir(parents=True, exist_ok=True)
-    library, root = folder / f"sim-{digest[:16]}.so", Path(torch.__file__).parent
+    library = folder / f"sim-{digest[:16]}.so"
+    root = Path(torch.__file__).parent
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
-            compiler, partial = os.environ.get("CXX", "c++"), library.with_suffix(".partial")
+            compiler = os.environ.get("CXX", "c++")
+            partial = library.with_suffix(".partial")
             command = [compiler, "-std=c++20", "-O1", "-shared", "-fPIC", "-o", partial, "-isystem", root / "include"]
             command += [source for source in sources if source.suffix == ".cpp"]
             try:
@@ -215,7 +217,8 @@ def _autocast():
         with torch.autocast("sim", enabled=False):
             return op(*(x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in args), **kwargs)
 
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others = torch.library.Library("_", "IMPL")
+    aten = torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     products = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "scaled_dot_product_attention")
     for name in (*products, "layer_norm", "group_norm", "mse_loss", "cross_entropy_loss"):

@@ -45,7 +45,9 @@ def poisoned(tensor):
 def train_beside_the_cpu(sim, dtype, options):
     torch.manual_seed(0)
     layers = [nn.Embedding(9, 8), nn.Conv1d(5, 5, 1), nn.BatchNorm1d(5), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 9)]
-    ids, start, results = torch.randint(9, (4, 5)), nn.Sequential(*layers).to(dtype), []
+    ids = torch.randint(9, (4, 5))
+    start = nn.Sequential(*layers).to(dtype)
+    results = []
     for device in ("cpu", "sim"):
         model = copy.deepcopy(start).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, **options)
@@ -70,7 +72,8 @@ def mixing_devices_raises(sim):
     for mixed in (lambda: ones + torch.ones(3), lambda: torch.ones(3).add_(ones), lambda: torch.ones(()).add_(ones[0])):
         with pytest.raises(RuntimeError, match="same device"):
             mixed()
-    assert holds(ones * torch.tensor(2.0), 2) and holds(ones[torch.tensor([0, 2])], 1)
+    assert holds(ones * torch.tensor(2.0), 2)
+    assert holds(ones[torch.tensor([0, 2])], 1)
 
 
 def memory_is_counted_and_limited(sim):
@@ -93,7 +96,9 @@ def memory_is_counted_and_limited(sim):
 def traffic_is_counted(sim):
     before = simulated.pinned_bytes()
     host = torch.zeros(8, pin_memory=True)
-    assert host[2:].is_pinned() and not torch.zeros(8).is_pinned() and simulated.pinned_bytes() == before + 32
+    assert host[2:].is_pinned()
+    assert not torch.zeros(8).is_pinned()
+    assert simulated.pinned_bytes() == before + 32
     device = host.to("sim", non_blocking=True)
     assert simulated.counters()["synchronizations"] == 0
     device[:2].cpu()
@@ -114,7 +119,8 @@ def views_share_storage_as_on_the_cpu(sim):
         second.copy_(pinned(3.0), non_blocking=True)
         assert _torch.storage_id(parameter) == _torch.storage_id(buffer)
         counts.append(_torch.storage_users(buffer))
-        assert holds(parameter, 3) and holds(first, 0)
+        assert holds(parameter, 3)
+        assert holds(first, 0)
         del first, second, parameter
         counts.append(_torch.storage_users(buffer))
     assert counts[:2] == counts[2:]
@@ -128,11 +134,13 @@ class Sevens(torch.Tensor):
 
 def wrapper_subclasses_work(sim):
     sevens = _torch.without_storage(Sevens, (3,), None, 0, torch.float32, torch.device("sim", 0))
-    assert sevens.device.type == "sim" and holds(sevens + torch.ones(3, device="sim"), 8)
+    assert sevens.device.type == "sim"
+    assert holds(sevens + torch.ones(3, device="sim"), 8)
 
 
 def autocast_and_the_scaler_work(sim):
-    model, scaler = nn.Linear(4, 4).to("sim"), torch.amp.GradScaler("sim", init_scale=2.0**30)
+    model = nn.Linear(4, 4).to("sim")
+    scaler = torch.amp.GradScaler("sim", init_scale=2.0**30)
     with torch.autocast("sim", dtype=torch.float16):
         output = model(torch.ones(4, device="sim"))
     assert output.dtype == torch.float16
@@ -147,7 +155,8 @@ def saving_and_loading_work(sim):
     torch.save(torch.ones(3, device="sim"), file)
     file.seek(0)
     loaded = torch.load(file)
-    assert loaded.device.type == "sim" and holds(loaded, 1)
+    assert loaded.device.type == "sim"
+    assert holds(loaded, 1)
 
 
 def an_error_in_backward_reaches_the_caller(sim):
@@ -158,24 +167,30 @@ def an_error_in_backward_reaches_the_caller(sim):
 
 
 def backward_follows_the_stream_of_forward(sim):
-    side, seen = sim.Stream(), []
+    side = sim.Stream()
+    seen = []
     with sim.stream(side):
         weight = torch.ones(2, device="sim", requires_grad=True)
         weight.register_hook(lambda gradient: seen.append(sim.current_stream().stream_id))
         (weight * 2).sum().backward()
         assert holds(weight.grad, 2)
-    assert seen == [side.stream_id] and sim.current_stream() == sim.default_stream()
+    assert seen == [side.stream_id]
+    assert sim.current_stream() == sim.default_stream()
 
 
 def a_download_lands_when_the_host_waits(sim):
-    host, device, event = pinned(0.0), torch.ones(8, device="sim"), sim.Event()
+    host = pinned(0.0)
+    device = torch.ones(8, device="sim")
+    event = sim.Event()
     host.copy_(device, non_blocking=True)
     event.record(sim.current_stream())
     device.add_(1)
     sim.Stream().wait_event(event)
-    assert poisoned(host) and not event.query()
+    assert poisoned(host)
+    assert not event.query()
     event.synchronize()
-    assert holds(host, 1) and event.query()
+    assert holds(host, 1)
+    assert event.query()
 
 
 def polling_ends(sim):
@@ -183,15 +198,20 @@ def polling_ends(sim):
     event = sim.current_stream().record_event()
     while not event.query():
         assert poisoned(host)
-    assert holds(host, 1) and simulated.counters()["synchronizations"] == 0
+    assert holds(host, 1)
+    assert simulated.counters()["synchronizations"] == 0
 
 
 def one_stream_keeps_its_order(sim):
-    host, first, second = pinned(1.0), torch.empty(8, device="sim"), torch.empty(8, device="sim")
+    host = pinned(1.0)
+    first = torch.empty(8, device="sim")
+    second = torch.empty(8, device="sim")
     first.copy_(host, non_blocking=True)
     host.copy_(first * 2, non_blocking=True)
     second.copy_(host, non_blocking=True)
-    assert holds(first, 1) and holds(second, 2) and holds(host, 2)
+    assert holds(first, 1)
+    assert holds(second, 2)
+    assert holds(host, 2)
 
 
 @pytest.mark.parametrize(
@@ -299,12 +319,15 @@ def test_a_missing_wait_gives_a_wrong_result(races_of, case):
 
 
 def run_collectives(sim, dtype):
-    rank, whole = dist.get_rank(), torch.zeros(4, dtype=dtype, device="sim")
-    mine, users = whole[2 * rank : 2 * rank + 2].fill_(rank + 1), _torch.storage_users(whole)
+    rank = dist.get_rank()
+    whole = torch.zeros(4, dtype=dtype, device="sim")
+    mine = whole[2 * rank : 2 * rank + 2].fill_(rank + 1)
+    users = _torch.storage_users(whole)
     work = _torch.all_gather(whole, mine, async_op=True)
     work.wait()
     assert _torch.storage_users(whole) == users
-    total, side = torch.empty_like(mine), sim.Stream()
+    total = torch.empty_like(mine)
+    side = sim.Stream()
     side.wait_stream(sim.current_stream())
     with sim.stream(side):
         _torch.reduce_scatter(total, whole, async_op=True).wait()
@@ -313,7 +336,8 @@ def run_collectives(sim, dtype):
     dist.broadcast(total, 0)
     assert simulated.counters()["synchronizations"] == 0
     dist.barrier()
-    assert whole.tolist() == [1, 1, 2, 2] and holds(total, 6)
+    assert whole.tolist() == [1, 1, 2, 2]
+    assert holds(total, 6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

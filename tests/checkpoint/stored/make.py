@@ -39,7 +39,8 @@ def expected():
 def run(kind, folder, stop):
     model, optimizer = parts()
     optimizer = zero.ZeroOptimizer(model, optimizer, stage=3, param_persistence_threshold=0)
-    scheduler, iterations = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    iterations = []
     trainer = Engine(lambda engine, batch: model(batch).square().mean())
     zero.ZeroUpdate(optimizer).attach(trainer)
     to_save = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "trainer": trainer}

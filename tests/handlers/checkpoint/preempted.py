@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import ignite_zero as zero
 
-WAITS_AT, WINDOW = 10, 8
+WAITS_AT = 10
+WINDOW = 8
 
 
 class Noise(Dataset):
@@ -44,7 +45,7 @@ def job(
     def fit():
         checkpoint.resume()
         trainer.run(loader, max_epochs=2)
-        return {name: each.tolist() for name, each in model.state_dict().items()}
+        return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
     return trainer, checkpoint, fit
 

@@ -30,10 +30,10 @@ class Run:
         self.model = model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.3), nn.Linear(16, 1))
         groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
         optimizer, other = (torch.optim.SGD([group], 0.01, 0.9) for group in groups)
-        optimizer, other = (zero.ZeroOptimizer(model, each, stage=3, **SHARD_ALL) for each in (optimizer, other))
+        optimizer, other = (zero.ZeroOptimizer(model, inner, stage=3, **SHARD_ALL) for inner in (optimizer, other))
         self.trainer = trainer = Engine(lambda engine, x: engine.state.weight * model(x).square().mean())
-        for each in (optimizer, other):
-            zero.ZeroUpdate(each).attach(trainer)
+        for wrapped in (optimizer, other):
+            zero.ZeroUpdate(wrapped).attach(trainer)
         restarts = lr_scheduler.CosineAnnealingWarmRestarts(optimizer, T_0=2, T_mult=2)
         rate = handlers.create_lr_scheduler_with_warmup(restarts, 0.001, 3)
         trainer.add_event_handler(Events.ITERATION_STARTED, rate)
@@ -47,8 +47,8 @@ class Run:
         evaluator = Engine(lambda engine, _: engine.state.metrics.update(score=1.0))
         plateau = handlers.ReduceLROnPlateauScheduler(other, "score", patience=1, factor=0.5)
         stopper = handlers.EarlyStopping(patience, lambda engine: engine.state.metrics["score"], trainer)
-        for each in (plateau, stopper):
-            evaluator.add_event_handler(Events.COMPLETED, each)
+        for handler in (plateau, stopper):
+            evaluator.add_event_handler(Events.COMPLETED, handler)
         trainer.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
         self.reports = []
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self.reports.append(dict(trainer.state.metrics)))
@@ -62,7 +62,7 @@ class Run:
         with contextlib.suppress(Crash), no_warnings():
             self.checkpoint.resume()
             self.trainer.run(self.loader, max_epochs=9)
-        weights = {name: each.tolist() for name, each in self.model.state_dict().items()}
+        weights = {name: tensor.tolist() for name, tensor in self.model.state_dict().items()}
         return weights, self.trainer.state.iteration, self.trainer.state.epoch
 
 
@@ -126,7 +126,9 @@ def test_more_patience_lets_a_stopped_run_go_on(tmp_path):
 
 @pytest.mark.parametrize("attached", [False, True])
 def test_handlers_after_the_checkpoint_are_in_it(attached, tmp_path):
-    model, trainer, saves = nn.Linear(1, 1), Engine(lambda *_: None), []
+    model = nn.Linear(1, 1)
+    trainer = Engine(lambda *_: None)
+    saves = []
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
     checkpoint = zero.Checkpoint({"optimizer": optimizer, "trainer": trainer}, lambda state, _: saves.append(state))
@@ -138,8 +140,10 @@ def test_handlers_after_the_checkpoint_are_in_it(attached, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.run([0])
-    assert [each["optimizer"]["param_groups"][0]["lr"] for each in saves] == ([0.5] if attached else [1.0, 0.5])
-    assert any("'optimizer', so the checkpoint is written again" in str(each.message) for each in caught) != attached
+    assert [state["optimizer"]["param_groups"][0]["lr"] for state in saves] == ([0.5] if attached else [1.0, 0.5])
+    assert (
+        any("'optimizer', so the checkpoint is written again" in str(warning.message) for warning in caught) != attached
+    )
 
 
 class Counter:

@@ -16,6 +16,7 @@ from ignite_zero._checkpoint.formats import writer
 from tests.support.awkward import plain_state, state_in, train, trained
 from tests.support.checkpoints import assert_state, engine_at, listing, save, saver
 from tests.support.logs import no_warnings
+from tests.support.marks import on_ranks
 from tests.support.ranks import CONTEXT
 
 
@@ -24,9 +25,11 @@ def before_each_write(action):
     return mock.patch.object(writer, "write", lambda *arguments: (action(), write(*arguments)))
 
 
-def trains_during_the_write(folder):
-    objects, gate = trained(), threading.Event()
-    checkpoint = zero.Checkpoint(objects, saver("async", folder))
+@on_ranks(3)
+def test_training_goes_on_and_the_checkpoint_is_that_of_its_moment(tmp_path):
+    objects = trained()
+    gate = threading.Event()
+    checkpoint = zero.Checkpoint(objects, saver("async", tmp_path))
     save(checkpoint, 1)
     train(*objects.values(), [1])
     idle = zero.memory_stats(objects["model"])["host"]["buffers"]["current"]
@@ -34,23 +37,20 @@ def trains_during_the_write(folder):
         checkpoint(engine_at(2))
         assert zero.memory_stats(objects["model"])["host"]["buffers"]["current"] > idle
         train(*objects.values(), [2, 3])
-        assert [name for name in listing(folder) if not name.startswith(".")] == ["checkpoint_1.pt"]
+        assert [name for name in listing(tmp_path) if not name.startswith(".")] == ["checkpoint_1.pt"]
         gate.set()
         deadline = time.monotonic() + 60
-        while os.listdir(folder) != ["checkpoint_2.pt"]:  # The commit needs no further call.
+        while os.listdir(tmp_path) != ["checkpoint_2.pt"]:  # The commit needs no further call.
             assert time.monotonic() < deadline
             time.sleep(0.01)
-    assert_state(state_in(folder / "checkpoint_2.pt"), plain_state(2))
+    assert_state(state_in(tmp_path / "checkpoint_2.pt"), plain_state(2))
     checkpoint.save_handler.wait()
     assert zero.memory_stats(objects["model"])["host"]["buffers"]["current"] == idle
 
 
-def test_training_goes_on_and_the_checkpoint_is_that_of_its_moment(ranks, tmp_path):
-    ranks(3).run(trains_during_the_write, tmp_path)
-
-
 def fails_in_the_background(folder, iterations, terminate):
-    objects, writes = trained(0), []
+    objects = trained(0)
+    writes = []
 
     def second_fails():
         writes.append(None)
@@ -65,7 +65,8 @@ def fails_in_the_background(folder, iterations, terminate):
     with before_each_write(second_fails), pytest.raises(OSError, match="the disk is gone"):
         trainer.run(range(iterations))
     assert listing(folder) == [checkpoint.last_checkpoint.name] == ["checkpoint_2.pt"]
-    assert save(checkpoint, 9).exists() and listing(folder) == ["checkpoint_9.pt"]
+    assert save(checkpoint, 9).exists()
+    assert listing(folder) == ["checkpoint_9.pt"]
     return trainer.state.iteration
 
 
@@ -75,7 +76,8 @@ def test_a_failure_surfaces_at_the_next_save_or_the_end(iterations, terminate, s
 
 
 def test_the_checkpoint_is_there_for_the_handlers_of_the_runs_end(tmp_path):
-    trainer, seen = Engine(lambda engine, batch: None), []
+    trainer = Engine(lambda engine, batch: None)
+    seen = []
     checkpoint = zero.Checkpoint({"model": nn.Linear(2, 2)}, saver("async", tmp_path))
     trainer.add_event_handler(Events.COMPLETED, lambda: seen.append(os.listdir(tmp_path)))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, checkpoint)
@@ -97,17 +99,19 @@ def test_the_process_does_not_exit_before_the_write_is_safe(tmp_path):
     assert_state(state_in(tmp_path / "checkpoint_1.pt"), plain_state(1))
 
 
-def no_room_for_a_copy(folder, limit):
+@pytest.mark.parametrize("limit", [None, "4MB"])
+@on_ranks(2)
+def test_a_copy_that_does_not_fit_makes_the_save_synchronous(limit, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(*[nn.Linear(128, 128) for _ in range(64)])
-    placement = {"offload_optimizer": "disk", "offload_params": "disk", "offload_dir": folder}
+    placement = {"offload_optimizer": "disk", "offload_params": "disk", "offload_dir": tmp_path}
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer = zero.ZeroOptimizer(
         model, optimizer, stage=3, chunk_size=20_000, param_persistence_threshold=0, host_memory=limit, **placement
     )
     model(torch.ones(128)).sum().backward()
     optimizer.step()
-    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver("async", folder / "saved"))
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver("async", tmp_path / "saved"))
     with pytest.warns(UserWarning, match="saves synchronously.*host_memory"):
         checkpoint(engine_at(1))
     assert checkpoint.last_checkpoint.exists()
@@ -115,9 +119,4 @@ def no_room_for_a_copy(folder, limit):
         checkpoint(engine_at(2))
     if limit:
         with pytest.raises((MemoryError, RuntimeError), match="ShardedSaver"):
-            save(zero.Checkpoint({"model": model, "optimizer": optimizer}, folder / "whole"), 1)
-
-
-@pytest.mark.parametrize("limit", [None, "4MB"])
-def test_a_copy_that_does_not_fit_makes_the_save_synchronous(limit, ranks, tmp_path):
-    ranks(2).run(no_room_for_a_copy, tmp_path, limit)
+            save(zero.Checkpoint({"model": model, "optimizer": optimizer}, tmp_path / "whole"), 1)

@@ -12,7 +12,7 @@ import ignite_zero as zero
 from ignite_zero._checkpoint.formats.common import KEY
 from tests.support.awkward import SHARD_ALL, build, plain_state, trained
 from tests.support.checkpoints import assert_state, engine_at, listing, save, saver
-from tests.support.marks import both_savers
+from tests.support.marks import both_savers, on_ranks
 from tests.support.ranks import rank, world
 
 
@@ -35,7 +35,7 @@ def sharded_model_checkpoints(folder, options):
 def test_model_checkpoint_leaves_ignites_files(options, ranks, tmp_path):
     stock = model_checkpoints(ignite.handlers.ModelCheckpoint, tmp_path / "stock", trained(stage=None), options)
     assert ranks(2).run(sharded_model_checkpoints, tmp_path / "ours", options) == [stock] * 2
-    ours, theirs = (torch.load(tmp_path / each / stock[0]) for each in ("ours", "stock"))
+    ours, theirs = (torch.load(tmp_path / side / stock[0]) for side in ("ours", "stock"))
     assert ours.keys() - {KEY} == theirs.keys()
     assert_state(ours, theirs)
     with pytest.raises(ValueError, match="require_empty=False"):
@@ -51,7 +51,7 @@ class Annotated(zero.Checkpoint):
 
 class Halved(zero.Checkpoint):
     def _setup_checkpoint(self):
-        return {"model": {name: each.half() for name, each in super()._setup_checkpoint()["model"].items()}}
+        return {"model": {name: tensor.half() for name, tensor in super()._setup_checkpoint()["model"].items()}}
 
 
 def subclasses(kind, folder):
@@ -65,7 +65,7 @@ def subclasses(kind, folder):
 @both_savers
 def test_a_subclass_adds_to_the_checkpoint_or_changes_it(kind, ranks, tmp_path):
     ranks(2).run(subclasses, kind, tmp_path)
-    assert {each.dtype for each in torch.load(tmp_path / "model_2.pt").values()} == {torch.float16}
+    assert {tensor.dtype for tensor in torch.load(tmp_path / "model_2.pt").values()} == {torch.float16}
     if kind == "disk":
         assert torch.load(tmp_path / "checkpoint_1.pt")["ranks"] == [0, 1]
 
@@ -74,8 +74,9 @@ def test_a_save_handler_of_ones_own_gets_ignites_keys_and_loses_nothing(tmp_path
     objects = trained()
     save(zero.Checkpoint(objects, lambda checkpoint, name: torch.save(checkpoint, tmp_path / name)), 1)
     assert list(torch.load(tmp_path / "checkpoint_1.pt")) == ["model", "optimizer"]
-    zero.Checkpoint.load_objects(fresh := trained(0), tmp_path / "checkpoint_1.pt")
-    assert_state({name: each.state_dict() for name, each in fresh.items()}, plain_state(1))
+    fresh = trained(0)
+    zero.Checkpoint.load_objects(fresh, tmp_path / "checkpoint_1.pt")
+    assert_state({name: loaded.state_dict() for name, loaded in fresh.items()}, plain_state(1))
 
 
 class OneName(DiskSaver):
@@ -151,15 +152,15 @@ def test_a_handler_that_keeps_files_by_name_deletes_only_after_it_has_written(tm
 
 
 def score(checkpoint, *scores):
-    for each in scores:
-        nn.init.constant_(checkpoint.to_save["model"].bias, each)
-        save(checkpoint, 1, acc=each)
+    for value in scores:
+        nn.init.constant_(checkpoint.to_save["model"].bias, value)
+        save(checkpoint, 1, acc=value)
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [(OneName, {}), (OneName, {"n_saved": 2}), (OwnWay, {}), (Elsewhere, {}), (LoggingSlot, {})]
-    + [(str, {"filename_pattern": "best.pt", "n_saved": each}) for each in (2, None)],
+    + [(str, {"filename_pattern": "best.pt", "n_saved": count}) for count in (2, None)],
 )
 def test_a_fixed_name_holds_the_best(make, options, tmp_path):
     score(zero.Checkpoint({"model": nn.Linear(1, 1)}, make(tmp_path), score_name="acc", **options), 2, 9, 5, 7)
@@ -175,7 +176,8 @@ def test_the_best_survives_a_resume_that_does_not_list_its_handler_but_not_a_new
         best = zero.Checkpoint({"model": model}, where, score_name="acc", filename_pattern=pattern)
         last = zero.Checkpoint({"model": model}, tmp_path)
         assert not resume or last.resume()
-        score(best, *scores), save(last, 1)
+        score(best, *scores)
+        save(last, 1)
         return torch.load(tmp_path / "best" / "best.pt")["bias"].item()
 
     assert [run(False, 2, 9), run(True, 5, 6), run(True, 10), run(False, 1)] == [9, 9, 10, 1]
@@ -187,13 +189,15 @@ def test_a_second_save_at_one_step_replaces_the_first(tmp_path):
     assert torch.load(checkpoint.last_checkpoint)["bias"].item() == 2
 
 
-def spoiled(kind, folder, stage):
+@pytest.mark.parametrize(("kind", "stage"), [("disk", None), ("disk", 1), ("sharded", 3)])
+@on_ranks(2)
+def test_buffers_and_optimizer_state_that_are_spoiled_replace_nothing(kind, stage, tmp_path):
     model = nn.Sequential(nn.Linear(3, 30), nn.BatchNorm1d(30))
     for name, value in {"mask": -torch.inf, "unset": torch.nan, "codes": 0.0}.items():
         model.register_buffer(name, torch.full((2,), value))
     optimizer = torch.optim.Adam(model.parameters())
     optimizer = zero.ZeroOptimizer(model, optimizer, stage=stage, **SHARD_ALL) if stage else optimizer
-    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder))
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, tmp_path))
     model(torch.randn(4, 3)).sum().backward()
     optimizer.step()
     save(checkpoint, 1)
@@ -207,16 +211,12 @@ def spoiled(kind, folder, stage):
     optimizer.step()
     with pytest.warns(UserWarning, match=r"optimizer.state.\d.exp_avg_sq holds NaN or infinity"):
         save(checkpoint, 2)
-    assert listing(folder) == ["checkpoint_1.pt"]
-
-
-@pytest.mark.parametrize(("kind", "stage"), [("disk", None), ("disk", 1), ("sharded", 3)])
-def test_buffers_and_optimizer_state_that_are_spoiled_replace_nothing(kind, stage, ranks, tmp_path):
-    ranks(2).run(spoiled, kind, tmp_path, stage)
+    assert listing(tmp_path) == ["checkpoint_1.pt"]
 
 
 def test_one_file_for_several_models_is_held_to_host_memory_as_a_whole(tmp_path):
-    to_save, limit = {}, 20 << 20
+    to_save = {}
+    limit = 20 << 20
     disk = {"offload_optimizer": "disk", "offload_params": "disk", "offload_dir": tmp_path / "state"}
     for name in "ab":  # Each has 12 MiB of weights and state.
         model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
@@ -233,7 +233,8 @@ def test_one_file_for_several_models_is_held_to_host_memory_as_a_whole(tmp_path)
 
 
 def test_a_model_checkpoint_says_what_it_cannot_resume(tmp_path):
-    trainer, handler = Engine(lambda *_: None), zero.ModelCheckpoint(tmp_path)
+    trainer = Engine(lambda *_: None)
+    handler = zero.ModelCheckpoint(tmp_path)
     objects = {"trainer": trainer, "model": build()[0]}
     with pytest.raises(ValueError, match="no objects to load into"):
         handler.resume()

@@ -19,14 +19,15 @@ import ignite_zero as zero
 from tests.support.awkward import build, plain_state, state_in, token_batch, train, trained
 from tests.support.checkpoints import assert_state, engine_at, flip_weight, listing, save, saver, snapshot
 from tests.support.logs import no_warnings
-from tests.support.marks import all_savers, both_savers
-from tests.support.ranks import Ranks, barrier, rank, world
+from tests.support.marks import all_savers, both_savers, on_ranks
+from tests.support.ranks import barrier, rank, world
 
 
 @contextlib.contextmanager
 def files_limited(active):
     """The system refuses writes past 1,000 bytes, much as a full disk does."""
-    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]) if active else before)
     try:
         yield
@@ -61,18 +62,17 @@ class Fragile:
         return {}
 
 
-def one_rank_has_no_state(kind, folder):
+@both_savers
+@on_ranks(2)
+def test_an_error_in_one_ranks_state_dict_reaches_all(kind, tmp_path):
     with pytest.raises(KeyError, match="only here"):
-        save(zero.Checkpoint({**trained(), "fragile": Fragile()}, saver(kind, folder)), 1)
+        save(zero.Checkpoint({**trained(), "fragile": Fragile()}, saver(kind, tmp_path)), 1)
 
 
 @both_savers
-def test_an_error_in_one_ranks_state_dict_reaches_all(kind, ranks, tmp_path):
-    ranks(2).run(one_rank_has_no_state, kind, tmp_path)
-
-
-def scores_differ(kind, folder):
-    checkpoint = zero.Checkpoint(trained(), saver(kind, folder), score_name="acc")
+@on_ranks(2)
+def test_the_saving_rank_decides_and_nan_never_ranks(kind, tmp_path):
+    checkpoint = zero.Checkpoint(trained(), saver(kind, tmp_path), score_name="acc")
     with pytest.warns(UserWarning, match="score is NaN"):
         assert save(checkpoint, 1, acc=float("nan")) is None
     for ours, theirs in [(0.5, 0.9), (0.4, 1.0), (numpy.float32(0.75), float("nan"))]:
@@ -80,89 +80,72 @@ def scores_differ(kind, folder):
     save(checkpoint, 1, **({} if dist.get_rank() else {"acc": 0.6}))
     with pytest.warns(UserWarning, match="score is NaN"):
         save(checkpoint, 1, acc=2.0 if dist.get_rank() else float("nan"))
-    assert listing(folder) == [checkpoint.last_checkpoint.name] == ["checkpoint_acc=0.7500.pt"]
+    assert listing(tmp_path) == [checkpoint.last_checkpoint.name] == ["checkpoint_acc=0.7500.pt"]
     with pytest.raises(ValueError, match="should be a number"):
         save(checkpoint, 1, acc=1.0 if dist.get_rank() else torch.tensor(1.0))
 
 
 @both_savers
-def test_the_saving_rank_decides_and_nan_never_ranks(kind, ranks, tmp_path):
-    ranks(2).run(scores_differ, kind, tmp_path)
-
-
-def another_rank_saves(kind, folder):
+@on_ranks(3)
+def test_save_on_rank_follows_the_saver_and_conflicts_are_refused(kind, tmp_path):
     objects = trained()
     objects["model"].shift.fill_(dist.get_rank())
     if kind == "disk":
-        checkpoint = zero.Checkpoint(objects, saver(kind, folder, save_on_rank=2))
+        checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path, save_on_rank=2))
         for given, savers in [(0, 1), (1, 0)]:
             with pytest.raises(ValueError, match=f"save_on_rank={given} conflicts with the save_on_rank={savers}"):
-                zero.Checkpoint(objects, saver(kind, folder, save_on_rank=savers), save_on_rank=given)
+                zero.Checkpoint(objects, saver(kind, tmp_path, save_on_rank=savers), save_on_rank=given)
     else:
-        checkpoint = zero.Checkpoint(objects, saver(kind, folder), save_on_rank=2)
+        checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path), save_on_rank=2)
     expected = plain_state(1)
     expected["model"]["shift"].fill_(2)
     assert_state(state_in(save(checkpoint, 1)), expected)
     for chosen, message in [(dist.get_rank(), "differs between the ranks"), (3, "not among the ranks")]:
-        handler = saver(kind, folder, **({"save_on_rank": chosen} if kind == "disk" else {}))
+        handler = saver(kind, tmp_path, **({"save_on_rank": chosen} if kind == "disk" else {}))
         with pytest.raises(ValueError, match=message):
             save(zero.Checkpoint(objects, handler, save_on_rank=chosen), 2)
 
 
-@both_savers
-def test_save_on_rank_follows_the_saver_and_conflicts_are_refused(kind, ranks, tmp_path):
-    ranks(3).run(another_rank_saves, kind, tmp_path)
-
-
-def attached_on_rank_0(folder):
+@on_ranks(2, fresh=True, deadline=60)
+def test_a_handler_on_rank_0_only_is_an_error_and_no_hang(tmp_path):
     for kind in ("disk", "sharded"):
-        objects, handler = trained(timeout=10), saver(kind, folder)
+        objects = trained(timeout=10)
+        handler = saver(kind, tmp_path)
         trainer = Engine(lambda engine, step, objects=objects: train(*objects.values(), [step]))
         if dist.get_rank() == 0:
             trainer.add_event_handler(Events.ITERATION_COMPLETED, zero.Checkpoint(objects, handler))
         with pytest.raises(RuntimeError, match="rank 0 at the saving of a checkpoint"):
             trainer.run(range(2))
-    assert listing(folder) == []
-
-
-def test_a_handler_on_rank_0_only_is_an_error_and_no_hang(tmp_path):
-    with Ranks(2) as ranks:
-        ranks.run(attached_on_rank_0, tmp_path, deadline=60)
-
-
-def stock_checkpoint(kind, folder, stage):
-    objects = trained(stage=stage)
-    checkpoint = ignite.handlers.Checkpoint(objects, saver(kind, folder))
-    save(checkpoint, 1)
-    train(*objects.values(), [1])
-    save(checkpoint, 2)
-    assert listing(folder) == ["checkpoint_2.pt"]
-    assert_state(state_in(folder / "checkpoint_2.pt"), plain_state(2))
-    if kind != "disk":
-        with files_limited(True), pytest.raises(OSError):
-            save(checkpoint, 3)
-        assert listing(folder) == ["checkpoint_2.pt"]
+    assert listing(tmp_path) == []
 
 
 @all_savers
 @pytest.mark.parametrize("stage", [1, 3])
-def test_ignites_own_checkpoint_is_whole(kind, stage, ranks, tmp_path):
-    ranks(2).run(stock_checkpoint, kind, tmp_path, stage)
+@on_ranks(2)
+def test_ignites_own_checkpoint_is_whole(kind, stage, tmp_path):
+    objects = trained(stage=stage)
+    checkpoint = ignite.handlers.Checkpoint(objects, saver(kind, tmp_path))
+    save(checkpoint, 1)
+    train(*objects.values(), [1])
+    save(checkpoint, 2)
+    assert listing(tmp_path) == ["checkpoint_2.pt"]
+    assert_state(state_in(tmp_path / "checkpoint_2.pt"), plain_state(2))
+    if kind != "disk":
+        with files_limited(True), pytest.raises(OSError):
+            save(checkpoint, 3)
+        assert listing(tmp_path) == ["checkpoint_2.pt"]
 
 
-def steps_after_consolidating(kind, folder):
+@both_savers
+@on_ranks(2)
+def test_state_is_never_stale(kind, tmp_path):
     objects = trained()
-    checkpoint = zero.Checkpoint(objects, saver(kind, folder))
+    checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path))
     objects["optimizer"].consolidate_state_dict(to=0)
     train(*objects.values(), [1])
     assert_state(state_in(save(checkpoint, 2)), plain_state(2))
     train(*objects.values(), [2])
     assert_state(snapshot(**objects), plain_state(3))
-
-
-@both_savers
-def test_state_is_never_stale(kind, ranks, tmp_path):
-    ranks(2).run(steps_after_consolidating, kind, tmp_path)
 
 
 def do_damage(path, how, weight):
@@ -178,12 +161,19 @@ def do_damage(path, how, weight):
         (path / how).unlink()
 
 
-def damaged_newest(kind, folder, how):
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [("disk", "flip"), ("disk", "cut")]
+    + [("sharded", how) for how in ("flip", "cut", "__1_0.distcp", ".metadata", "manifest.json", "bare")],
+)
+@on_ranks(2)
+def test_damage_is_refused_by_name_and_resume_takes_the_one_before(kind, how, tmp_path):
     objects = trained()
-    checkpoint = zero.Checkpoint(objects, saver(kind, folder), n_saved=2)
+    checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path), n_saved=2)
     save(checkpoint, 1)
     train(*objects.values(), [1])
-    path, weight = save(checkpoint, 2), objects["model"].state_dict()["mix.weight"]
+    path = save(checkpoint, 2)
+    weight = objects["model"].state_dict()["mix.weight"]
     if dist.get_rank() == 0:
         do_damage(path, how, weight)
     barrier()
@@ -192,66 +182,54 @@ def damaged_newest(kind, folder, how):
     with pytest.raises(ValueError, match=r"checkpoint_2\.pt\S* is damaged"):
         zero.Checkpoint.load_objects(fresh, path)
     assert_state(snapshot(**fresh), before, exact=True)
-    checkpoint = zero.Checkpoint(fresh, saver(kind, folder), n_saved=2)
+    checkpoint = zero.Checkpoint(fresh, saver(kind, tmp_path), n_saved=2)
     with pytest.warns(UserWarning, match="passes over checkpoint_2.pt"):
-        assert checkpoint.resume() == folder / "checkpoint_1.pt"
+        assert checkpoint.resume() == tmp_path / "checkpoint_1.pt"
     assert_state(snapshot(**fresh), plain_state(1))
     train(*fresh.values(), [1])
     assert_state(state_in(save(checkpoint, 2)), plain_state(2))
 
 
-@pytest.mark.parametrize(
-    ("kind", "how"),
-    [("disk", "flip"), ("disk", "cut")]
-    + [("sharded", how) for how in ("flip", "cut", "__1_0.distcp", ".metadata", "manifest.json", "bare")],
-)
-def test_damage_is_refused_by_name_and_resume_takes_the_one_before(kind, how, ranks, tmp_path):
-    ranks(2).run(damaged_newest, kind, tmp_path, how)
-
-
-def nan_weights(kind, folder, stage):
+@both_savers
+@pytest.mark.parametrize("stage", [None, 1, 3])
+@on_ranks(2)
+def test_nan_weights_do_not_replace_the_good_checkpoint(kind, stage, tmp_path):
     objects = trained(stage=stage)
     with torch.no_grad():
         objects["model"].mix.bias.fill_(float("nan"))  # It is frozen, and NaN before there is a handler.
-    checkpoint = zero.Checkpoint(objects, saver(kind, folder))
+    checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path))
     save(checkpoint, 1)
     state = objects["model"].state_dict()
     state["unused.bias"][-1] = float("nan")
     objects["model"].load_state_dict(state)
     with pytest.warns(UserWarning, match="checkpoint_2.pt was not saved, because model.unused.bias holds NaN"):
         save(checkpoint, 2)
-    assert listing(folder) == [checkpoint.last_checkpoint.name] == ["checkpoint_1.pt"]
+    assert listing(tmp_path) == [checkpoint.last_checkpoint.name] == ["checkpoint_1.pt"]
 
 
-@both_savers
-@pytest.mark.parametrize("stage", [None, 1, 3])
-def test_nan_weights_do_not_replace_the_good_checkpoint(kind, stage, ranks, tmp_path):
-    ranks(2).run(nan_weights, kind, tmp_path, stage)
-
-
-def inside_a_window(kind, folder):
+@all_savers
+@on_ranks(2)
+def test_a_save_waits_for_the_windows_end_or_warns(kind, tmp_path):
     model, optimizer = build(stage=2)
     trainer = Engine(lambda engine, step: model(token_batch(step, rank(), world())))
     zero.ZeroUpdate(optimizer, accumulation_steps=4).attach(trainer)
-    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder), n_saved=None)
+    checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, tmp_path), n_saved=None)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=[2, 3, 9, 11]), checkpoint)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=13), lambda: trainer.terminate())
     with no_warnings():
         trainer.run(range(10), max_epochs=2)
-    assert listing(folder) == ["checkpoint_10.pt", "checkpoint_13.pt", "checkpoint_4.pt"]
-    assert_state(state_in(folder / "checkpoint_13.pt"), snapshot(model=model, optimizer=optimizer), exact=True)
+    assert listing(tmp_path) == ["checkpoint_10.pt", "checkpoint_13.pt", "checkpoint_4.pt"]
+    assert_state(state_in(tmp_path / "checkpoint_13.pt"), snapshot(model=model, optimizer=optimizer), exact=True)
     model(token_batch(0)).backward()
     with pytest.warns(UserWarning, match="between a backward and its step"):
         assert save(checkpoint, 20).exists()
 
 
 @all_savers
-def test_a_save_waits_for_the_windows_end_or_warns(kind, ranks, tmp_path):
-    ranks(2).run(inside_a_window, kind, tmp_path)
-
-
-def separate_folders(kind, folder):
-    objects, own = trained(), folder / str(dist.get_rank())
+@on_ranks(2)
+def test_ranks_that_share_no_folder_are_told_so(kind, tmp_path):
+    objects = trained()
+    own = tmp_path / str(dist.get_rank())
     checkpoint = zero.Checkpoint(objects, saver(kind, own))
     if kind == "disk":
         save(checkpoint, 1)
@@ -261,11 +239,6 @@ def separate_folders(kind, folder):
         with pytest.raises(RuntimeError, match="do not share the folder .* rank 1"):
             save(checkpoint, 1)
         assert listing(own) == []
-
-
-@all_savers
-def test_ranks_that_share_no_folder_are_told_so(kind, ranks, tmp_path):
-    ranks(2).run(separate_folders, kind, tmp_path)
 
 
 @all_savers
@@ -297,7 +270,8 @@ def test_names_and_choices_are_ignites_also_across_restarts(kind, options, tmp_p
 
 @both_savers
 def test_a_lone_model_with_include_self_and_reload_objects(kind, tmp_path):
-    model, other = build()[0], build(seed=1)[0]
+    model = build()[0]
+    other = build(seed=1)[0]
     checkpoint = zero.Checkpoint({"model": model}, saver(kind, tmp_path), include_self=True)
     save(checkpoint, 7)
     checkpoint.reset()
@@ -376,13 +350,16 @@ def other_handlers(folder):
 
 
 def test_other_save_handlers_are_called_once_and_on_the_saving_rank(ranks, tmp_path):
-    one, two = "checkpoint_1.pt", "checkpoint_2.pt"
+    one = "checkpoint_1.pt"
+    two = "checkpoint_2.pt"
     expected = [(one, True, "checkpoint"), (two, True, "checkpoint"), one, f"remove {one}", two, f"two {one}"]
     assert ranks(2).run(other_handlers, tmp_path) == [[*expected, f"two {two}", "faulty"], []]
 
 
 def test_disk_savers_options_and_the_saved_event_work(tmp_path):
-    objects, engine, seen = trained(stage=None), engine_at(1), []
+    objects = trained(stage=None)
+    engine = engine_at(1)
+    seen = []
     checkpoint = zero.Checkpoint(objects, DiskSaver(tmp_path, atomic=False, _use_new_zipfile_serialization=False))
     engine.register_events(checkpoint.SAVED_CHECKPOINT)
     engine.add_event_handler(checkpoint.SAVED_CHECKPOINT, lambda: seen.append(state_in(checkpoint.last_checkpoint)))

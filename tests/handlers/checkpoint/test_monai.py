@@ -16,7 +16,7 @@ from examples import segmentation
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import Crash, crash, listing, saver
 from tests.support.logs import no_warnings
-from tests.support.marks import both_savers
+from tests.support.marks import both_savers, on_ranks
 from tests.support.ranks import rank
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -32,10 +32,8 @@ def fit(folder, event=None, epochs=3):
     pairs = [{"image": x, "label": y} for x, y in torch.randn(6, 2, 1, 4, 4)]
     loader = data.DataLoader(data.Dataset(pairs, transforms.Compose([noise])), batch_size=2, shuffle=True)
     metric = {"error": handlers.MeanAbsoluteError(output_transform=handlers.from_engine(["pred", "label"]))}
-    trainer, errors = (
-        SupervisedTrainer("cpu", epochs, loader, model, optimizer, nn.MSELoss(), key_train_metric=metric),
-        [],
-    )
+    trainer = SupervisedTrainer("cpu", epochs, loader, model, optimizer, nn.MSELoss(), key_train_metric=metric)
+    errors = []
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: errors.append(trainer.state.metrics["error"]))
     checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer, "trainer": trainer}, folder)
     checkpoint.attach(trainer, event or Events.COMPLETED)
@@ -46,7 +44,7 @@ def fit(folder, event=None, epochs=3):
     with contextlib.suppress(Crash):
         trainer.run()
     best = trainer.state.best_metric, trainer.state.best_metric_epoch
-    return errors, best, {name: each.tolist() for name, each in model.state_dict().items()}
+    return errors, best, {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
 
 @pytest.mark.parametrize(
@@ -98,16 +96,13 @@ def fit_adversarial(handler, epochs, listed):
     return first_iteration, weights
 
 
-def adversarial_run_resumes(kind, folder, listed):
-    _, expected = fit_adversarial(saver(kind, folder / "whole"), 2, listed)
-    fit_adversarial(saver(kind, folder / "cut"), 1, listed)
-    assert fit_adversarial(saver(kind, folder / "cut"), 2, listed) == (3, expected)
-
-
 @both_savers
 @pytest.mark.parametrize("listed", [[], ["generator", "critic optimizer"]], ids=["trainer alone", "some listed"])
-def test_an_adversarial_trainer_resumes_with_the_objects_that_it_holds(kind, listed, ranks, tmp_path):
-    ranks(2).run(adversarial_run_resumes, kind, tmp_path, listed)
+@on_ranks(2)
+def test_an_adversarial_trainer_resumes_with_the_objects_that_it_holds(kind, listed, tmp_path):
+    _, expected = fit_adversarial(saver(kind, tmp_path / "whole"), 2, listed)
+    fit_adversarial(saver(kind, tmp_path / "cut"), 1, listed)
+    assert fit_adversarial(saver(kind, tmp_path / "cut"), 2, listed) == (3, expected)
 
 
 def example(folder, epochs):
@@ -120,7 +115,7 @@ def test_the_example_resumes_and_names_the_score_of_its_best_model(ranks, tmp_pa
     ranks(2).run(example, tmp_path / "cut", 1)
     best, last = ranks(2).run(example, tmp_path / "cut", 2)[0]
     assert ranks(2).run(example, tmp_path / "whole", 2)[0] == [best, last]
-    weights = [torch.load(tmp_path / each / last)["model"] for each in ("cut", "whole")]
+    weights = [torch.load(tmp_path / run / last)["model"] for run in ("cut", "whole")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     model = segmentation.make_model()
     model.load_state_dict(torch.load(tmp_path / "cut" / best))

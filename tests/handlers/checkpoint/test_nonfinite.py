@@ -13,25 +13,22 @@ import ignite_zero as zero
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import Holder, listing, save, saver
 from tests.support.logs import no_warnings
-from tests.support.marks import both_savers
+from tests.support.marks import both_savers, on_ranks
 
 
-def spoiled_average(kind, folder, stage, value):
+@pytest.mark.parametrize(("kind", "stage", "value"), [("disk", None, math.nan), ("sharded", 3, math.inf)])
+@on_ranks(2)
+def test_a_frozen_weight_that_has_been_spoiled_is_not_saved(kind, stage, value, tmp_path):
     torch.manual_seed(0)
     average = nn.Linear(20, 20).requires_grad_(False)
     if stage:
         zero.shard(average, stage=stage, **SHARD_ALL)
-    checkpoint = zero.Checkpoint({"average": average}, saver(kind, folder))
+    checkpoint = zero.Checkpoint({"average": average}, saver(kind, tmp_path))
     save(checkpoint, 1)
     average.weight[-1, -1] = value
     with pytest.warns(UserWarning, match="average.weight holds NaN or infinity"):
         save(checkpoint, 2)
-    assert listing(folder) == ["average_1.pt"]
-
-
-@pytest.mark.parametrize(("kind", "stage", "value"), [("disk", None, math.nan), ("sharded", 3, math.inf)])
-def test_a_frozen_weight_that_has_been_spoiled_is_not_saved(kind, stage, value, ranks, tmp_path):
-    ranks(2).run(spoiled_average, kind, tmp_path, stage, value)
+    assert listing(tmp_path) == ["average_1.pt"]
 
 
 def test_a_frozen_weight_that_is_spoiled_before_the_first_save_is_not_saved(tmp_path):
@@ -64,17 +61,14 @@ def test_a_spoiled_tensor_in_a_plain_object_is_not_saved(spoiled, tmp_path):
     assert listing(tmp_path) == ["average_1.pt"]
 
 
-def spoiled_on_rank_1(folder):
+@on_ranks(2)
+def test_one_ranks_spoiled_state_stops_the_save_on_all(tmp_path):
     average = Holder({"shadow": torch.ones(2)})
-    checkpoint = zero.Checkpoint({"average": average}, folder)
+    checkpoint = zero.Checkpoint({"average": average}, tmp_path)
     save(checkpoint, 1)
     average.state["shadow"][0] = math.nan if dist.get_rank() else 1
     with pytest.warns(UserWarning, match="average.shadow holds NaN"):
         save(checkpoint, 2)
-
-
-def test_one_ranks_spoiled_state_stops_the_save_on_all(ranks, tmp_path):
-    ranks(2).run(spoiled_on_rank_1, tmp_path)
 
 
 def with_meant_values():

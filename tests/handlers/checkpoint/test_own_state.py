@@ -12,7 +12,7 @@ from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from tests.support import seaweed
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import Holder, save, saver
-from tests.support.marks import all_savers, both_savers
+from tests.support.marks import all_savers, both_savers, on_ranks
 from tests.support.ranks import world
 
 ROWS = 300_000  # of four bytes each
@@ -71,34 +71,28 @@ def test_they_come_back_when_another_rank_saves(ranks, tmp_path):
     ranks(2).run(save_and_resume, str, tmp_path, save_on_rank=1)
 
 
-def reordered_rows(kind, folder):
+@both_savers
+@on_ranks(2)
+def test_the_same_values_in_another_order_count_as_different(kind, tmp_path):
     order = torch.arange(5000).roll(dist.get_rank())
     found = Holder()
-    path = save(zero.Checkpoint({"sampler": Holder({"order": order})}, saver(kind, folder)), 1)
+    path = save(zero.Checkpoint({"sampler": Holder({"order": order})}, saver(kind, tmp_path)), 1)
     zero.Checkpoint.load_objects({"any name": found}, path)
     assert torch.equal(found.state["order"], order)
 
 
-@both_savers
-def test_the_same_values_in_another_order_count_as_different(kind, ranks, tmp_path):
-    ranks(2).run(reordered_rows, kind, tmp_path)
-
-
-def frozen_by_rank(folder):
+@on_ranks(2)
+def test_a_frozen_weight_that_differs_by_rank_is_saved_under_trainable_only(tmp_path):
     def build(bias):
         model = nn.Linear(3, 3)
         nn.init.constant_(model.weight, dist.get_rank()).requires_grad_(False)
         nn.init.constant_(model.bias, bias)
         return model
 
-    path = save(zero.Checkpoint({"model": build(1)}, folder, trainable_only=True), 1)
+    path = save(zero.Checkpoint({"model": build(1)}, tmp_path, trainable_only=True), 1)
     model = build(0)
     zero.Checkpoint.load_objects({"model": model}, path)
     torch.testing.assert_close(model.state_dict(), build(1).state_dict())
-
-
-def test_a_frozen_weight_that_differs_by_rank_is_saved_under_trainable_only(ranks, tmp_path):
-    ranks(2).run(frozen_by_rank, tmp_path)
 
 
 def load_only_the_model(path):

@@ -24,6 +24,7 @@ from tests.handlers.checkpoint import preempted
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import listing, saver
 from tests.support.logs import no_warnings
+from tests.support.marks import on_ranks
 from tests.support.ranks import free_port, rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
@@ -46,7 +47,8 @@ class Job:
         else:
             self.trainer = create_supervised_trainer(model, optimizer, nn.MSELoss(), gradient_accumulation_steps=3)
         to_save = {"model": model, "optimizer": optimizer, "trainer": self.trainer}
-        self.checkpoint, self.completed = zero.Checkpoint(to_save, handler, **options), []
+        self.checkpoint = zero.Checkpoint(to_save, handler, **options)
+        self.completed = []
         self.checkpoint.attach(self.trainer, on_signal=on_signal)
         self.trainer.add_event_handler(Events.COMPLETED, lambda: self.completed.append(True))
         torch.manual_seed(rank())
@@ -59,30 +61,28 @@ class Job:
 
     def run(self):
         self.trainer.run(self.loader, max_epochs=2)
-        return {name: each.tolist() for name, each in self.model.state_dict().items()}
+        return {name: tensor.tolist() for name, tensor in self.model.state_dict().items()}
 
 
-def stops_and_resumes(style, kind, folder):
-    truth = Job(style, saver(kind, folder / "whole")).run()
+@pytest.mark.parametrize(("style", "kind"), [("update", "async"), ("stock", "sharded"), ("ddp", "disk")])
+@on_ranks(2)
+def test_all_ranks_stop_at_the_end_of_the_window(style, kind, tmp_path):
+    truth = Job(style, saver(kind, tmp_path / "whole")).run()
     for sent, stop, number in [(1, 3, signal.SIGTERM), (5, 6, signal.SIGUSR1), (8, 9, signal.SIGTERM)]:
-        job = Job(style, saver(kind, folder / "cut")).signal_at(Events.ITERATION_STARTED(once=sent), number)
+        job = Job(style, saver(kind, tmp_path / "cut")).signal_at(Events.ITERATION_STARTED(once=sent), number)
         job.checkpoint.resume()
         with no_warnings():
             job.run()
         assert (job.checkpoint.interrupted, job.trainer.state.iteration, job.completed) == (True, stop, [])
-        assert listing(folder / "cut") == [f"checkpoint_{stop}.pt"]
+        assert listing(tmp_path / "cut") == [f"checkpoint_{stop}.pt"]
         assert signal.getsignal(number) == signal.SIG_DFL
     assert job.run() == truth, "a second run() in the same process"
     assert (job.checkpoint.interrupted, job.completed) == (False, [True])
 
 
-@pytest.mark.parametrize(("style", "kind"), [("update", "async"), ("stock", "sharded"), ("ddp", "disk")])
-def test_all_ranks_stop_at_the_end_of_the_window(style, kind, ranks, tmp_path):
-    ranks(2).run(stops_and_resumes, style, kind, tmp_path)
-
-
 def meetings(style, folder, on_signal):
-    job, counts = Job(style, folder, on_signal), []
+    job = Job(style, folder, on_signal)
+    counts = []
     job.trainer.add_event_handler(Events.ITERATION_STARTED, lambda: counts.append(RankGroup.of().coordinator.meetings))
     job.run()
     return counts[5] - counts[0]
@@ -90,20 +90,18 @@ def meetings(style, folder, on_signal):
 
 @pytest.mark.parametrize("style", ["update", "stock"])
 def test_watching_adds_no_meeting(style, ranks, tmp_path):
-    watching, not_watching = (ranks(2).run(meetings, style, tmp_path, each) for each in (signal.SIGTERM, None))
+    watching, not_watching = (ranks(2).run(meetings, style, tmp_path, number) for number in (signal.SIGTERM, None))
     assert watching == not_watching
 
 
-def signal_inside_a_save(folder):
-    job, saved = Job("update", folder), []
+@on_ranks(2)
+def test_a_signal_during_a_regular_save_ends_the_run_with_that_save(tmp_path):
+    job = Job("update", tmp_path)
+    saved = []
     job.model.register_state_dict_pre_hook(lambda *_: rank() and signal.raise_signal(signal.SIGTERM))
     job.trainer.add_event_handler(job.checkpoint.SAVED_CHECKPOINT, lambda: saved.append(job.trainer.state.iteration))
     job.trainer.run(job.loader, max_epochs=2)
     assert (job.checkpoint.interrupted, saved) == (True, [6])
-
-
-def test_a_signal_during_a_regular_save_ends_the_run_with_that_save(ranks, tmp_path):
-    ranks(2).run(signal_inside_a_save, tmp_path)
 
 
 def test_a_save_for_a_signal_is_named_and_ranked_like_the_others(tmp_path):
@@ -120,7 +118,8 @@ def test_a_save_for_a_signal_is_named_and_ranked_like_the_others(tmp_path):
 
 
 def test_the_earlier_handler_is_back_after_an_error(tmp_path):
-    job, before = Job("update", tmp_path), signal.signal(signal.SIGUSR1, print)
+    job = Job("update", tmp_path)
+    before = signal.signal(signal.SIGUSR1, print)
     job.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         job.run()
@@ -133,7 +132,8 @@ def test_bad_arguments_are_refused(tmp_path):
             Job("update", tmp_path, bad)
     with pytest.raises(ValueError, match="second Checkpoint"):
         Job("update", tmp_path, score_name="accuracy")
-    job, errors = Job("update", tmp_path), []
+    job = Job("update", tmp_path)
+    errors = []
     thread = threading.Thread(target=lambda: errors.append(pytest.raises(RuntimeError, job.run)))
     thread.start()
     thread.join()
@@ -144,33 +144,33 @@ def test_bad_arguments_are_refused(tmp_path):
 def test_a_forked_process_can_still_be_terminated(waits, tmp_path):
     def fork():
         ready = context.Event()
-        (child := context.Process(target=lambda: (ready.set(), time.sleep(60)))).start()
+        child = context.Process(target=lambda: (ready.set(), time.sleep(60)))
+        child.start()
         if waits:
             ready.wait()
         child.terminate()
         child.join()
         assert child.exitcode == -signal.SIGTERM
 
-    job, context = Job("update", tmp_path), multiprocessing.get_context("fork")
+    job = Job("update", tmp_path)
+    context = multiprocessing.get_context("fork")
     job.trainer.add_event_handler(Events.STARTED, fork)
     job.run()
 
 
-def during_a_validation(folder):
+@on_ranks(2)
+def test_a_validation_is_finished_though_its_workers_get_the_signal_too(tmp_path):
     def send():
-        pids = [os.getpid(), *(each.pid for each in multiprocessing.active_children())]
+        pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
         subprocess.run(["sh", "-c", f"kill -TERM {' '.join(map(str, pids))}"], check=True)
 
-    job, evaluator = Job("update", folder), Engine(lambda *_: None)
+    job = Job("update", tmp_path)
+    evaluator = Engine(lambda *_: None)
     loader = DataLoader(range(20), num_workers=1, multiprocessing_context="fork")
     evaluator.add_event_handler(Events.ITERATION_COMPLETED(once=2), send)
     job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(loader))
     job.run()
     assert (job.checkpoint.interrupted, job.trainer.state.iteration, evaluator.state.iteration) == (True, 6, 20)
-
-
-def test_a_validation_is_finished_though_its_workers_get_the_signal_too(ranks, tmp_path):
-    ranks(2).run(during_a_validation, tmp_path)
 
 
 def unbroken(folder):
@@ -196,10 +196,11 @@ def test_the_window_is_finished_though_the_workers_have_died(ranks, tmp_path):
     assert ranks(2).run(with_dead_workers, tmp_path / "cut") == ranks(2).run(unbroken, tmp_path / "whole")
 
 
-def with_dead_persistent_workers(folder):
+@on_ranks(1)
+def test_an_epoch_is_begun_though_persistent_workers_have_died(tmp_path):
     results = []
     for name in ("cut", "whole"):
-        job = Job("stock", folder / name)
+        job = Job("stock", tmp_path / name)
         workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
         job.loader = DataLoader(job.loader.dataset, 2, shuffle=True, **workers)
         if name == "cut":
@@ -211,16 +212,13 @@ def with_dead_persistent_workers(folder):
     assert results[0] == results[1]
 
 
-def test_an_epoch_is_begun_though_persistent_workers_have_died(ranks, tmp_path):
-    ranks(1).run(with_dead_persistent_workers, tmp_path)
-
-
 def read_when_there(folder, name):
-    paths, deadline = [folder / f"{name}-{rank}" for rank in range(2)], time.monotonic() + 150
-    while not all(each.exists() for each in paths):
+    paths = [folder / f"{name}-{rank}" for rank in range(2)]
+    deadline = time.monotonic() + 150
+    while not all(path.exists() for path in paths):
         assert time.monotonic() < deadline, (folder / "log").read_text()
         time.sleep(0.02)
-    return [json.loads(each.read_text()) for each in paths]
+    return [json.loads(path.read_text()) for path in paths]
 
 
 # Each launch takes many seconds. ALL_LAUNCHES=1 tries every target under both launchers.
@@ -233,7 +231,8 @@ if os.environ.get("ALL_LAUNCHES"):
 @pytest.mark.long
 def test_under_a_launcher(launcher, target, ranks, tmp_path):
     """torchrun passes the signal on to each rank and its workers. The launcher of ``idist.Parallel`` just dies."""
-    port, script = str(free_port()), [preempted.__file__, tmp_path]
+    port = str(free_port())
+    script = [preempted.__file__, tmp_path]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port", port, *script]
     with open(tmp_path / "log", "w") as log:
         command = [sys.executable, *(torchrun if launcher == "torchrun" else [*script, "spawn", port])]

@@ -25,7 +25,9 @@ EPOCHS = 3
 
 class Samples(Dataset):
     def __init__(self, size=8, noisy=True):
-        self.size, self.noisy, self.loaded = size, noisy, 0
+        self.size = size
+        self.noisy = noisy
+        self.loaded = 0
 
     def __len__(self):
         return self.size
@@ -84,7 +86,10 @@ class Run:
             self.optimizer = zero.ZeroOptimizer(self.model, self.optimizer, stage=stage, **SHARD_ALL)
         for seeder in (torch.manual_seed, random.seed, numpy.random.seed):
             seeder(seed + rank())
-        self.name, self.loader, self.seen, self.stage = loader, LOADERS[loader](), [], stage
+        self.name = loader
+        self.loader = LOADERS[loader]()
+        self.seen = []
+        self.stage = stage
         self.trainer = trainer = engine(self.step)
         if stage:
             zero.ZeroUpdate(self.optimizer, accumulation_steps=accumulation).attach(trainer)
@@ -134,15 +139,15 @@ class Run:
 
     def close(self):
         """A loader that is left to the cyclic collector waits five seconds for its worker."""
-        for each in (self.trainer._dataloader_iter, getattr(self.loader, "_iterator", None)):
-            getattr(each, "_shutdown_workers", int)()
+        for iterator in (self.trainer._dataloader_iter, getattr(self.loader, "_iterator", None)):
+            getattr(iterator, "_shutdown_workers", int)()
 
 
 def check_resumes(kind, folder, loader, iterations, epochs, **options):
     whole = Run(loader, **options)
     expected = whole.finish()
-    events = [Events.ITERATION_COMPLETED(once=each) for each in iterations]
-    for number, event in enumerate(events + [Events.EPOCH_COMPLETED(once=each) for each in epochs]):
+    events = [Events.ITERATION_COMPLETED(once=iteration) for iteration in iterations]
+    for number, event in enumerate(events + [Events.EPOCH_COMPLETED(once=epoch) for epoch in epochs]):
         first = Run(loader, **options)
         first.crash_after(event, saver(kind, folder / str(number)))
         second = Run(loader, **options, seed=50)
@@ -183,7 +188,8 @@ def test_ignites_deterministic_engine_resumes_too(tmp_path):
 
 def test_loading_a_trainer_by_path_or_from_a_dict_is_a_resume_and_loading_a_model_is_not(tmp_path):
     Run("shuffled").crash_after(Events.ITERATION_COMPLETED(once=6), saver("disk", tmp_path))
-    path, expected = tmp_path / "checkpoint_6.pt", Run("shuffled").finish()
+    path = tmp_path / "checkpoint_6.pt"
+    expected = Run("shuffled").finish()
     for source in (path, torch.load(path)):
         run = Run("shuffled", seed=50)
         before = torch.get_rng_state()
@@ -194,9 +200,11 @@ def test_loading_a_trainer_by_path_or_from_a_dict_is_a_resume_and_loading_a_mode
 
 
 def test_a_run_that_is_stopped_after_every_iteration(tmp_path):
-    expected, starts = Run("own generator").finish(), 0
+    expected = Run("own generator").finish()
+    starts = 0
     while True:
-        run, starts = Run("own generator", seed=starts), starts + 1
+        run = Run("own generator", seed=starts)
+        starts = starts + 1
         checkpoint = zero.Checkpoint(run.to_save, tmp_path)
         run.trainer.add_event_handler(Events.STARTED, checkpoint.resume)
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED, checkpoint)
@@ -266,7 +274,7 @@ def go_on_elsewhere(kind, folder):
     run = Run("stateful, saved", stage=3)
     with pytest.warns(UserWarning) as caught:
         zero.Checkpoint(run.to_save, saver(kind, folder)).resume()
-    messages = " ".join(str(each.message) for each in caught)
+    messages = " ".join(str(warning.message) for warning in caught)
     assert "'loader' was saved for each rank at world size 2" in messages
     assert "random state and its exact place in the data cannot carry over" in messages
     run.finish()

@@ -13,6 +13,7 @@ import ignite_zero as zero
 from tests.support.awkward import build, token_batch
 from tests.support.checkpoints import Crash, engine_at, listing, save
 from tests.support.logs import no_warnings
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|not defined in the engine.state)")
@@ -42,8 +43,10 @@ def run(trainer, to_save, folder, crash_at):
 
 def with_handlers_at_the_epochs_start(folder, crash_at=None):
     trainer, optimizer, to_save = training()
-    rate, other = LRScheduler(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)), ExpStateScheduler(1.0, 0.1, "alpha")
-    mean, seen = Average(), []
+    rate = LRScheduler(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+    other = ExpStateScheduler(1.0, 0.1, "alpha")
+    mean = Average()
+    seen = []
     trainer.add_event_handler(Events.EPOCH_STARTED, rate)
     other.attach(trainer, Events.EPOCH_STARTED)
     mean.attach(trainer, "loss")
@@ -55,19 +58,18 @@ def with_handlers_at_the_epochs_start(folder, crash_at=None):
     return seen
 
 
-def epoch_starts_once(folder):
-    first = with_handlers_at_the_epochs_start(folder / "cut", crash_at=6)
-    assert first + with_handlers_at_the_epochs_start(folder / "cut") == with_handlers_at_the_epochs_start(folder / "b")
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_resume_in_mid_epoch_does_not_step_or_reset_twice(ranks, size, tmp_path):
-    ranks(size).run(epoch_starts_once, tmp_path)
+@on_ranks(1, 2)
+def test_a_resume_in_mid_epoch_does_not_step_or_reset_twice(tmp_path):
+    first = with_handlers_at_the_epochs_start(tmp_path / "cut", crash_at=6)
+    assert first + with_handlers_at_the_epochs_start(tmp_path / "cut") == with_handlers_at_the_epochs_start(
+        tmp_path / "b"
+    )
 
 
 def with_running_state(folder, crash_at=None):
     trainer, _, to_save = training()
-    running, ema = RunningAverage(output_transform=float), EMAHandler(to_save["model"], 0.1, 0.9, warmup_iters=5)
+    running = RunningAverage(output_transform=float)
+    ema = EMAHandler(to_save["model"], 0.1, 0.9, warmup_iters=5)
     running.attach(trainer, "loss", usage="running_batch_wise")
     ema.attach(trainer)
     trainer.state_dict_user_keys.append("heat")
@@ -108,14 +110,13 @@ def with_metrics_that_are_not_listed(folder, crash_at=None):
     return seen
 
 
-def unlisted_metrics_go_on(folder, crash_at):
-    first = with_metrics_that_are_not_listed(folder / "cut", crash_at)
-    assert first + with_metrics_that_are_not_listed(folder / "cut") == with_metrics_that_are_not_listed(folder / "b")
-
-
 @pytest.mark.parametrize("crash_at", [6, 8], ids=["mid-epoch", "last iteration"])
-def test_the_trainers_metrics_go_on_though_they_are_not_in_to_save(crash_at, ranks, tmp_path):
-    ranks(2).run(unlisted_metrics_go_on, tmp_path, crash_at)
+@on_ranks(2)
+def test_the_trainers_metrics_go_on_though_they_are_not_in_to_save(crash_at, tmp_path):
+    first = with_metrics_that_are_not_listed(tmp_path / "cut", crash_at)
+    assert first + with_metrics_that_are_not_listed(tmp_path / "cut") == with_metrics_that_are_not_listed(
+        tmp_path / "b"
+    )
 
 
 def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):
@@ -126,7 +127,9 @@ def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):
 
 def with_handlers_at_the_epochs_end(folder, crash_at=None):
     trainer, optimizer, to_save = training()
-    scheduler, reports, sizes = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), [], []
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    reports = []
+    sizes = []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: sizes.append(1))
     if rank() == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: sizes[-1])
@@ -136,15 +139,12 @@ def with_handlers_at_the_epochs_end(folder, crash_at=None):
     return reports, optimizer.param_groups[0]["lr"]
 
 
-def epoch_ends_for_all(folder):
-    with_handlers_at_the_epochs_end(folder / "cut", crash_at=4)
+@on_ranks(2)
+def test_a_handler_that_misses_the_epochs_results_stops_no_other(tmp_path):
+    with_handlers_at_the_epochs_end(tmp_path / "cut", crash_at=4)
     with pytest.warns(UserWarning, match="IndexError") if rank() == 0 else contextlib.nullcontext():
-        resumed = with_handlers_at_the_epochs_end(folder / "cut")
-    assert resumed == with_handlers_at_the_epochs_end(folder / "whole")
-
-
-def test_a_handler_that_misses_the_epochs_results_stops_no_other(ranks, tmp_path):
-    ranks(2).run(epoch_ends_for_all, tmp_path)
+        resumed = with_handlers_at_the_epochs_end(tmp_path / "cut")
+    assert resumed == with_handlers_at_the_epochs_end(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("event", [Events.INTERRUPT, Events.ITERATION_COMPLETED(once=1)])
@@ -177,7 +177,9 @@ def test_a_best_model_from_after_the_last_checkpoint_is_remembered(tmp_path):
         return best, zero.Checkpoint({"model": model, "best": best}, tmp_path)
 
     best, last = handlers()
-    save(best, 1, score=0.5), save(last, 1), save(best, 2, score=0.9)
+    save(best, 1, score=0.5)
+    save(last, 1)
+    save(best, 2, score=0.9)
     kept = (tmp_path / "best.pt").read_bytes()
     best, last = handlers()
     last.resume()
@@ -190,7 +192,8 @@ def test_ignites_plateau_scheduler_is_saved_without_its_method(tmp_path):
         optimizer = build(stage=2)[1]
         return {"optimizer": optimizer, "plateau": ReduceLROnPlateauScheduler(optimizer, "loss", patience=1)}
 
-    first, second = objects(), objects()
+    first = objects()
+    second = objects()
     for _ in range(2):
         first["plateau"](engine_at(1, loss=1.0))
     with no_warnings():

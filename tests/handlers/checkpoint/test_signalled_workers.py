@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_zero as zero
+from tests.support.marks import on_ranks
 from tests.support.ranks import Ranks
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -61,7 +62,8 @@ def validate(folder, kind, moment, signalled):
     trainer.add_event_handler(Events.EPOCH_COMPLETED(once=1), lambda: evaluator.run(loader))
     trainer.run(range(3), max_epochs=2)
     if signalled:
-        assert checkpoint.interrupted and checkpoint.last_checkpoint.name == "trainer_3.pt"
+        assert checkpoint.interrupted
+        assert checkpoint.last_checkpoint.name == "trainer_3.pt"
     loader._iterator = None
     return seen, torch.rand(()).item()
 
@@ -153,18 +155,15 @@ class Stuck(Dataset):
         return index
 
 
-def drop_a_stuck_loader(folder):
+@on_ranks(1)
+def test_the_rank_can_stop_a_stuck_worker_during_the_run(tmp_path):
     def peek():
         next(iter(DataLoader(Stuck(), **WORKERS)))
         assert not multiprocessing.active_children()
 
-    trainer = watched(folder)
+    trainer = watched(tmp_path)
     trainer.add_event_handler(Events.STARTED, peek)
     trainer.run([0])
-
-
-def test_the_rank_can_stop_a_stuck_worker_during_the_run(ranks, tmp_path):
-    ranks(1).run(drop_a_stuck_loader, tmp_path)
 
 
 def terminate_after_the_run(folder):

@@ -31,13 +31,16 @@ class Cursor(IterableDataset):
     """Its state is where it is, and it goes back to the start as it runs out."""
 
     def __init__(self, size=8):
-        self.size, self.place, self.laps = size, 0, 0
+        self.size = size
+        self.place = 0
+        self.laps = 0
 
     def __iter__(self):
         while self.place < self.size:
             self.place += 1
             yield read(100 * self.laps + self.place)
-        self.place, self.laps = 0, self.laps + 1
+        self.place = 0
+        self.laps = self.laps + 1
 
     def state_dict(self):
         return {"place": self.place, "laps": self.laps}
@@ -57,7 +60,8 @@ class Once(IterableDataset):
     place = start = 0
 
     def __iter__(self):
-        self.place, self.start = self.start, 0
+        self.place = self.start
+        self.start = 0
         while self.place < 8:
             self.place += 1
             yield read(self.place)
@@ -108,7 +112,8 @@ class Rows(Dataset):
 
 class Noisy(Rows):
     def __init__(self):
-        self.modern, self.python = numpy.random.default_rng(1), random.Random(2)
+        self.modern = numpy.random.default_rng(1)
+        self.python = random.Random(2)
         self.others = [numpy.random.RandomState(3), {"torch": torch.Generator().manual_seed(4)}]
 
     def __getitem__(self, index):
@@ -148,7 +153,8 @@ DATA = {
 def run(make, folder=None, stop=None, length=None, epochs=False, listed=False, cut=False):
     """Three epochs, or as far as a save at ``stop``. It returns the batches."""
     torch.manual_seed(0)
-    data, seen = make(), []
+    data = make()
+    seen = []
     dataset = getattr(data, "dataset", data)
     part = dataset if hasattr(dataset, "state_dict") else data.sampler
     trainer = Engine(lambda _, batch: seen.append(torch.as_tensor(batch["row"]).tolist()))
@@ -181,18 +187,19 @@ def after(iteration):
 def test_data_with_a_state_resumes_anywhere(name, options, tmp_path):
     make, jumps = DATA[name]
     truth = run(make, **options)
-    stops = [after(each) for each in (1, 3, 4, 5, 7, 8)] + [Events.EPOCH_COMPLETED(once=each) for each in (1, 2)]
+    stops = [after(count) for count in (1, 3, 4, 5, 7, 8)] + [Events.EPOCH_COMPLETED(once=count) for count in (1, 2)]
     for number, stop in enumerate(stops):
         first = run(make, tmp_path / str(number), stop, **options)
         second = run(make, tmp_path / str(number), **options)
         assert first + second == truth, f"stop {number}"
         if jumps and len(first) % 4 != 1 and "hub" not in name:  # One batch does not show what a state stands for.
-            assert len(READ) == sum(torch.tensor(each).numel() for each in second), f"stop {number}"
+            assert len(READ) == sum(torch.tensor(rows).numel() for rows in second), f"stop {number}"
 
 
 @pytest.mark.parametrize("name", DATA)
 def test_a_run_that_is_stopped_after_every_iteration(name, tmp_path):
-    truth, seen = run(DATA[name][0], epochs=True), []
+    truth = run(DATA[name][0], epochs=True)
+    seen = []
     for _ in truth:
         seen += run(DATA[name][0], tmp_path, Events.ITERATION_COMPLETED, epochs=True, listed=True)
     assert seen == truth

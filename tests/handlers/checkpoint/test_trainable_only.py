@@ -53,28 +53,29 @@ def train(objects, handler=None, stop=6):
         checkpoint.resume()
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=stop), trainer.terminate)
     trainer.run(range(6))
-    return {name: each.state_dict() for name, each in objects.items() if isinstance(each, nn.Module)}
+    return {name: part.state_dict() for name, part in objects.items() if isinstance(part, nn.Module)}
 
 
 def resumes(kind, folder, stage):
     train(job(Adapted(), stage), saver(kind, folder), stop=3)
     resumed = train(job(Adapted(), stage), saver(kind, folder))
     torch.testing.assert_close(resumed, train(job(Adapted(), stage)), atol=0, rtol=0)
-    return {name: each.tolist() for name, each in resumed["model"].items()}
+    return {name: tensor.tolist() for name, tensor in resumed["model"].items()}
 
 
 @all_savers
 @pytest.mark.parametrize("stage", [2, 3])
 def test_it_resumes_bit_for_bit_and_holds_the_crc_of_each_frozen_weight(kind, stage, ranks, tmp_path):
     trained = ranks(2).run(resumes, kind, tmp_path, stage)[0]
-    opened, plain = open_checkpoint(tmp_path / "checkpoint_6.pt"), Adapted()
+    opened = open_checkpoint(tmp_path / "checkpoint_6.pt")
+    plain = Adapted()
     assert set(opened.state["model"]) == {"calls", *(f"adapter.{name}" for name in plain.adapter.state_dict())}
     for name, weight in plain.named_parameters(remove_duplicate=False):
         if not weight.requires_grad:
             in_memory = weight.permute(0, 2, 3, 1) if weight.dim() == 4 else weight
             assert opened.extras["frozen"]["model"][name][0][2] == zlib.crc32(in_memory.numpy().tobytes())
     zero.Checkpoint.load_objects({"model": plain}, tmp_path / "checkpoint_6.pt")
-    assert {name: each.tolist() for name, each in plain.state_dict().items()} == trained
+    assert {name: tensor.tolist() for name, tensor in plain.state_dict().items()} == trained
 
 
 def save_one(kind, folder):
@@ -90,8 +91,10 @@ def on_other_bases(folder):
         "only the model has 'more.bias'": lambda model: model.add_module("more", nn.Linear(1, 1)),
     }
     for message, edit in edits.items():
-        edit(model := Adapted())
-        objects, before = job(model), Adapted().adapter[1].weight
+        model = Adapted()
+        edit(model)
+        objects = job(model)
+        before = Adapted().adapter[1].weight
         with pytest.raises(ValueError, match=message):
             zero.Checkpoint(objects, folder, trainable_only=True).resume()
         assert torch.equal(model.state_dict()["adapter.1.weight"], before)
@@ -112,7 +115,8 @@ def test_frozen_weights_that_have_changed_are_saved(tmp_path):
         made["trainer"].add_event_handler(Events.COMPLETED, lambda: freeze(False))
         return made | {"ema": ema.ema_model}
 
-    first, second = objects(), objects()
+    first = objects()
+    second = objects()
     checkpoint = zero.Checkpoint(first, tmp_path, trainable_only=True)
     truth = train(first)
     zero.Checkpoint.load_objects(second, save(checkpoint, 6))
@@ -164,4 +168,4 @@ def beside_a_large_base(kind, folder):
 def test_the_base_is_neither_gathered_nor_stored(kind, ranks, tmp_path):
     base = 40 * 512 * 512 * 4
     assert max(ranks(2).run(beside_a_large_base, kind, tmp_path)) < base / 8
-    assert sum(each.stat().st_size for each in (tmp_path / "run").rglob("*")) < base / 100
+    assert sum(path.stat().st_size for path in (tmp_path / "run").rglob("*")) < base / 100
