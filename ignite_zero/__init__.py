@@ -8,6 +8,7 @@ from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.stats import ZeroStatsHandler
 from ignite_zero._handlers.update import ZeroEvents, ZeroUpdate
 from ignite_zero._model.contexts import gathered, join
+from ignite_zero._model.explain import explain
 from ignite_zero._model.init import Init
 from ignite_zero._model.memory_stats import memory_stats
 from ignite_zero._model.unwrap import unshard
@@ -25,6 +26,7 @@ __all__ = [
     "ZeroOptimizer",
     "ZeroStatsHandler",
     "ZeroUpdate",
+    "explain",
     "gathered",
     "join",
     "memory_stats",

@@ -27,7 +27,10 @@ class ZeroConfig:
     """How a model is sharded and where its state lives. Every rank must use the same settings.
 
     Args:
-        stage: 1 shards optimizer state, 2 also gradients, 3 also weights.
+        stage: 1 shards optimizer state, 2 also gradients, 3 also weights. ``"auto"`` chooses the stage, ``shard_size``,
+            the offloads and what stays gathered, to be as fast as fits. Settings that you give are kept.
+        recompute: activation checkpointing without an edit of the model. ``True`` for every block, and ``"auto"`` for
+            as few as fit.
         precision: ``"bf16"`` or ``"fp16"`` compute over fp32 masters. Parameters keep their own dtype.
         fp32_modules: names or classes of modules that compute in fp32 under ``precision``. By default those that a
             transformers model declares in ``_keep_in_fp32_modules_strict``.
@@ -49,9 +52,9 @@ class ZeroConfig:
         host_memory: the same for host memory.
         broadcast_buffers: which buffers follow rank 0's at each step: all, none, or by default running statistics.
         shard_size: ranks in one sharding group; the groups replicate each other.
-        lockstep: your word that all ranks run the same layers, which saves the meetings.
+        lockstep: states that all ranks run the same layers, so that they need not check before each transfer.
         shared_memory: CPU ranks on one host may exchange through shared memory.
-        device: the compute device; by default ``idist.device()``.
+        device: the compute device. By default the GPU that the model is on or the script has selected, or else the CPU.
         process_group: the ranks that train together; by default the world.
         timeout: seconds to wait for a missing rank; by default a little under the process group's.
 
@@ -60,7 +63,8 @@ class ZeroConfig:
         2048
     """
 
-    stage: int = 2
+    stage: int | str = 2
+    recompute: bool | str = False
     precision: str | None = None
     fp32_modules: Collection[str | type] | None = None
     loss_scale: float | str = "dynamic"
@@ -151,7 +155,8 @@ def _module_choice(value: object) -> tuple[str | type, ...]:
 def _normalised(config: ZeroConfig) -> dict[str, object]:
     """Check each setting alone, and return those that have several spellings in one."""
     given = {name: value for name, value in vars(config).items() if value is not None}
-    _choice("stage", config.stage, (1, 2, 3))
+    _choice("stage", config.stage, (1, 2, 3, "auto"))
+    _choice("recompute", config.recompute, (False, True, "auto"))
     _choice("precision", config.precision, (None, *PRECISIONS))
     for name in ("offload_optimizer", "offload_params"):
         _choice(name, given.get(name), _PLACEMENTS)
@@ -197,7 +202,7 @@ def _check_together(config: ZeroConfig) -> None:
         raise ValueError(f"loss_scale={config.loss_scale} applies to fp16 only. Set precision='fp16', or leave it out.")
     if config.fp32_modules and not config.precision:
         raise ValueError("fp32_modules makes exceptions to a precision. Set precision, or leave fp32_modules out.")
-    if config.offload_params and config.stage != 3:
+    if config.offload_params and config.stage in (1, 2):
         raise ValueError(
             f"offload_params={config.offload_params!r} needs sharded weights, and stage={config.stage} keeps them "
             "whole. Set stage=3, or leave offload_params out."

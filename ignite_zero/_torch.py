@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import GetSetDescriptorType
 from typing import Any, TypeVar
@@ -48,7 +48,7 @@ try:
     _NoAutocast = torch._C._DisableAutocast
     _any_autocast = torch._C._is_any_autocast_enabled
     _set_grad_enabled = torch._C._set_grad_enabled
-    _profiling = torch._C._autograd._profiler_enabled
+    is_profiling = torch._C._autograd._profiler_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
@@ -76,7 +76,10 @@ except (AttributeError, ImportError) as error:
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
-SAVE_METHOD, DDP_IGNORES = "_save_to_state_dict", "_ddp_params_and_buffers_to_ignore"  # attributes of a module
+# Attributes of a module.
+SAVE_METHOD = "_save_to_state_dict"
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_CALL = "_compiled_call_impl"
 
 NO_MEMORY = (
     "A sharded weight or gradient has no memory here that could be shared. Copy the values instead, as in "
@@ -284,7 +287,55 @@ def copy_first_recurrent_weight(module: nn.RNNBase) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(type(module), "_opt_mod_attributes")
+    call = vars(module).get(_CALL)
+    while isinstance(call, CallWrapper):
+        call = call.inner
+    return call is not None or hasattr(type(module), "_opt_mod_attributes")
+
+
+class CallWrapper:
+    """Surrounds each call of a module, outside its hooks. It takes the place that ``module.compile()`` uses.
+
+    A copy or a pickle of the module has no wrapper.
+
+    Attributes:
+        module: a weak reference, so that a dropped model is freed without the cyclic collector.
+        inner: the compiled call or the wrapper that this one surrounds, if there is one.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.inner: Hook | None = vars(module).get(_CALL)
+        vars(module)[_CALL] = self
+
+    def inner_call(self) -> Hook:
+        """Return what the module would run without this wrapper."""
+        return self.inner or self.module()._call_impl  # type: ignore[union-attr]
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+
+def call_wrapper_of(module: nn.Module) -> object:
+    """Return what a call of the module goes to first, or ``None`` if that is its hooks."""
+    return vars(module).get(_CALL)
+
+
+def remove_call_wrappers(module: nn.Module, kind: type[CallWrapper] = CallWrapper) -> None:
+    attributes = vars(module)
+    while isinstance(attributes.get(_CALL), kind):
+        inner = attributes.pop(_CALL).inner
+        if inner is not None:
+            attributes[_CALL] = inner
+
+
+def child_of(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
+
+
+def precede_call(module: nn.Module, hook: Hook) -> None:
+    """Add a hook that runs before the call. Its key is fixed, as in ``surround_call``."""
+    module._forward_pre_hooks[-4] = hook
 
 
 def surround_call(module: nn.Module, before: Hook, after: Hook, with_kwargs: bool) -> None:
@@ -526,9 +577,25 @@ class internal_ops:
             self._guards.pop().__exit__(None, None, None)
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[object]:
-    """A name in ``torch.profiler`` traces. It is not free, so it is left out while nothing records."""
-    return torch.profiler.record_function(name) if _profiling() else contextlib.nullcontext()
+_NOT_PROFILED = contextlib.nullcontext()
+
+
+def profiled(name: str, subject: str | None = None) -> contextlib.AbstractContextManager[object]:
+    """Return a range for ``torch.profiler`` traces, around a second one that also names its ``subject``.
+
+    Ranges are not free, so there are none while nothing records.
+    """
+    if not is_profiling():
+        return _NOT_PROFILED
+    return _ranges([name, f"{name} {subject}"] if subject else [name])
+
+
+@contextlib.contextmanager
+def _ranges(names: list[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.enter_context(torch.profiler.record_function(name))
+        yield
 
 
 def version_watch(tensor: Tensor) -> Tensor:

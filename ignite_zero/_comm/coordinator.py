@@ -27,6 +27,9 @@ from ignite_zero._comm.replay import Replay, Replayable, covers
 from ignite_zero._comm.request import BITS, Differs, Note, Phase, Request, name_digest
 from ignite_zero._comm.waits import WaitMonitor
 
+_MICROSECOND = 1e-6
+_LONGEST_WAIT = 1 << 38  # microseconds, so that they fit a request's field beside a rank
+_MOST_RANKS = 1 << 24
 _NO_MODEL = (
     "A rank needs a sharded model that another rank does not have. Build, copy and drop sharded models on every rank."
 )
@@ -80,6 +83,8 @@ class Coordinator:
         fast_exchange: gives bytes to all ranks and returns the others', in place of the connection's link.
         dropped: by service, what this rank keeps only for the others, until all of them are at one place again.
         working_locally: whether a thread holds the meetings, while the rank runs code that must not.
+        waited: the seconds that this rank has waited in its latest step. Each rendezvous tells the others.
+        least_waiting: the rank that has waited least, and so was the slowest, with its seconds.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -92,6 +97,8 @@ class Coordinator:
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
         self.dropped: dict[int, list[object]] = {}
         self.working_locally = False
+        self.waited = 0.0
+        self.least_waiting = (connection.rank, 0.0)
         self.monitor = WaitMonitor(connection)
         # By process group, the asynchronous collectives that have started elsewhere and not yet on this rank.
         self._early_starts: collections.Counter[int] = collections.Counter()
@@ -133,10 +140,13 @@ class Coordinator:
     def rendezvous(self, label: str, flags: int, state: Callable[[], int], timeout: float) -> Request:
         """Serve until every rank has reached ``label``. ``state`` is called anew each time, as serving changes it."""
         flags |= Alarm.BIT * self.alarm.raised
-        request = Request(Phase.RENDEZVOUS, argument=name_digest(label), bits=flags)
+        waited = min(int(self.waited / _MICROSECOND), _LONGEST_WAIT) * _MOST_RANKS + self.connection.rank
+        request = Request(Phase.RENDEZVOUS, argument=name_digest(label), waited=waited, bits=flags)
         with self.lock:
             decision = self._wait_for_all(lambda: request._replace(state=state()), label, timeout)
             self.agreed = []
+        microseconds, rank = divmod(decision.waited, _MOST_RANKS)
+        self.least_waiting = (rank, microseconds * _MICROSECOND)
         if decision.bits & Alarm.BIT:
             self.alarm.heard, decision = True, decision._replace(bits=decision.bits ^ Alarm.BIT)
         return decision
@@ -197,7 +207,10 @@ class Coordinator:
             return request
         self.meetings += 1
         self.monitor.meeting = self.meetings
-        with self.connection.waiting_for(label, timeout) as seconds:
+        with (
+            self.connection.waiting_for(label, timeout) as seconds,
+            _torch.profiled("ignite_zero::wait", f"at {label}"),
+        ):
             if self._has_bystanders:
                 self.monitor.publish(label)
             if self.fast_exchange:

@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 BITS = 512
-_FORMAT = struct.Struct(f"<8q4B{BITS // 8}s")
+_FORMAT = struct.Struct(f"<9q4B{BITS // 8}s")
 
 
 class Phase(enum.IntEnum):
@@ -64,6 +64,7 @@ class Request(NamedTuple):
     state: int = 0  # a digest of what must be equal on all ranks
     ahead: int = 0  # things to prefetch, if all ranks name the same
     replay: int = 0  # a digest of the plan that is offered, or of the state that a replay has read; 1 if replayed
+    waited: int = 0  # the least time that any rank has waited in this step, with that rank in its lowest bits
     wants: int = 0  # which of those ahead some rank has room for
     needs: int = 0  # the service's own flags, for work that must be done if any rank needs it
     differs: int = 0
@@ -109,7 +110,8 @@ class Request(NamedTuple):
             return min(self, other)._replace(differs=differs | Differs.KEY, notes=notes)
         differs |= Differs.STATE * (self.state != other.state) | Differs.AHEAD * (self.ahead != other.ahead)
         wants, needs, bits = self.wants | other.wants, self.needs | other.needs, self.bits | other.bits
-        return self._replace(wants=wants, needs=needs, differs=differs, notes=notes, bits=bits)
+        waited = min(self.waited, other.waited)
+        return self._replace(waited=waited, wants=wants, needs=needs, differs=differs, notes=notes, bits=bits)
 
 
 def digest(*values: object) -> int:

@@ -8,7 +8,6 @@ the next logits do not fit. So holes count as taken, and the library gives memor
 from __future__ import annotations
 
 import bisect
-import math
 import weakref
 from types import ModuleType
 from typing import NamedTuple
@@ -21,6 +20,15 @@ _MEASURED_STEPS = 2  # the second has the optimizer's state, which the first lac
 _NOISE = 1.05  # growth below this is not worth measuring
 _LEAST_SAMPLE = 1 / 256  # activations of less than this share of the device say nothing about the rest of the step
 _headrooms: weakref.WeakSet[Headroom] = weakref.WeakSet()
+
+
+def device_capacity(device: torch.device, runtime: ModuleType) -> float:
+    """Return the bytes that torch's allocator can get of the device, including those that it has."""
+    free, total = runtime.mem_get_info(device)
+    capacity = free + runtime.memory_reserved(device)
+    if hasattr(runtime, "get_per_process_memory_fraction"):
+        return min(capacity, total * runtime.get_per_process_memory_fraction(device))
+    return capacity
 
 
 class _Usage(NamedTuple):
@@ -43,7 +51,7 @@ class Headroom:
         self._device = device
         self._runtime = runtime
         self.measuring = False
-        self._capacity = math.inf  # what the allocator can get of the device
+        self._capacity = device_capacity(device, runtime)
         self._holes = 0  # see Note [Free memory may be in pieces]
         self._moments: list[int] = []  # those in the profile, in order
         self._held: dict[int, int] = {}  # by moment, the most that others have held at it
@@ -61,8 +69,8 @@ class Headroom:
     def expect(self, input_numel: int) -> None:
         """Note that a forward begins. A larger input than any before tells of growth before any of it is allocated."""
         training = torch.is_grad_enabled()
-        largest = self._inputs.get(training, 0)
-        self._inputs[training] = max(largest, input_numel)
+        largest = self._inputs.get(training) or self._inputs.get(not training, 0)
+        self._inputs[training] = max(self._inputs.get(training, 0), input_numel)
         if largest and self._steps:
             self._growth = max(self._growth, input_numel / largest)
 
@@ -122,10 +130,7 @@ class Headroom:
         self._started = False
         self._base = min(self._held.values(), default=0)
         self.measuring = self.measuring and self._steps < _MEASURED_STEPS
-        free, total = self._runtime.mem_get_info(self._device)
-        self._capacity = free + self._runtime.memory_reserved(self._device)
-        if hasattr(self._runtime, "get_per_process_memory_fraction"):
-            self._capacity = min(self._capacity, total * self._runtime.get_per_process_memory_fraction(self._device))
+        self._capacity = device_capacity(self._device, self._runtime)
 
     def at(self, moment: int) -> float:
         """Return the library's room from ``moment`` until the one after next."""

@@ -1,6 +1,7 @@
 """What to expect next, and so what to evict. All of it is a hint: a wrong guess costs time, never correctness."""
 
 import bisect
+import enum
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
@@ -8,8 +9,23 @@ _LONGEST_TRACE = 100_000
 _FURTHEST_LOOK = 256  # moments
 
 
+class Reluctance(enum.IntEnum):
+    """The order in which memory is given up. Each kind costs more time for the same bytes than the one before.
+
+    A gather is free over a fast link and several times as dear as recomputing over a slow one. The link's speed is not
+    known without a clock, so activations go first: that loses a few percent where it is wrong.
+    """
+
+    ACTIVATIONS = 0  # of a block that can be recomputed
+    COPIES = 1  # gathered weights, and whatever has been offloaded by a setting
+    OPTIMIZER_STATE = 2  # that ``stage="auto"`` has put on the device
+    SHARDS = 3  # of weights and gradients, likewise
+
+
 class Evictable(Protocol):
     """Something that holds memory and may be able to give it up."""
+
+    reluctance: Reluctance
 
     @property
     def uncached_bytes(self) -> int:
@@ -27,9 +43,19 @@ T = TypeVar("T", bound=Evictable)
 
 
 def choose_victim(candidates: Iterable[T], horizon: float = -1) -> T | None:
-    """The eviction policy: the one that is needed last, provided that is later than ``horizon``."""
-    victim = max(candidates, key=lambda candidate: candidate.next_use(), default=None)
-    return victim if victim is not None and victim.next_use() > horizon else None
+    """Return the candidate to evict: of the least reluctant, the one that is needed last.
+
+    None is chosen that is needed within ``horizon`` moments.
+    """
+    victim = None
+    best = None
+    for candidate in candidates:
+        next_use = candidate.next_use()
+        score = (-candidate.reluctance, next_use)
+        if next_use > horizon and (best is None or score > best):
+            victim = candidate
+            best = score
+    return victim
 
 
 class Trace:

@@ -19,12 +19,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_zero import _torch
 from ignite_zero._comm.host import Neighbours, host_capacity
 from ignite_zero._comm.streams import Streams
 from ignite_zero._config import ZeroConfig
+from ignite_zero._memory.advice import Advice
 from ignite_zero._memory.disk import Extent, SwapFile
 from ignite_zero._memory.headroom import Headroom
-from ignite_zero._memory.policy import Evictable, Trace, choose_victim
+from ignite_zero._memory.policy import Evictable, Reluctance, Trace, choose_victim
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation, memory_runtime
 from ignite_zero._sizes import format_bytes
 
@@ -59,7 +61,7 @@ class Lease:
 
     def wait(self, to_write: bool) -> None:
         if self.allocation.writers or (to_write and self.allocation.readers):
-            with self.pool.waiting:
+            with self.pool.waiting, _torch.profiled("ignite_zero::wait", "for a transfer"):
                 self.allocation.wait(to_write)
 
     def __del__(self) -> None:
@@ -99,9 +101,19 @@ def _sharing(device: torch.device, tier: str) -> tuple[list[weakref.ref[MemoryPo
 
 
 class MemoryPool:
-    """On a CPU rank the device tier is host memory too, so ``host_memory`` bounds the two together."""
+    """On a CPU rank the device tier is host memory too, so ``host_memory`` bounds the two together.
 
-    def __init__(self, config: ZeroConfig, device: torch.device, neighbours: Neighbours) -> None:
+    Args:
+        is_automatic: whether the user has asked for ``stage="auto"``.
+
+    Attributes:
+        spills: whether state that no setting offloads may leave the device all the same.
+        spilled: the buffers that have done so, and have not come back.
+    """
+
+    def __init__(
+        self, config: ZeroConfig, device: torch.device, neighbours: Neighbours, is_automatic: bool = False
+    ) -> None:
         self.device, self.folder = device, config.offload_dir
         self.in_host_memory = device.type in ("cpu", "meta")
         self.held: Counter[tuple[str, str]] = Counter()
@@ -115,11 +127,15 @@ class MemoryPool:
         self.reserve_beside_weights: int | None = None  # on the device, if less will do once all weights are there
         self.trace, self.streams = Trace(), Streams.of(device)
         keeps = config.max_live_parameters if config.stage == 3 else None
-        runtime = memory_runtime(device) if "auto" in (config.offload_params, config.offload_optimizer, keeps) else None
+        measures = is_automatic or "auto" in (config.offload_params, config.offload_optimizer, config.recompute, keeps)
+        runtime = memory_runtime(device) if measures else None
+        self.spills = is_automatic and not self.in_host_memory
+        self.spilled: weakref.WeakSet[Evictable] = weakref.WeakSet()
+        self.advice = Advice(config, is_automatic, device)
         self.headroom = Headroom(device, runtime) if runtime else None
         # Only what travels is pinned. Masters and optimizer state do so only if the update may run on the device.
         state, weights = config.offload_optimizer, config.offload_params
-        self._pins_optimizer = state == "auto" or (state is None and weights is not None)
+        self._pins_optimizer = state == "auto" or (state is None and (weights is not None or self.spills))
         self.given = {DEVICE: int(config.device_memory or 0), HOST: int(config.host_memory or 0), DISK: 0}
         share = math.inf if device.type == "meta" else (1 - _HOST_MARGIN) * host_capacity(neighbours)
         self._bounds = {DEVICE: math.inf, HOST: share, DISK: math.inf}
@@ -140,6 +156,12 @@ class MemoryPool:
 
     def add_evictable(self, candidate: Evictable) -> None:
         self._evictables[next(_serial)] = candidate
+
+    def note_spill(self, buffer: Evictable) -> None:
+        """Note that state is about to leave the device. Views that an update has kept would hold its memory there."""
+        self.spilled.add(buffer)
+        for candidate in list(self._evictables.values()):
+            getattr(candidate, "derived", {}).clear()
 
     def close(self) -> None:
         """Stop counting against the rank's budgets."""
@@ -167,7 +189,7 @@ class MemoryPool:
         """The tiers of this pool whose bytes count against the limit of ``tier``."""
         return (HOST, DEVICE) if tier == HOST and self.in_host_memory else (tier,)
 
-    def _sharing(self, tier: str) -> list[MemoryPool]:
+    def sharing(self, tier: str) -> list[MemoryPool]:
         return [pool for reference in _sharing(self.device, tier)[0] if (pool := reference())]
 
     def _budget(self, tier: str) -> int | None:
@@ -182,11 +204,11 @@ class MemoryPool:
         return self._budget(tier) or self._bounds[tier]
 
     def used(self, tier: str) -> int:
-        return sum(pool.held[each, "total"] for pool in self._sharing(tier) for each in pool.counted_in(tier))
+        return sum(pool.held[each, "total"] for pool in self.sharing(tier) for each in pool.counted_in(tier))
 
     def free(self, tier: str) -> float:
         """What could be had without evicting anything but the cache."""
-        cached = sum(allocation.nbytes for pool in self._sharing(tier) for allocation in pool.idle.get(tier, ()))
+        cached = sum(allocation.nbytes for pool in self.sharing(tier) for allocation in pool.idle.get(tier, ()))
         return self.limit(tier) - self.used(tier) + cached
 
     def _target(self, tier: str) -> float:
@@ -198,6 +220,13 @@ class MemoryPool:
     def _is_short(self, tier: str, nbytes: int) -> bool:
         target = self._target(tier)
         return target < math.inf and self.used(tier) + nbytes > target
+
+    def _may_evict(self, tier: str, nbytes: int) -> Reluctance:
+        """Return the dearest kind that may go for ``nbytes`` more. State goes only once the device is full."""
+        room = self.limit(tier)
+        if tier == DEVICE and self.headroom is not None:
+            room = min(room, self.headroom.at(self._moment))
+        return Reluctance.SHARDS if self.used(tier) + nbytes > room else Reluctance.COPIES
 
     def refusal(self, tier: str, needed: float, what: str) -> MemoryError:
         cures = {
@@ -235,7 +264,7 @@ class MemoryPool:
             if allocation is not None:
                 return Lease(self, allocation, kind, cached=True)
             short = [each for each in self._bounded_by(tier) if self._is_short(each, nbytes)]
-            if not short or not self._make_room(short[0], horizon):
+            if not short or not self._make_room(short[0], horizon, self._may_evict(short[0], nbytes)):
                 break
         # The target may be missed for what is needed now. A limit may not.
         if short and (horizon >= 0 or any(self.used(each) + nbytes > self.limit(each) for each in short)):
@@ -253,6 +282,20 @@ class MemoryPool:
             self.allocations += 1
             return Lease(self, allocation, kind, cached=not lasting)
 
+    def admit_activations(self, activations: Evictable, nbytes: int) -> bool:
+        """Count a block's activations as the library's if they fit in the place of older ones, and return whether."""
+        self._sample(DEVICE, 0)
+        for tier in self._bounded_by(DEVICE):
+            # Where the rest of a step cannot be measured, half of the memory is left to it.
+            is_unmeasured = self.headroom is None and not self._budget(tier)
+            target = self._target(tier) / 2 if is_unmeasured else self._target(tier)
+            while self.used(tier) + nbytes > target:
+                if not self._make_room(tier, -1, Reluctance.ACTIVATIONS):
+                    return False
+        self.count(DEVICE, "activations", nbytes)
+        self.add_evictable(activations)
+        return True
+
     def extent(self, kind: str, nbytes: int) -> Extent:
         file = self._files.get(kind) or self._files.setdefault(kind, SwapFile(str(self.folder)))
         extent = Extent(file, nbytes, lambda: self.count(DISK, kind, -nbytes))
@@ -262,23 +305,24 @@ class MemoryPool:
     def _bounded_by(self, tier: str) -> tuple[str, ...]:
         return (DEVICE, HOST) if tier == DEVICE and self.in_host_memory else (tier,)
 
-    def _make_room(self, tier: str, horizon: float) -> bool:
+    def _make_room(self, tier: str, horizon: float, dearest: Reluctance = Reluctance.SHARDS) -> bool:
         """Free one thing, and return whether anything could go."""
-        freed = self._free_one(tier, horizon)
+        freed = self._free_one(tier, horizon, dearest)
         if freed and self.headroom and tier == DEVICE:
             self.headroom.count_holes()
         return freed
 
-    def _free_one(self, tier: str, horizon: float) -> bool:
+    def _free_one(self, tier: str, horizon: float, dearest: Reluctance) -> bool:
         """Free a cached buffer, or else the policy's victim."""
-        parts = [(pool, each) for pool in self._sharing(tier) for each in pool.counted_in(tier)]
+        parts = [(pool, each) for pool in self.sharing(tier) for each in pool.counted_in(tier)]
         for pool, each in parts:
             if pool.idle[each]:
                 pool._take(min(pool.idle[each], key=lambda allocation: allocation.busy))
                 return True
         for each in (HOST, DEVICE):
             candidates = (found for pool, part in parts if part == each for found in list(pool._evictables.values()))
-            victim = choose_victim((candidate for candidate in candidates if candidate.can_evict(each)), horizon)
+            allowed = [found for found in candidates if found.reluctance <= dearest and found.can_evict(each)]
+            victim = choose_victim(allowed, horizon)
             if victim is not None:
                 victim.evict(each)
                 return True
@@ -320,7 +364,7 @@ class MemoryPool:
         if self.headroom is not None:
             self._moment = self.trace.cursor if self.trace.known else self.trace.visits
             self.headroom.observe(self._moment, self.used(DEVICE))
-            while self.trace.known and self._is_short(DEVICE, 0) and self._make_room(DEVICE, 0):
+            while self._may_evict(DEVICE, 0) == Reluctance.SHARDS and self._make_room(DEVICE, 0):
                 pass
         if self.timeline is not None:
             limit = self._target(DEVICE) or self.limit(DEVICE)
@@ -343,7 +387,7 @@ class MemoryPool:
         """Device memory that stays unused all through a step, even if every shard that may be cached there is."""
         if self.headroom is None:
             return 0
-        pools, kinds = self._sharing(DEVICE), ("weights", "gradients", "optimizer")
+        pools, kinds = self.sharing(DEVICE), ("weights", "gradients", "optimizer")
         taken = sum(pool.reserve_beside_weights or pool.reserve[DEVICE] for pool in pools)
         taken += sum(pool.held[DEVICE, kind] for pool in pools for kind in kinds)
         taken += sum(each.uncached_bytes for pool in pools for each in list(pool._evictables.values()))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._memory.disk import Extent
+from ignite_zero._memory.policy import Reluctance
 from ignite_zero._memory.pool import Lease, MemoryPool
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, host_tensor
 
@@ -37,7 +38,13 @@ class TieredBuffer:
     ) -> None:
         self.pool, self.kind, self.numel, self.dtype, self._chunk = pool, kind, numel, dtype, chunk
         self.nbytes = numel * dtype.itemsize
-        self.flexible = placement == "auto"
+        # Under stage="auto", state that no setting offloads begins on the device and *spills* if a step needs its room.
+        self._spills = pool.spills and placement is None and within is None
+        self.flexible = placement == "auto" or self._spills
+        self.reluctance = Reluctance.COPIES
+        if self._spills:
+            is_state = kind == "optimizer" and chunk is None
+            self.reluctance = Reluctance.OPTIMIZER_STATE if is_state else Reluctance.SHARDS
         self._cached_on_device = self.flexible and chunk is not None and not pool.in_host_memory
         self._pins = 0
         self._valid: set[str] = set()  # empty until something has been written
@@ -45,12 +52,12 @@ class TieredBuffer:
         self.leases: dict[str, Lease] = {}
         self.derived: MutableMapping[object, Any] = weakref.WeakKeyDictionary()  # others' views, dropped if it moves
         self._start = 0
-        self.home = self._first_home() if self.flexible else _HOMES[placement]
+        self.home = self._first_home() if placement == "auto" else _HOMES[placement]
         if within:
             self.leases[DEVICE], self._start = within
         else:
             self._allocate_home(self.home)
-        if placement is not None:
+        if placement is not None or self._spills:
             pool.add_evictable(self)
 
     # All of it
@@ -190,6 +197,8 @@ class TieredBuffer:
 
     def evict(self, tier: str) -> None:
         if tier == self.home:
+            if self._spills:
+                self.pool.note_spill(self)
             self.set_home(self._next_home() or tier)
         else:
             self.return_home(keep_cached=False)
@@ -204,6 +213,8 @@ class TieredBuffer:
         self.return_home(keep_cached=False)
         if tier != DISK:
             self._extent = None
+        if tier == DEVICE:
+            self.pool.spilled.discard(self)
 
     def _first_home(self) -> str:
         """The host, because the device's activations are not known yet; then the device, then the disk."""

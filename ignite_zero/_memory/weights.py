@@ -29,8 +29,8 @@ class WeightShard(TieredBuffer):
 class RoundedShard(WeightShard):
     """A master on the device that serves as the weights too. A gather rounds it into its place in the full buffer."""
 
-    def __init__(self, pool: MemoryPool, numel: int, dtype: torch.dtype, rounded: torch.dtype) -> None:
-        super().__init__(pool, "optimizer", numel, dtype, None)
+    def __init__(self, pool: MemoryPool, numel: int, dtype: torch.dtype, rounded: torch.dtype, chunk: int) -> None:
+        super().__init__(pool, "optimizer", numel, dtype, None, chunk)
         self._rounded = rounded
 
     def gather(
@@ -40,6 +40,7 @@ class RoundedShard(WeightShard):
         if full is None:
             scratch = job.scratch(numel * self._rounded.itemsize)
             full = scratch.view(self._rounded, numel)
-        own = full.narrow(0, transport.index * self.numel, self.numel).copy_(self.held(DEVICE, write=False))
+        own = full.narrow(0, transport.index * self.numel, self.numel).copy_(self.open(DEVICE))
+        self.close(DEVICE)
         transfer = transport.gather(own, full, job)
         return Transfer(lambda scratch=scratch: transfer.wait())  # type: ignore[misc]

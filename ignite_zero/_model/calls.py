@@ -21,7 +21,7 @@ from ignite_zero._model.activations import ActivationOffload
 from ignite_zero._model.aliases import ParamAlias, ProxyAlias, hidden_by, make_alias, parameter_of
 from ignite_zero._model.escaped import make_proxy
 from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward
-from ignite_zero._model.saved import SavedTensorHooks, locate
+from ignite_zero._model.saved import SavedTensorHooks, innermost_foreign_hooks, locate
 from ignite_zero._sharding.chunk import Chunk, ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import Schedule, this_thread
@@ -120,7 +120,7 @@ class _Call:
             with torch.enable_grad():  # also under no_grad, which the module may turn off again
                 aliases = {key: make_alias(linked[key], handles[key][1], view) for key, view in zip(handles, views)}
         self.aliases = {id(alias): (alias, *handles[key]) for key, alias in aliases.items()}
-        if _torch.backward_id() != -1 and not SavedTensorHooks.under_others():
+        if _torch.backward_id() != -1 and innermost_foreign_hooks() is None:
             for _, handle in handles.values():
                 handle.note_repeat()
         for table, name, parameter in entries:
@@ -224,7 +224,8 @@ def _close(module: nn.Module, output: object) -> None:
     call = unwind(module, output)
     if call and (sharded := call.outermost) and _torch.backward_id() == -1:
         gathers = sharded.config.stage == 3 and any(map(_is_gathered_in_calls, stored(module)))
-        sharded.schedule.after_forward(gathers, ends_step=not (sharded.optimizers or torch.is_grad_enabled()))
+        expects_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(output))
+        sharded.schedule.after_forward(gathers, ends_step=not (sharded.optimizers or expects_backward))
 
 
 def _is_gathered_in_calls(parameter: Tensor) -> bool:

@@ -161,6 +161,7 @@ def _strip(module: nn.Module) -> None:
     """Take the library's hooks and attributes off one module."""
     attributes = vars(module)
     _torch.remove_module_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("ignite_zero._model"))
+    _torch.remove_call_wrappers(module)
     for name in _ATTRIBUTES:
         attributes.pop(name, None)
     if isinstance(attributes.get(_torch.SAVE_METHOD), functools.partial):

@@ -90,7 +90,7 @@ class _Build:
         group = self._group = RankGroup.of(config.process_group, config.timeout)
         group.vote("the start of Init")
         device = compute_device(config, group)
-        pool = MemoryPool(config, device, group.neighbours)
+        pool = MemoryPool(config, device, group.neighbours, is_automatic=config.stage == "auto")
         self._context = InitContext(group, pool, checks.check_shard_size(config, group))
         self._random_states = [_SharedRandomState(group, torch.device("cpu"))]
         if device.type not in ("cpu", "meta"):
@@ -186,7 +186,7 @@ class _Build:
             random_state.give_back()
         self._refuse_split_ties(roots)
         for root in roots:
-            apply_sharding(root, self._config)
+            apply_sharding(root, self._config, trained=None)
         device = self._context.pool.device
         if roots and device.type not in ("cpu", "meta"):
             # The blocks that the parameters had are of no use to chunks, and would only be cut up by activations.
@@ -230,7 +230,7 @@ class Init:
     The weights are those that an ordinary build on rank 0 gives. A rank holds its shard and a few whole parameters.
 
     Args:
-        config: by default stage 3.
+        config: by default stage 3. The only other stage that it takes is ``"auto"``.
         settings: override ``config``; see :class:`ZeroConfig`. ``ZeroOptimizer`` inherits them.
 
     Examples:

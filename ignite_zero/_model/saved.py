@@ -35,6 +35,14 @@ def locate(tensor: Tensor) -> tuple[ParamHandle, Geometry] | None:
     return kind(ShardedModel.of(chunk), chunk, index), (tensor.shape, tensor.stride(), offset)
 
 
+def innermost_foreign_hooks() -> _torch.SavedHooks | None:
+    """Return the innermost saved-tensor hooks that are no ``SavedTensorHooks``, such as those of a checkpoint."""
+    hooks = _torch.top_saved_hooks()
+    while hooks is not None and hooks[1] is _unpack:
+        hooks = hooks[0].__self__._outer  # type: ignore[attr-defined]
+    return hooks
+
+
 class SavedTensorHooks:
     """Saved-tensor hooks. They pass all but weights on to the hooks they cover, such as a checkpoint's."""
 
@@ -49,12 +57,6 @@ class SavedTensorHooks:
         top = _torch.top_saved_hooks()
         return top is not None and top[1] is _unpack
 
-    @staticmethod
-    def under_others() -> bool:
-        """Whether any other hooks are active, such as those of a checkpoint that runs its code again."""
-        top = _torch.top_saved_hooks()
-        return top is not None and (top[1] is not _unpack or top[0].__self__._outer is not None)  # type: ignore[attr-defined]
-
     @classmethod
     def push(cls, offload: ActivationOffload | None) -> bool:
         """Say whether hooks were pushed, and must be popped."""
@@ -68,7 +70,7 @@ class SavedTensorHooks:
         if not isinstance(tensor, ProxyTensor):
             storage = _torch.storage_id(tensor)
             if storage in gathered_chunks and (found := locate(tensor)):
-                return _weights, *found, tensor.dtype, _version(found[0])
+                return _weights, *found, tensor.dtype, found[0].member.version()
             if is_wrapper_class(type(tensor)) and any(map(locate, parts_of(tensor).values())):
                 return _wrapper, assembler(tensor), {name: self.pack(each) for name, each in own_parts(tensor).items()}
             if self._outer:
@@ -93,13 +95,8 @@ def _kept(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def _version(handle: ParamHandle) -> int:
-    parameter = handle.member.parameter()
-    return 0 if parameter is None else handle.member.edits.earlier_versions + _torch.version(parameter)
-
-
 def _weights(handle: ParamHandle, geometry: Geometry, dtype: torch.dtype, version: int) -> Tensor:
-    if _version(handle) != version:
+    if handle.member.version() != version:
         raise _modified(f"{handle.member.name!r}, by a step or an edit since the forward")
     chunk, schedule, in_graph = handle.chunk, handle.sharded.schedule, torch.is_grad_enabled()
     with _torch.internal_ops():

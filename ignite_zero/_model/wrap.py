@@ -13,7 +13,7 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._libraries import bitsandbytes
 from ignite_zero._memory.tiers import trim_heap
-from ignite_zero._model import aliases, checks, escaped, hooks
+from ignite_zero._model import aliases, automatic, checks, escaped, hooks, outermost
 from ignite_zero._model.buffers import move_buffers
 from ignite_zero._model.ddp import own_weights
 from ignite_zero._model.device import compute_device
@@ -27,6 +27,7 @@ from ignite_zero._sharding.gatherer import too_small
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._sharding.planner import Choice
 from ignite_zero._sharding.stored import named_stored, stored
 from ignite_zero._sizes import round_up
 from ignite_zero._tensors import views, wrappers
@@ -37,6 +38,7 @@ from ignite_zero._tensors.search import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
 _SET_UP = "sharding the model"
+_SHARDS_WEIGHTS = (3, "auto")  # stages
 
 
 def shard(model: M, config: ZeroConfig | None = None, **settings: Setting) -> M:
@@ -62,10 +64,10 @@ def shard(model: M, config: ZeroConfig | None = None, **settings: Setting) -> M:
 def stage_3(
     config: ZeroConfig | None, settings: Mapping[str, Setting], default: ZeroConfig | None, name: str
 ) -> ZeroConfig:
-    if default is None or default.stage != 3:
+    if default is None or default.stage not in _SHARDS_WEIGHTS:
         default = ZeroConfig(stage=3)
-    merged = merge(config, {"stage": 3, **settings} if config is None else settings, default)
-    if merged.stage != 3:
+    merged = merge(config, settings, default)
+    if merged.stage not in _SHARDS_WEIGHTS:
         raise ValueError(f"{name} shards weights, which is stage 3, and stage={merged.stage} was given. Set stage=3.")
     return merged
 
@@ -73,11 +75,14 @@ def stage_3(
 def config_of(model: nn.Module) -> ZeroConfig | None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    return next((sharded.config for sharded in sharded_models_of(model)), None)
+    return next((sharded.choice.requested for sharded in sharded_models_of(model)), None)
 
 
-def _differences(sharded: ShardedModel, config: ZeroConfig, device: torch.device) -> list[str]:
+def _differences(sharded: ShardedModel, choice: Choice, device: torch.device) -> list[str]:
     """The settings that ``sharded``'s chunks would have to be made anew for."""
+    if sharded.choice.is_automatic != choice.is_automatic:
+        return ["stage"]
+    config = choice.config
     names = {field.name for field in dataclasses.fields(config)} - {*OF_THE_STEP, "loss_scale", "device"}
     found = [name for name in sorted(names) if getattr(sharded.config, name) != getattr(config, name)]
     return found + ["device"] * (sharded.device != device) + ["process_group"] * bool(sharded.group.connection.failure)
@@ -92,18 +97,23 @@ def _frozen_otherwise(sharded: ShardedModel) -> bool:
 def apply_sharding(
     model: nn.Module,
     config: ZeroConfig,
-    trained: Sequence[Tensor] = (),
+    trained: Sequence[Tensor] | None = (),
     states: float = 0,
     facts: Mapping[str, str] | None = None,
     problem: Exception | None = None,
+    may_plan_again: bool = True,
 ) -> RankGroup:
     """Called on every rank: bring the model's parameters, and any others among ``trained``, under ``config``.
 
     Args:
+        trained: the parameters of the optimizer, or ``None`` if it is not known yet whether there will be one.
         states: the optimizer's state for ``trained``, as a multiple of their size.
         facts: what else must be equal on all ranks.
         problem: an error that this rank has found, to be raised on all.
+        may_plan_again: whether ``stage="auto"`` may replace an earlier choice for a model that has no optimizer.
     """
+    expected = trained
+    trained = trained or ()
     group = RankGroup.of(config.process_group, config.timeout)
     group.vote(_SET_UP)
     group.run_collective(_SET_UP, lambda: _prepare_quantised(model))
@@ -124,7 +134,6 @@ def apply_sharding(
             check_choice(model, config.fp32_modules)
         checks.check_model(model, parameters, device, group.size)
         earlier.update(views.find_views(parameters, device))
-        _check_other_optimizers(parameters.values(), config, device)
 
     try:
         group.run_local(_SET_UP, check)
@@ -133,8 +142,14 @@ def apply_sharding(
     facts = checks.describe(model, parameters, config) | dict(facts or {})
     group.require_equal(_SET_UP, facts, "Every rank must have the same model, optimizer and settings.")
 
+    def choose() -> Choice:
+        choice = automatic.choose(config, parameters.values(), expected, states, group, device, may_plan_again)
+        _check_other_optimizers(parameters.values(), choice, device)
+        return choice
+
+    choice = group.run_collective(_SET_UP, choose)
     fitting = [
-        sharded for sharded in sharded_models_of(parameters.values()) if not _differences(sharded, config, device)
+        sharded for sharded in sharded_models_of(parameters.values()) if not _differences(sharded, choice, device)
     ]
     fitting = [sharded for sharded in fitting if sharded.optimizers or not _frozen_otherwise(sharded)]
     # Parts that were sharded one by one become one model, under one cap.
@@ -145,15 +160,17 @@ def apply_sharding(
         if not ((handle := handle_of(each)) and handle.sharded in fitting)
     }
     if not fitting:
-        fitting = [ShardedModel(config, group, device, connect(group, device, config))]
+        fitting = [ShardedModel(choice, group, device, connect(group, device, choice.config))]
+        automatic.report(choice, group)
         fitting[0].replace_kept = escaped.replace_kept
         aliases.count_holders()
+    fitting[0].choice.reasons.update(choice.reasons)
     for sharded in sharded_models_of(fresh.values()):
         sharded.before_change()
         for chunk in sharded.chunks.in_order():
             chunk.note_change()
     earlier |= {id(each): views.handed_out(each) for each in fresh.values() if handle_of(each)}
-    with fitting[0].context, _torch.internal_ops():
+    with fitting[0].context, fitting[0].pool.advice, _torch.internal_ops():
         _lay_out(fitting[0], model, fresh, trained, states, earlier)
     for wrapper in wrappers.wrappers_in(model).values():
         wrappers.follow_parts(wrapper)
@@ -167,15 +184,17 @@ def _prepare_quantised(model: nn.Module) -> None:
     bitsandbytes.keep_layout(model)
 
 
-def _check_other_optimizers(parameters: Collection[Tensor], config: ZeroConfig, device: torch.device) -> None:
+def _check_other_optimizers(parameters: Collection[Tensor], choice: Choice, device: torch.device) -> None:
     for sharded in sharded_models_of(parameters):
-        names = _differences(sharded, config, device)
+        names = _differences(sharded, choice, device)
         if names and sharded.optimizers:
             gc.collect()
         if names and sharded.optimizers:
+            present = getattr(sharded.choice.requested, names[0])
+            wanted = getattr(choice.requested, names[0])
             raise ValueError(
-                f"Another ZeroOptimizer has sharded this model with {names[0]}={getattr(sharded.config, names[0])!r}, "
-                f"not {getattr(config, names[0])!r}. Give both the same settings, or destroy() the first."
+                f"Another ZeroOptimizer has sharded this model with {names[0]}={present!r}, "
+                f"not {wanted!r}. Give both the same settings, or destroy() the first."
             )
 
 
@@ -234,6 +253,7 @@ def _lay_out(
         move_buffers(model, sharded.device, group)
     every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
     hooks.install(model, blocks, config, every_call)
+    outermost.install(model, context)
     sharded.pool.drop_cache()
     trim_heap()
 

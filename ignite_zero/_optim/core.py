@@ -155,7 +155,7 @@ class OptimizerCore:
             del problem
         if isinstance(self.model, ModelList):  # each model gets the hooks of an outermost module
             for model in self.model:
-                apply_sharding(model, self.config)
+                apply_sharding(model, self.config, may_plan_again=False)
 
     def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
         """Return the state from before the sharding as rank 0 has it, and as wide as the masters."""

@@ -104,12 +104,13 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """``loss.backward(**kwargs)``, with the loss scaled under ``precision="fp16"``."""
         if self._core.loss_scale is None:
-            loss.backward(**kwargs)
+            with self._advice():
+                loss.backward(**kwargs)
             return
         # One backward serves all of a model's optimizers, so an overflow in any of them must lower its scale.
         others = [other.loss_scale for sharded in self._core.sharded_models for other in sharded.optimizers]
         scale = min(filter(None, (self._core.loss_scale, *others)))
-        with scaled_loss(scale):
+        with scaled_loss(scale), self._advice():
             (loss.float() * scale).backward(**kwargs)
 
     @contextlib.contextmanager
@@ -168,8 +169,14 @@ class ZeroOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         _torch.note_step_for_schedulers(self._inner)
-        run_step(self._core, None if closure is None else (loss,))
+        with self._advice():
+            run_step(self._core, None if closure is None else (loss,))
         return loss
+
+    def _advice(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that adds the next setting to try to an out-of-memory error."""
+        models = self._core.sharded_models
+        return models[0].pool.advice if models else contextlib.nullcontext()
 
     def offloaded(self) -> contextlib.AbstractContextManager[None]:
         """Context in which optimizer state, masters and gradients are on the host, so that the device has their room.
@@ -260,7 +267,7 @@ def _warn_of_clipping_by_group(core: OptimizerCore) -> None:
 def _warn_of_one_thread(core: OptimizerCore) -> None:
     """torchrun leaves each rank one thread, which is far too slow for an update on the host."""
     has_device = not all(sharded.pool.in_host_memory for sharded in core.sharded_models)
-    on_host = core.config.offload_optimizer and has_device
+    on_host = has_device and any(sharded.config.offload_optimizer for sharded in core.sharded_models)
     cores = (os.cpu_count() or 1) // max(core.group.neighbours.values(), default=1)
     if on_host and torch.get_num_threads() == 1 and cores >= 4:
         warnings.warn(

@@ -161,12 +161,12 @@ def _never_moves(chunk: Chunk) -> bool:
     On a lone rank the shard is the full buffer too, and a view of it would count as a weight in use.
     """
     offloaded = chunk.context.config.offload_optimizer or chunk.context.config.offload_params
-    return not offloaded and (chunk.resident or chunk.context.transport.size > 1)
+    return not (offloaded or chunk.context.pool.spilled) and (chunk.resident or chunk.context.transport.size > 1)
 
 
 def move_state_to_device(sharded: ShardedModel, buckets: Sequence[Bucket]) -> None:
     """Under ``"auto"``, move whole buckets onto the device while it has room to spare all through a step."""
-    if sharded.config.offload_optimizer != "auto":
+    if sharded.config.offload_optimizer != "auto" and not sharded.pool.spilled:
         return
     spare = sharded.pool.spare()
     for bucket in buckets:

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
+from ignite_zero._memory.policy import Reluctance
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
@@ -36,7 +37,7 @@ from ignite_zero._sharding.edits import checksum, merged
 from ignite_zero._sharding.gradients import Gradients
 from ignite_zero._sharding.layout import ALIGNMENT, ChunkKind, master_placement, rounds_on_gather
 from ignite_zero._sharding.lazy import LocalShard
-from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.member import Member, common_module
 from ignite_zero._sizes import round_up
 
 _READ_BYTES = 32 << 20  # in flight at once while a master is read
@@ -63,6 +64,7 @@ class Chunk(abc.ABC):
         updates: how many steps have updated it.
         on_change: called once, when its values first change.
         on_drop: called when nothing refers to it any more. It may keep the chunk alive.
+        block_name: the module that has all of its members, for the ranges of a profile.
         job: describes a transfer of this chunk, given its verb.
         persistent: whether it holds stage 3's small parameters. Those are from all over the model.
     """
@@ -76,6 +78,7 @@ class Chunk(abc.ABC):
         self.numel, self.length = sum(member.numel for member in members), members[0].shard_length
         self.full_length = context.transport.size * self.length
         self.name = repr(members[0].name) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
+        self.block_name = common_module(members) or self.name
         self.lowered, self.persistent = kind.lowered, self.resident and context.config.stage == 3
         for member in members:
             member.computes_in(self.dtype)
@@ -116,7 +119,7 @@ class Chunk(abc.ABC):
         transport, job = self.context.transport, self.job("gather")
         self.pins += 1  # or the upload of its shard could evict it
         try:
-            with _torch.profiled("ignite_zero::gather"):
+            with _torch.profiled("ignite_zero::gather", self.block_name):
                 lease, full = (self.lease, self.flat) if take else (None, None)
                 transfer = self.weights.gather(transport, lease, full, job, in_call)
         finally:
@@ -378,7 +381,7 @@ class ShardedChunk(Chunk):
     def _allocate_weights(self) -> WeightShard:
         pool, placement = self.context.pool, self.context.config.offload_params
         if rounds_on_gather(self.context.config, self.context.device, self.context.transport.size, self.kind):
-            return RoundedShard(pool, self.length, self.master_dtype, self.dtype)
+            return RoundedShard(pool, self.length, self.master_dtype, self.dtype, self.index)
         mapped = self.context.backend.mapped_shard(pool, self.length, self.dtype)
         return mapped or WeightShard(pool, "weights", self.length, self.dtype, placement, chunk=self.index)
 
@@ -432,6 +435,7 @@ class ShardedChunk(Chunk):
 
     # As an ``Evictable``
 
+    reluctance = Reluctance.COPIES
     uncached_bytes = 0
 
     def next_use(self) -> float:

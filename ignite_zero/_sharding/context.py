@@ -9,10 +9,10 @@ import torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
 from ignite_zero._comm.transport import Job, Transport
-from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._memory.weights import WeightShard
+from ignite_zero._sharding.planner import Choice
 
 _tag = functools.lru_cache(maxsize=1 << 16)(lambda *what: 2 + digest(*what) % (1 << 30))
 
@@ -43,11 +43,15 @@ class ChunkContext:
         alive: false once the model is an ordinary one again.
     """
 
-    def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int):
-        self.config, self.group, self.device, self.backend, self.number = config, group, device, backend, number
+    def __init__(self, choice: Choice, group: RankGroup, device: torch.device, backend: Backend, number: int):
+        self.config = choice.config
+        self.group = group
+        self.device = device
+        self.backend = backend
+        self.number = number
         self.transport = backend.transport
         self.primary = group.rank < self.transport.size
-        self.pool = MemoryPool(config, device, group.neighbours)
+        self.pool = MemoryPool(choice.config, device, group.neighbours, choice.is_automatic)
         self.chunk_size, self.alive = 0, True
 
     def __enter__(self) -> None:

@@ -22,7 +22,7 @@ from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.lazy import LocalShard
-from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.member import Member, common_module
 from ignite_zero._sharding.norms import piece_norms
 
 _LARGE = 1 << 18  # elements, from which a message of their own costs less than a copy
@@ -49,6 +49,7 @@ class Gradients:
         self.offsets = [member.offset for member in members]
         self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
         self._resident = kind.resident
+        self._block_name = common_module(members) or members[0].name
         self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
         self._scale = 1.0  # of the loss that they come from
         self._sums: Lease | None = None
@@ -157,7 +158,7 @@ class Gradients:
         shard.hold(DEVICE, read=bool(self.reduced))
         out = scratch(self.length * self._wire.itemsize).view(self._wire, self.length) if adds else None
         mine = self._contribution(contribute, wide)
-        with _torch.profiled("ignite_zero::reduce"):
+        with _torch.profiled("ignite_zero::reduce", self._block_name):
             target = shard.held(DEVICE, write=True) if out is None else out
             transfer = context.transport.reduce(mine, target, self._job._replace(scratch=scratch))
         pool.moved["reduced"] += (context.transport.size - 1) * self.length * (mine.narrow or self._wire).itemsize

@@ -52,7 +52,9 @@ def choose_chunk_size(config: ZeroConfig, model: nn.Module, device: torch.device
     total, on_cpu = sum(each.numel() for each in stored(model)), device.type == "cpu"
     if on_cpu or config.offload_dir:
         ample = on_cpu and not (config.offload_optimizer or config.offload_params)
-        smallest = _SMALLEST_DEFAULT * (4 if ample and config.stage < 3 else 1)  # there, only gradients wait in a chunk
+        smallest = _SMALLEST_DEFAULT * (
+            4 if ample and config.stage != 3 else 1
+        )  # there, only gradients wait in a chunk
         size = min(max(total // (9 if ample else 24), smallest), 1 << 23)
     else:  # a layer, or several narrow ones, or a part of one that is much of the model
         size = max(min(max(_largest_layer(model), min(total // 24, 1 << 24)), total // 8, 1 << 28), _SMALLEST_DEFAULT)
@@ -100,7 +102,7 @@ def plan(
     dtypes = _compute_dtypes(model, config)
     resident = set()
     for key, parameter in zip(names, parameters.values()):
-        if config.stage < 3 or key not in inside:
+        if config.stage != 3 or key not in inside:
             resident.add(key)
         elif is_persistent(parameter.numel(), persistent, config):
             resident.add(key)
@@ -111,7 +113,7 @@ def plan(
     def weight(parameter: Tensor) -> int:
         if id(parameter) not in planned:  # such as a rank's own, whose size may differ by rank
             return 0
-        return parameter.numel() if config.stage < 3 or id(parameter) not in resident else 0
+        return parameter.numel() if config.stage != 3 or id(parameter) not in resident else 0
 
     chunks: list[ChunkPlan] = []
     newest: dict[ChunkKind, ChunkPlan] = {}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ignite_zero import _torch
 from ignite_zero._sharding.edits import EditTracker
 from ignite_zero._sharding.lazy import FileTensor, LocalShard
 
@@ -111,10 +113,21 @@ class Member(ParamLayout):
         self.recast = dtype != self.original_dtype
         self.alias_edits = EditTracker() if self.recast else self.edits
 
+    def version(self) -> int:
+        """Return a count that rises with each step and each edit in place, as a plain parameter's version does."""
+        parameter = self.parameter()
+        return 0 if parameter is None else self.edits.earlier_versions + _torch.version(parameter)
+
     def drop_lasting_alias(self) -> None:
         if (lasting := self.lasting()) is not None:
             lasting.tensor = None
         self.lasting = lambda: None
+
+
+def common_module(members: Sequence[Member]) -> str:
+    """Return the name of the innermost module that has all of the members. That of the model itself is empty."""
+    paths = [member.name.split(".")[:-1] for member in members]
+    return ".".join(os.path.commonprefix(paths))
 
 
 def memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -17,12 +17,12 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
-from ignite_zero._config import ZeroConfig
 from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
 from ignite_zero._sharding.dropped import ChunkKeeper
 from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
+from ignite_zero._sharding.planner import Choice
 from ignite_zero._sharding.schedule import Schedule
 from ignite_zero._sharding.snapshots import Snapshots
 from ignite_zero._sharding.user_collectives import serve_at_collectives
@@ -44,6 +44,7 @@ class ShardedModel:
     """The sharded side of a model, which its parameters refer to.
 
     Attributes:
+        choice: the settings as the user gave them, and as they are in force. ``config`` is the latter.
         trained: whether it has ever had an optimizer.
         consolidated: whether any member holds a whole copy of itself.
         snapshots: the copies that ``state_dict()`` has handed out.
@@ -53,9 +54,13 @@ class ShardedModel:
         replace_kept: does that for the views of chunks that are still gathered.
     """
 
-    def __init__(self, config: ZeroConfig, group: RankGroup, device: torch.device, backend: Backend, number: int = 0):
-        self.context = ChunkContext(config, group, device, backend, number or next(group.coordinator.numbers))
-        self.config, self.group, self.device, self.pool = config, group, device, self.context.pool
+    def __init__(self, choice: Choice, group: RankGroup, device: torch.device, backend: Backend, number: int = 0):
+        self.context = ChunkContext(choice, group, device, backend, number or next(group.coordinator.numbers))
+        self.choice = choice
+        self.config = choice.config
+        self.group = group
+        self.device = device
+        self.pool = self.context.pool
         self.chunks = Chunks()
         self.schedule = Schedule(self.context, self.chunks)
         self._keeper = ChunkKeeper(self.schedule.server, self.chunks)
@@ -155,7 +160,7 @@ class ShardedModel:
         self.check_snapshots(forget=False)
         self._copies += 1
         number = digest(self.context.number, self._copies)
-        twin = ShardedModel(self.config, self.group, self.device, self.context.backend, number)
+        twin = ShardedModel(self.choice, self.group, self.device, self.context.backend, number)
         twin.context.chunk_size, twin.next_index = self.context.chunk_size, self.next_index
         twin.replace_kept = self.replace_kept
         mine, its = self.schedule.gatherer, twin.schedule.gatherer

@@ -20,6 +20,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.request import Phase, Request
 from ignite_zero._sharding import idle, server
 from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
+from ignite_zero._sharding.clock import StepClock
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 from ignite_zero._sharding.generation import Generation
@@ -53,6 +54,7 @@ class Schedule:
         self.reducer = Reducer(context, chunks)
         self.server = server.Server(context, chunks, self.gatherer, self.reducer)
         self._generation = Generation(context, chunks, self.gatherer)
+        self.clock = StepClock(context.pool, self._coordinator)
         self.history = self._uneven = self._refusals = 0
         self._backward = -1  # the id of the last backward that this model took part in
 
@@ -63,6 +65,7 @@ class Schedule:
         self._refusals = self._coordinator.refusals
         if _torch.backward_id() != -1:
             return
+        self.clock.start("forward")
         if torch.is_grad_enabled():
             Generation.end_all()
         elif self.gatherer.cap:
@@ -129,6 +132,7 @@ class Schedule:
             skips_fence = self._generation.may_skip_fence() and not self._coordinator.in_a_pass
             if gathers and self.gatherer.cap and not (failed or skips_fence):
                 self._fence(Phase.FORWARD_END, "the end of forward")
+            self.clock.stop("forward")
             if ends_step:
                 self._end_step()
 
@@ -159,11 +163,14 @@ class Schedule:
         for schedule in schedules:
             schedule.reducer.finish_reduces()
             schedule.release_weights()
+            schedule.clock.stop("backward")
 
     # The optimizer's step
 
     def before_step(self) -> None:
         """Before the ranks meet for the step, so that none still has a mapping of what another is about to update."""
+        self.clock.start("update")
+        self.clock.report_waiting()
         Generation.end_all()
         self.gatherer.release_cached(keep=lambda chunk: self.gatherer.keeps and not chunk.gradients.is_trained())
         self.release_weights()
@@ -172,6 +179,7 @@ class Schedule:
     def after_step(self) -> None:
         self.reducer.note_step()
         self.release_weights()
+        self.clock.stop("update")
         self._end_step()
 
     # What the user may do between those moments
@@ -294,6 +302,7 @@ class Schedule:
 
     def _end_step(self) -> None:
         self.context.pool.end_step()
+        self.clock.end_step()
         self.context.backend.after_step()
 
     def join_backward(self) -> None:
@@ -301,6 +310,7 @@ class Schedule:
         backward = _torch.backward_id()
         if backward not in (-1, self._backward):
             self._backward = backward
+            self.clock.start("backward")
             end = _backward_ends.setdefault(backward, new := _BackwardEnd())
             if end is new:
                 idle.note_backward()
@@ -314,8 +324,15 @@ class _BackwardEnd:
 
     def __init__(self) -> None:
         self.schedules: dict[Schedule, None] = {}
+        self._has_ended = False
+
+    def __del__(self) -> None:
+        """Log the advice for a backward that has run out of memory. No code of ours sees a bare backward's error."""
+        if not self._has_ended and self.schedules:
+            next(iter(self.schedules)).context.pool.advice.log_if_out_of_memory()
 
     def __call__(self) -> None:
+        self._has_ended = True
         if (node := _torch.running_node()) is not None:  # a reentrant checkpoint: the outer backward goes on
             node.register_hook(self._join_outer)
             return

@@ -1,6 +1,7 @@
 """The settings that ``estimate`` compares, what a rank holds under each, and whether that fits."""
 
 import argparse
+import math
 from typing import NamedTuple, TypedDict
 
 from torch import nn
@@ -8,8 +9,10 @@ from torch import nn
 from ignite_zero._cli.estimate.holdings import Prediction, predict
 from ignite_zero._cli.pretrained import Json
 from ignite_zero._config import ZeroConfig
-from ignite_zero._memory.tiers import DEVICE, HOST, TIERS
+from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
+from ignite_zero._sharding import planner
 from ignite_zero._sharding.footprint import Stretch
+from ignite_zero._sharding.stored import stored
 
 # The size of an optimizer's state, as a multiple of the gradient's.
 STATE_SIZES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "adamw8bit": 0.51, "adam8bit": 0.51}
@@ -17,26 +20,26 @@ _SLIGHT = 0.001  # Activations and buffers below this share of a device do not c
 _MIB = 1 << 20
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     stage: int
     offload_optimizer: str | None = None
     offload_params: str | None = None
 
 
 # From fastest to slowest. Each step down moves more bytes, or moves them over a slower path.
-_CHOICES = [
-    Choice(1),
-    Choice(2),
-    Choice(3),
-    Choice(1, "cpu"),
-    Choice(2, "cpu"),
-    Choice(3, "cpu"),
-    Choice(3, "auto", "auto"),
-    Choice(3, "cpu", "cpu"),
-    Choice(1, "disk"),
-    Choice(2, "disk"),
-    Choice(3, "disk"),
-    Choice(3, "disk", "disk"),
+_CANDIDATES = [
+    Candidate(1),
+    Candidate(2),
+    Candidate(3),
+    Candidate(1, "cpu"),
+    Candidate(2, "cpu"),
+    Candidate(3, "cpu"),
+    Candidate(3, "auto", "auto"),
+    Candidate(3, "cpu", "cpu"),
+    Candidate(1, "disk"),
+    Candidate(2, "disk"),
+    Candidate(3, "disk"),
+    Candidate(3, "disk", "disk"),
 ]
 
 
@@ -58,6 +61,7 @@ class Report(TypedDict):
     trainable: int
     rows: list[Row]
     recommended: Json | None
+    automatic: Json | None
     model_buffers: int
     activations: int | None
     overhead: int
@@ -71,7 +75,7 @@ def compute_tier(args: argparse.Namespace) -> str:
 def compare(model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int]) -> list[Row]:
     """Return a row for each choice that is possible, the fastest first. ``room`` has the tiers of known size."""
     rows = []
-    for choice in _CHOICES:
+    for choice in _CANDIDATES:
         if choice.offload_optimizer == "auto" and DEVICE not in room:
             continue
         if choice.offload_optimizer == "cpu" and args.device == "cpu":
@@ -80,7 +84,39 @@ def compare(model: nn.Module, step: list[Stretch], args: argparse.Namespace, roo
     return rows
 
 
-def _row(model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int], choice: Choice) -> Row:
+def automatic_settings(model: nn.Module, args: argparse.Namespace, room: dict[str, int]) -> Json | None:
+    """Return what ``stage="auto"`` would choose, or ``None`` if the sizes are unknown or it would refuse the model."""
+    on_cpu = args.device == "cpu"
+    if compute_tier(args) not in room:
+        return None
+    requested = ZeroConfig(
+        stage="auto",
+        precision=None if args.precision == "fp32" else args.precision,
+        shard_size=args.shard_size,
+        offload_dir="offload" if DISK in room else None,
+    )
+    parameters = list(stored(model))
+    trained = {id(parameter) for parameter in parameters if parameter.requires_grad}
+    sizes = planner.sizes_of(parameters, trained, STATE_SIZES[args.optimizer], requested)
+    machine = planner.Machine(
+        ranks=args.ranks,
+        ranks_in_a_host=min(args.ranks_per_host, args.ranks),
+        on_cpu=on_cpu,
+        device_room=room[compute_tier(args)],
+        device_budget=math.inf,
+        host_room=0 if on_cpu else room.get(HOST, math.inf),
+    )
+    try:
+        choice = planner.choose(requested, sizes, machine)
+    except MemoryError:
+        return None
+    settings = {name: getattr(choice.config, name) for name in choice.reasons}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _row(
+    model: nn.Module, step: list[Stretch], args: argparse.Namespace, room: dict[str, int], choice: Candidate
+) -> Row:
     """Return one row. Its settings include the budgets, since those bear on the size of chunks."""
     compute = compute_tier(args)
     budgets = dict(room)
@@ -118,7 +154,7 @@ def _rounded_down(size: int) -> int:
 
 
 def _predict(
-    model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: Choice
+    model: nn.Module, step: list[Stretch], args: argparse.Namespace, budgets: dict[str, int], choice: Candidate
 ) -> tuple[Json, Prediction]:
     settings: Json = {
         **choice._asdict(),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ignite_zero._cli.estimate.activation_size import Batch, trace
-from ignite_zero._cli.estimate.choices import STATE_SIZES, Report, compare, compute_tier
+from ignite_zero._cli.estimate.choices import STATE_SIZES, Report, automatic_settings, compare, compute_tier
 from ignite_zero._cli.estimate.fake_layers import add_adapters, quantise
 from ignite_zero._cli.estimate.report import describe
 from ignite_zero._cli.estimate.subject import build_subject
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a parameter count such as 7B, a Hugging Face model's name or folder, or module:factory")
     add("--ranks", type=int, default=1, help="the world size (default: 1)")
+    add("--ranks-per-host", type=int, default=_GPUS_IN_A_HOST, metavar="RANKS", help="(default: 8)")
     add("--shard-size", type=int, metavar="RANKS", help="ranks in one sharding group (default: all)")
     add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="(default: fp32)")
     add("--optimizer", type=str.lower, choices=list(STATE_SIZES), default="adamw", help="momentum is SGD with momentum")
@@ -83,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         trainable=_count_trainable(model),
         rows=rows,
         recommended=next((row["settings"] for row in rows if row["fits"]), None),
+        automatic=automatic_settings(model, args, room),
         model_buffers=sum(buffer.nbytes for buffer in model.buffers()),
         activations=max((stretch.peak for stretch in step), default=None),
         overhead=overhead,
@@ -98,7 +100,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError(f"--shard-size={args.shard_size} is not allowed. Give a divisor of --ranks={args.ranks}.")
     if args.device == "cpu" and args.device_memory is not None:
         raise ValueError("With --device cpu there is no device memory. Give --host-memory instead.")
-    for name in ("lora", "length", "batch_size"):
+    for name in ("ranks_per_host", "lora", "length", "batch_size"):
         value = getattr(args, name)
         if value is not None and not 1 <= value <= _LARGEST_COUNT:
             raise ValueError(f"{_option(name)}={value} is not allowed. Give a number from 1 to {_LARGEST_COUNT:,}.")
@@ -164,7 +166,7 @@ def _overhead(args: argparse.Namespace) -> int:
     overhead = _CONTEXT_BYTES
     if args.ranks > 1:
         overhead += 2 * _COMMUNICATOR_BYTES  # the script's communicator, and the library's own
-    if args.ranks <= _GPUS_IN_A_HOST and args.precision in PRECISIONS:
+    if args.ranks <= args.ranks_per_host and args.precision in PRECISIONS:
         # Within a host, 16-bit gradients travel by an all-to-all, which has buffers for each pair of GPUs.
         peers = (args.shard_size or args.ranks) - 1
         overhead += peers * _ALL_TO_ALL_BYTES_PER_PEER

@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from ignite_zero._cli.estimate.choices import Choice, Report, Row, compute_tier
+from ignite_zero._cli.estimate.choices import Candidate, Report, Row, compute_tier
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS
 from ignite_zero._sizes import format_bytes
 
@@ -23,6 +23,9 @@ def describe(report: Report, args: argparse.Namespace, room: dict[str, int]) -> 
     yield from _table(report["rows"], args)
     yield ""
     yield from _advice(report["rows"], args, room)
+    if report["automatic"] is not None:
+        chosen = ", ".join(f"{name}={json.dumps(value)}" for name, value in report["automatic"].items())
+        yield f'stage="auto" would choose {chosen}.'
 
     if report["model_buffers"] >= 1 << 20:
         size = format_bytes(report["model_buffers"])
@@ -40,12 +43,12 @@ def describe(report: Report, args: argparse.Namespace, room: dict[str, int]) -> 
 
 def _table(rows: list[Row], args: argparse.Namespace) -> Iterator[str]:
     tiers = [tier for tier in TIERS if tier != DEVICE or args.device != "cpu"]
-    heading = [*Choice._fields, *tiers]
+    heading = [*Candidate._fields, *tiers]
     if rows[0]["peak"] is not None:
         heading.append("peak")
     lines = [[*heading, "fits"]]
     for row in rows:
-        cells = [str(row["settings"].get(name, "-")) for name in Choice._fields]
+        cells = [str(row["settings"].get(name, "-")) for name in Candidate._fields]
         cells += [_size_cell(row["state"][tier], row["buffers"].get(tier, 0)) for tier in tiers]
         if row["peak"] is not None:
             cells.append(format_bytes(row["peak"]))

@@ -1,0 +1,161 @@
+"""What a block's call depends on beside its arguments, recorded so that a second call computes the same."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ignite_zero import _torch
+
+_OF_THE_LIBRARY = ("_zero", "named_parameters")  # how the attributes begin that the hooks set during a call
+_MISSING = object()
+
+
+class RandomSource(NamedTuple):
+    """A generator of random numbers."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+def global_random_sources(device: torch.device) -> list[RandomSource]:
+    """Return the generators that any code may draw from. Stochastic depth, for one, often uses Python's or NumPy's."""
+    sources = [
+        RandomSource(torch.get_rng_state, torch.set_rng_state),
+        RandomSource(random.getstate, random.setstate),
+        RandomSource(np.random.get_state, np.random.set_state),
+    ]
+    if device.type not in ("cpu", "meta"):
+        runtime = torch.get_device_module(device)
+        get_state = functools.partial(runtime.get_rng_state, device)
+        sources.append(RandomSource(get_state, lambda state: runtime.set_rng_state(state, device)))
+    return sources
+
+
+class RandomStates:
+    """The states of some generators before a call."""
+
+    def __init__(self, sources: Sequence[RandomSource]) -> None:
+        self._states = [(source, source.get_state()) for source in sources]
+
+    def forget_unused(self) -> None:
+        """Keep only the generators that the call has drawn from. Another thread may be using the others."""
+        self._states = [(source, state) for source, state in self._states if not _is_same(state, source.get_state())]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = [(source, source.get_state()) for source, _ in self._states]
+        try:
+            for source, state in self._states:
+                source.set_state(state)
+            yield
+        finally:
+            for source, state in present:
+                source.set_state(state)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Return whether two states of a generator are equal."""
+    if isinstance(first, Tensor):
+        return torch.equal(first, second)
+    if isinstance(first[1], np.ndarray):
+        return first[2:] == second[2:] and first[1].tobytes() == second[1].tobytes()
+    return first == second
+
+
+class Modes:
+    """The settings of autocast, and torch's function modes, at the time of a call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {"cpu", device.type} - {"meta"}
+        ]
+        self._function_modes = _torch.function_modes()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, dtype, enabled in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            active = _torch.function_modes()
+            for mode in self._function_modes:
+                if mode not in active:
+                    stack.enter_context(mode)
+            stack.enter_context(torch.enable_grad())
+            yield
+
+
+class ModuleStates:
+    """The attributes and buffers of a block's modules before a call.
+
+    A second call works on copies of the buffers, so that running statistics count each batch once.
+
+    Args:
+        constants: the ids of buffers that need no copy, because no call changes them.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], constants: Container[int]) -> None:
+        self._tables = list(map(vars, modules))
+        self._attributes = list(map(dict, self._tables))
+        self._constants = constants
+        self._buffer_tables = list(filter(None, map(_torch.own_buffers, modules)))
+        self._buffers = list(map(self._with_copies, self._buffer_tables))
+
+    def _with_copies(self, buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
+        copies = dict(buffers)
+        for name, buffer in buffers.items():
+            if buffer is not None and id(buffer) not in self._constants:
+                copies[name] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
+        return copies
+
+    def unchanged_buffers(self) -> list[Tensor]:
+        """Return the buffers that still have the recorded values. This waits for the device."""
+        unchanged = []
+        for table, recorded in zip(self._buffer_tables, self._buffers):
+            for name, before in recorded.items():
+                now = table.get(name)
+                if now is not None and before is not None and _have_same_values(now, before):
+                    unchanged.append(now)
+        return unchanged
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for table, recorded in zip(self._tables, self._attributes):
+                stack.callback(_undo_second_call, table, dict(table), recorded)
+                _set_attributes(table, recorded)
+            for table, recorded in zip(self._buffer_tables, self._buffers):
+                stack.callback(table.update, dict(table))
+                table.update(self._with_copies(recorded))
+            yield
+
+
+def _have_same_values(first: Tensor, second: Tensor) -> bool:
+    return first.layout == torch.strided and not first.is_meta and torch.equal(first, second)
+
+
+def _set_attributes(table: dict[str, Any], values: dict[str, Any]) -> None:
+    """Give a module exactly the attributes in ``values``, but leave the library's own alone."""
+    for name in table.keys() | values.keys():
+        value = values.get(name, _MISSING)
+        if table.get(name, _MISSING) is value or name.startswith(_OF_THE_LIBRARY):
+            continue
+        if value is _MISSING:
+            del table[name]
+        else:
+            table[name] = value
+
+
+def _undo_second_call(table: dict[str, Any], present: dict[str, Any], recorded: dict[str, Any]) -> None:
+    """Put a module's present attributes back. A counter of calls counts the second one, as under torch's checkpoint."""
+    for name, before in recorded.items():
+        if type(before) is int and type(present.get(name)) is int and type(table.get(name)) is int:
+            present[name] += table[name] - before
+    _set_attributes(table, present)
