@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed configuration from a file, which is JSON that may have comments."""
+"""Reading a DeepSpeed configuration from a file, which is JSON that may have comments."""
 
 import collections
 import json

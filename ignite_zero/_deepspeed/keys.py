@@ -1,4 +1,4 @@
-"""Looks values up in a nested configuration, and reports the keys that nobody has asked for."""
+"""Looking values up in a nested configuration, and reporting the keys that were never looked up."""
 
 import difflib
 import os
@@ -11,7 +11,7 @@ Section = Mapping[str, Value]
 _KeyPath = tuple[str, ...]
 
 
-class Keys:
+class KeyReader:
     """Hands out values by dotted name, such as ``fp16.enabled``.
 
     Attributes:
@@ -57,7 +57,8 @@ class Keys:
         meaningless = []
         for path in self._unused(self.tree, ()):
             name = ".".join(path)
-            if advice := replacements.get(name) or self._correction(path):
+            advice = replacements.get(name) or self._correction(path)
+            if advice:
                 lines.append(f"{name} is not used: {advice}")
             else:
                 meaningless.append(name)

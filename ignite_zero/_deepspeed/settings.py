@@ -1,4 +1,4 @@
-"""Maps the keys of DeepSpeed and of accelerate to settings. Each key is mapped, listed in one warning, or refused."""
+"""Mapping the keys of DeepSpeed and of accelerate to settings. Each is mapped, listed in one warning, or refused."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ignite_zero._deepspeed.files import parse_file
-from ignite_zero._deepspeed.keys import Keys, Section, Value
+from ignite_zero._deepspeed.keys import KeyReader, Section, Value
 from ignite_zero._sizes import SoftCap
 
 _Settings = dict[str, float | str | None]
@@ -28,7 +28,7 @@ _ONLY_IN_ACCELERATES_SECTION = (
     "zero_stage",
 )
 
-# Keys that change what is computed, so that leaving them out needs a word on what takes their place.
+# Keys that change what is computed. For each, the warning says what takes its place here.
 _REPLACEMENTS = {
     "optimizer": "build the torch optimizer yourself",
     "scheduler": "use a torch or Ignite scheduler",
@@ -55,10 +55,10 @@ class _OffloadKeys(NamedTuple):
 def read_settings(source: str | os.PathLike[str] | Section) -> dict[str, Any]:
     """Return the ``ZeroConfig`` settings in a configuration, which is given as a path or as a dict."""
     if isinstance(source, Mapping):
-        keys = Keys(source, "the DeepSpeed configuration")
+        keys = KeyReader(source, "the DeepSpeed configuration")
     elif isinstance(source, str | os.PathLike):
         path = os.fspath(source)
-        keys = Keys(parse_file(path), repr(path))
+        keys = KeyReader(parse_file(path), repr(path))
     else:
         raise TypeError(f"Give the path of a DeepSpeed configuration or a dict, not {type(source).__name__}.")
 
@@ -72,7 +72,8 @@ def read_settings(source: str | os.PathLike[str] | Section) -> dict[str, Any]:
     else:
         settings = _from_deepspeed(keys)
 
-    if lines := keys.report(_REPLACEMENTS):
+    lines = keys.report(_REPLACEMENTS)
+    if lines:
         heading = f"Not everything in {keys.origin} carries over to ZeroConfig:"
         warnings.warn("\n- ".join([heading, *lines]), stacklevel=3)
     return {name: value for name, value in settings.items() if value is not None}
@@ -81,7 +82,7 @@ def read_settings(source: str | os.PathLike[str] | Section) -> dict[str, Any]:
 # DeepSpeed's own keys
 
 
-def _from_deepspeed(keys: Keys) -> _Settings:
+def _from_deepspeed(keys: KeyReader) -> _Settings:
     stage = _stage(keys)
     places = {
         "offload_optimizer": _OffloadKeys(
@@ -108,7 +109,7 @@ def _from_deepspeed(keys: Keys) -> _Settings:
     return settings
 
 
-def _stage(keys: Keys) -> int:
+def _stage(keys: KeyReader) -> int:
     enabled = keys.tree.get(_ZERO)
     if isinstance(enabled, bool):  # The oldest spelling, from when there was only stage 1.
         keys.tree = {**keys.tree, _ZERO: {"stage": int(enabled)}}
@@ -121,7 +122,7 @@ def _stage(keys: Keys) -> int:
     return 1
 
 
-def _precision(keys: Keys) -> _Settings:
+def _precision(keys: KeyReader) -> _Settings:
     automatic_before = len(keys.automatic)
     fp16 = keys.get({"fp16.enabled": _switch})
     bf16 = keys.get({"bf16.enabled": _switch, "bfloat16.enabled": _switch})
@@ -137,7 +138,7 @@ def _precision(keys: Keys) -> _Settings:
     return {"precision": "bf16" if bf16 else None}
 
 
-def _limits(keys: Keys) -> _Settings:
+def _limits(keys: KeyReader) -> _Settings:
     def limit(name: str) -> int | None:
         return keys.get({f"{_ZERO}.stage3_{name}": _count, f"{_ZERO}.{name}": _count})
 
@@ -156,7 +157,7 @@ def _limits(keys: Keys) -> _Settings:
 # accelerate's keys
 
 
-def _from_accelerates_file(keys: Keys) -> _Settings:
+def _from_accelerates_file(keys: KeyReader) -> _Settings:
     if not keys.tree.get(_ACCELERATE):
         raise keys.error(f"which is accelerate's, {_ACCELERATE} is absent or empty. Write a ZeroConfig yourself.")
     settings = _from_accelerates_section(keys, prefix=f"{_ACCELERATE}.")
@@ -164,8 +165,9 @@ def _from_accelerates_file(keys: Keys) -> _Settings:
     return settings
 
 
-def _from_accelerates_section(keys: Keys, prefix: str) -> _Settings:
-    if other_file := keys.get({f"{prefix}deepspeed_config_file": _path}):
+def _from_accelerates_section(keys: KeyReader, prefix: str) -> _Settings:
+    other_file = keys.get({f"{prefix}deepspeed_config_file": _path})
+    if other_file:
         raise keys.error(f"which is accelerate's, deepspeed_config_file names {other_file!r}. Give that file instead.")
     stage = keys.get({f"{prefix}zero_stage": _stage_number}) or 2  # accelerate's default
     if keys.get({f"{prefix}zero3_init_flag": _switch}) and stage == 3:
@@ -181,10 +183,10 @@ def _from_accelerates_section(keys: Keys, prefix: str) -> _Settings:
     }
 
 
-# What both have
+# Keys that DeepSpeed and accelerate both have
 
 
-def _clipping(keys: Keys, name: str) -> float | None:
+def _clipping(keys: KeyReader, name: str) -> float | None:
     norm = keys.get({name: _number})
     if norm is None:
         keys.notes.append(
@@ -194,7 +196,7 @@ def _clipping(keys: Keys, name: str) -> float | None:
     return norm or None
 
 
-def _offload(keys: Keys, stage: int, places: Mapping[str, _OffloadKeys]) -> _Settings:
+def _offload(keys: KeyReader, stage: int, places: Mapping[str, _OffloadKeys]) -> _Settings:
     settings: _Settings = {}
     for setting, names in places.items():
         place = keys.get({names.device: _device, **dict.fromkeys(names.switches, _cpu_if_true)})
@@ -240,7 +242,7 @@ def _stage_number(value: Value) -> int:
 
 
 def _group_size(value: Value) -> int:
-    return 0 if value in (-1, "-1") else _count(value)
+    return 0 if value in (-1, "-1") else _count(value)  # DeepSpeed's -1 stands for all ranks.
 
 
 def _switch(value: Value) -> bool:

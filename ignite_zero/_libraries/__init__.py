@@ -1,1 +1,1 @@
-"""What this package relies on inside optional packages. Each file is named for the package."""
+"""What this package relies on inside optional packages. Most files are named for their package."""

@@ -10,34 +10,38 @@ import torch
 from torch import Tensor, nn
 
 
-def _is(parameter: Tensor, name: str) -> bool:
-    return any(cls.__name__ == name and cls.__module__.startswith("bitsandbytes.") for cls in type(parameter).__mro__)
+def _is_instance(parameter: Tensor, class_name: str) -> bool:
+    """Return whether a parameter is of a class of bitsandbytes, without importing that package."""
+    classes = type(parameter).__mro__
+    return any(cls.__name__ == class_name and cls.__module__.startswith("bitsandbytes.") for cls in classes)
 
 
 def check(name: str, parameter: Any) -> None:
-    if _is(parameter, "Int8Params") and not parameter.has_fp16_weights:
+    """Raise if the parameter is one of bitsandbytes that cannot be sharded."""
+    if _is_instance(parameter, "Int8Params") and not parameter.has_fp16_weights:
         raise ValueError(
             f"{name!r} is an Int8Params of bitsandbytes (load_in_8bit), whose layer takes the weight out of its "
             "parameter, so it cannot be sharded. Use load_in_4bit, or torchao's Int8WeightOnlyConfig."
         )
-    if _is(parameter, "Params4bit") and not (parameter.bnb_quantized or parameter.is_meta):
+    if _is_instance(parameter, "Params4bit") and not (parameter.bnb_quantized or parameter.is_meta):
         raise ValueError(
             f"{name!r} is a Params4bit that is not quantised yet. bitsandbytes does that when the layer moves to a "
             "device, so call .to(device) on it first, or load the model with a quantization_config."
         )
 
 
-def _layers(model: nn.Module) -> Iterator[Any]:
+def _quantised_layers(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if _has_scales(module))
 
 
 def _has_scales(module: nn.Module) -> bool:
-    return getattr(dict(module.named_parameters(recurse=False)).get("weight"), "quant_state", None) is not None
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return getattr(weight, "quant_state", None) is not None
 
 
 def keep_layout(model: nn.Module) -> None:
-    """On some CPUs a layer rearranges its weight at its first evaluation, which a sharded weight cannot follow."""
-    for layer in _layers(model):
+    """Stop the layers from rearranging their weights, as they do on some CPUs. A sharded weight could not follow."""
+    for layer in _quantised_layers(model):
         if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
             layer.state_dict()  # this puts the usual layout back
         layer.support_avx512bf16_for_cpu = False
@@ -69,20 +73,28 @@ def _unshadow_bias(layer: nn.Module, args: object, output: object) -> None:
 
 
 def scales_of(model: nn.Module) -> list[object]:
-    return [layer.weight.quant_state for layer in _layers(model)]
+    """Return the ``quant_state`` of each 4-bit layer."""
+    return [layer.weight.quant_state for layer in _quantised_layers(model)]
 
 
 def move_scales(model: nn.Module, move: Callable[[Tensor], Tensor]) -> None:
-    for layer in _layers(model):
-        state = layer.weight.quant_state
-        for each in filter(None, (state, state.state2)):
-            vars(each).update({name: move(value) for name, value in vars(each).items() if torch.is_tensor(value)})
+    """Replace each tensor in the layers' scales with ``move(tensor)``."""
+    for layer in _quantised_layers(model):
+        scales = layer.weight.quant_state
+        for state in (scales, scales.state2):  # Under double quantisation, the scales have scales of their own.
+            if state is not None:
+                moved = {name: move(value) for name, value in vars(state).items() if torch.is_tensor(value)}
+                vars(state).update(moved)
 
 
 def load_scales(module: Any, state: dict[str, Any], prefix: str) -> None:
-    """Take the scales out of a state dict. bitsandbytes saves them, and leaves their loading to others."""
-    start = f"{prefix}weight."
-    if _has_scales(module) and (keys := [key for key in state if key.startswith(start)]):
-        saved = {key.removeprefix(start): state.pop(key).clone() for key in keys}
+    """Take a layer's scales out of a state dict, and load them. bitsandbytes saves them, but does not load them."""
+    if not _has_scales(module):
+        return
+    scales_prefix = f"{prefix}weight."
+    keys = [key for key in state if key.startswith(scales_prefix)]
+    if keys:
+        saved = {key.removeprefix(scales_prefix): state.pop(key).clone() for key in keys}
         scales = type(module.weight.quant_state).from_dict(saved, module.weight.device)
-        module.weight.quant_state = module.quant_state = scales
+        module.weight.quant_state = scales
+        module.quant_state = scales

@@ -7,12 +7,15 @@ from types import FrameType
 def writes_on_this_rank() -> bool | None:
     """Return whether ``save_pretrained`` will write on this rank, or ``None`` if it is not what asks for the state."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (frame.f_code.co_name == "state_dict" and _is_saving(frame.f_back)):
-        frame = frame.f_back
-    return frame.f_back.f_locals.get("save_on_this_rank") if frame and frame.f_back else None
+    while frame is not None:
+        caller = frame.f_back
+        if frame.f_code.co_name == "state_dict" and caller is not None and _is_save_pretrained(caller):
+            return caller.f_locals.get("save_on_this_rank")
+        frame = caller
+    return None
 
 
-def _is_saving(frame: FrameType | None) -> bool:
-    if frame is None or frame.f_code.co_name != "save_pretrained":
-        return False
-    return frame.f_globals.get("__name__") == "transformers.modeling_utils"
+def _is_save_pretrained(frame: FrameType) -> bool:
+    return (
+        frame.f_code.co_name == "save_pretrained" and frame.f_globals.get("__name__") == "transformers.modeling_utils"
+    )
