@@ -61,6 +61,11 @@ def rebuild(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> A
     return result
 
 
+def copy_containers(tree: Any) -> Any:
+    """Return a copy of the containers, with the same leaves."""
+    return rebuild(tree, lambda _, leaf: leaf)
+
+
 def dotted(keys: Keys) -> str:
     """Return the name of a leaf, such as ``optimizer.state.0.exp_avg``."""
     return ".".join(map(str, keys))

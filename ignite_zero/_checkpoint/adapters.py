@@ -9,13 +9,16 @@ from ignite_zero._tree import StateDict, find
 
 
 def adapters_in(objects: StateDict) -> dict[str, Adapters]:
-    return {name: found for name, module in find(objects, nn.Module).items() if (found := _adapters_of(module))}
+    """Return the record of each peft model among ``objects``, by the model's name."""
+    records = {name: _adapters_of(module) for name, module in find(objects, nn.Module).items()}
+    return {name: record for name, record in records.items() if record is not None}
 
 
 def _adapters_of(module: nn.Module) -> Adapters | None:
+    configs = {}
     try:
-        fields = {name: config.to_dict() for name, config in module.peft_config.items()}  # type: ignore[union-attr, operator]
-        configs = {name: json.dumps(config, default=sorted) for name, config in fields.items()}  # for peft's sets
+        for name, config in module.peft_config.items():  # type: ignore[union-attr, operator]
+            configs[name] = json.dumps(config.to_dict(), default=sorted)  # peft keeps target_modules in a set.
     except Exception:  # It is no peft model, and a checkpoint must not fail for the sake of a convenience.
         return None
     trained = [name for name, weight in module.named_parameters() if weight.requires_grad]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import json
 import pickle
 import warnings
@@ -21,7 +22,7 @@ from ignite_zero._checkpoint import finite, frozen, fsdp, own_state, rank_state,
 from ignite_zero._checkpoint.adapters import adapters_in
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.common import Extras, RankState
-from ignite_zero._checkpoint.objects import sharded_models_in, unwrapped
+from ignite_zero._checkpoint.objects import pools_of, sharded_models_in, unwrapped
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
@@ -35,7 +36,14 @@ SAVING = "the saving of a checkpoint"
 
 
 class Baseline:
-    """What a handler notes of its modules before training, to tell what training has done to them. It is local."""
+    """What a handler notes of its modules before training, to tell later what training has done to them.
+
+    It describes this rank's state alone.
+
+    Attributes:
+        nonfinite: the labels of the buffers and frozen weights that were not finite from the start, as a mask is.
+        bases: under ``trainable_only``, the frozen weights of each module, by its name.
+    """
 
     def __init__(self, objects: StateDict, trainable_only: bool) -> None:
         self.nonfinite: set[str] = set()
@@ -46,15 +54,16 @@ class Baseline:
             module = unwrapped(obj)
             if trainable_only:
                 self.bases[dotted(keys)] = frozen.Base(module, local_state(module))
-            self.nonfinite |= {finding.label for finding in finite.in_module(keys, module, _untrained_state(module))}
+            for finding in finite.in_module(keys, module, _untrained_state(module)):
+                self.nonfinite.add(finding.label)
 
 
 def _untrained_state(module: nn.Module) -> StateDict:
     """Return a module's buffers and this rank's part of its frozen weights."""
-    trainable = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
-    if all(trainable.values()):
+    is_trainable = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
+    if all(is_trainable.values()):
         return dict(module.named_buffers(remove_duplicate=False))
-    return {key: value for key, value in local_state(module).items() if not trainable.get(key)}
+    return {key: value for key, value in local_state(module).items() if not is_trainable.get(key)}
 
 
 class Capture:
@@ -69,17 +78,23 @@ class Capture:
         self.saving = saving
         self.is_saving_rank = group.rank == saving
         models = sharded_models_in(objects)
-        self.pools = list(dict.fromkeys(sharded.pool for sharded in models))
+        self.pools = pools_of(objects)
         self._objects = rebuild(dict(objects), lambda _, obj: unwrapped(obj))
-        self._flat = dict(leaves(self._objects))
+        self._by_keys = dict(leaves(self._objects))
         check_equal(models, SAVING)
-        optimizers = {keys: obj for keys, obj in self._flat.items() if isinstance(obj, ZeroOptimizer)}
-        self._optimizer_shards = {keys: self._shards_of(obj) for keys, obj in optimizers.items()}
-        # The class is asked, because an Ignite metric claims to have every attribute.
-        local = {keys: obj for keys, obj in self._flat.items() if not hasattr(type(obj), "consolidate_state_dict")}
-        self._states = {keys: local_state(obj) for keys, obj in local.items()}
-        self._modules = {keys: obj for keys, obj in local.items() if isinstance(obj, nn.Module)}
-        self._left_out: dict[str, frozen.Digests] = {}
+
+        self._optimizer_shards: dict[Keys, dict[int, Outline]] = {}
+        for keys, obj in self._by_keys.items():
+            if isinstance(obj, ZeroOptimizer):
+                self._optimizer_shards[keys] = self._shards_of(obj)
+
+        # An object that has to be consolidated gives its state later, when the format is known.
+        self._states: dict[Keys, StateDict] = {}
+        for keys, obj in self._by_keys.items():
+            # The class is asked, because an Ignite metric claims to have every attribute.
+            if not hasattr(type(obj), "consolidate_state_dict"):
+                self._states[keys] = local_state(obj)
+        self._left_out: dict[str, frozen.Digests] = {}  # by a module's name, the frozen weights that are not saved
 
     def _shards_of(self, optimizer: ZeroOptimizer) -> dict[int, Outline]:
         self.group.vote("saving the optimizer")
@@ -87,22 +102,29 @@ class Capture:
 
     def nonfinite(self, baseline: Baseline) -> list[finite.Finding]:
         """Return where this rank's state holds NaN or infinity, apart from what the baseline has noted."""
-        findings = [finding for keys, obj in self._flat.items() for finding in self._nonfinite_in(keys, obj)]
-        fatal = finite.Severity.FATAL
-        return [finding for finding in findings if finding.severity is fatal or finding.label not in baseline.nonfinite]
+        findings = []
+        for keys, obj in self._by_keys.items():
+            for finding in self._nonfinite_in(keys, obj):
+                if finding.severity is finite.Severity.FATAL or finding.label not in baseline.nonfinite:
+                    findings.append(finding)
+        return findings
 
     def _nonfinite_in(self, keys: Keys, obj: object) -> Iterator[finite.Finding]:
         state = self._states.get(keys, {})
         if isinstance(obj, nn.Module):
             yield from finite.in_module(keys, obj, state)
         elif isinstance(obj, torch.optim.Optimizer):
-            states = self._optimizer_shards.get(keys) or state.get("state")
+            parameter_states = self._optimizer_shards.get(keys) or state.get("state")
             if isinstance(obj, ZeroRedundancyOptimizer):
-                states = list(obj.optim.state.values())
-            yield from finite.in_optimizer(keys, states)
+                parameter_states = list(obj.optim.state.values())
+            yield from finite.in_optimizer(keys, parameter_states)
             settings = [{**group, "params": None} for group in obj.param_groups]
             yield from finite.in_state((*keys, "param_groups"), settings)
-        elif isinstance(obj, Engine):  # Its lone numbers report on the run, as a metric does. A loss may well be NaN.
+            # Some optimizers add keys of their own, as Lookahead does for its slow weights.
+            added = {key: value for key, value in state.items() if key not in ("state", "param_groups")}
+            yield from finite.in_state(keys, added)
+        elif isinstance(obj, Engine):
+            # An engine's single numbers report on the run, as a metric does. A loss may well be NaN.
             arrays = rebuild(state, lambda _, leaf: leaf if isinstance(leaf, Tensor) and leaf.numel() > 1 else None)
             yield from finite.in_state(keys, arrays)
         elif not isinstance(obj, Metric):
@@ -110,49 +132,60 @@ class Capture:
 
     def leave_out_frozen(self, baseline: Baseline) -> None:
         """Drop the weights that are as the baseline has them, and keep their digests."""
-        for keys, module in self._modules.items():
-            if base := baseline.bases.get(dotted(keys)):
-                state: Any = self._states[keys]
-                everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, module, state))
-                digests = frozen.alike_everywhere(everyone, self.saving)
-                self._left_out[dotted(keys)] = digests
-                for key, value in list(state.items()):
-                    if frozen.in_parts({key: value}).keys() <= digests.keys():
-                        del state[key]
+        for keys in self._states:
+            base = baseline.bases.get(dotted(keys))
+            if base is None:
+                continue
+            state: Any = self._states[keys]
+            everyone = self.group.run_local(SAVING, functools.partial(base.unchanged, self._by_keys[keys], state))
+            digests = frozen.alike_everywhere(everyone, self.saving)
+            self._left_out[dotted(keys)] = digests
+            for key, value in list(state.items()):
+                if frozen.in_parts({key: value}).keys() <= digests.keys():
+                    del state[key]
 
     def rank_state(self, positions: StateDict) -> RankState:
         """Return what is saved for every rank: its random generators, and the engines' ``positions``."""
         return RankState(places=positions, random=rank_state.capture_random(), objects={})
 
-    def _unsharded(self) -> dict[own_state.Piece, Any]:
-        objects = {dotted(keys): (self._flat[keys], state) for keys, state in self._states.items()}
-        return own_state.unsharded_pieces(objects)
+    def _unsharded(self) -> dict[own_state.ItemKey, Any]:
+        objects = {dotted(keys): (self._by_keys[keys], state) for keys, state in self._states.items()}
+        return own_state.unsharded_items(objects)
 
     def digests(self) -> own_state.Digests:
         """Return the digests of all that is not sharded, and may therefore differ by rank."""
         if self.group.size == 1:
             return {}
-        return {piece: own_state.digest(value) for piece, value in self._unsharded().items()}
+        return {item_key: own_state.digest(value) for item_key, value in self._unsharded().items()}
 
     def own_states(self, everyone: list[own_state.Digests], collected: bool) -> Extras:
-        """Return the extras for state that differs by rank: this rank's, or if ``collected`` all on the saving rank."""
-        chosen = [own_state.differing(digests, everyone[self.saving]) for digests in everyone]
-        if not any(chosen):
+        """Return the extras for state that differs by rank, given every rank's ``digests``.
+
+        Each rank gets its own archive. If the archives are to be ``collected``, the saving rank gets all of them.
+        """
+        keys_by_rank = [own_state.differing(digests, everyone[self.saving]) for digests in everyone]
+        if not any(keys_by_rank):
             return Extras()
         differing: dict[str, list[str]] = {}
-        for name, key in dict.fromkeys(piece for pieces in chosen for piece in pieces):
-            differing.setdefault(name, []).extend([] if key is None else [key])
-        own = self.group.run_collective(SAVING, lambda: self._pack_own(chosen[self.group.rank]))
-        return Extras(own=self._collect_own(own) if collected else own, differing=differing)
+        for name, key in dict.fromkeys(itertools.chain.from_iterable(keys_by_rank)):
+            module_keys = differing.setdefault(name, [])
+            if key is not None:
+                module_keys.append(key)
+        own = self.group.run_collective(SAVING, lambda: self._pack_own(keys_by_rank[self.group.rank]))
+        if collected:
+            own = self._collect_own(own)
+        return Extras(own=own, differing=differing)
 
-    def _pack_own(self, chosen: list[own_state.Piece]) -> dict[int, Tensor]:
-        if not chosen:
+    def _pack_own(self, item_keys: list[own_state.ItemKey]) -> dict[int, Tensor]:
+        """Return this rank's archive under its index, or nothing if its state equals the saving rank's."""
+        if not item_keys:
             return {}
-        state = portable(own_state.select(self._unsharded(), chosen))
+        state = portable(own_state.select(self._unsharded(), item_keys))
         warn_if_not_loadable(state)
         return {self.group.rank: own_state.pack(state)}
 
     def _collect_own(self, own: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Return all ranks' archives on the saving rank. Each travels as a sharded tensor of which one rank has all."""
         archive = own.get(self.group.rank, torch.empty(0, dtype=torch.uint8, device="cpu"))
         shards = {}
         for rank, size in enumerate(self.group.share(SAVING, len(archive))):
@@ -166,13 +199,16 @@ class Capture:
         return min((pool.given[HOST] for pool in self.pools if pool.given[HOST]), default=None)
 
     def extras(self, everyone: list[RankState]) -> Extras:
-        """What the objects' own state leaves out: each rank's state, loss scalers, and configurations for export."""
+        """Return what the objects' state leaves out: each rank's state, loss scalers, and configurations for export."""
         scalers = {}
         for name, optimizer in find(self._objects, ZeroOptimizer).items():
             scaler = optimizer._core.scaler
             scalers[name] = {"loss_scaler": scaler.state_dict()} if scaler else {}
-        modules = find(self._objects, nn.Module)
-        configs = {name: config for name, module in modules.items() if (config := _config_of(module))}
+        configs = {}
+        for name, module in find(self._objects, nn.Module).items():
+            config = _config_of(module)
+            if config:
+                configs[name] = config
         adapters = adapters_in(self._objects)
         extras = Extras(saved_by=self.saving, ranks=everyone, scalers=scalers, configs=configs, adapters=adapters)
         if self._left_out:
@@ -180,7 +216,7 @@ class Capture:
         return extras
 
     def sharded(self) -> StateDict:
-        """The state with this rank's ``LocalShard`` of each sharded tensor."""
+        """Return the state with this rank's ``LocalShard`` of each sharded tensor."""
 
         def state_of(keys: Keys, obj: object) -> StateDict:
             if isinstance(obj, ZeroOptimizer):
@@ -191,11 +227,11 @@ class Capture:
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[StateDict]:
-        """The whole state on the saving rank. What the others get is of no use."""
-        cores = [obj._core for obj in self._flat.values() if isinstance(obj, ZeroOptimizer)]
-        # An optimizer consolidates its model too, which is wasted unless that model is saved.
+        """Yield the whole state on the saving rank. What the other ranks get is of no use."""
+        cores = [obj._core for obj in self._by_keys.values() if isinstance(obj, ZeroOptimizer)]
+        # An optimizer consolidates its model too, which is wasted unless all of that model is saved.
         trained = {id(unwrapped(core.model)) for core in cores}
-        models = {keys: obj for keys, obj in self._flat.items() if id(obj) in trained}
+        models = {keys: obj for keys, obj in self._by_keys.items() if id(obj) in trained}
         models = {keys: obj for keys, obj in models.items() if dotted(keys) not in self._left_out}
         limit = self._host_limit()
         if self.pools:
@@ -205,18 +241,23 @@ class Capture:
         try:
             for core in cores:
                 core.consolidates_weights = not wanted.isdisjoint(core.sharded_models)
-            states = {keys: self._consolidated(obj) for keys, obj in self._flat.items() if keys not in self._states}
-            states |= {keys: model.state_dict() if self.is_saving_rank else {} for keys, model in models.items()}
-            states = self._states | states
+            states = dict(self._states)
+            for keys, obj in self._by_keys.items():
+                if keys not in self._states:
+                    states[keys] = self._consolidated(obj)
+            for keys, model in models.items():
+                states[keys] = model.state_dict() if self.is_saving_rank else {}
             state = rebuild(self._objects, lambda keys, _: states[keys])
-            yield (assemble(self.group, state, self.saving, limit) or {}) if shards_in(state) else state
+            if shards_in(state):
+                state = assemble(self.group, state, self.saving, limit) or {}
+            yield state
         finally:
             for core in cores:
                 core.consolidates_weights = True
                 core.forget_consolidated()
 
     def _collected_bytes(self, models: dict[Keys, nn.Module]) -> int:
-        """What ``whole`` holds at once. Of ``models`` it takes the weights that are whole already as they are."""
+        """Return the bytes that ``whole`` collects. The weights of ``models`` that are whole already do not count."""
         states: dict[Keys, Any] = self._states | self._optimizer_shards
         for keys, model in models.items():
             names = {name for name, weight in model.named_parameters() if needs_collecting(weight)}
@@ -224,6 +265,7 @@ class Capture:
         return whole_bytes(shards_in(states))
 
     def _consolidated(self, obj: Any) -> StateDict:
+        """Consolidate an optimizer on the saving rank, and return its state there."""
         to = self.group.ranks[self.saving]
         if isinstance(obj, ZeroRedundancyOptimizer):  # It counts ranks within its own group.
             to = torch.distributed.get_group_rank(obj.process_group, to)
@@ -232,7 +274,7 @@ class Capture:
 
 
 def local_state(obj: Stateful) -> StateDict:
-    """An object's state with a ``LocalShard`` for each sharded tensor."""
+    """Return an object's state with a ``LocalShard`` for each sharded tensor."""
     if isinstance(obj, nn.Module) and sharded_models_of(obj):
         return local_state_dict(obj)
     if isinstance(obj, nn.Module) and fsdp.manages(obj):
@@ -248,13 +290,13 @@ def _without_numpy(state: StateDict) -> StateDict:
 
 
 def portable(state: StateDict) -> StateDict:
-    """A copy that can be sent to another rank."""
+    """Return a copy of a state that can be sent to another rank."""
     state = _without_numpy(state)
     return rebuild(state, lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
 
 
 def _config_of(module: nn.Module) -> str | None:
-    """The JSON of a model that loads with ``from_pretrained``. A wrapper gets none, as its keys would not fit."""
+    """Return the configuration of a transformers model as JSON. A wrapper gets none, as its keys would not fit."""
     try:
         config = json.loads(vars(module)["config"].to_json_string())
         return json.dumps(config | {"architectures": [type(module).__name__]})  # as save_pretrained names it
@@ -263,8 +305,10 @@ def _config_of(module: nn.Module) -> str | None:
 
 
 def _is_surely_plain(value: Any) -> bool:
+    """Return whether ``value`` is made only of types that always load. This is far quicker than trying it."""
     if type(value) in (dict, OrderedDict):
-        return all(map(_is_surely_plain, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
+        attributes = getattr(value, "__dict__", {})  # such as a state dict's ``_metadata``
+        return all(map(_is_surely_plain, [*value.keys(), *value.values(), *attributes.values()]))
     if type(value) in (list, tuple):
         return all(map(_is_surely_plain, value))
     return type(value) in (type(None), bool, int, float, str, Tensor, LocalShard)
@@ -276,7 +320,7 @@ def warn_if_not_loadable(checkpoint: StateDict) -> None:
 
 
 def why_not_loadable(checkpoint: StateDict) -> str | None:
-    """What ``weights_only=True`` will object to, so that the user hears of it at the save and not at the load."""
+    """Return what ``weights_only=True`` will object to, so that the user hears of it at the save, not at the load."""
     if _is_surely_plain(checkpoint):
         return None
     buffer = io.BytesIO()

@@ -20,12 +20,16 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class Severity(enum.IntEnum):
+    """How sure it is that a value which is not finite is a fault."""
+
     DOUBTFUL = 0  # minus infinity, a lone infinite number, or a Python number: these are often meant
     SPOILED = 1  # NaN or plus infinity in a tensor, unless it has been there from the start
     FATAL = 2  # in a trainable weight, in running statistics or in an optimizer's state, where it is never meant
 
 
 class Finding(NamedTuple):
+    """A value in the state that holds NaN or infinity."""
+
     name: str
     value: str  # "nan", "inf" or "-inf"
     severity: Severity
@@ -38,11 +42,15 @@ class Finding(NamedTuple):
 
 def in_module(keys: Keys, module: nn.Module, state: StateDict) -> Iterator[Finding]:
     """Yield the findings in a module's local state. ``keys`` lead to the module."""
-    trainable = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
-    for key, entry in state.items():
-        is_learned = trainable.get(key, isinstance(entry, LocalShard) or key.endswith(_STATISTICS))
-        for finding in in_state((*keys, key), entry):
-            yield finding._replace(severity=Severity.FATAL if is_learned else finding.severity, in_module=True)
+    requires_grad = {name: weight.requires_grad for name, weight in module.named_parameters(remove_duplicate=False)}
+    for key, value in state.items():
+        if key in requires_grad:
+            is_learned = requires_grad[key]
+        else:
+            is_learned = isinstance(value, LocalShard) or key.endswith(_STATISTICS)
+        for finding in in_state((*keys, key), value):
+            severity = Severity.FATAL if is_learned else finding.severity
+            yield finding._replace(severity=severity, in_module=True)
 
 
 def in_optimizer(keys: Keys, states: object) -> Iterator[Finding]:
@@ -61,7 +69,8 @@ def in_state(keys: Keys, state: object) -> Iterator[Finding]:
             continue
         is_array = isinstance(leaf, Tensor | LocalShard | numpy.ndarray)
         is_spoiled = is_array and (math.isnan(value) or (value > 0 and math.prod(leaf.shape) > 1))
-        yield Finding(dotted((*keys, *inner)), str(value), Severity.SPOILED if is_spoiled else Severity.DOUBTFUL, False)
+        severity = Severity.SPOILED if is_spoiled else Severity.DOUBTFUL
+        yield Finding(dotted((*keys, *inner)), str(value), severity, in_module=False)
 
 
 def _worst_value(leaf: object) -> float:
@@ -83,11 +92,34 @@ def _floats(leaf: object) -> Tensor | None:
         if leaf.start >= leaf.stop or not (leaf.dtype.is_floating_point or leaf.dtype.is_complex):
             return None
         leaf = leaf.read()
-    if not isinstance(leaf, Tensor) or type(leaf) not in (Tensor, nn.Parameter) or leaf.is_meta or leaf.is_nested:
+    values = _as_plain_tensor(leaf)
+    if values is None or values.is_meta or values.is_nested:
         return None
-    values = leaf.detach()
     if values.layout != torch.strided:
         values = values.coalesce().values() if values.is_sparse else values.values()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    return values if values.is_floating_point() and values.itemsize > 1 and values.numel() else None
+    if not values.is_floating_point() or not values.numel():
+        return None
+    if str(values.dtype).startswith("torch.float8"):
+        return _distinct_float8_values(values)
+    return values if values.itemsize > 1 else None  # torch cannot compute with packed 4-bit numbers.
+
+
+def _as_plain_tensor(leaf: object) -> Tensor | None:
+    """Return a tensor's values as an ordinary tensor, or ``None`` if it has no memory of its own, as a wrapper."""
+    if not isinstance(leaf, Tensor) or nn.parameter.is_lazy(leaf):
+        return None
+    if type(leaf) in (Tensor, nn.Parameter):
+        return leaf.detach()
+    # A subclass that leaves the operators alone, such as MONAI's MetaTensor, only adds attributes to its memory.
+    if type(leaf).__torch_dispatch__ is Tensor.__torch_dispatch__ and leaf.layout == torch.strided:
+        return leaf.as_subclass(Tensor).detach()
+    return None
+
+
+def _distinct_float8_values(values: Tensor) -> Tensor:
+    """Return in fp32 those of the 256 possible values that occur. torch has no sum for 8 bits."""
+    counts = torch.bincount(values.view(torch.uint8).reshape(-1))
+    codes = counts.nonzero().to("cpu", torch.uint8)
+    return codes.view(values.dtype).float()

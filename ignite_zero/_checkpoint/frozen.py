@@ -5,6 +5,7 @@ contributes, so nothing is gathered and the result does not depend on the number
 """
 
 import functools
+import itertools
 import math
 import operator
 import zlib
@@ -26,8 +27,12 @@ Digest = tuple[str, tuple[int, ...], int]  # the dtype, the shape and the CRC-32
 Digests = dict[str, list[Digest]]  # for each key of a state dict, those of its tensors
 
 
-class Part(NamedTuple):
-    """One rank's part of a digest. ``span`` is ``None`` for a tensor that each rank has whole."""
+class PartialDigest(NamedTuple):
+    """What one rank contributes to a tensor's digest.
+
+    Attributes:
+        span: the elements that the rank holds, or ``None`` for a tensor that each rank has whole.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -35,20 +40,23 @@ class Part(NamedTuple):
     crc: int
 
 
-Parts = dict[str, list[Part]]
+PartialDigests = dict[str, list[PartialDigest]]  # for each key of a state dict, those of its tensors
 
 
 def in_parts(state: StateDict) -> StateDict:
-    """The state with a key for each tensor inside a quantised weight, as a sharded model's state has."""
-    found: dict[str, Any] = {}
+    """Return the state with a key for each tensor inside a quantised weight, as a sharded model's state has."""
+    flat: dict[str, Any] = {}
     for key, value in state.items():
-        inside = stored.parts_of(value) if isinstance(value, Tensor) else {}
-        found |= {f"{key}.{name}": part for name, part in inside.items()} or {key: value}
-    return found
+        parts = stored.parts_of(value) if isinstance(value, Tensor) else {}
+        if parts:
+            flat |= {f"{key}.{name}": part for name, part in parts.items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def frozen_keys(module: nn.Module, state: StateDict) -> list[str]:
-    """The keys of frozen parameters, and those that a quantised one adds below its own."""
+    """Return the keys of frozen parameters, and those that a quantised one adds, such as ``weight.absmax``."""
     frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
 
     def is_frozen(key: str) -> bool:
@@ -62,80 +70,99 @@ class Base:
 
     def __init__(self, module: nn.Module, state: StateDict) -> None:
         state = in_parts(state)
-        self._parts = {key: parts_of(state[key]) for key in frozen_keys(module, state)}
-        self._others = state.keys() - self._parts.keys()
+        self._first_digests = {key: _partial_digests(state[key]) for key in frozen_keys(module, state)}
+        self._not_frozen = state.keys() - self._first_digests.keys()
 
-    def unchanged(self, module: nn.Module, state: StateDict) -> Parts:
-        """This rank's parts of the weights that are frozen, have not been trained, and have their first values."""
+    def unchanged(self, module: nn.Module, state: StateDict) -> PartialDigests:
+        """Return this rank's digests of the weights that were frozen then and are now, with the same values."""
         state = in_parts(state)
-        now = {key: parts_of(state[key]) for key in frozen_keys(module, state) if key not in self._others}
-        return {key: parts for key, parts in now.items() if not any(map(_is_edited, parts, self._parts.get(key, ())))}
+        unchanged = {}
+        for key in frozen_keys(module, state):
+            if key in self._not_frozen:
+                continue
+            digests = _partial_digests(state[key])
+            first_digests = self._first_digests.get(key, [])
+            if not any(_is_edited(now, before) for now, before in zip(digests, first_digests)):
+                unchanged[key] = digests
+        return unchanged
 
 
-def _is_edited(now: Part, before: Part) -> bool:
-    return now.crc != before.crc and now._replace(crc=before.crc) == before
+def _is_edited(now: PartialDigest, before: PartialDigest) -> bool:
+    """Return whether the values have changed. Digests from before a cast or before sharding cannot tell."""
+    is_comparable = (now.dtype, now.shape, now.span) == (before.dtype, before.shape, before.span)
+    return is_comparable and now.crc != before.crc
 
 
-def parts_of(value: object, saved: list[Digest] | None = None) -> list[Part]:
-    """With ``saved``, floating-point values count as rounded to the dtypes that they were saved in."""
+def _partial_digests(value: object, saved: list[Digest] | None = None) -> list[PartialDigest]:
+    """Return a digest for each tensor in ``value``. Floats count as rounded to the dtypes in ``saved``, if given."""
     tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, LocalShard | Tensor)]
-    dtypes = [getattr(torch, digest[0], None) for digest in saved] if saved and len(saved) == len(tensors) else []
-    return [_part(tensor, dtypes[index] if dtypes else None) for index, tensor in enumerate(tensors)]
-
-
-def _part(tensor: LocalShard | Tensor, like: object) -> Part:
-    dtype = tensor.dtype
-    if isinstance(like, torch.dtype) and like.is_floating_point and dtype.is_floating_point:
-        dtype = like
-    if isinstance(tensor, LocalShard):
-        span = (tensor.start, tensor.stop)
-        after = math.prod(tensor.shape) - tensor.stop
-        values = tensor.read() if tensor.start < tensor.stop else torch.empty(0)
-    else:
-        span = None
-        after = 0
-        dense = torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
-        values = dense.permute(memory_order(dense.shape, dense.stride()))
-    values = values.to("cpu", dtype).contiguous()
-    crc = shifted(zlib.crc32(bytes_of(values)), after * dtype.itemsize)
-    return Part(str(dtype).removeprefix("torch."), tuple(tensor.shape), span, crc)
-
-
-def combine(everyone: list[Parts], rank: int) -> Digests:
-    """The digests of the keys that all ranks have parts of. Tensors that are not sharded are those of ``rank``."""
-
-    def digest(parts: tuple[Part, ...]) -> Digest:
-        own = parts[rank]
-        crc = functools.reduce(operator.xor, (part.crc for part in parts)) if own.span else own.crc
-        return own.dtype, own.shape, crc
-
-    digests = {}
-    for key in everyone[rank]:
-        if all(key in held for held in everyone):
-            by_tensor = zip(*(held[key] for held in everyone))
-            digests[key] = [digest(parts) for parts in by_tensor]
+    if not saved or len(saved) != len(tensors):
+        return [_partial_digest(tensor, tensor.dtype) for tensor in tensors]
+    digests = []
+    for tensor, (dtype_name, _, _) in zip(tensors, saved):
+        dtype = getattr(torch, dtype_name, None)
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and tensor.dtype.is_floating_point):
+            dtype = tensor.dtype
+        digests.append(_partial_digest(tensor, dtype))
     return digests
 
 
-def alike_everywhere(everyone: list[Parts], rank: int) -> Digests:
-    """Return the digests of the keys that all ranks have parts of, except unsharded tensors that differ by rank."""
-    versions = [combine(everyone, other) for other in _distinct(everyone)]
-    digests = combine(everyone, rank)
+def _partial_digest(tensor: LocalShard | Tensor, dtype: torch.dtype) -> PartialDigest:
+    if isinstance(tensor, LocalShard):
+        span = (tensor.start, tensor.stop)
+        numel_after = math.prod(tensor.shape) - tensor.stop
+        values = tensor.read() if tensor.start < tensor.stop else torch.empty(0)
+    else:
+        span = None
+        numel_after = 0
+        dense = torch.empty(0) if tensor.is_meta else tensor.detach().to_dense()
+        values = dense.permute(memory_order(dense.shape, dense.stride()))
+    values = values.to("cpu", dtype).contiguous()
+    crc = shifted(zlib.crc32(bytes_of(values)), numel_after * dtype.itemsize)
+    return PartialDigest(str(dtype).removeprefix("torch."), tuple(tensor.shape), span, crc)
+
+
+def alike_everywhere(everyone: list[PartialDigests], rank: int) -> Digests:
+    """Return the digests of the keys that all ranks have, except those of unsharded tensors that differ by rank."""
+    versions = _versions(everyone)
+    digests = _combine(everyone, rank)
     return {key: digest for key, digest in digests.items() if all(version[key] == digest for version in versions)}
 
 
 def differing(state: StateDict, saved: Mapping[str, list[Digest]], group: RankGroup | None, label: str) -> list[str]:
-    """The keys whose weights are not those that were saved, on any rank. Called on all ranks of ``group``."""
+    """Return the keys whose weights are not those that were saved, on any rank. All ranks of ``group`` call this."""
 
-    def mine() -> Parts:
-        return {key: parts_of(state[key], digests) for key, digests in saved.items() if key in state}
+    def own_digests() -> PartialDigests:
+        return {key: _partial_digests(state[key], digests) for key, digests in saved.items() if key in state}
 
-    everyone = group.run_local(label, mine) if group else [mine()]
-    found = [combine(everyone, rank) for rank in _distinct(everyone)]
-    return [key for key in found[0] if any(version[key] != saved[key] for version in found)]
+    everyone = group.run_local(label, own_digests) if group else [own_digests()]
+    versions = _versions(everyone)
+    return [key for key in versions[0] if any(version[key] != saved[key] for version in versions)]
 
 
-def _distinct(everyone: list[Parts]) -> list[int]:
-    """One rank for each version of the tensors that are not sharded."""
-    wholes = (tuple(part for parts in held.values() for part in parts if not part.span) for held in everyone)
-    return list({version: rank for rank, version in enumerate(wholes)}.values())
+def _combine(everyone: list[PartialDigests], rank: int) -> Digests:
+    """Return the digests of the keys that all ranks have. Tensors that are not sharded are those of ``rank``."""
+
+    def digest_of(by_rank: tuple[PartialDigest, ...]) -> Digest:
+        own = by_rank[rank]
+        crc = own.crc
+        if own.span is not None:
+            crc = functools.reduce(operator.xor, (partial.crc for partial in by_rank))
+        return own.dtype, own.shape, crc
+
+    digests = {}
+    for key in everyone[rank]:
+        if all(key in rank_digests for rank_digests in everyone):
+            by_tensor = zip(*(rank_digests[key] for rank_digests in everyone))
+            digests[key] = [digest_of(by_rank) for by_rank in by_tensor]
+    return digests
+
+
+def _versions(everyone: list[PartialDigests]) -> list[Digests]:
+    """Return the digests once for each set of ranks that agree on the tensors that are not sharded."""
+    rank_by_version = {}
+    for rank, rank_digests in enumerate(everyone):
+        partials = itertools.chain.from_iterable(rank_digests.values())
+        unsharded = tuple(partial for partial in partials if partial.span is None)
+        rank_by_version[unsharded] = rank
+    return [_combine(everyone, rank) for rank in rank_by_version.values()]

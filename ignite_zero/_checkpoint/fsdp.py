@@ -17,10 +17,10 @@ def is_dtensor(value: object) -> bool:
 
 
 def manages(module: nn.Module) -> bool:
-    """Whether FSDP2 shards a module. Its parameters may be whole after a forward, so its classes are checked too."""
+    """Return whether FSDP2 shards a module. Its parameters may be whole after a forward, so classes are checked too."""
     package = sys.modules.get("torch.distributed.fsdp")
-    marked = package is not None and any(isinstance(child, package.FSDPModule) for child in module.modules())
-    return marked or any(map(is_dtensor, module.parameters()))
+    has_fsdp_class = package is not None and any(isinstance(child, package.FSDPModule) for child in module.modules())
+    return has_fsdp_class or any(map(is_dtensor, module.parameters()))
 
 
 def model_state(module: nn.Module) -> StateDict:
@@ -43,7 +43,7 @@ def load_model(module: nn.Module, state: StateDict, strict: bool = True) -> None
 
 
 def distribute_like(like: Any, value: Any) -> Any:
-    """``value`` in memory; if ``like`` is a DTensor, only this rank's share of it. No rank communicates."""
+    """Return ``value`` in memory: if ``like`` is a DTensor, only this rank's share of it. No rank communicates."""
     value = read_whole(value)
     if not is_dtensor(like):
         return value
@@ -53,27 +53,35 @@ def distribute_like(like: Any, value: Any) -> Any:
 
 
 def as_shards(state: StateDict) -> StateDict:
+    """Return the state with a ``LocalShard`` for each DTensor."""
     return rebuild(state, lambda _, leaf: _shard(leaf) if is_dtensor(leaf) else leaf)
 
 
 def _shard(tensor: Any) -> LocalShard | Tensor:
-    """This rank's shard: a flat range, once the sharded dimension comes first. Other layouts are gathered."""
+    """Return this rank's shard of a DTensor, or the whole tensor if it is not cut along exactly one dimension."""
     from torch.distributed.tensor import Shard
 
     mesh = tensor.device_mesh
-    cuts = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
-    if len(cuts) != 1 or type(tensor.placements[cuts[0]]) is not Shard:
+    cutting_axes = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    if len(cutting_axes) != 1 or type(tensor.placements[cutting_axes[0]]) is not Shard:
         return tensor.full_tensor().detach().cpu()
-    dimension = tensor.placements[cuts[0]].dim
+    mesh_axis = cutting_axes[0]
     coordinate = mesh.get_coordinate()
-    order = (dimension, *(other for other in range(tensor.dim()) if other != dimension))
+
+    # With the sharded dimension first, the shard is a flat range of whole rows.
+    dimension = tensor.placements[mesh_axis].dim
+    other_dimensions = [other for other in range(tensor.dim()) if other != dimension]
+    order = (dimension, *other_dimensions)
+    rows_per_rank = -(-tensor.shape[dimension] // mesh.size(mesh_axis))
+    row_numel = math.prod(tensor.shape[other] for other in other_dimensions)
+    start = min(coordinate[mesh_axis] * rows_per_rank * row_numel, tensor.numel())
+
+    # Of the ranks that hold the same shard, only the first saves it.
+    is_replica = any(index > 0 for axis, index in enumerate(coordinate) if axis != mesh_axis)
     local = tensor.to_local().detach()
-    rows = -(-tensor.shape[dimension] // mesh.size(cuts[0]))
-    start = min(coordinate[cuts[0]] * rows * math.prod(tensor.shape[other] for other in order[1:]), tensor.numel())
-    is_replica = any(index for axis, index in enumerate(coordinate) if axis != cuts[0])
-    count = 0 if is_replica else local.numel()
+    numel = 0 if is_replica else local.numel()
 
     def read() -> Tensor:
-        return local.permute(order).reshape(-1).cpu() if count else torch.empty(0, dtype=local.dtype, device="cpu")
+        return local.permute(order).reshape(-1).cpu() if numel else torch.empty(0, dtype=local.dtype, device="cpu")
 
-    return LocalShard(tensor.shape, tensor.dtype, order, start, start + count, read)
+    return LocalShard(tensor.shape, tensor.dtype, order, start, start + numel, read)

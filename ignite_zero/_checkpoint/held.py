@@ -48,12 +48,17 @@ def engine_state(engine: Engine) -> StateDict:
 def complete_state(engine: Engine, saved: StateDict) -> StateDict:
     """Return a saved ``engine_state`` with the engine's live objects, so that loading it leaves them in place."""
     live = _held_by(engine)
-    return {**saved, **{key: live[key] for key in saved.get(_HELD_KEYS, ()) if key in live}}
+    held = {key: live[key] for key in saved.get(_HELD_KEYS, ()) if key in live}
+    return {**saved, **held}
 
 
 def _held_by_engines(objects: StateDict) -> StateDict:
-    engines = find(objects, Engine)
-    return {f"{name}.{key}": held for name, engine in engines.items() for key, held in _held_by(engine).items()}
+    """Return what the engines among ``objects`` hold, under names such as ``"trainer.g_network"``."""
+    found = {}
+    for name, engine in find(objects, Engine).items():
+        for key, held in _held_by(engine).items():
+            found[f"{name}.{key}"] = held
+    return found
 
 
 def _held_by(engine: Engine) -> StateDict:

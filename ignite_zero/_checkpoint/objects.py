@@ -15,7 +15,7 @@ from ignite_zero._tree import StateDict
 
 
 def unwrapped(obj: Any) -> Any:
-    """A module without its wrappers, whose prefix on every key would tie a checkpoint to the way the model was run."""
+    """Return a module without DDP's or ``torch.compile``'s wrapper, whose prefix would otherwise be on every key."""
     if isinstance(obj, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(obj.module)
     inner = _torch.uncompiled(obj) if isinstance(obj, nn.Module) else obj
@@ -23,26 +23,35 @@ def unwrapped(obj: Any) -> Any:
 
 
 def sharded_models_in(objects: StateDict) -> list[ShardedModel]:
-    found = (obj._core.model if isinstance(obj, ZeroOptimizer) else obj for _, obj in _tree.leaves(objects))
-    modules = {id(obj): obj for obj in found if isinstance(obj, nn.Module)}.values()
-    return list(dict.fromkeys(sharded for module in modules for sharded in sharded_models_of(module)))
+    """Return the sharded models of the modules and the ``ZeroOptimizer`` objects among ``objects``, each once."""
+    modules = {}
+    for _, obj in _tree.leaves(objects):
+        module = obj._core.model if isinstance(obj, ZeroOptimizer) else obj
+        if isinstance(module, nn.Module):
+            modules[id(module)] = module
+    models: list[ShardedModel] = []
+    for module in modules.values():
+        models += sharded_models_of(module)
+    return list(dict.fromkeys(models))
 
 
 def pools_of(objects: StateDict) -> list[MemoryPool]:
+    """Return the memory pools of the sharded objects, each once."""
     return list(dict.fromkeys(sharded.pool for sharded in sharded_models_in(objects)))
 
 
 def group_for(objects: StateDict) -> RankGroup:
-    """The ranks of the sharded objects, or else the world."""
-    different = "These objects are sharded over different process groups. Give each its own Checkpoint."
-    return group_of(sharded_models_in(objects), different)
+    """Return the ranks of the sharded objects, or the world if none is sharded."""
+    error_if_several = "These objects are sharded over different process groups. Give each its own Checkpoint."
+    return group_of(sharded_models_in(objects), error_if_several)
 
 
 def is_from(obj: object, package: str, name: str) -> bool:
-    """``isinstance`` for a class of an optional package, which is not imported for this."""
+    """Return whether ``obj`` is an instance of a class of an optional package, without importing the package."""
     return (package, name) in _ancestors(type(obj))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)
 def _ancestors(kind: type) -> frozenset[tuple[str, str]]:
+    """Return the package and the name of a class and of each of its bases."""
     return frozenset((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)

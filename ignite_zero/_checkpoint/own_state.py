@@ -1,8 +1,8 @@
 """State that differs by rank, such as a queue of features, a sampler or a head that each rank trains for itself.
 
-A checkpoint's ordinary state is the saving rank's. The ranks compare digests of all that is not sharded, and each one
-packs what it has otherwise into an archive of its own, which only that rank reads back. A module is compared entry by
-entry, and any other object as a whole.
+A checkpoint's ordinary state is the saving rank's. The ranks compare digests of all that is not sharded. Each rank then
+packs the *items* in which it differs into an archive of its own, which only that rank reads back. An item is one entry
+of a module's state, or the whole state of any other object.
 """
 
 import io
@@ -21,16 +21,16 @@ from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import Extras
 from ignite_zero._sharding.lazy import read_whole, shards_in
 from ignite_zero._sharding.stored import parts_of
-from ignite_zero._tree import StateDict, leaves, rebuild
+from ignite_zero._tree import StateDict, copy_containers, leaves
 
-Piece = tuple[str, str | None]  # an object's name, and for a module the key of one entry
-Digests = dict[Piece, int]
+ItemKey = tuple[str, str | None]  # an object's name, and for a module the key of one entry
+Digests = dict[ItemKey, int]
 Match = tuple[str, Any, Any]  # the saved name, the live object, and its saved state
-_STRIDE = 1 << 22  # elements that are copied from a device at a time
+_COPIED_NUMEL = 1 << 22  # elements that are copied from a device at a time
 
 
 class OwnState(TypedDict):
-    """What a rank has otherwise than the saving rank, by the object's name."""
+    """The items in which a rank differs from the saving rank, by the object's name."""
 
     objects: dict[str, StateDict]
     entries: dict[str, dict[str, Any]]  # of modules
@@ -40,24 +40,25 @@ class OwnState(TypedDict):
 # Saving
 
 
-def unsharded_pieces(objects: Mapping[str, tuple[object, StateDict]]) -> dict[Piece, Any]:
-    """Return what each rank holds in full, of these live objects and their local states."""
-    pieces: dict[Piece, Any] = {}
+def unsharded_items(objects: Mapping[str, tuple[object, StateDict]]) -> dict[ItemKey, Any]:
+    """Return the items that each rank holds in full. ``objects`` has each live object with its local state."""
+    items: dict[ItemKey, Any] = {}
     for name, (live, state) in objects.items():
         if isinstance(live, nn.Module):
-            pieces |= {(name, key): value for key, value in state.items() if not shards_in(value)}
+            items |= {(name, key): value for key, value in state.items() if not shards_in(value)}
         elif not shards_in(state):
-            pieces[name, None] = state
-    return pieces
+            items[name, None] = state
+    return items
 
 
 def digest(state: object) -> int:
-    """Return a checksum of a state of any size. Equal states rarely differ in it, and are then only stored twice."""
+    """Return a checksum of a state of any size. Equal states may get different ones, and are then stored twice."""
     crc = 0
     for keys, leaf in leaves(state):
         crc = zlib.crc32(repr(keys).encode(), crc)
         if isinstance(leaf, Tensor):
-            for tensor in parts_of(leaf).values() or [leaf]:
+            tensors = list(parts_of(leaf).values()) or [leaf]  # A quantised weight wraps several.
+            for tensor in tensors:
                 crc = _add_tensor(tensor, crc)
         else:
             crc = _add_pickle(leaf, crc)
@@ -70,8 +71,8 @@ def _add_tensor(tensor: Tensor, crc: int) -> int:
         return _add_pickle(tensor, crc)
     crc = zlib.crc32(repr((tensor.dtype, tensor.shape)).encode(), crc)
     flat = tensor.detach().reshape(-1)
-    for start in range(0, len(flat), _STRIDE):
-        part = flat[start : start + _STRIDE]
+    for start in range(0, len(flat), _COPIED_NUMEL):
+        part = flat[start : start + _COPIED_NUMEL]
         values = torch.empty(len(part), dtype=part.dtype, device="cpu").copy_(part)
         crc = zlib.crc32(bytes_of(values), crc)
     return crc
@@ -84,21 +85,22 @@ def _add_pickle(value: object, crc: int) -> int:
         return crc
 
 
-def differing(own: Digests, saving: Digests) -> list[Piece]:
-    return [piece for piece in {**saving, **own} if own.get(piece) != saving.get(piece)]
+def differing(own: Digests, saving: Digests) -> list[ItemKey]:
+    """Return the items in which a rank differs from the saving rank, also those that only one of the two has."""
+    return [item_key for item_key in saving | own if own.get(item_key) != saving.get(item_key)]
 
 
-def select(pieces: Mapping[Piece, Any], chosen: Iterable[Piece]) -> OwnState:
-    """Return the ``chosen`` pieces. Those that this rank lacks are recorded as absent."""
+def select(items: Mapping[ItemKey, Any], chosen: Iterable[ItemKey]) -> OwnState:
+    """Return the ``chosen`` items. Those that this rank's modules lack are recorded as absent."""
     own = OwnState(objects={}, entries={}, absent={})
     for name, key in chosen:
-        if (name, key) not in pieces:
+        if (name, key) not in items:
             if key is not None:
                 own["absent"].setdefault(name, []).append(key)
         elif key is None:
-            own["objects"][name] = pieces[name, key]
+            own["objects"][name] = items[name, key]
         else:
-            own["entries"].setdefault(name, {})[key] = pieces[name, key]
+            own["entries"].setdefault(name, {})[key] = items[name, key]
     return own
 
 
@@ -113,18 +115,22 @@ def pack(own: StateDict) -> Tensor:
 
 
 def for_rank(matched: list[Match], extras: Extras, rank: int, source: str, with_buffers: bool) -> list[Match]:
-    """Return ``matched`` with this rank's own state. The checkpoint must be of the present world size."""
+    """Return ``matched`` with this rank's own state. The checkpoint must be of the present world size.
+
+    Unless ``with_buffers``, modules keep the saving rank's buffers.
+    """
     own = _unpack(extras, rank, source)
     result = []
     for name, live, saved in matched:
-        if name in own["entries"] or name in own["absent"]:
-            common = set() if with_buffers else _buffer_names(live)
-            entries = {key: value for key, value in own["entries"].get(name, {}).items() if key not in common}
-            saved = rebuild(saved, lambda _, leaf: leaf)
-            saved.update(entries)
+        if name in own["objects"]:
+            saved = own["objects"][name]
+        elif name in own["entries"] or name in own["absent"]:
+            saved = copy_containers(saved)
+            skipped = set() if with_buffers else _buffer_names(live)
+            saved.update({key: value for key, value in own["entries"].get(name, {}).items() if key not in skipped})
             for key in own["absent"].get(name, ()):
                 saved.pop(key, None)
-        result.append((name, live, own["objects"].get(name, saved)))
+        result.append((name, live, saved))
     return result
 
 
@@ -145,21 +151,28 @@ def _unpack(extras: Extras, rank: int, source: str) -> OwnState:
 
 
 def for_another_size(matched: list[Match], extras: Extras, size: int, source: str, continues: bool) -> list[Match]:
-    """Return those of ``matched`` that can be loaded at another world size. ``continues``: training is to go on."""
+    """Return those of ``matched`` that can be loaded at another world size.
+
+    Args:
+        continues: whether training is to go on. It cannot if the ranks had different weights.
+    """
     saved_size = len(extras["ranks"])
-    differed = {name for state in extras["ranks"] for name in state["objects"]} | set(extras.get("differing", ()))
+    differing_keys = extras.get("differing", {})
+    differing_names = set(differing_keys)
+    for rank_state in extras["ranks"]:  # Format 1 has them here.
+        differing_names.update(rank_state["objects"])
     kept = []
     for name, live, saved in matched:
-        weights = _parameter_names(live) & set(extras.get("differing", {}).get(name, ()))
+        weights = _parameter_names(live) & set(differing_keys.get(name, ()))
         if weights and continues:
             raise ValueError(
                 f"{source} has another {min(weights)!r} in {name!r} for each of {saved_size} ranks, and this run has "
                 f"{size}. Nothing was loaded. Resume at world size {saved_size}, or give every rank the saving rank's "
                 f"weights: call load_objects with {name!r} alone."
             )
-        is_data = _is_data(live, name in differed)
-        only_buffers = isinstance(live, nn.Module) and not weights  # restore_run speaks of those
-        if is_data or (name in differed and not only_buffers):
+        is_data = _is_data(live, name in differing_names)
+        only_buffers_differ = isinstance(live, nn.Module) and not weights  # The resume itself warns of buffers.
+        if is_data or (name in differing_names and not only_buffers_differ):
             outcome = "it is left as it is" if is_data else "every rank gets the state of the rank that saved"
             warnings.warn(
                 f"{name!r} was saved for each rank at world size {saved_size}, which cannot carry over to "

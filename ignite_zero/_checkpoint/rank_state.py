@@ -16,29 +16,41 @@ from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._tree import StateDict, leaves, rebuild
 
 Generator = torch.Generator | random.Random | numpy.random.RandomState | numpy.random.Generator
-_GLOBAL: dict[str, Generator | ModuleType] = {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
+_GLOBAL_GENERATORS: dict[str, Generator | ModuleType] = {
+    "torch": torch.default_generator,
+    "python": random,
+    "numpy": numpy.random,
+}
 
 
-def _generators() -> dict[str, tuple[ModuleType, torch.device]]:
-    """The accelerator's devices that training draws from: those of the sharded models, or else the current one.
+def _accelerators() -> dict[str, tuple[ModuleType, torch.device]]:
+    """Return the devices that training draws from, each with its module, such as ``torch.cuda``.
 
-    Their keys do not depend on their indices, which may differ after a restart. An accelerator that is not in use yet
-    is left out, since asking for its state would start it.
+    They are those of the sharded models, or else the current one. Their keys are "cuda", "cuda 1" and so on, whatever
+    their indices, which may differ after a restart.
     """
-    kind = torch.accelerator.current_accelerator()
-    module = torch.get_device_module(kind) if kind else None
-    if not (kind and module and hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()):
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
         return {}
-    devices = [device for device in ShardedModel.devices() if device.type == kind.type] or [torch.device(kind.type)]
-    return {kind.type + f" {place}" * bool(place): (module, device) for place, device in enumerate(devices)}
+    module = torch.get_device_module(accelerator)
+    is_in_use = not hasattr(module, "is_initialized") or module.is_initialized()
+    if not is_in_use or not hasattr(module, "get_rng_state"):  # Asking for the state would start the accelerator.
+        return {}
+    devices = [device for device in ShardedModel.devices() if device.type == accelerator.type]
+    found = {}
+    for number, device in enumerate(devices or [torch.device(accelerator.type)]):
+        key = accelerator.type if number == 0 else f"{accelerator.type} {number}"
+        found[key] = (module, device)
+    return found
 
 
 def _packed(words: Sequence[int]) -> Tensor:
+    """Return the 624 words of a Mersenne Twister as a tensor, which is far quicker to save than a list."""
     return torch.from_numpy(numpy.array(words, dtype=numpy.int64))
 
 
 def generator_state(generator: Generator | ModuleType) -> Any:
-    """The state of a random generator, as tensors and plain values."""
+    """Return the state of a random generator, as tensors and plain values."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if generator is random or isinstance(generator, random.Random):
@@ -54,6 +66,7 @@ def generator_state(generator: Generator | ModuleType) -> Any:
 
 
 def set_generator_state(generator: Generator | ModuleType, state: Any) -> None:
+    """Put a generator into a state from ``generator_state``."""
     if isinstance(generator, torch.Generator):
         generator.set_state(state)
         return
@@ -67,27 +80,31 @@ def set_generator_state(generator: Generator | ModuleType, state: Any) -> None:
 
 
 def capture_random() -> StateDict:
-    """The state of every global generator that training draws from."""
-    state = {name: generator_state(generator) for name, generator in _GLOBAL.items()}
-    return state | {key: module.get_rng_state(device) for key, (module, device) in _generators().items()}
+    """Return the state of every global generator that training draws from."""
+    state = {name: generator_state(generator) for name, generator in _GLOBAL_GENERATORS.items()}
+    for key, (module, device) in _accelerators().items():
+        state[key] = module.get_rng_state(device)
+    return state
 
 
 def restore_random(state: StateDict) -> None:
-    for name, generator in _GLOBAL.items():
+    """Put the global generators into a state from ``capture_random``."""
+    for name, generator in _GLOBAL_GENERATORS.items():
         set_generator_state(generator, state[name])
-    for key, (module, device) in _generators().items():
+    for key, (module, device) in _accelerators().items():
         if key in state:
             module.set_rng_state(state[key], device)
 
 
 def unpack_buffers(module: nn.Module, packed: StateDict) -> None:
     """Restore a rank's buffers from format 1. One whose name, shape or dtype has changed since is left as it is."""
-    live = dict(module.named_buffers())
+    buffers = dict(module.named_buffers())
     offset = 0
     for name, dtype, shape, nbytes in packed["layout"]:
-        if name in live and _can_pack(live[name]) and _layout(live[name]) == (dtype, shape, nbytes):
-            values = packed["bytes"][offset : offset + nbytes].clone().view(live[name].dtype)
-            live[name].detach().copy_(values.view(shape))
+        buffer = buffers.get(name)
+        if buffer is not None and _can_pack(buffer) and _layout(buffer) == (dtype, shape, nbytes):
+            values = packed["bytes"][offset : offset + nbytes].clone().view(buffer.dtype)
+            buffer.detach().copy_(values.view(shape))
         offset += nbytes
 
 
@@ -101,7 +118,7 @@ def _can_pack(tensor: Tensor) -> bool:
 
 
 def fingerprint(state: object) -> int:
-    """A number that stands for a small state, and is the same in every process."""
+    """Return a number that stands for a small state. Checkpoints hold such numbers, so the recipe must not change."""
     summary = hashlib.blake2b(digest_size=7)
     for keys, leaf in leaves(state):
         summary.update(repr(keys).encode())

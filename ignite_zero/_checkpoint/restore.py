@@ -19,40 +19,49 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._optim.outline import from_file
 from ignite_zero._sharding.lazy import read_whole, shards_in
-from ignite_zero._tree import Keys, StateDict, dotted, leaves, rebuild
+from ignite_zero._tree import Keys, StateDict, copy_containers, dotted, leaves, rebuild
 
-CHECKPOINTER = "checkpointer"
-_COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod(\.|$))+")
+CHECKPOINTER = "checkpointer"  # the key that ``include_self=True`` adds
+_COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod(\.|$))+")  # what ``torch.compile`` adds to a key, at any depth
 
 
 def match(objects: StateDict, opened: OpenCheckpoint, source: object) -> list[Match]:
-    """For each object its saved name and state: models first, then optimizers. Nothing is changed yet."""
+    """Return each object with its saved name and state: models first, then optimizers. Nothing is changed yet."""
     saved = opened.state
-    lone = opened.extras.get("lone")
+    lone_name = opened.extras.get("lone")
     wanted = [key for key in objects if key != CHECKPOINTER]
-    keyed = isinstance(saved, Mapping) and ("lone" in opened.extras or all(key in saved for key in wanted))
-    if lone is not None or (len(wanted) == 1 and not keyed):
+    # A file that this library did not write does not say whether it holds a lone object, so its keys have to tell.
+    has_keys = isinstance(saved, Mapping) and ("lone" in opened.extras or all(key in saved for key in wanted))
+    if lone_name is not None or (len(wanted) == 1 and not has_keys):
         # A lone object is stored without its key, so it loads under any name.
-        saved = _keyed(saved, wanted[0] if len(wanted) == 1 else str(lone))
-    found = []
+        saved = _under_key(saved, wanted[0] if len(wanted) == 1 else str(lone_name))
+
+    modules: list[Match] = []
+    optimizers: list[Match] = []
+    others: list[Match] = []
     for keys, obj in leaves(objects):
-        name = dotted((lone, *keys[1:]) if lone is not None and keys[0] != CHECKPOINTER else keys)
-        found.append((name, unwrapped(obj), _look_up(saved, keys, source)))
-    modules = [(name, live, state) for name, live, state in found if isinstance(live, nn.Module)]
-    optimizers = [
-        (name, live, _in_plain_form(live, state, [module for _, module, _ in modules]))
-        for name, live, state in found
-        if isinstance(live, Optimizer)
-    ]
-    others = [(name, live, state) for name, live, state in found if not isinstance(live, nn.Module | Optimizer)]
+        is_lone = lone_name is not None and keys[0] != CHECKPOINTER
+        name = dotted((lone_name, *keys[1:]) if is_lone else keys)
+        live = unwrapped(obj)
+        found = (name, live, _look_up(saved, keys, source))
+        if isinstance(live, nn.Module):
+            modules.append(found)
+        elif isinstance(live, Optimizer):
+            optimizers.append(found)
+        else:
+            others.append(found)
+    live_modules = [module for _, module, _ in modules]
+    optimizers = [(name, live, _in_plain_form(live, state, live_modules)) for name, live, state in optimizers]
     return modules + optimizers + others
 
 
-def _keyed(state: object, name: str) -> StateDict:
+def _under_key(state: object, name: str) -> StateDict:
+    """Return a lone object's state under ``name``, with the checkpointer's state beside it if that was saved too."""
     if not (isinstance(state, Mapping) and CHECKPOINTER in state):
         return {name: state}
-    rest = rebuild(state, lambda _, leaf: leaf)
-    return {CHECKPOINTER: rest.pop(CHECKPOINTER), name: rest}
+    lone_state = copy_containers(state)
+    checkpointer_state = lone_state.pop(CHECKPOINTER)
+    return {CHECKPOINTER: checkpointer_state, name: lone_state}
 
 
 def _look_up(saved: Any, keys: Keys, source: object) -> Any:
@@ -75,38 +84,44 @@ def check_base(matched: list[Match], extras: Extras, source: str, group: RankGro
             continue
         digests = {_bare_name(key): digest for key, digest in extras["frozen"][name].items()}
         live = {_bare_name(key): value for key, value in frozen.in_parts(local_state(module)).items()}
-        ranks = group or (RankGroup.of() if shards_in(live) else None)
-        unmatched = sorted(live.keys() ^ {*digests, *map(_bare_name, frozen.in_parts(saved))}) if strict else []
-        if unmatched:
-            side = "the model" if unmatched[0] in live else "the checkpoint"
+        if strict:
+            saved_keys = digests.keys() | {_bare_name(key) for key in frozen.in_parts(saved)}
+            unmatched = sorted(live.keys() ^ saved_keys)
+            if unmatched:
+                side = "the model" if unmatched[0] in live else "the checkpoint"
+                raise ValueError(
+                    f"{source} was saved from another model than {name!r}: only {side} has {unmatched[0]!r}, and "
+                    f"{len(unmatched)} keys differ in all. Nothing was loaded. Build the same base and the same "
+                    "adapters."
+                )
+        ranks = RankGroup.of() if group is None and shards_in(live) else group  # FSDP2's shards come with no group.
+        differing = frozen.differing(live, digests, ranks, "the check of the frozen weights")
+        if differing:
             raise ValueError(
-                f"{source} was saved from another model than {name!r}: only {side} has {unmatched[0]!r}, and "
-                f"{len(unmatched)} keys differ in all. Nothing was loaded. Build the same base and the same adapters."
-            )
-        if other := frozen.differing(live, digests, ranks, "the check of the frozen weights"):
-            raise ValueError(
-                f"{source} was saved with trainable_only=True on another base than that of {name!r}: {len(other)} of "
-                f"its {len(digests)} frozen weights differ, such as {other[0]!r}. Nothing was loaded. First load the "
-                "same base, in the same dtype and quantisation."
+                f"{source} was saved with trainable_only=True on another base than that of {name!r}: {len(differing)} "
+                f"of its {len(digests)} frozen weights differ, such as {differing[0]!r}. Nothing was loaded. First "
+                "load the same base, in the same dtype and quantisation."
             )
 
 
 def load(matched: list[Match], extras: Extras, options: StateDict) -> None:
     """Load each state into its object. ``options`` go to each module's ``load_state_dict``."""
     for name, obj, state in matched:
-        if isinstance(obj, nn.Module):  # check_base has compared the keys of one whose frozen weights were left out.
-            _load_module(obj, state, {**options, "strict": False} if name in extras.get("frozen", ()) else options)
+        if isinstance(obj, nn.Module) and name in extras.get("frozen", ()):
+            _load_module(obj, state, {**options, "strict": False})  # ``check_base`` has compared the keys.
+        elif isinstance(obj, nn.Module):
+            _load_module(obj, state, options)
         elif isinstance(obj, Optimizer) and isinstance(state, Mapping) and "param_groups" in state:
             _load_optimizer(obj, state)
-            saved = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
-            if saved and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
-                obj._core.scaler.load_state_dict(saved)
+            scaler_state = extras.get("scalers", {}).get(name, {}).get("loss_scaler")
+            if scaler_state and isinstance(obj, ZeroOptimizer) and obj._core.scaler:
+                obj._core.scaler.load_state_dict(scaler_state)
         else:
             stock.load_state(obj, read_whole(state))
 
 
 def _bare_name(name: str) -> str:
-    """A key without what ``torch.compile`` adds."""
+    """Return a key without what ``torch.compile`` adds."""
     return _COMPILED.sub("", name)
 
 
@@ -118,27 +133,31 @@ def key_translator(module: nn.Module, saved: StateDict) -> Callable[[str], str]:
     all_have_prefix = all(name.startswith("module.") and name not in known for name in saved_names)
     from_ddp = all_have_prefix and any(name.removeprefix("module.") in known for name in saved_names)
 
-    def renamed(name: str) -> str:
-        name = re.sub(r"^module(\.|$)", "", _bare_name(name)) if from_ddp else _bare_name(name)
-        return known.get(name, name)
+    def live_key(saved_key: str) -> str:
+        key = _bare_name(saved_key)
+        if from_ddp:
+            key = re.sub(r"^module(\.|$)", "", key)
+        return known.get(key, key)
 
-    return renamed
+    return live_key
 
 
 def _load_module(module: nn.Module, saved: object, options: StateDict) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"A module loads a state dict, and the checkpoint has a {type(saved).__name__} there.")
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    renamed = key_translator(module, saved)
+    live_key = key_translator(module, saved)
     if fsdp.manages(module):
-        fsdp.load_model(module, {_bare_name(renamed(name)): value for name, value in saved.items()}, **options)
+        fsdp.load_model(module, {_bare_name(live_key(key)): value for key, value in saved.items()}, **options)
         return
-    # Parameters are copied into, one at a time. Anything else may be kept as it is given, so it has to be real.
-    copied = () if options.get("assign") else parameters
-    state: Any = OrderedDict((renamed(name), value) for name, value in saved.items())
-    state.update({name: read_whole(value) for name, value in state.items() if name not in copied})
+    state: Any = OrderedDict()
+    for saved_key, value in saved.items():
+        key = live_key(saved_key)
+        # Parameters are copied into, one at a time. Anything else may be kept as it is given, so it is read now.
+        is_copied = key in parameters and not options.get("assign")
+        state[key] = value if is_copied else read_whole(value)
     if hasattr(saved, "_metadata"):
-        state._metadata = OrderedDict((renamed(name), dict(value)) for name, value in saved._metadata.items())
+        state._metadata = OrderedDict((live_key(key), dict(value)) for key, value in saved._metadata.items())
     module.load_state_dict(state, **options)
 
 
@@ -151,9 +170,14 @@ def _in_plain_form(optimizer: Optimizer, saved: Any, modules: list[nn.Module]) -
     is_flattened = optimizer_forms.is_flattened(saved)
     if not (is_flattened or (isinstance(saved, Mapping) and "param_groups" in saved)):
         return saved
-    modules = [*modules, *([optimizer._core.model] if isinstance(optimizer, ZeroOptimizer) else [])]
-    name_of = {id(weight): _bare_name(name) for module in modules for name, weight in module.named_parameters()}
-    names = [[name_of.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
+    if isinstance(optimizer, ZeroOptimizer):
+        modules = [*modules, optimizer._core.model]
+    name_of: dict[int, str] = {}
+    for module in modules:
+        name_of |= {id(weight): _bare_name(name) for name, weight in module.named_parameters()}
+    names = []
+    for group in optimizer.param_groups:
+        names.append([name_of.get(id(weight)) for weight in group["params"]])
     nested = optimizer_forms.unflattened(optimizer, saved, names) if is_flattened else saved
     return optimizer_forms.with_indices(nested, names)
 
@@ -162,14 +186,17 @@ def _load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     if isinstance(optimizer, ZeroOptimizer):
         optimizer.load_state_dict({**saved, "param_groups": read_whole(saved["param_groups"])})
         return
-    ids = [key for group in saved["param_groups"] for key in group["params"]]
-    parameters = dict(zip(ids, _parameters(optimizer)))
-    local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
-    mine = set(map(id, _parameters(local)))
-    others = {key for key, parameter in parameters.items() if id(parameter) not in mine}
-    own = {key: values for key, values in saved["state"].items() if key not in others}
-    state = {key: _like_parameter(values, parameters.get(key)) for key, values in own.items()}
-    optimizer.load_state_dict(from_file({**read_whole({**saved, "state": None}), "state": state}))
+    parameters = dict(zip(optimizer_forms.parameter_keys(saved["param_groups"]), _parameters(optimizer)))
+    # A ZeroRedundancyOptimizer keeps state for some parameters only, so the others' state is not read.
+    local_optimizer = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
+    local_ids = {id(parameter) for parameter in _parameters(local_optimizer)}
+    states = {}
+    for key, values in saved["state"].items():
+        parameter = parameters.get(key)
+        if parameter is None or id(parameter) in local_ids:
+            states[key] = _like_parameter(values, parameter)
+    rest = read_whole({**saved, "state": None})
+    optimizer.load_state_dict(from_file({**rest, "state": states}))
 
 
 def _like_parameter(values: StateDict, parameter: Tensor | None) -> StateDict:

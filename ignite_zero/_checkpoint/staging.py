@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
@@ -21,11 +22,11 @@ from ignite_zero._tree import Keys, StateDict, leaves, rebuild
 T = TypeVar("T")
 Tensors = dict[Hashable, LocalShard | Tensor]
 _ALIGNMENT = 64
-_TRANSIENT = ("gradients", "gathered", "activations")
+_TRANSIENT_KINDS = ("gradients", "gathered", "activations")  # the memory that a step takes and gives back
 
 
 def large_tensors(checkpoint: StateDict, is_saving_rank: bool) -> Tensors:
-    """What goes into the buffer, by an identity that tied tensors share."""
+    """Return the tensors that go into the buffer, by a key that tied tensors share."""
     found: Tensors = {}
     for _, leaf in leaves(checkpoint):
         if isinstance(leaf, LocalShard) and leaf.start < leaf.stop:
@@ -36,30 +37,31 @@ def large_tensors(checkpoint: StateDict, is_saving_rank: bool) -> Tensors:
 
 
 def size_of(value: LocalShard | Tensor) -> int:
-    """The bytes that it takes in the buffer."""
+    """Return the bytes that a tensor, or this rank's shard of one, takes in the buffer."""
     count = value.stop - value.start if isinstance(value, LocalShard) else value.numel()
     return round_up(count * value.dtype.itemsize, _ALIGNMENT)
 
 
 def why_no_room(size: int, pools: Sequence[MemoryPool]) -> str | None:
-    """Why this rank has no room for a copy of ``size`` bytes beside what a step needs, if it has none."""
+    """Return why this rank has no room for a copy of ``size`` bytes beside what a step needs, or else ``None``."""
     if not pools:
         return None
-    first = pools[0]
-    if not any(pool.given[HOST] for pool in pools) and any(pool.held[DISK, "total"] for pool in pools):
+    has_host_budget = any(pool.given[HOST] for pool in pools)
+    if not has_host_budget and any(pool.held[DISK, "total"] for pool in pools):
         return "the state is offloaded to disk, and no host_memory says that a copy of it may be held"
-    tiers = (HOST, DEVICE) if first.in_host_memory else (HOST,)
-    kinds = [(tier, kind) for tier in tiers for kind in _TRANSIENT]
-    transient = sum(pool.peak[kind] - pool.held[kind] for pool in pools for kind in kinds)
-    needed = first.used(HOST) + transient + size
-    if needed > first.limit(HOST):
-        limit = format_bytes(first.limit(HOST))
+    first_pool = pools[0]  # Any pool tells the use and the limit for all models of the rank.
+    tiers = (HOST, DEVICE) if first_pool.in_host_memory else (HOST,)
+    needed = first_pool.used(HOST) + size
+    for pool, tier, kind in itertools.product(pools, tiers, _TRANSIENT_KINDS):
+        needed += pool.peak[tier, kind] - pool.held[tier, kind]
+    if needed > first_pool.limit(HOST):
+        limit = format_bytes(first_pool.limit(HOST))
         return f"with a copy of its shard a rank needs {format_bytes(needed)}, and host_memory is {limit}"
     return None
 
 
 def allocate(size: int, pools: Sequence[MemoryPool]) -> Tensor:
-    """The buffer for the copy, which counts as the first pool's host memory while it lives."""
+    """Return the buffer for the copy, which counts as the first pool's host memory while it lives."""
     with torch.inference_mode(False):
         buffer = host_tensor(size, torch.uint8)
     if pools:
@@ -69,14 +71,19 @@ def allocate(size: int, pools: Sequence[MemoryPool]) -> Tensor:
 
 
 def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer: Tensor) -> StateDict:
-    """A copy of what this rank will write. Training waits for this, so all serializing is left to the thread."""
+    """Return a copy of what this rank will write, with the large ``tensors`` in ``buffer``.
+
+    Training waits for this, so all serializing is left to the thread that writes.
+    """
     copies: Tensors = {}
     offset = 0
     for key, value in tensors.items():
-        source = (value.read() if isinstance(value, LocalShard) else value).detach()
+        source = value.read() if isinstance(value, LocalShard) else value
+        source = source.detach()
         target = buffer[offset : offset + size_of(value)].view(value.dtype)[: source.numel()]
         if isinstance(value, LocalShard):
-            copies[key] = dataclasses.replace(value, read=target.copy_(source).detach)
+            target.copy_(source)
+            copies[key] = dataclasses.replace(value, read=target.detach)
         else:
             copies[key] = own_storage(target).view(source.shape).copy_(source)
         offset += size_of(value)
@@ -90,6 +97,6 @@ def stage(checkpoint: StateDict, is_saving_rank: bool, tensors: Tensors, buffer:
             return copy.deepcopy(leaf)
         return copies[identity(leaf)] if leaf.numel() > SMALL else leaf.detach().to("cpu", copy=True)
 
-    state, extras = split_extras(checkpoint, "The checkpoint")  # The extras belong to this save alone.
+    state, extras = split_extras(checkpoint, "The checkpoint")  # Training does not change the extras: no copy.
     state = rebuild(state, copied)
     return with_extras(state, extras) if extras else state

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ignite_zero import _ignite
 from ignite_zero._checkpoint import held
-from ignite_zero._tree import StateDict, Stateful, rebuild, without
+from ignite_zero._tree import StateDict, Stateful, copy_containers, rebuild, without
 
-_FUNCTION = "lambda_obj"
+_FUNCTION = "lambda_obj"  # the key of a LambdaStateScheduler's function
 
 
 def state_of(obj: Stateful) -> StateDict:
+    """Return an object's ``state_dict``, in a form that loads without running code."""
     _complete_wrappers(obj)
     if isinstance(obj, Metric):
         _ignite.set_up_distributed()
@@ -34,6 +35,7 @@ def state_of(obj: Stateful) -> StateDict:
 
 
 def load_state(obj: Stateful, state: StateDict) -> None:
+    """Load a state from ``state_of`` into an object."""
     _complete_wrappers(obj)
     if isinstance(obj, LambdaStateScheduler) and isinstance(state.get(_FUNCTION), Mapping):
         for name, value in state[_FUNCTION].items():
@@ -43,16 +45,17 @@ def load_state(obj: Stateful, state: StateDict) -> None:
         _ignite.set_up_distributed()
         device = _ignite.metric_device.get(obj)
         state = rebuild(state, lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
-        (ranks,) = state.values()
-        if isinstance(ranks, list) and len(ranks) == idist.get_world_size():
-            _resize_lists(obj, ranks[idist.get_rank()])
+        (state_by_rank,) = state.values()
+        if isinstance(state_by_rank, list) and len(state_by_rank) == idist.get_world_size():
+            _resize_lists(obj, state_by_rank[idist.get_rank()])
     obj.load_state_dict(state)
 
 
 def _complete_wrappers(scheduler: object) -> None:
-    """Ignite's wrapper around ``CosineAnnealingWarmRestarts`` has no ``state_dict``, so it would be pickled whole."""
+    """Give a ``state_dict`` to Ignite's wrapper around ``CosineAnnealingWarmRestarts``, or it would be pickled."""
     attributes = getattr(scheduler, "__dict__", {})
-    if isinstance(wrapper := attributes.get("lr_scheduler"), _ignite.WarmRestarts):
+    wrapper = attributes.get("lr_scheduler")
+    if isinstance(wrapper, _ignite.WarmRestarts):
         inner = _ignite.wrapped_scheduler.get(wrapper)
         vars(wrapper).update(state_dict=inner.state_dict, load_state_dict=inner.load_state_dict)
     children = attributes.get("schedulers")
@@ -62,12 +65,12 @@ def _complete_wrappers(scheduler: object) -> None:
 
 
 def _resize_lists(live: Any, saved: Any) -> None:
-    """A metric loads a list only into one of the same length, though those that keep rows grow with each batch."""
+    """Give a metric's lists their saved lengths. Ignite loads no other, though a list of rows grows with each batch."""
     if isinstance(live, list) and isinstance(saved, list) and len(live) != len(saved):
-        live[:] = rebuild(saved, lambda _, leaf: leaf)
+        live[:] = copy_containers(saved)
     elif isinstance(live, list | tuple) and isinstance(saved, list | tuple):
-        for mine, theirs in zip(live, saved):
-            _resize_lists(mine, theirs)
+        for live_item, saved_item in zip(live, saved):
+            _resize_lists(live_item, saved_item)
     elif isinstance(live, Metric | dict) and isinstance(saved, Mapping):
         items = live if isinstance(live, dict) else vars(live)
         for key, value in saved.items():

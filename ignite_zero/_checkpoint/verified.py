@@ -19,11 +19,12 @@ from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.missing import name_ranks
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._storage import downloads, storage_at
-from ignite_zero._storage.url import Location, Url
+from ignite_zero._storage.url import Location
 
 T = TypeVar("T")
 LOADING = "the loading of a checkpoint"
 _SMALL_SHARE = 1 << 20  # Up to this many bytes a rank, a load gains no time by starting before the verification ends.
+_COMPARED_CHECKSUMS = 16  # between the ranks, to tell that they have opened the same checkpoint
 
 
 class PartlyLoaded(DamagedCheckpoint):
@@ -43,9 +44,9 @@ def on_every_rank(group: RankGroup | None, work: Callable[[], T]) -> list[T]:
 def opening(path: Location, group: RankGroup | None, pools: Sequence[MemoryPool]) -> Iterator[OpenCheckpoint]:
     """Yield the checkpoint, which is not verified yet. Raise at the end if it was replaced in the meantime."""
     path = downloads.cached(path.expanduser())
-    sees = on_every_rank(group, lambda: storage_at(path).locate().exists())
-    if group and any(sees) and not all(sees):
-        missing = name_ranks([rank for rank, found in zip(group.ranks, sees) if not found])
+    found_by_rank = on_every_rank(group, lambda: storage_at(path).locate().exists())
+    if group and any(found_by_rank) and not all(found_by_rank):
+        missing = name_ranks([rank for rank, found in zip(group.ranks, found_by_rank) if not found])
         raise FileNotFoundError(
             f"The ranks do not share a folder: {missing} cannot see {path}. Every rank reads its own part, so put the "
             "checkpoint on a shared file system, or copy it to every host."
@@ -65,18 +66,21 @@ def opening(path: Location, group: RankGroup | None, pools: Sequence[MemoryPool]
 
 
 def _open_the_same(path: Location, group: RankGroup | None, pools: Sequence[MemoryPool]) -> OpenCheckpoint:
-    results = []
+    """Open the checkpoint on every rank, and raise unless all have found the same one."""
+    rank, size = _rank_and_size(group)
+    opened = None
 
-    def open_here() -> object:
-        prefetch_share(path, *_rank_and_size(group), lambda share: needs.window_for(share, pools))
+    def open_and_identify() -> object:
+        nonlocal opened
+        prefetch_share(path, rank, size, lambda share: needs.window_for(share, pools))
         opened = open_checkpoint(path)
-        results.append(opened)
-        return opened.extras.get("serial"), [checksum.crc for checksum in opened.checksums[:16]]
+        return opened.extras.get("serial"), [checksum.crc for checksum in opened.checksums[:_COMPARED_CHECKSUMS]]
 
-    identities = on_every_rank(group, open_here)
+    identities = on_every_rank(group, open_and_identify)
     if any(identity != identities[0] for identity in identities):
         raise ValueError(f"The ranks see different checkpoints at {path}. Give all of them the same one.")
-    return results[0]
+    assert opened is not None
+    return opened
 
 
 @contextlib.contextmanager
@@ -86,15 +90,15 @@ def verifying(
     """Verify a checkpoint for the block, which loads ``matched``. Each rank takes a share. See Note [One download]."""
     rank, size = _rank_and_size(group)
     share = sum(checksum.length for checksum in opened.checksums) // size
-    is_on_store = any(isinstance(checksum.file, Url) for checksum in opened.checksums[:1])
-    verifies_first = not (resuming and is_on_store and opened.files and share > _SMALL_SHARE)
+    is_folder_on_store = opened.files is not None and opened.files.is_on_store
+    verifies_first = not (resuming and is_folder_on_store and share > _SMALL_SHARE)
 
     def verify() -> None:
         if opened.checksums:
             on_every_rank(group, lambda: opened.verify(rank, size))
 
     with contextlib.ExitStack() as stack:
-        if opened.files and is_on_store:
+        if opened.files and is_folder_on_store:
             window = needs.window_for(share, pools)
             stack.enter_context(opened.files.reading_ahead(needs.needs_of(matched), rank, size, window))
         if verifies_first:

@@ -16,6 +16,7 @@ from ignite_zero._storage import storage_at
 from ignite_zero._storage.url import Location, location
 
 HELP = "list what a checkpoint holds, and verify its checksums"
+_LONGEST_SUMMARY = 160  # characters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +27,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = location(args.checkpoint)
-    is_one = any((path / name).exists() for name in (MANIFEST, METADATA, STRUCTURE))
-    inside = [] if is_one else [name for name in storage_at(path).names() if name.endswith(".pt")]
-    if not inside:
-        _show(path, args.brief, args.no_limits)
-        return 0
+    is_sharded_checkpoint = any((path / name).exists() for name in (MANIFEST, METADATA, STRUCTURE))
+    if not is_sharded_checkpoint:
+        names = [name for name in storage_at(path).names() if name.endswith(".pt")]
+        if names:
+            return _show_all(path, names, args.no_limits)
+    _show(path, args.brief, args.no_limits)
+    return 0
+
+
+def _show_all(folder: Location, names: list[str], no_limits: bool) -> int:
+    """Show each checkpoint in a folder briefly, and return the exit status."""
     refused = 0
-    for name in inside:
+    for name in names:
         try:
-            _show(path / name, brief=True, no_limits=args.no_limits)
+            _show(folder / name, brief=True, no_limits=no_limits)
         except (ValueError, OSError) as error:
             refused += 1
-            print(f"{'DAMAGED' if isinstance(error, DamagedCheckpoint) else 'REFUSED'}: {one_line(error)}")
+            verdict = "DAMAGED" if isinstance(error, DamagedCheckpoint) else "REFUSED"
+            print(f"{verdict}: {one_line(error)}")
         print()
-    print(f"{len(inside) - refused} of {len(inside)} checkpoints can be loaded.")
-    return int(refused > 0)
+    print(f"{len(names) - refused} of {len(names)} checkpoints can be loaded.")
+    return 1 if refused else 0
 
 
 def verify(opened: OpenCheckpoint) -> None:
+    """Verify all checksums, with a progress bar if that takes long."""
     total = sum(checksum.length for checksum in opened.checksums)
     with tqdm(total=total, desc="Verifying", unit="B", unit_scale=True, delay=1, leave=False, file=sys.stderr) as bar:
         for checksum in opened.checksums:
@@ -87,10 +96,11 @@ def _list_tensors(tensors: Mapping[str, Tensor]) -> Iterator[str]:
 
 
 def _summary(value: object, tensors: list[Tensor]) -> str:
+    """Return the size of an object's tensors, or the start of its values if it has no tensor."""
     if not tensors:
         items = value.items() if isinstance(value, Mapping) else [("value", value)]
         text = printable(", ".join(f"{key}={item!r}" for key, item in items))
-        return text if len(text) <= 160 else f"{text[:157]}..."
+        return text if len(text) <= _LONGEST_SUMMARY else f"{text[: _LONGEST_SUMMARY - 3]}..."
     distinct = {id(tensor): tensor for tensor in tensors}.values()
     elements = sum(tensor.numel() for tensor in distinct)
     size = sum(tensor.numel() * tensor.itemsize for tensor in distinct)

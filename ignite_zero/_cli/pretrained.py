@@ -26,9 +26,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Json = dict[str, Any]
 
+# The small files of a model that an export takes along: its tokenizer, chat templates, code and the like.
 _WANTED = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.bpe", "*.py")
 _UNWANTED = ("*.index.json", "trainer_state.json", "*_results.json", "modules.json")  # They describe other weights.
-_TEMPLATES = "additional_chat_templates"
+_TEMPLATES = "additional_chat_templates"  # a subfolder
 _LOADED = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json"
 )
@@ -42,6 +43,7 @@ def is_loaded(name: str) -> bool:
 
 
 def library(name: str, purpose: str) -> ModuleType:
+    """Import and return an optional package. ``purpose`` starts the error if it is not installed."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -49,6 +51,7 @@ def library(name: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of another library's error, to be quoted inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
@@ -68,8 +71,11 @@ def build_empty(config: "PreTrainedConfig") -> "PreTrainedModel":
     import transformers
 
     with torch.device("meta"):
-        kind = class_of(config)
-        model = kind(config) if kind else transformers.AutoModel.from_config(config, trust_remote_code=False)
+        model_class = class_of(config)
+        if model_class is None:
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        else:
+            model = model_class(config)
     model.tie_weights()  # transformers 5.0 ties nothing on the meta device.
     return model
 
@@ -88,11 +94,12 @@ class Pretrained:
         if not path.is_file():
             raise ValueError(f"{name} has no {CONFIG} or {ADAPTER_CONFIG}. Name a folder that save_pretrained wrote.")
         try:
-            self.config: Json = {**json.loads(_read(path, _LARGEST_CONFIG))}
+            self.config: Json = {**json.loads(_read(path, _LARGEST_CONFIG))}  # a TypeError for anything but an object
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{path} is no configuration ({first_line(error)}). Save or fetch it again.") from None
 
     def _fetch(self, *patterns: str) -> Path:
+        """Return the model's local folder. From the hub, first download the files that match ``patterns``."""
         if self._is_local:
             return Path(self.name).expanduser()
         hub = library("huggingface_hub", f"{self.name} is no folder, and fetching it from the hub")
@@ -125,13 +132,15 @@ class Pretrained:
     def adapter_weights(self) -> dict[str, Tensor]:
         """Return the adapter's weights, or none if the folder has the adapter's configuration alone."""
         folder = self._fetch("adapter_model.*")
-        if (path := folder / ADAPTER_WEIGHTS).is_file():
+        path = folder / ADAPTER_WEIGHTS
+        if path.is_file():
             reader = library("safetensors.torch", "Reading an adapter")
             try:
                 return reader.load_file(path)
             except Exception as error:
                 raise ValueError(f"{path} cannot be read ({first_line(error)}). Save or fetch it again.") from None
-        if (path := folder / "adapter_model.bin").is_file():
+        path = folder / "adapter_model.bin"
+        if path.is_file():
             return dict(open_checkpoint(path).state)
         return {}
 
@@ -139,11 +148,11 @@ class Pretrained:
         """Return the model's state as transformers loads it, which knows the names of older releases."""
         import transformers
 
-        kind = class_of(config) or transformers.AutoModel
+        model_class = class_of(config) or transformers.AutoModel
         place = self.folder if self._is_local else self.name
         options = {"dtype": dtype or "auto", "ignore_mismatched_sizes": True, "trust_remote_code": False}
         try:
-            return kind.from_pretrained(place, config=config, **options).state_dict()
+            return model_class.from_pretrained(place, config=config, **options).state_dict()
         except Exception as error:
             problem = f"The checkpoint has no frozen weights, and those of {self.name} cannot be loaded"
             raise ValueError(f"{problem} ({first_line(error)}). Give --like the model that was fine-tuned.") from None
@@ -154,6 +163,7 @@ def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
 
 
 def _read(path: Path, limit: int) -> bytes:
-    if (size := path.stat().st_size) > limit:
+    size = path.stat().st_size
+    if size > limit:
         raise ValueError(f"{path} has {format_bytes(size)}, and may have {format_bytes(limit)}. Move it elsewhere.")
     return path.read_bytes()

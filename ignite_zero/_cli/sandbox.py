@@ -8,8 +8,8 @@ import argparse
 import os
 import pickle
 import re
+import resource
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -40,7 +40,7 @@ def open_within_limits(
     path: Location, study: Callable[[OpenCheckpoint], T], no_limits: bool
 ) -> tuple[OpenCheckpoint, T]:
     """Return the checkpoint and the result of ``study``, which may read its structure and must change nothing."""
-    if not no_limits and sys.platform == "linux":
+    if not no_limits:
         _try_in_child(path, study)
     return _open(path, study)
 
@@ -56,13 +56,14 @@ def _open(path: Location, study: Callable[[OpenCheckpoint], T]) -> tuple[OpenChe
 
 
 def _try_in_child(path: Location, study: Callable[[OpenCheckpoint], object]) -> None:
+    """Open the checkpoint in a child process. Raise the child's error, or a refusal if the child hits a limit."""
     size = storage_at(path).total_size()
     seconds = _SECONDS + size / _BYTES_PER_SECOND
     memory = _MEMORY + _MEMORY_PER_BYTE * size
     read_end, write_end = os.pipe()
     child = os.fork()
     if child == 0:
-        _child(write_end, path, study, seconds, memory)
+        _run_child(write_end, path, study, seconds, memory)
     os.close(write_end)
     try:
         with open(read_end, "rb") as pipe:
@@ -75,24 +76,25 @@ def _try_in_child(path: Location, study: Callable[[OpenCheckpoint], object]) -> 
             f"{path} is refused: it cannot be opened within {seconds:.1f} s and {format_bytes(memory)}, the limits for "
             f"a checkpoint of {format_bytes(size)}. If you trust it, pass --no-limits."
         )
-    if error := pickle.loads(report):
+    error = pickle.loads(report)
+    if error is not None:
         raise error
 
 
-def _child(
+def _run_child(
     pipe: int, path: Location, study: Callable[[OpenCheckpoint], object], seconds: float, memory: int
 ) -> NoReturn:
-    """Report ``None`` or the error, and nothing at all if a limit was hit."""
+    """Write ``None`` or the error to the pipe, and nothing at all if a limit is hit."""
     try:
         outcome = None
         try:
             path.exists()  # Connecting to a store does not count.
-            _limit(memory)
+            _limit_child(memory)
             signal.setitimer(signal.ITIMER_PROF, seconds)
             opened, _ = _open(path, study)
-            for open_part in opened.parts:
+            for open_box in opened.box_openers:
                 signal.setitimer(signal.ITIMER_PROF, _SECONDS)
-                open_part()
+                open_box()
         except (ValueError, OSError) as error:
             kind = next(kind for kind in _ERRORS if isinstance(error, kind))  # A subclass may not survive a pickle.
             outcome = kind(one_line(error))
@@ -101,14 +103,14 @@ def _child(
         os._exit(0)
 
 
-def _limit(memory: int) -> None:
-    import resource  # not on Windows
-
-    torch.set_num_threads(1)  # The parent's threads are not here.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Warnings come again from the parent, and a crash needs no report.
+def _limit_child(memory: int) -> None:
+    """Let this process take ``memory`` bytes more, and have it die quietly when its timer runs out."""
+    torch.set_num_threads(1)  # A fork does not have its parent's threads.
+    # Standard error is closed off: warnings come again from the parent, and a crash needs no report.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    held = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-    existing = [limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY]
-    limit = min([held + memory, *existing])
+    held_kilobytes = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    existing_limits = [limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY]
+    limit = min([held_kilobytes * 1024 + memory, *existing_limits])
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

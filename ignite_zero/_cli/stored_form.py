@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ignite_zero._checkpoint.formats.weight_files import written_dtype
 from ignite_zero._sharding.lazy import FileTensor, read_whole
 from ignite_zero._tree import StateDict
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_LAYER = re.compile(r".*?\.\d+\.")
+_LAYER = re.compile(r".*?\.\d+\.")  # the start of a name up to its first number, such as "model.layers.3."
 
 
 def in_stored_form(empty: "PreTrainedModel", state: StateDict, base_names: Collection[str]) -> StateDict:
@@ -30,8 +31,8 @@ def in_stored_form(empty: "PreTrainedModel", state: StateDict, base_names: Colle
 
     Args:
         empty: the model on the meta device.
-        base_names: the names in the base's own files, if they are known. A base that was saved in the form that it
-            has in memory is followed in that.
+        base_names: the names in the base's own files, if they are known. If the base was saved with the names that
+            it has in memory, then so are these weights.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -71,30 +72,32 @@ def _read_converted(convert: Callable[[str], StateDict], layer: str, name: str, 
 
 def split_into_files(state: StateDict, dtype: torch.dtype | None, most_bytes: int) -> dict[str, StateDict]:
     """Return the weights by the name of their file. A weight of over ``most_bytes`` gets a file to itself."""
-    parts: list[dict[str, Tensor]] = [{}]
+    files: list[dict[str, Tensor]] = [{}]
     filled = 0
     for name, value in state.items():
         size = _written_bytes(value, dtype)
-        if parts[-1] and filled + size > most_bytes:
-            parts.append({})
+        if files[-1] and filled + size > most_bytes:
+            files.append({})
             filled = 0
-        parts[-1][name] = value
+        files[-1][name] = value
         filled += size
-    if len(parts) == 1:
-        return {WEIGHTS: parts[0]}
-    return {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
+    if len(files) == 1:
+        return {WEIGHTS: files[0]}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": weights for number, weights in enumerate(files, 1)}
 
 
 def index_of(files: dict[str, StateDict], dtype: torch.dtype | None) -> bytes:
     """Return the content of ``INDEX``, which tells ``from_pretrained`` the file of each weight."""
-    weight_map = {name: file for file, weights in files.items() for name in weights}
-    total = sum(_written_bytes(value, dtype) for weights in files.values() for value in weights.values())
+    weight_map = {}
+    total = 0
+    for file_name, weights in files.items():
+        for name, value in weights.items():
+            weight_map[name] = file_name
+            total += _written_bytes(value, dtype)
     return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
 
 
 def _written_bytes(value: object, dtype: torch.dtype | None) -> int:
     if not isinstance(value, Tensor):
         return 0  # The writer refuses it by name.
-    if dtype is not None and value.is_floating_point():
-        return value.numel() * dtype.itemsize
-    return value.numel() * value.itemsize
+    return value.numel() * written_dtype(value, dtype).itemsize

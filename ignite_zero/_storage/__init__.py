@@ -7,4 +7,5 @@ from ignite_zero._storage.url import Location, Url
 
 
 def storage_at(path: Location) -> Storage:
+    """Return the operations for a place on a disk or on an object store."""
     return RemoteStorage(path) if isinstance(path, Url) else LocalStorage(path)

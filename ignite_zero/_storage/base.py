@@ -1,12 +1,15 @@
-"""What can be done with a checkpoint's place. A crash at any moment of a write or a deletion leaves the old or the new.
+"""The operations on a checkpoint's place, which a disk and an object store both have.
 
-Reading a small file, and asking whether a place exists, need none of this: a ``Url`` does those as a ``Path`` does.
+A crash at any moment of a write or a deletion leaves either the old checkpoint or the new one.
+
+Reading a small file, and asking whether a place exists, are not here: a ``Url`` does those as a ``Path`` does.
 """
 
 import abc
 import contextlib
 import io
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -18,7 +21,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+Facts = dict[str, dict[str, int]]  # by file name, its "bytes" and "crc32", as a manifest lists them
 RECEIPT = ".receipt"
+# The end of the error for a save whose draft has disappeared.
 REMOVED = "its files were removed, as by another job that saves under the same names. Give each job its own folder."
 
 
@@ -26,7 +31,28 @@ class Writable(Protocol):
     def write(self, data: bytes | memoryview, /) -> int: ...
 
 
-class Source(io.RawIOBase):
+class DataFile(Writable, Protocol):
+    def tell(self) -> int: ...
+
+
+class DataWriter(Protocol):
+    """Spreads the items that one rank writes over its data files: one file on a disk, and several on a store.
+
+    Attributes:
+        facts: the size and checksum of each file, once the ``with`` block has ended.
+    """
+
+    facts: Facts
+
+    def file_for(self, nbytes: int) -> tuple[str, DataFile]:
+        """Return the name of the file to which an item of about this size is to be written, and that file."""
+
+
+def facts_of(content: bytes) -> dict[str, int]:
+    return {"bytes": len(content), "crc32": zlib.crc32(content)}
+
+
+class FileReader(io.RawIOBase):
     """A file that is open for reading, and that does not let a failed read pass for damage.
 
     zipfile, pickle and torch report a failed read as a broken file, and ``resume`` would take an older checkpoint.
@@ -52,7 +78,9 @@ class Source(io.RawIOBase):
             try:
                 return self._file.readinto(buffer) or 0
             except OSError as error:
-                self._failure = OSError(error.errno, error.strerror, str(self._path)) if error.errno else error
+                self._failure = error
+                if error.errno:  # The system's own error does not name the file.
+                    self._failure = OSError(error.errno, error.strerror, str(self._path))
         raise self._failure
 
     def __exit__(self, *_: object) -> None:
@@ -62,7 +90,10 @@ class Source(io.RawIOBase):
 
 
 class Draft(Protocol):
-    """A sharded checkpoint while the ranks write it into ``folder``. Each ends with a *receipt* for its files."""
+    """A sharded checkpoint while the ranks write it into ``folder``.
+
+    Each rank ends by handing in a *receipt*, which lists what it has written.
+    """
 
     @property
     def folder(self) -> Location: ...
@@ -72,6 +103,11 @@ class Draft(Protocol):
 
     def write(self, name: str, content: bytes) -> None:
         """Write one file, and flush it."""
+
+    def writing_data(
+        self, name_of: Callable[[int], str], part_size: int | None
+    ) -> contextlib.AbstractContextManager[DataWriter]:
+        """Open one rank's data files. ``name_of`` names them by number, and ``part_size`` bounds one on a store."""
 
     def hand_in(self, rank: int, receipt: bytes) -> None:
         """Tell whoever finishes the checkpoint that this rank is done."""
@@ -87,14 +123,19 @@ class Draft(Protocol):
 
 
 class Storage(abc.ABC):
-    """A file, a checkpoint or a folder of checkpoints, at ``path``. It need not exist yet."""
+    """A file, a checkpoint or a folder of checkpoints, at ``path``. It need not exist yet.
+
+    Attributes:
+        read_size: how many bytes to ask for at a time, to read a whole file quickly.
+    """
 
     path: Location
+    read_size: int
 
     # Reading
 
     @abc.abstractmethod
-    def read(self) -> Source:
+    def read(self) -> FileReader:
         """Open the file."""
 
     @abc.abstractmethod
@@ -152,8 +193,12 @@ class Storage(abc.ABC):
         """Return the folders that lie ``depth`` levels below this one."""
         if not depth:
             return [self.path]
-        children = [self.path / name for name in self.entries()]
-        return [folder for child in children if child.is_dir() for folder in self._at(child).folders_at(depth - 1)]
+        folders = []
+        for name in self.entries():
+            child = self.path / name
+            if child.is_dir():
+                folders += self._at(child).folders_at(depth - 1)
+        return folders
 
     # Writing
 
@@ -167,11 +212,11 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def begin(self) -> str:
-        """On one rank: start a sharded checkpoint, and return its *ticket*, which is new each time."""
+        """Start a sharded checkpoint, and return a *ticket* that names its draft. One rank calls this."""
 
     @abc.abstractmethod
     def draft(self, ticket: str) -> Draft:
-        """On every rank: return the checkpoint that one of them has begun."""
+        """Return the draft that some rank has begun. Every rank calls this."""
 
     @abc.abstractmethod
     def delete(self) -> None:
@@ -183,4 +228,4 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def sweep(self, ours: Callable[[Location], object]) -> None:
-        """Remove what killed writers have left in the folder, of the paths for which ``ours`` holds."""
+        """Remove what killed writers have left in the folder, for each checkpoint whose path ``ours`` accepts."""

@@ -1,4 +1,4 @@
-"""The CRC-32 of a whole, from those of its pieces: it is the xor of each piece's, shifted by the bytes that follow."""
+"""Computing the CRC-32 of a whole from its pieces: it is the xor of their CRCs, each shifted by the bytes after it."""
 
 import functools
 
@@ -18,7 +18,10 @@ def _multiply(first: int, second: int) -> int:
     for bit in reversed(range(32)):
         if first >> bit & 1:
             product ^= second
-        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+        carry = second & 1
+        second >>= 1  # multiplies by x
+        if carry:
+            second ^= _POLYNOMIAL
     return product
 
 

@@ -25,9 +25,9 @@ class Cache:
 
     def __init__(self) -> None:
         self.listings: Listings = {}
-        self.kinds: dict[str, str | None] = {}
-        self.contents: dict[str, Future[bytes]] = {}
-        self.blocks: dict[tuple[str, int], bytes] = {}
+        self.kinds: dict[str, str | None] = {}  # "file", "directory", or None for a missing place
+        self.contents: dict[str, Future[bytes]] = {}  # of the files that ``prefetch`` has started on
+        self.blocks: dict[tuple[str, int], bytes] = {}  # the latest small reads, by file and index of the block
 
 
 class CachedUrl(Url):
@@ -56,6 +56,7 @@ class CachedUrl(Url):
         return self.cache.kinds[self.key]
 
     def _listed(self) -> Status | None:
+        """Return what the cached listing of the parent folder says of this file, if there is one."""
         return self.cache.listings.get(self.parent.key, {}).get(self.name)
 
     def size(self) -> int:
@@ -72,7 +73,9 @@ class CachedUrl(Url):
 
     def read_range(self, start: int, stop: int) -> bytes:
         content = self.cache.contents.get(self.key)
-        return super().read_range(start, stop) if content is None else content.result()[start:stop]
+        if content is None:
+            return super().read_range(start, stop)
+        return content.result()[start:stop]
 
 
 def cached(place: Location) -> Location:
@@ -88,11 +91,15 @@ def listings_at(place: Location) -> Listings:
     """Return the cached listings of a place, of the folder that holds it and of those below it, for another rank."""
     if not isinstance(place, CachedUrl):
         return {}
-    keys = [key for key in place.cache.listings if key == place.parent.key or f"{key}/".startswith(f"{place.key}/")]
-    return {key: place.cache.listings[key] for key in keys}
+    listings = {}
+    for key, listing in place.cache.listings.items():
+        if key in (place.parent.key, place.key) or key.startswith(f"{place.key}/"):
+            listings[key] = listing
+    return listings
 
 
 def add_listings(place: Location, listings: Listings) -> None:
+    """Put another rank's listings into the cache, which saves this rank the requests."""
     if isinstance(place, CachedUrl):
         place.cache.listings.update(listings)
 
@@ -108,11 +115,12 @@ def prefetch(folder: Location, names: Iterable[str], most_bytes: int) -> None:
         size = sizes.get(name) or 0
         if 0 < size <= most_bytes and file.key not in folder.cache.contents:
             folder.cache.contents[file.key] = threads.submit(Url.read_range, file, 0, size)
-    threads.shutdown(wait=folder.store.readers == 1)  # Such a driver takes no call while another is under way.
+    # A driver with one reader takes no call while another is under way, so its downloads are waited for.
+    threads.shutdown(wait=folder.store.readers == 1)
 
 
 class Download(io.RawIOBase):
-    """An object, open for reading."""
+    """An object on a store, open for reading."""
 
     def __init__(self, url: Url) -> None:
         self._url = url
@@ -164,7 +172,8 @@ class Download(io.RawIOBase):
         key = (self._url.key, index)
         if key not in self._blocks:
             if len(self._blocks) >= _MOST_BLOCKS:
-                del self._blocks[next(iter(self._blocks))]
+                oldest = next(iter(self._blocks))
+                del self._blocks[oldest]
             self._blocks[key] = self._fetch(index * _BLOCK, (index + 1) * _BLOCK)
         return self._blocks[key]
 

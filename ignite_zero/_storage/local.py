@@ -17,18 +17,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from ignite_zero._storage.base import RECEIPT, Source, Storage
+from ignite_zero._storage.base import RECEIPT, DataFile, Facts, FileReader, Storage
 from ignite_zero._storage.url import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
-_STRIDE = 8 << 20
+_WRITE_BYTES = 8 << 20  # The disk is told to start on a file's pages after each this many bytes.
 _HIDDEN = re.compile(r"\.(?P<name>.+)\.(?P<kind>previous|partial-[0-9a-f]{8})", re.DOTALL)
-_CLAIM = "finishing"
+_CLAIM = "finishing"  # The rank that finishes a draft gives this name to rank 0's receipt.
 
 
 class LocalStorage(Storage):
+    """A place on a disk, or on a network file system."""
+
     path: Path
+    read_size = 1 << 20
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,10 +39,10 @@ class LocalStorage(Storage):
     def _at(self, path: Location) -> Storage:
         return LocalStorage(Path(path))
 
-    def read(self) -> Source:
+    def read(self) -> FileReader:
         if not stat.S_ISREG(self.path.stat().st_mode):  # A pipe or a device could be read forever.
             raise ValueError(f"{self.path} is no ordinary file. Copy the checkpoint to a disk first.")
-        return Source(self.path, open(self.path, "rb"))  # noqa: SIM115
+        return FileReader(self.path, open(self.path, "rb"))  # noqa: SIM115
 
     def size(self) -> int:
         return self.path.stat().st_size
@@ -59,7 +62,10 @@ class LocalStorage(Storage):
         return status.st_ino if status else None
 
     def entries(self) -> list[str]:
-        return os.listdir(self.path) if self.path.is_dir() else []
+        try:
+            return os.listdir(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def sizes(self) -> dict[str, int]:
         return {entry.name: entry.stat().st_size for entry in os.scandir(self.path) if entry.is_file()}
@@ -75,8 +81,10 @@ class LocalStorage(Storage):
         return sorted(filter(wanted, names))
 
     def locate(self) -> Path:
-        previous = _previous_path(self.path) if not self.path.exists() else None
-        return previous if previous and previous.exists() else self.path
+        if self.path.exists():
+            return self.path
+        previous = _previous_path(self.path)
+        return previous if previous.exists() else self.path
 
     def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [work(item) for item in items]
@@ -100,8 +108,8 @@ class LocalStorage(Storage):
         os.makedirs(folder)
         return folder.name
 
-    def draft(self, ticket: str) -> "_Draft":
-        return _Draft(self.path, self.path.with_name(ticket))
+    def draft(self, ticket: str) -> "_LocalDraft":
+        return _LocalDraft(self.path, self.path.with_name(ticket))
 
     def delete(self) -> None:
         _erase(_previous_path(self.path))
@@ -115,14 +123,19 @@ class LocalStorage(Storage):
     def sweep(self, ours: Callable[[Location], object]) -> None:
         for name in self.entries():
             hidden = _HIDDEN.fullmatch(name)
-            if not (hidden and ours(self.path / hidden["name"])):
+            if not hidden:
                 continue
-            is_the_checkpoint = LocalStorage(self.path / hidden["name"]).locate() == self.path / name
-            if not is_the_checkpoint:
+            checkpoint = self.path / hidden["name"]
+            if not ours(checkpoint):
+                continue
+            is_the_only_copy = LocalStorage(checkpoint).locate() == self.path / name
+            if not is_the_only_copy:
                 _discard(self.path / name)
 
 
-class _Draft:
+class _LocalDraft:
+    """A ``Draft`` in a hidden folder, which the commit renames."""
+
     def __init__(self, path: Path, folder: Path) -> None:
         self._path = path
         self.folder = folder
@@ -133,6 +146,14 @@ class _Draft:
     def write(self, name: str, content: bytes) -> None:
         with Sink(self.folder / name) as sink:
             sink.write(content)
+
+    @contextlib.contextmanager
+    def writing_data(self, name_of: Callable[[int], str], part_size: int | None) -> Iterator["_OneFile"]:
+        name = name_of(0)
+        with Sink(self.folder / name, checksum=True) as sink:
+            writer = _OneFile(name, sink)
+            yield writer
+        writer.facts[name] = {"bytes": sink.size, "crc32": sink.crc}
 
     def hand_in(self, rank: int, receipt: bytes) -> None:
         unfinished = self.folder / f"{rank}.unfinished"
@@ -160,23 +181,42 @@ class _Draft:
         _discard(self.folder)
 
 
+class _OneFile:
+    """A ``DataWriter`` that puts all items into one file."""
+
+    def __init__(self, name: str, sink: "Sink") -> None:
+        self.facts: Facts = {}
+        self._name = name
+        self._sink = sink
+
+    def file_for(self, nbytes: int) -> tuple[str, DataFile]:
+        return self._name, self._sink
+
+
 class Sink:
-    """A new file. The disk starts on each piece while the next is written, so the final flush has little left to do."""
+    """A new file, which is on the disk when its ``with`` block ends.
+
+    The disk starts on each piece while the next is written, so the final flush has little left to do.
+
+    Attributes:
+        size: the bytes written so far.
+        crc: their CRC-32, if ``checksum`` is true.
+    """
 
     def __init__(self, path: Path, checksum: bool = False) -> None:
         self.size = 0
         self.crc = 0
         self._path = path
         self._checksum = checksum
-        self._advised = 0
-        self._error: OSError | None = None
+        self._size_at_last_advice = 0
+        self._error: OSError | None = None  # the first one
         self._file = open(path, "wb")  # noqa: SIM115
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B")
         try:
-            for start in range(0, len(view), _STRIDE):
-                self._write(view[start : start + _STRIDE])
+            for start in range(0, len(view), _WRITE_BYTES):
+                self._write(view[start : start + _WRITE_BYTES])
         except OSError as error:
             self._error = self._error or error
             raise
@@ -187,9 +227,9 @@ class Sink:
         self.size += len(piece)
         if self._checksum:
             self.crc = zlib.crc32(piece, self.crc)
-        if self.size - self._advised >= _STRIDE:
+        if self.size - self._size_at_last_advice >= _WRITE_BYTES:
             # The advice starts the write of dirty pages without waiting, and frees those that are done.
-            self._advised = self.size
+            self._size_at_last_advice = self.size
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -212,8 +252,8 @@ class Sink:
                 if error is None:
                     self._file.flush()
                     os.fsync(self._file.fileno())
-        except OSError as late:
-            self._error = self._error or late
+        except OSError as flush_error:
+            self._error = self._error or flush_error
         # torch.save reports a full disk as a wrong position in the file, so the first error is raised instead.
         failure = self._error
         self._error = None
@@ -246,6 +286,7 @@ def _commit(partial: Path, path: Path) -> None:
     previous = _previous_path(path)
     if partial.is_dir():
         flush(partial)
+    # One file can be renamed over another in one step, but a folder cannot be on either side.
     if path.is_dir() or (path.exists() and partial.is_dir()):
         _erase(previous)
         os.replace(path, previous)
@@ -265,10 +306,12 @@ def _discard(path: Path) -> None:
 
 
 def _erase(path: Path) -> None:
+    """Remove a file or a folder, if there is one."""
     if path.is_dir() and not path.is_symlink():
         # The folder first gets a new hidden name, so that nobody reads half of it, and no other job commits that half.
         hidden = _HIDDEN.fullmatch(path.name)
-        doomed = _partial_path(path.with_name(hidden["name"]) if hidden else path)
+        visible_path = path.with_name(hidden["name"]) if hidden else path
+        doomed = _partial_path(visible_path)
         os.replace(path, doomed)
         shutil.rmtree(doomed)
     elif os.path.lexists(path):

@@ -46,11 +46,14 @@ class ReadAhead:
         self._window = window
         whole_files = [Range(file, 0, size) for file, size in verified.items()]
         self._blocks = _blocks_by_file([*reads, *whole_files])
-        self._uses = collections.Counter(block for wanted in reads for block in self._blocks_of(wanted))
-        self._waiting = collections.deque(self._uses)
-        self._held: collections.OrderedDict[Range, Future[bytes]] = collections.OrderedDict()  # the stalest first
+        self._uses: collections.Counter[Range] = collections.Counter()  # how many reads still need each block
+        for wanted in reads:
+            self._uses.update(self._blocks_of(wanted))
+        self._waiting = collections.deque(self._uses)  # the blocks to download next, in order
+        # The blocks that have arrived or are on their way, the least recently used first.
+        self._held: collections.OrderedDict[Range, Future[bytes]] = collections.OrderedDict()
         self._held_bytes = 0
-        self._crcs: dict[Range, int] = {}
+        self._crcs: dict[Range, int] = {}  # of the blocks of verified files that have arrived so far
         self._threads = ThreadPoolExecutor(folder.store.readers)
 
     def close(self) -> None:
@@ -60,7 +63,8 @@ class ReadAhead:
     def read(self, wanted: Range) -> memoryview:
         """Return the bytes of a range."""
         pieces = []
-        for block in self._blocks_of(wanted) or [wanted]:
+        blocks = self._blocks_of(wanted) or [wanted]  # A range that was not predicted is a block of its own.
+        for block in blocks:
             content = memoryview(self._wait_for(block))
             pieces.append(content[max(wanted.start - block.start, 0) : wanted.stop - block.start])
             self._uses[block] -= 1
@@ -71,20 +75,26 @@ class ReadAhead:
 
     def checksums(self) -> dict[str, int]:
         """Return the CRC-32 of each verified file, after downloading what no read has needed so far."""
-        blocks = {file: self._blocks.get(file, []) for file in self._verified}
-        unseen = [block for inside in blocks.values() for block in inside if block not in self._crcs]
+        blocks_by_file = {file: self._blocks.get(file, []) for file in self._verified}
+        unchecked = []
+        for blocks in blocks_by_file.values():
+            unchecked += [block for block in blocks if block not in self._crcs]
         unread = [block for block, count in self._uses.items() if count > 0]
-        all_fit = sum(block.size for block in {*unseen, *unread}) <= self._window
-        if not all_fit:
-            for block in self._held.keys() - set(unseen):
+
+        # Blocks are kept for later reads only if everything fits the window. Otherwise they are downloaded again.
+        all_fit = sum(block.size for block in {*unchecked, *unread}) <= self._window
+        self._waiting = collections.deque(unchecked)
+        if all_fit:
+            self._waiting.extend(unread)
+        else:
+            for block in self._held.keys() - set(unchecked):
                 self._drop(block)
-        self._waiting = collections.deque([*unseen, *unread] if all_fit else unseen)
-        for block in unseen:
+        for block in unchecked:
             self._wait_for(block)
             if not all_fit or self._uses[block] <= 0:
                 self._drop(block)
         self._waiting = collections.deque(unread)
-        return {file: self._crc_of(inside) for file, inside in blocks.items()}
+        return {file: self._crc_of(blocks) for file, blocks in blocks_by_file.items()}
 
     def _crc_of(self, blocks: Iterable[Range]) -> int:
         whole = 0
@@ -102,15 +112,18 @@ class ReadAhead:
         return found if covered == wanted.size else []
 
     def _wait_for(self, block: Range) -> bytes:
+        """Return a block's bytes. If its download has not started, make room and start it now."""
         if block not in self._held:
             while self._held and self._held_bytes + block.size > self._window:
-                self._drop(next(iter(self._held)))
+                least_recently_used = next(iter(self._held))
+                self._drop(least_recently_used)
             self._start(block)
         self._held.move_to_end(block)
         self._fill_window()
         return self._held[block].result()
 
     def _fill_window(self) -> None:
+        """Start on the waiting blocks, in order, until the next one does not fit."""
         while self._waiting:
             block = self._waiting[0]
             is_needed = self._uses[block] > 0 or (block.file in self._verified and block not in self._crcs)
@@ -139,7 +152,7 @@ class ReadAhead:
 
 
 def _blocks_by_file(ranges: Iterable[Range]) -> dict[str, list[Range]]:
-    """Merge ranges that lie close together, and cut the results into blocks. Each file's are in order."""
+    """Merge ranges that lie close together, cut the results into blocks, and return each file's blocks in order."""
     merged: list[Range] = []
     for wanted in sorted(ranges):
         last = merged[-1] if merged else None

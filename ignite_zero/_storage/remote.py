@@ -1,20 +1,26 @@
 """Checkpoints on an object store. ``uploads.py`` has the rules by which they are written and deleted."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from ignite_zero._storage import uploads
-from ignite_zero._storage.base import RECEIPT, REMOVED, Source, Storage
+from ignite_zero._storage.base import RECEIPT, REMOVED, DataFile, Facts, FileReader, Storage, facts_of
 from ignite_zero._storage.downloads import Download
 from ignite_zero._storage.url import Location, Url
 
 T = TypeVar("T")
 R = TypeVar("R")
+USUAL_PART_BYTES = 8 << 20
+_ALIGNMENT = 16  # of each item in an object, so that a reader can use the downloaded values where they lie
 
 
 class RemoteStorage(Storage):
+    """A place on an object store."""
+
     path: Url
+    read_size = 8 << 20
 
     def __init__(self, path: Url) -> None:
         self.path = path
@@ -23,8 +29,8 @@ class RemoteStorage(Storage):
         assert isinstance(path, Url)
         return RemoteStorage(path)
 
-    def read(self) -> Source:
-        return Source(self.path, Download(self.path))
+    def read(self) -> FileReader:
+        return FileReader(self.path, Download(self.path))
 
     def size(self) -> int:
         return self.path.size()
@@ -61,14 +67,14 @@ class RemoteStorage(Storage):
             with contextlib.suppress(PermissionError):  # Many credentials may not make a bucket, and need not.
                 self.path.call("makedirs", exist_ok=True)
 
-    def create(self) -> uploads.Stream:
-        return uploads.Stream(self.path)
+    def create(self) -> uploads.StreamedUpload:
+        return uploads.StreamedUpload(self.path)
 
     def begin(self) -> str:
         return uploads.begin(self.path).relative_to(self.path).as_posix()
 
-    def draft(self, ticket: str) -> "_Draft":
-        return _Draft(self.path, self.path / ticket)
+    def draft(self, ticket: str) -> "_RemoteDraft":
+        return _RemoteDraft(self.path, self.path / ticket)
 
     def delete(self) -> None:
         uploads.delete(self.path)
@@ -82,8 +88,11 @@ class RemoteStorage(Storage):
                 uploads.sweep(self.path / name)
 
 
-class _Draft:
-    """Nothing can be claimed on a store, so two ranks may both finish the checkpoint. They write the same bytes."""
+class _RemoteDraft:
+    """A ``Draft`` in the folder that holds ``marker``. See Note [Upload].
+
+    Nothing can be claimed on a store, so two ranks may both finish the checkpoint. They write the same bytes.
+    """
 
     def __init__(self, path: Url, marker: Url) -> None:
         self._path = path
@@ -95,6 +104,13 @@ class _Draft:
 
     def write(self, name: str, content: bytes) -> None:
         (self.folder / name).write_bytes(content)
+
+    @contextlib.contextmanager
+    def writing_data(self, name_of: Callable[[int], str], part_size: int | None) -> Iterator["_ManyObjects"]:
+        with uploads.uploading(self.folder) as upload:
+            writer = _ManyObjects(upload, name_of, part_size or USUAL_PART_BYTES)
+            yield writer
+            writer.send()
 
     def _receipt(self, rank: int) -> str:
         return f"{self._marker.name}.{rank}{RECEIPT}"  # It is removed with the marker.
@@ -116,3 +132,36 @@ class _Draft:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             uploads.discard(self._marker)
+
+
+class _ManyObjects:
+    """A ``DataWriter`` that sends each object in one request, while the next is filled.
+
+    So memory stays small, and a killed rank leaves no multipart upload open.
+    """
+
+    def __init__(self, upload: Callable[[str, bytes], None], name_of: Callable[[int], str], part_size: int) -> None:
+        self.facts: Facts = {}
+        self._upload = upload
+        self._name_of = name_of
+        self._part_size = part_size
+        self._buffer = io.BytesIO()
+
+    def file_for(self, nbytes: int) -> tuple[str, DataFile]:
+        if self._buffer.tell() + nbytes > self._part_size:
+            self.send()
+        padding = -self._buffer.tell() % _ALIGNMENT
+        self._buffer.write(bytes(padding))
+        return self._current_name(), self._buffer
+
+    def send(self) -> None:
+        """Start the upload of the object that is being filled, unless it is empty."""
+        content = self._buffer.getvalue()
+        self._buffer = io.BytesIO()
+        if content:
+            name = self._current_name()
+            self.facts[name] = facts_of(content)
+            self._upload(name, content)
+
+    def _current_name(self) -> str:
+        return self._name_of(len(self.facts))

@@ -9,6 +9,8 @@ Note [Other jobs]: nothing tells a killed job's upload from that of a job that i
 a folder in which another has been seen. Whoever removes an unfinished upload first replaces the writer's marker with
 its own, and then looks for the manifest again. The writer looks at the markers after it has written the manifest. So
 either the checkpoint is left alone, or its writer learns that the save has failed, and keeps its older checkpoints.
+
+In this file, ``url`` is the checkpoint's place, and ``folder`` is that place or one of its revisions.
 """
 
 import collections
@@ -22,13 +24,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
-from ignite_zero._storage.url import Location, Url
+from ignite_zero._storage.url import Location, Sizes, Url
 
 MANIFEST = "manifest.json"
 MARKER = ".partial-"
 _REVISION = re.compile(r"revision-(\d{1,18})")
 _REVISION_STEP = 10**6  # A revision's number rises by a random step, so that two jobs do not choose the same.
-_FEW = 4  # objects, for which a request each is quicker than one for all and a listing to check it
+_FEW = 4  # Up to this many objects are deleted one by one, which is quicker than a bulk request and its check.
+_WRITE_BYTES = 1 << 20
 _swept: set[str] = set()  # the names under which this process has removed an upload. See Note [Other jobs].
 
 
@@ -46,24 +49,27 @@ def _is_marked(names: Iterable[str]) -> bool:
 
 
 def is_whole(folder: Location, names: Collection[str]) -> bool:
-    """``names`` are those in the folder. Over SFTP and the like, a kill can also leave half a manifest."""
-    return MANIFEST in names and (not _is_marked(names) or (folder / MANIFEST).read_bytes().endswith(b"}"))
+    """Return whether a folder that holds ``names`` has a whole manifest."""
+    if MANIFEST not in names:
+        return False
+    # Over SFTP and the like, a kill can leave half a manifest. The writer's marker is then still there.
+    return not _is_marked(names) or (folder / MANIFEST).read_bytes().endswith(b"}")
 
 
 def content(url: Url) -> Url | None:
-    """The folder with the checkpoint's files, be they whole, damaged or foreign. ``None`` if there is none."""
-    return _content(url, url.listing())
-
-
-def _content(url: Url, inside: dict[str, int | None]) -> Url | None:
+    """Return the folder with the checkpoint's files, be they whole, damaged or another tool's. ``None`` if none."""
+    inside = url.listing()
     for name in revisions(inside):
         if is_whole(url / name, (url / name).listing()):
             return url / name
     has_files = any(size is not None for size in inside.values())
-    return url if is_whole(url, inside) or (has_files and not _is_marked(inside)) else None
+    if is_whole(url, inside) or (has_files and not _is_marked(inside)):
+        return url
+    return None
 
 
 def _mark(folder: Url) -> Url:
+    """Put a new marker into a folder, and return it."""
     marker = folder / f"{MARKER}{uuid.uuid4().hex[:8]}"
     try:
         marker.write_bytes(b"unfinished\n")
@@ -74,7 +80,7 @@ def _mark(folder: Url) -> Url:
 
 
 def _markers_of_others(names: Iterable[str], marker: Url | None) -> list[str]:
-    """The names of a writer's receipts start with that of its marker."""
+    """Return the markers among ``names`` but for ``marker`` and its receipts, whose names start with the marker's."""
     markers = [name for name in names if name.startswith(MARKER)]
     return [name for name in markers if marker is None or not name.startswith(marker.name)]
 
@@ -82,12 +88,13 @@ def _markers_of_others(names: Iterable[str], marker: Url | None) -> list[str]:
 def begin(url: Url) -> Url:
     """Choose the folder to which the ranks are to write, and return the marker in it."""
     names = url.listing()
-    if not (names or url.key in _swept or url.is_file()):
+    is_taken = bool(names) or url.key in _swept or url.is_file()
+    if not is_taken:
         marker = _mark(url)
         names = url.listing()
         if list(names) == [marker.name]:
             return marker
-        marker.unlink()
+        marker.unlink()  # Another job has come to the same name at the same time.
     highest = max(map(_number_of, revisions(names)), default=0)
     return _mark(url / f"revision-{highest + 1 + secrets.randbelow(_REVISION_STEP)}")
 
@@ -100,7 +107,7 @@ def commit(url: Url, marker: Url, sizes: Mapping[str, int]) -> bool:
         (folder / MANIFEST).unlink()
         return False
     if marker.name not in inside and _markers_of_others(inside, marker):
-        return False
+        return False  # Another job is removing the upload. See Note [Other jobs].
     with contextlib.suppress(OSError):  # What is left now goes in a later sweep.
         _remove_replaced(url, folder, inside)
     return True
@@ -145,7 +152,7 @@ def _remove_unfinished(url: Url, folder: Url, names: Iterable[str]) -> None:
 
 
 def _remove_replaced(url: Url, current: Url, names: Iterable[str]) -> None:
-    """Remove what lies below the whole checkpoint in ``current``, and the markers among its ``names``."""
+    """Remove what the whole checkpoint in ``current`` replaces, and then the markers among its ``names``."""
     if current != url:
         inside = url.listing()
         for name in revisions(inside):
@@ -178,16 +185,16 @@ def _erase(folder: Url) -> None:
     _erase_files(folder, inside)
 
 
-def _erase_files(folder: Url, inside: dict[str, int | None]) -> None:
+def _erase_files(folder: Url, inside: Sizes) -> None:
     """Remove a folder's own files, and the folder if that empties it."""
-    abort(folder)
+    _abort_multipart_uploads(folder)
     _remove_files(folder, inside)
     with contextlib.suppress(OSError):  # Only some stores have real folders.
         folder.call("rmdir")
 
 
-def _remove_files(folder: Url, inside: dict[str, int | None]) -> None:
-    """Remove the manifest first, and the markers last."""
+def _remove_files(folder: Url, inside: Sizes) -> None:
+    """Remove a folder's own files: the manifest first, and the markers last."""
     files = [name for name, size in inside.items() if size is not None]
     _remove(folder, [name for name in files if name == MANIFEST])
     _remove(folder, [name for name in files if name != MANIFEST and not name.startswith(MARKER)])
@@ -205,7 +212,7 @@ def _remove(folder: Url, names: list[str]) -> None:
     folder.store.at_once(Url.unlink, [folder / name for name in names])
 
 
-def abort(url: Url) -> None:
+def _abort_multipart_uploads(url: Url) -> None:
     """End S3's multipart uploads at or below a place, which a killed writer leaves and which no listing shows."""
     driver = url.store.driver
     if not hasattr(driver, "list_multipart_uploads"):
@@ -233,19 +240,19 @@ def uploading(folder: Url) -> Iterator[Callable[[str, bytes], None]]:
             started.result()
 
 
-class Stream(io.RawIOBase):
+class StreamedUpload(io.RawIOBase):
     """One large object, which is uploaded as it is written and appears only if the ``with`` block succeeds."""
 
     def __init__(self, url: Url) -> None:
-        abort(url)
+        _abort_multipart_uploads(url)
         self._url = url
         self._file: BinaryIO = url.call("open", "wb")
 
     def write(self, data: bytes | memoryview) -> int:  # type: ignore[override]
         view = memoryview(data).cast("B")
         with self._url.store.errors(self._url):
-            for start in range(0, len(view), 1 << 20):
-                self._file.write(view[start : start + (1 << 20)])
+            for start in range(0, len(view), _WRITE_BYTES):  # in pieces, since the driver copies what it is given
+                self._file.write(view[start : start + _WRITE_BYTES])
         return len(view)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

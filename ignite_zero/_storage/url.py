@@ -36,7 +36,7 @@ def is_url(value: object) -> bool:
 
 
 def location(given: str | os.PathLike[str], options: Mapping[str, object] | None = None) -> Location:
-    """A ``Url`` for a place on a store, and a ``Path`` for a local one. ``options`` go to the store's driver."""
+    """Return a ``Url`` for a place on a store, and a ``Path`` for a local one. ``options`` go to the store's driver."""
     if options is not None and not isinstance(options, Mapping):
         raise ValueError(f"storage_options is a {type(options).__name__}. Give a dict of the driver's arguments.")
     if isinstance(given, Url) and not options:
@@ -47,12 +47,14 @@ def location(given: str | os.PathLike[str], options: Mapping[str, object] | None
         return Url(without_credentials(text).rstrip("/"), store, store.root)
     if options:
         raise ValueError(f"storage_options are for an object store, and {text} is a local path. Leave them out.")
-    if not is_url(text) and (flattened := _FLATTENED.match(text)):
+    if is_url(text):  # a local one
+        return Path(text.partition("://")[2]).expanduser()
+    if flattened := _FLATTENED.match(text):
         raise ValueError(
             f"A path that starts with {flattened[0]} is a URL that pathlib has changed. Give the URL as a str, to "
             "ShardedSaver or in place of a save handler."
         )
-    return Path(text.partition("://")[2] if is_url(text) else text).expanduser()
+    return Path(text).expanduser()
 
 
 class Store:
@@ -75,14 +77,14 @@ class Store:
                 package = getattr(error.__cause__, "name", None) or error.name or "its driver"
                 cure = f"Run `pip install {package.partition('.')[0]}`."
             raise ValueError(
-                f"{without_credentials(self._url)} cannot be opened: {self._tell(error)}. {cure}"
+                f"{without_credentials(self._url)} cannot be opened: {self._describe(error)}. {cure}"
             ) from None
         self.root = root.rstrip("/")
-        self._process = os.getpid()
+        self._connected_pid = os.getpid()
 
     @property
     def driver(self) -> AbstractFileSystem:
-        if self._process != os.getpid():  # Connections do not survive a fork.
+        if self._connected_pid != os.getpid():  # Connections do not survive a fork.
             self._connect()
         return self._driver
 
@@ -110,7 +112,8 @@ class Store:
                 options["timeout"] = self.timeout  # Drivers wait forever for a server that stalls in an upload.
             return function(*arguments, **options)
 
-    def _tell(self, error: Exception) -> str:
+    def _describe(self, error: Exception) -> str:
+        """Return a driver's error on one line, without credentials."""
         text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
         return without_credentials(text, secrets_of(self._url, self._options))
 
@@ -120,21 +123,24 @@ class Store:
         try:
             yield
         except FileNotFoundError as error:
-            raise FileNotFoundError(f"{url} is not there ({self._tell(error)}).") from None
+            raise FileNotFoundError(f"{url} is not there ({self._describe(error)}).") from None
         except (TimeoutError, asyncio.TimeoutError):
             raise TimeoutError(f"The store failed at {url}: it did not answer in time. Check the network.") from None
         except Exception as error:
             kind = PermissionError if isinstance(error, PermissionError) else OSError
             cure = "Check the store's address, its free space and the credentials."
-            raise kind(f"The store failed at {url}: {self._tell(error)}. {cure}") from None
+            raise kind(f"The store failed at {url}: {self._describe(error)}. {cure}") from None
 
 
 class Status(NamedTuple):
+    """The two fields of ``os.stat_result`` that a store can tell."""
+
     st_size: int
     st_mtime_ns: int  # 0 if it is not known
 
 
 Listing = dict[str, Status | None]  # what is in a folder, by name; ``None`` stands for a folder
+Sizes = dict[str, int | None]  # the same, with only the size of each file
 
 
 class Url(str):
@@ -176,7 +182,11 @@ class Url(str):
     def absolute(self) -> Url:
         return self
 
-    expanduser = resolve = absolute
+    def expanduser(self) -> Url:
+        return self
+
+    def resolve(self) -> Url:
+        return self
 
     def with_name(self, name: str) -> Url:
         return self.parent / name
@@ -189,6 +199,7 @@ class Url(str):
         return self.store.call(self, method, self.key, *arguments, **options)
 
     def _kind(self) -> str | None:
+        """Return "file" or "directory", or ``None`` if nothing is there."""
         try:
             return self.call("info")["type"]
         except FileNotFoundError:
@@ -197,7 +208,10 @@ class Url(str):
             return self._kind_from_listings()
 
     def _kind_from_listings(self) -> str | None:
-        """Credentials for ``run/*`` may list ``run/``, but S3 refuses to say if ``run`` or a missing key exists."""
+        """Return the kind without asking for it.
+
+        Credentials for ``run/*`` may list ``run/``, but S3 refuses to say whether ``run`` or a missing key exists.
+        """
         if self.entries():
             return "directory"
         with contextlib.suppress(PermissionError):
@@ -229,10 +243,14 @@ class Url(str):
             found = self.call("ls", detail=True)
         except FileNotFoundError:
             return {}
-        inside = [facts for facts in found if facts["name"].strip("/") != self.key.strip("/")]
-        return {facts["name"].rstrip("/").rpartition("/")[2]: _status_in(facts) for facts in inside}
+        listing = {}
+        for details in found:
+            if details["name"].strip("/") != self.key.strip("/"):  # A driver may list the place itself too.
+                name = details["name"].rstrip("/").rpartition("/")[2]
+                listing[name] = _status_in(details)
+        return listing
 
-    def listing(self) -> dict[str, int | None]:
+    def listing(self) -> Sizes:
         """Return the size of each file in this folder, and ``None`` for each folder."""
         return {name: status.st_size if status else None for name, status in self.entries().items()}
 
@@ -253,8 +271,10 @@ class Url(str):
 Location = Path | Url
 
 
-def _status_in(facts: Mapping[str, Any]) -> Status | None:
-    if facts["type"] != "file":
+def _status_in(details: Mapping[str, Any]) -> Status | None:
+    """Return the status in one item of a driver's listing, or ``None`` for a folder."""
+    if details["type"] != "file":
         return None
-    times = [facts[field] for field in _TIME_FIELDS if isinstance(facts.get(field), datetime)]
-    return Status(facts["size"] or 0, int(times[0].timestamp() * 1e9) if times else 0)
+    times = [details[field] for field in _TIME_FIELDS if isinstance(details.get(field), datetime)]
+    nanoseconds = int(times[0].timestamp() * 1e9) if times else 0
+    return Status(details["size"] or 0, nanoseconds)

@@ -14,9 +14,8 @@ from torch import nn
 
 import ignite_zero as zero
 from ignite_zero._checkpoint import needs
-from ignite_zero._checkpoint.formats import parts
 from ignite_zero._cli import main
-from ignite_zero._storage import read_ahead
+from ignite_zero._storage import read_ahead, remote
 from ignite_zero._storage.read_ahead import Range, ReadAhead
 from ignite_zero._storage.url import Url, location
 from tests.support import seaweed
@@ -220,7 +219,7 @@ def test_a_server_without_bulk_deletion_is_asked_for_each_object(s3):
 
 @pytest.mark.parametrize("aligned", [True, False], ids=["as written", "as an earlier release wrote it"])
 def test_awkward_tensors_come_back_from_a_store_in_memory_of_their_own(aligned, monkeypatch):
-    monkeypatch.setattr(parts, "_ALIGNMENT", 16 if aligned else 1)
+    monkeypatch.setattr(remote, "_ALIGNMENT", 16 if aligned else 1)
     base = torch.randn(20, 30)
     state = {"a": base, "tied": base, "transposed": base.t(), "bf16": base.bfloat16(), "flags": base > 0}
     state |= {"complex": torch.randn(90, dtype=torch.complex128), "in several objects": torch.randn(300, 500)}

@@ -30,10 +30,14 @@ from ignite_zero._storage.url import Location
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # near the start of torch's format before zip
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, ValueError, RuntimeError, EOFError, OverflowError)
 _BUILT_IN = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _PLAIN = (*_BUILT_IN, torch.dtype, torch.device, numpy.ndarray, numpy.generic)
+_READ_BYTES = 1 << 20
+# A record's header in a zip file has a fixed part, which ends with the lengths of the two fields that follow it.
+_HEADER_BYTES = 30
+_FIELD_LENGTHS = struct.Struct("<HH")
 
 
 class _FileRange(io.RawIOBase):
@@ -52,19 +56,34 @@ class _FileRange(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, (0, self._position, self._length)[whence] + offset)
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._length}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         if self._position >= self._length:
             return 0
         self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer).cast("B")[: self._length - self._position])
-        self._position += count or 0
-        return count or 0
+        remaining = self._length - self._position
+        count = self._file.readinto(memoryview(buffer).cast("B")[:remaining]) or 0
+        self._position += count
+        return count
 
 
-class _Place(NamedTuple):
+class _Directory(NamedTuple):
+    """What the directory of a zip archive says.
+
+    Attributes:
+        tensor_records: where each uncompressed storage lies in the file, with its checksum.
+        is_readable_in_place: whether all storages are uncompressed, and in this host's byte order.
+    """
+
+    tensor_records: list[Checksum]
+    has_checksums: bool
+    is_readable_in_place: bool
+
+
+class _TensorPlace(NamedTuple):
     """Where a tensor's elements lie in a file."""
 
     file: Location
@@ -78,6 +97,7 @@ class _Place(NamedTuple):
 
 
 def read_into(path: Location, offset: int, target: memoryview) -> None:
+    """Fill ``target`` with the bytes of a file from ``offset`` on."""
     with storage_at(path).read() as file:
         file.seek(offset)
         if file.readinto(target) != len(target):
@@ -97,8 +117,8 @@ def lazy_tensor(
     def read(start: int, stop: int) -> Tensor:
         if strides is None or start == stop:
             return fetch(start, stop)
-        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-        whole = fetch(0, span).as_strided(shape, strides)
+        storage_numel = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        whole = fetch(0, storage_numel).as_strided(shape, strides)
         return whole.contiguous().view(-1)[start:stop]
 
     return FileTensor(shape, dtype, read)
@@ -116,18 +136,21 @@ def with_crcs() -> Iterator[None]:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, which must outlive the view. ``numpy()`` would lock its size."""
+    """Return the memory of a contiguous CPU tensor, which must outlive the view. ``numpy()`` would lock its size."""
     if not tensor.nbytes:
         return memoryview(bytearray())
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def open_file(path: Location) -> OpenCheckpoint:
+    """Open a whole file that ``torch.save`` wrote, and take this library's extras out of its state."""
     with storage_at(path).read() as file:
         if _LEGACY_MAGIC in file.read(32):
-            return OpenCheckpoint(*split_extras(_load_whole(path, file), path), [], has_checksums=False)
+            state, extras = split_extras(_load_whole(path, file), path)
+            return OpenCheckpoint(state, extras, [], has_checksums=False)
     opened = open_range(path, 0, storage_at(path).size())
-    return OpenCheckpoint(*split_extras(opened.state, path), opened.checksums, opened.has_checksums)
+    state, extras = split_extras(opened.state, path)
+    return opened._replace(state=state, extras=extras)
 
 
 def open_range(path: Location, start: int, length: int) -> OpenCheckpoint:
@@ -135,77 +158,88 @@ def open_range(path: Location, start: int, length: int) -> OpenCheckpoint:
     with storage_at(path).read() as file:
         source = _FileRange(file, start, length)
         try:
-            records, has_checksums, direct = _index(path, source, start, length)
+            directory = _read_directory(path, source, start, length)
         except limits.TooLarge:
             raise
         except _ZIP_ERRORS as error:
             raise damaged(path, f"it is cut short or altered, or torch.save did not write it ({error})") from None
-        state = _load_lazily(path, source, start, records) if direct else None
-        if state is None:
-            if has_checksums:
-                for record in records:
-                    record.verify()
-            state = _load_whole(path, source)
-            records = []
-    return OpenCheckpoint(state, {}, records if has_checksums else [], has_checksums)
+        checksums = directory.tensor_records if directory.has_checksums else []
+
+        if directory.is_readable_in_place:
+            state = _load_lazily(path, source, start, directory.tensor_records)
+            if state is not None:
+                return OpenCheckpoint(state, {}, checksums, directory.has_checksums)
+        for checksum in checksums:
+            checksum.verify()
+        return OpenCheckpoint(_load_whole(path, source), {}, [], directory.has_checksums)
 
 
 def data_start(file: io.RawIOBase | io.BufferedIOBase, info: zipfile.ZipInfo) -> int:
-    file.seek(info.header_offset + 26)
-    return info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    """Return where a record's content starts in a zip archive."""
+    file.seek(info.header_offset + _HEADER_BYTES - _FIELD_LENGTHS.size)
+    name_length, extra_length = _FIELD_LENGTHS.unpack(file.read(_FIELD_LENGTHS.size))
+    return info.header_offset + _HEADER_BYTES + name_length + extra_length
 
 
 def holds_tensor(info: zipfile.ZipInfo) -> bool:
+    """Return whether a record is a storage, which torch names like ``archive/data/0``."""
     return info.filename.split("/")[1:-1] == ["data"] and not info.is_dir()
 
 
-def _index(path: Location, source: _FileRange, start: int, length: int) -> tuple[list[Checksum], bool, bool]:
-    """The records that hold tensors, whether there are checksums, and whether the bytes need no decoding."""
-    records = []
-    direct = True
+def _read_directory(path: Location, source: _FileRange, start: int, length: int) -> _Directory:
+    """List an archive's storages, and verify all of its other records."""
+    tensor_records = []
+    is_readable_in_place = True
     with zipfile.ZipFile(source) as archive:
         infos = archive.infolist()
         limits.check_unpacked(path, length, sum(info.file_size for info in infos))
         has_checksums = any(info.CRC for info in infos)
         for info in infos:
-            with archive.open(info) as member:  # This compares the record's own header with the directory.
-                if holds_tensor(info) and info.compress_type == zipfile.ZIP_STORED:
+            is_compressed = info.compress_type != zipfile.ZIP_STORED
+            if holds_tensor(info) and is_compressed:
+                is_readable_in_place = False
+            with archive.open(info) as record:  # This compares the record's own header with the directory.
+                if holds_tensor(info) and not is_compressed:
                     offset = start + data_start(source, info)
-                    records.append(Checksum(path, offset, info.file_size, info.CRC, f"the record {info.filename!r}"))
+                    name = f"the record {info.filename!r}"
+                    tensor_records.append(Checksum(path, offset, info.file_size, info.CRC, name))
                 elif has_checksums:
-                    head = member.read(1 << 20)
-                    while member.read(1 << 20):
+                    head = record.read(_READ_BYTES)
+                    while record.read(_READ_BYTES):  # zipfile verifies a record's checksum at its end.
                         pass
-                    direct &= not info.filename.endswith("/byteorder") or head == sys.byteorder.encode()
-            direct &= not holds_tensor(info) or info.compress_type == zipfile.ZIP_STORED
-    return records, has_checksums, direct
+                    if info.filename.endswith("/byteorder") and head != sys.byteorder.encode():
+                        is_readable_in_place = False
+    return _Directory(tensor_records, has_checksums, is_readable_in_place)
 
 
 def _load_lazily(path: Location, source: _FileRange, start: int, records: list[Checksum]) -> Any:
-    """The content with ``FileTensor`` tensors, or ``None`` if it has to be read whole, as sparse tensors must."""
-    lengths = {record.start: record.length for record in records}
-    made: dict[_Place, Tensor] = {}
+    """Return the state with ``FileTensor`` tensors, or ``None`` if it must be read whole, as sparse tensors must."""
+    record_lengths = {record.start: record.length for record in records}
+    tensors: dict[_TensorPlace, Tensor] = {}  # so that tied weights get one tensor
 
-    def in_file(_: _tree.Keys, leaf: Any) -> Any:
+    def as_file_tensor(_: _tree.Keys, leaf: Any) -> Any:
         if isinstance(leaf, _PLAIN):
             return leaf
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.is_quantized or leaf.is_conj() or leaf.is_neg():
             raise ValueError("not an ordinary tensor")
         offset = _torch.offset_in_file(leaf)
-        if offset is None or (leaf.numel() and lengths.get(start + offset) != leaf.untyped_storage().nbytes()):
+        if offset is None or (leaf.numel() and record_lengths.get(start + offset) != leaf.untyped_storage().nbytes()):
             raise ValueError("its storage is not one record of the file")
         offset += start + int(leaf.storage_offset()) * leaf.itemsize
-        at = _Place(path, offset, tuple(leaf.shape), None if leaf.is_contiguous() else leaf.stride(), leaf.dtype)
-        return made.setdefault(at, lazy_tensor(at.shape, at.strides, at.dtype, at.fill))
+        strides = None if leaf.is_contiguous() else leaf.stride()
+        place = _TensorPlace(path, offset, tuple(leaf.shape), strides, leaf.dtype)
+        if place not in tensors:
+            tensors[place] = lazy_tensor(place.shape, place.strides, place.dtype, place.fill)
+        return tensors[place]
 
     try:
-        state = _tree.rebuild(unpickling.load(source, "meta", path), in_file)
+        state = _tree.rebuild(unpickling.load(source, "meta", path), as_file_tensor)
         if getattr(state, "_metadata", None):
-            state._metadata = _tree.rebuild(state._metadata, in_file)
+            state._metadata = _tree.rebuild(state._metadata, as_file_tensor)
         return state
     except (limits.TooLarge, MemoryError):
         raise
-    except Exception:  # Whatever it was, the ordinary load either copes or reports it.
+    except Exception:  # Whatever has failed, ``_load_whole`` either copes with it or reports it.
         return None
 
 

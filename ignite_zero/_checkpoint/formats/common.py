@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 from torch import Tensor
 
 from ignite_zero._storage import storage_at, uploads
-from ignite_zero._storage.url import Location, Url
+from ignite_zero._storage.url import Location
 from ignite_zero._tree import StateDict
 
 VERSION = 2  # the newest format. It is written only for a checkpoint that an older release would load wrongly.
@@ -18,8 +18,6 @@ KEY = "__ignite_zero__"
 MANIFEST = uploads.MANIFEST
 STRUCTURE = "structure.pt"
 METADATA = ".metadata"
-_BLOCK = 1 << 20
-_BLOCK_OF_STORE = 8 << 20
 
 
 class RankState(TypedDict, total=False):
@@ -27,7 +25,7 @@ class RankState(TypedDict, total=False):
 
     places: StateDict
     random: StateDict
-    objects: StateDict  # Only earlier releases have put anything into these two.
+    objects: StateDict  # Only checkpoints of earlier releases have anything in ``objects`` and ``buffers``.
     buffers: StateDict
 
 
@@ -67,11 +65,12 @@ class DamagedCheckpoint(ValueError):
 
 
 def damaged(path: Location, reason: str) -> DamagedCheckpoint:
+    """Return the error for a file or folder that is not as it was written."""
     return DamagedCheckpoint(f"{path} is damaged: {reason}. Use an earlier checkpoint, or copy this one again.")
 
 
 class Checksum(NamedTuple):
-    """The CRC-32 that a range of a file must have."""
+    """The CRC-32 that a range of a file must have. ``content`` names that range in the error."""
 
     file: Location
     start: int
@@ -80,18 +79,23 @@ class Checksum(NamedTuple):
     content: str
 
     def verify(self) -> None:
-        size = _BLOCK_OF_STORE if isinstance(self.file, Url) else _BLOCK
-        block = memoryview(bytearray(min(size, self.length)))
+        """Read the range, and raise ``DamagedCheckpoint`` if it has another checksum."""
+        storage = storage_at(self.file)
+        buffer = memoryview(bytearray(min(storage.read_size, self.length)))
         crc = 0
-        left = self.length
-        with storage_at(self.file).read() as file:
+        remaining = self.length
+        with storage.read() as file:
             file.seek(self.start)
-            while left and (count := file.readinto(block[:left])):
-                crc = zlib.crc32(block[:count], crc)
-                left -= count
-        self.compare(None if left else crc)
+            while remaining:
+                count = file.readinto(buffer[:remaining])
+                if not count:
+                    break
+                crc = zlib.crc32(buffer[:count], crc)
+                remaining -= count
+        self.compare(None if remaining else crc)
 
     def compare(self, found: int | None) -> None:
+        """Raise ``DamagedCheckpoint`` unless ``found`` is the right checksum. It is ``None`` for a file cut short."""
         if found != self.crc:
             raise damaged(self.file, f"the checksum of {self.content} is wrong")
 
@@ -101,6 +105,8 @@ Need = tuple[Tensor, range]  # a tensor of the checkpoint, and those of its flat
 
 class Files(Protocol):
     """The data files of a sharded checkpoint. ``folder.DataFiles`` explains the methods."""
+
+    is_on_store: bool
 
     def own_archives(self) -> dict[int, Tensor]: ...
 
@@ -118,7 +124,7 @@ class OpenCheckpoint(NamedTuple):
         extras: what was under the reserved key; empty if something else wrote the checkpoint.
         checksums: those still to verify before the tensors can be trusted.
         has_checksums: whether the checkpoint carries any.
-        parts: for each archive that is opened only when a tensor is read, a function that opens it.
+        box_openers: for each archive that is opened only when a tensor is read, a function that opens it.
         files: the data files, if this library wrote the checkpoint as a folder.
     """
 
@@ -126,7 +132,7 @@ class OpenCheckpoint(NamedTuple):
     extras: Extras
     checksums: list[Checksum]
     has_checksums: bool = True
-    parts: Sequence[Callable[[], object]] = ()
+    box_openers: Sequence[Callable[[], object]] = ()
     files: Files | None = None
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
@@ -134,12 +140,16 @@ class OpenCheckpoint(NamedTuple):
         if self.files:
             self.files.verify(rank, size)
             return
-        for checksum in sorted(self.checksums, key=lambda checksum: checksum.length)[rank::size]:
+        by_length = sorted(self.checksums, key=lambda checksum: checksum.length)  # so that the shares are about equal
+        for checksum in by_length[rank::size]:
             checksum.verify()
 
 
 def with_extras(state: StateDict, extras: Extras, hidden: bool = False) -> dict[str, Any]:
-    """Add the extras to a state. A lone object's go into ``_metadata``, so that its state still loads strictly."""
+    """Return the state with its extras.
+
+    They go into ``_metadata`` for a lone object, or if they are to be ``hidden``, so that the state loads strictly.
+    """
     if extras.get("lone") is None and not hidden:
         return {**state, KEY: extras}
     marked: Any = OrderedDict(state)
@@ -148,7 +158,7 @@ def with_extras(state: StateDict, extras: Extras, hidden: bool = False) -> dict[
 
 
 def split_extras(state: Any, source: object) -> tuple[Any, Extras]:
-    """The reverse of ``with_extras``. It refuses a newer format."""
+    """Return the state and the extras that ``with_extras`` has put together. Raise for a newer format."""
     metadata = getattr(state, "_metadata", None) or {}
     if isinstance(state, Mapping) and KEY in state:
         extras = state[KEY]

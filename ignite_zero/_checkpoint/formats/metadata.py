@@ -16,10 +16,17 @@ from ignite_zero._storage.url import Location
 from ignite_zero._tree import Keys, StateDict
 
 _PACKAGE = "torch.distributed.checkpoint"
+# By module, the names that torch's own writer puts into the file.
 _KNOWN = {
     f"{_PACKAGE}.metadata": (
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
     ),
     f"{_PACKAGE}.filesystem": ("_StorageInfo",),
     "torch": ("Size",),
@@ -29,38 +36,43 @@ _KNOWN = {
 }
 
 
-class Span(NamedTuple):
-    """Where one ``torch.save`` archive lies."""
+class ArchiveSpan(NamedTuple):
+    """Where one ``torch.save`` archive lies in the checkpoint's folder."""
 
     file: str
     offset: int
     length: int
 
 
-class Entry(NamedTuple):
-    """A tensor and its boxes, or else (with no dtype and no box) any other value."""
+class IndexEntry(NamedTuple):
+    """One saved value. A tensor has an archive for each box. Any other value has one archive, no box and no dtype."""
 
     keys: Keys
     dtype: torch.dtype | None
     shape: tuple[int, ...]
-    spans: list[tuple[Box | None, Span]]
+    spans: list[tuple[Box | None, ArchiveSpan]]
 
-    @property
-    def complete(self) -> bool:
+    def boxes(self) -> list[tuple[Box, ArchiveSpan]]:
+        return [(box, span) for box, span in self.spans if box is not None]
+
+    def is_complete(self) -> bool:
+        """Return whether the boxes start at different places, and have as many elements together as the tensor."""
         if self.dtype is None:
             return len(self.spans) == 1
-        sizes = {box.offsets: math.prod(box.sizes) for box, _ in self.spans if box}
-        return len(sizes) == len(self.spans) and sum(sizes.values()) == math.prod(self.shape)
+        numels = {box.offsets: math.prod(box.sizes) for box, _ in self.boxes()}
+        return len(numels) == len(self.spans) and sum(numels.values()) == math.prod(self.shape)
 
-    def holds(self, box: Box, span: Span) -> bool:
-        ranges = zip(box.offsets, box.sizes, self.shape)
-        inside = len(box.offsets) == len(box.sizes) == len(self.shape) and all(
-            0 <= a < a + n <= m for a, n, m in ranges
-        )
-        return inside and span.offset >= 0 and math.prod(box.sizes) <= span.length
+    def can_hold(self, box: Box, span: ArchiveSpan) -> bool:
+        """Return whether a box lies inside the tensor, and its archive has at least a byte for each element."""
+        if not len(box.offsets) == len(box.sizes) == len(self.shape):
+            return False
+        dimensions = zip(box.offsets, box.sizes, self.shape)
+        is_inside = all(0 <= offset < offset + size <= length for offset, size, length in dimensions)
+        return is_inside and span.offset >= 0 and math.prod(box.sizes) <= span.length
 
 
-def dumps(entries: dict[str, Entry]) -> bytes:
+def dumps(entries: dict[str, IndexEntry]) -> bytes:
+    """Return the content of the file for these entries, which are given by their dotted names."""
     from torch.distributed.checkpoint import metadata as dcp  # Slow to import, and only writers need it.
 
     contents: dict[str, dcp.STORAGE_TYPES] = {}
@@ -84,8 +96,8 @@ class _Refused(Exception):
     """The file asks for something that is unsafe or unsupported."""
 
 
-class _Record:
-    """Stands in for each of torch's classes, and only records what it is given."""
+class _Inert:
+    """Takes the place of each of torch's classes, and only keeps what it is given."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -95,20 +107,22 @@ class _Record:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Imports nothing and calls nothing of the file's choice."""
+    """An unpickler that imports nothing, and calls nothing of the file's choice."""
 
-    def find_class(self, module: str, name: str) -> type[_Record] | torch.dtype:
+    def find_class(self, module: str, name: str) -> type[_Inert] | torch.dtype:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if name not in _KNOWN.get(module, ()):
             raise _Refused(f"it refers to {module}.{name}, and loading that could run code")
-        return type(name, (_Record,), {})  # A pickle can set a class's attributes, so it never gets a shared one.
+        return type(name, (_Inert,), {})  # A pickle can set a class's attributes, so it never gets a shared one.
 
 
-def load(path: Location) -> dict[str, Entry]:
+def load(path: Location) -> dict[str, IndexEntry]:
+    """Return the file's entries by their dotted names."""
     with storage_at(path).read() as file:
         try:
-            entries = _entries(_Unpickler(io.BufferedReader(file, 1 << 20)).load().state)  # type: ignore[type-var]
+            metadata = _Unpickler(io.BufferedReader(file, 1 << 20)).load()  # type: ignore[type-var]
+            entries = _entries(metadata.state)
         except MemoryError:
             raise
         except _Refused as error:
@@ -116,39 +130,48 @@ def load(path: Location) -> dict[str, Entry]:
         except Exception as error:
             raise damaged(path, f"it cannot be read ({error!r})") from None
     for name, entry in entries.items():
-        if not entry.complete:
+        if not entry.is_complete():
             raise damaged(path, f"parts of {name!r} are missing")
-        if not all(entry.holds(box, span) for box, span in entry.spans if box):
+        if not all(entry.can_hold(box, span) for box, span in entry.boxes()):
             raise damaged(path, f"a part of {name!r} lies outside the tensor, or is larger than its place in a file")
     return entries
 
 
-def _entries(metadata: StateDict) -> dict[str, Entry]:
-    locations = {}
+def _entries(metadata: StateDict) -> dict[str, IndexEntry]:
+    """Return the entries in the attributes of torch's ``Metadata``."""
+    spans_by_start = {}  # by the value's name and the offsets of the box
     for index, info in metadata["storage_data"].items():
         offset = index.state.get("offset")
-        locations[index.state["fqn"], offset and _size(offset)] = _span(info.state)
+        box_offsets = None if offset is None else _as_tuple(offset)
+        spans_by_start[index.state["fqn"], box_offsets] = _span(info.state)
+
+    keys_by_name = metadata.get("planner_data") or {}
     entries = {}
-    for name, record in metadata["state_dict_metadata"].items():
-        keys = tuple((metadata.get("planner_data") or {}).get(name, (name,)))
-        content = getattr(record, "state", None)
-        if not content:
-            entries[name] = Entry(keys, None, (), [(None, locations[name, None])])
+    for name, description in metadata["state_dict_metadata"].items():
+        keys = tuple(keys_by_name.get(name, (name,)))
+        tensor_fields = getattr(description, "state", None)  # A value that is no tensor has no fields.
+        if not tensor_fields:
+            entries[name] = IndexEntry(keys, None, (), [(None, spans_by_start[name, None])])
             continue
-        boxes = [Box(_size(chunk.state["offsets"]), _size(chunk.state["sizes"])) for chunk in content["chunks"]]
-        spans = [(box, locations[name, box.offsets]) for box in boxes if math.prod(box.sizes)]
-        entries[name] = Entry(keys, content["properties"].state[0], _size(content["size"]), [*spans])
+        dtype = tensor_fields["properties"].state[0]
+        entry = IndexEntry(keys, dtype, _as_tuple(tensor_fields["size"]), [])
+        for chunk in tensor_fields["chunks"]:
+            box = Box(_as_tuple(chunk.state["offsets"]), _as_tuple(chunk.state["sizes"]))
+            if math.prod(box.sizes):
+                entry.spans.append((box, spans_by_start[name, box.offsets]))
+        entries[name] = entry
     return entries
 
 
-def _size(record: _Record) -> tuple[int, ...]:
-    return tuple(int(length) for length in record.arguments[0])
+def _as_tuple(size: _Inert) -> tuple[int, ...]:
+    """Return the numbers of a pickled ``torch.Size``."""
+    return tuple(int(length) for length in size.arguments[0])
 
 
-def _span(info: StateDict) -> Span:
+def _span(info: StateDict) -> ArchiveSpan:
     if info.get("transform_descriptors"):
         raise _Refused(f"its data went through {info['transform_descriptors']}, which cannot be undone here")
     file = Path(info["relative_path"])
     if file.is_absolute() or ".." in file.parts:
         raise _Refused(f"it points at {file}, outside its own folder")
-    return Span(str(file), int(info["offset"]), int(info["length"]))
+    return ArchiveSpan(str(file), int(info["offset"]), int(info["length"]))

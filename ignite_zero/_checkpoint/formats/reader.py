@@ -25,24 +25,16 @@ def open_checkpoint(path: Location) -> OpenCheckpoint:
         raise FileNotFoundError(f"There is no checkpoint at {found}.")
     if found.suffix == ".safetensors" and found.is_file():
         raise ValueError(f"{found} is an export, not a checkpoint. Read it with safetensors.torch.load_file.")
-    if not found.is_dir():
-        opened = archive.open_file(found)
-    elif (found / MANIFEST).exists() or (found / STRUCTURE).exists():
-        opened = _open_sharded(found)
-    elif (found / METADATA).exists():
-        opened = _open_foreign(found)
-    elif inside := [name for name in storage_at(found).names() if name.endswith(".pt")]:
-        raise ValueError(f"{found} is a folder of checkpoints. Name one of them, such as {found / inside[-1]}.")
-    else:
-        raise damaged(found, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
+    opened = _open_folder(found) if found.is_dir() else archive.open_file(found)
     if not opened.extras:
         return opened
-    own = opened.files.own_archives() if opened.files else opened.extras.pop("own", {})  # Each rank reads only its own.
+    # The ranks' own archives stay in the file, since each rank reads only one of them.
+    own = opened.files.own_archives() if opened.files else opened.extras.pop("own", {})
     return opened._replace(extras=read_whole(opened.extras) | Extras(own=own))
 
 
 def prefetch_share(path: Location, rank: int, size: int, window_for: Callable[[int], int]) -> None:
-    """On a store: start on a rank's files together with the index, if they all fit ``window_for(their bytes)``."""
+    """Start downloading a rank's files with the index, if they are on a store and fit ``window_for(their bytes)``."""
     if not isinstance(path, Url):
         return
     folder = storage_at(path).content()
@@ -64,7 +56,20 @@ def read_extras(path: Location) -> Extras:
     return archive.open_file(found / STRUCTURE).extras
 
 
+def _open_folder(folder: Location) -> OpenCheckpoint:
+    names = storage_at(folder).entries()
+    if MANIFEST in names or STRUCTURE in names:
+        return _open_sharded(folder)
+    if METADATA in names:
+        return _open_foreign(folder)
+    checkpoints = [name for name in storage_at(folder).names() if name.endswith(".pt")]
+    if checkpoints:
+        raise ValueError(f"{folder} is a folder of checkpoints. Name one of them, such as {folder / checkpoints[-1]}.")
+    raise damaged(folder, f"it has no {MANIFEST} and no {METADATA}, so it is unfinished or is no checkpoint")
+
+
 def _open_sharded(folder: Location) -> OpenCheckpoint:
+    """Open a folder that this library wrote."""
     downloads.prefetch(folder, _INDEX, manifest.MOST_BYTES)
     checksums = manifest.load(folder)
     for name in (METADATA, STRUCTURE):
@@ -73,21 +78,25 @@ def _open_sharded(folder: Location) -> OpenCheckpoint:
     entries = metadata.load(folder / METADATA)
     if not isinstance(structure.state, dict) or "state" not in structure.state:
         raise damaged(folder / STRUCTURE, "it holds no state")
-    for span in (span for entry in entries.values() for _, span in entry.spans):
-        if span.file not in checksums or span.offset + span.length > checksums[span.file].length:
-            raise damaged(folder / METADATA, f"it points at bytes of {span.file} that the manifest does not cover")
-    files = DataFiles(folder, list(checksums.values()))
+    for entry in entries.values():
+        for _, span in entry.spans:
+            if span.file not in checksums or span.offset + span.length > checksums[span.file].length:
+                raise damaged(folder / METADATA, f"it points at bytes of {span.file} that the manifest does not cover")
+    data_checksums = list(checksums.values())
+    files = DataFiles(folder, data_checksums)
 
-    def restored(keys: _tree.Keys, leaf: T) -> T | Tensor:
-        entry = entries.get(_tree.dotted(keys)) if leaf is None else None
-        if entry is None or entry.dtype is None:
+    def with_tensor(keys: _tree.Keys, leaf: T) -> T | Tensor:
+        """Return the tensor that a ``None`` in the structure stands for, and any other leaf as it is."""
+        entry = entries.get(_tree.dotted(keys))
+        if leaf is not None or entry is None or entry.dtype is None:
             return leaf
         return files.tensor(entry)
 
-    state = _tree.rebuild(structure.state["state"], restored)
-    stored = [(entry, box, span) for entry in entries.values() for box, span in entry.spans if box]
-    parts = [functools.partial(files.open_box, *place) for place in stored]
-    return OpenCheckpoint(state, structure.extras, list(checksums.values()), parts=parts, files=files)
+    state = _tree.rebuild(structure.state["state"], with_tensor)
+    box_openers = []
+    for entry in entries.values():
+        box_openers += [functools.partial(files.open_box, entry, box, span) for box, span in entry.boxes()]
+    return OpenCheckpoint(state, structure.extras, data_checksums, box_openers=box_openers, files=files)
 
 
 def _open_foreign(folder: Location) -> OpenCheckpoint:
@@ -105,9 +114,12 @@ def _open_foreign(folder: Location) -> OpenCheckpoint:
             item = archive.open_range(folder / span.file, span.offset, span.length)
             checksums += item.checksums
             has_checksums &= item.has_checksums
-        *parents, last = entry.keys
-        parent = functools.reduce(lambda branch, key: branch.setdefault(key, {}), parents, state)
-        parent[last] = item.state if entry.dtype is None else files.tensor(entry)
+        *parent_keys, last_key = entry.keys
+        parent = state
+        for key in parent_keys:
+            parent = parent.setdefault(key, {})
+        # A value that is no tensor has exactly one archive, which is ``item``.
+        parent[last_key] = item.state if entry.dtype is None else files.tensor(entry)
     return OpenCheckpoint(_with_lists(state), {}, checksums, has_checksums)
 
 

@@ -15,6 +15,8 @@ from ignite_zero._checkpoint.formats import limits
 
 
 class _Dtype:
+    """Stands in for ``numpy.dtype``, and accepts only booleans and numbers."""
+
     def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"[biufc]\d+", code):
             raise pickle.UnpicklingError(f"GLOBAL numpy.dtype({code!r})")
@@ -25,6 +27,8 @@ class _Dtype:
 
 
 class _Array:
+    """Stands in for ``numpy.ndarray``."""
+
     def __init__(self, *_: object) -> None:
         self.value: numpy.ndarray | None = None
 
@@ -37,25 +41,26 @@ def _scalar(dtype: _Dtype, data: bytes) -> numpy.generic:
     return numpy.frombuffer(data, dtype.value)[0]
 
 
+# Each stand-in, with the name that a pickle calls it by. numpy 2 has renamed ``core`` to ``_core``.
 _STAND_INS: list[Any] = [(_Dtype, "numpy.dtype"), (_Array, "numpy.ndarray"), (lambda: b"", "builtins.bytes")]
 for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
     _STAND_INS += [(_Array, f"{_module}._reconstruct"), (_scalar, f"{_module}.scalar")]
 
 
 def load(file: Any, device: str, source: object = "The checkpoint") -> Any:
-    """Load from the start of an open file."""
+    """Return the state in an open file, read from its start. ``source`` names the file in errors."""
     file.seek(0)
-    allowed = numpy.dtype in torch.serialization.get_safe_globals()  # The user may have allowed the real ones.
-    with torch.serialization.safe_globals([] if allowed else _STAND_INS):
+    user_allows_numpy = numpy.dtype in torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([] if user_allows_numpy else _STAND_INS):
         state = torch.load(file, map_location=device, weights_only=True)
     limits.check_structure(source, state)
-    if allowed:
+    if user_allows_numpy:
         return state
     return _tree.rebuild(state, lambda _, leaf: leaf.value if isinstance(leaf, _Array | _Dtype) else leaf)
 
 
 def why_unsafe(error: pickle.UnpicklingError) -> str:
-    """The cause and the cure, without torch's advice to turn the protection off."""
+    """Return the cause of a refusal and the cure, without torch's advice to turn the protection off."""
     found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
     if found is None:
         return "It needs more than torch.load(weights_only=True) reads. Save plain values, with the default protocol."

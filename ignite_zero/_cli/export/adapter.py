@@ -18,42 +18,53 @@ _BASE = "base_model_name_or_path"
 
 
 def is_peft(state: StateDict) -> bool:
+    """Return whether a state is that of a peft model."""
     return any(str(name).startswith(("base_model.model.", "prompt_encoder.")) for name in state)
 
 
 def adapter_of(
     state: StateDict, record: Adapters | None, left_out: frozen.Digests, model: Pretrained
 ) -> tuple[dict[str, Tensor], Json]:
-    """Return the weights and the configuration. ``model`` is an adapter like the trained one, or the base."""
+    """Return the adapter's weights and its configuration.
+
+    Args:
+        state: the saved state of the peft model.
+        record: what the checkpoint has recorded of its adapters, if anything.
+        left_out: the frozen weights that ``trainable_only`` has left out.
+        model: the ``--like`` model, which is an adapter like the trained one, or the base.
+    """
     if record is None and not model.is_adapter:
         raise ValueError(
             f"The checkpoint holds a peft model without its adapter's configuration, and {model.name} is no adapter. "
             "Give --like a folder that the peft model's save_pretrained wrote, before training or after."
         )
     given = model.adapter_weights() if model.is_adapter else {}
-    adapter = _choose(state, record, model, given)
+    adapter = _choose_adapter(state, record, model, given)
     config = json.loads(record["configs"][adapter]) if record else model.config
     if not model.is_adapter:
         config[_BASE] = model.name
-    else:
+    elif given:
         _check_scales(config, model)
-        # Without weights to compare, only the trained configuration is known to name the same layers.
-        config = model.config if given else config | {_BASE: model.config.get(_BASE) or config.get(_BASE)}
+        config = model.config
+    else:  # Without weights to compare, only the trained configuration is known to name the same layers.
+        _check_scales(config, model)
+        config = config | {_BASE: model.config.get(_BASE) or config.get(_BASE)}
 
     state = {**_frozen_weights(left_out, adapter, given, model), **state}
-    weights = _weights(state, adapter, record["trained"] if record else [], config)
+    weights = _trained_weights(state, adapter, record["trained"] if record else [], config)
     by_saved_name = {_saved_name(name, adapter): value for name, value in state.items()}
     for name, value in given.items():
+        has_it = f"it has {name!r} of shape {tuple(value.shape)}"
+        if name not in by_saved_name and _is_added_by_method(name, config):
+            raise _not_the_trained_one(model, f"{has_it}, and the checkpoint has no such weight")
         # peft may save frozen weights beside the adapter, such as embeddings that have been resized.
-        weights.setdefault(name, by_saved_name.get(name, value))
-        is_missing = name not in by_saved_name and _is_added_by_method(name, config)
-        if is_missing or weights[name].shape != value.shape:
-            found = "no such weight" if is_missing else f"shape {tuple(weights[name].shape)}"
-            raise _another(model, f"it has {name!r} of shape {tuple(value.shape)}, and the checkpoint has {found}")
+        weight = weights.setdefault(name, by_saved_name.get(name, value))
+        if weight.shape != value.shape:
+            raise _not_the_trained_one(model, f"{has_it}, and the checkpoint has shape {tuple(weight.shape)}")
     if given:
         for name in weights:
             if name not in given and _is_added_by_method(name, config):
-                raise _another(model, f"it lacks {name!r}")
+                raise _not_the_trained_one(model, f"it lacks {name!r}")
     return weights, config | {"inference_mode": True}
 
 
@@ -62,16 +73,17 @@ def _frozen_weights(left_out: frozen.Digests, adapter: str, given: StateDict, mo
     own = {name: digests for name, digests in left_out.items() if _belongs_to(adapter, name)}
     found = {name: given[_saved_name(name, adapter)] for name in own if _saved_name(name, adapter) in given}
     missing = [name for name in own if name not in found]
-    if wrong := missing or frozen.differing(found, own, None, "export"):
-        raise _another(model, f"it does not have the frozen {wrong[0]!r}, which the checkpoint leaves out")
+    wrong = missing or frozen.differing(found, own, None, "export")
+    if wrong:
+        raise _not_the_trained_one(model, f"it does not have the frozen {wrong[0]!r}, which the checkpoint leaves out")
     return found
 
 
-def _another(model: Pretrained, problem: str) -> ValueError:
+def _not_the_trained_one(model: Pretrained, problem: str) -> ValueError:
     return ValueError(f"{model.name} is another adapter than the trained one: {problem}. Give --like the same one.")
 
 
-def _choose(state: StateDict, record: Adapters | None, model: Pretrained, given: StateDict) -> str:
+def _choose_adapter(state: StateDict, record: Adapters | None, model: Pretrained, given: StateDict) -> str:
     """Return the name that the adapter to export has in the model."""
     adapters = _trained_adapters(record) if record else _matching_adapters(state, given)
     # save_pretrained puts each adapter but the default one in a folder of its name.
@@ -92,7 +104,10 @@ def _trained_adapters(record: Adapters) -> set[str]:
 
 
 def _matching_adapters(state: StateDict, given: StateDict) -> set[str]:
-    """Guess the adapters' names: a word of a weight's name is one if the given adapter has that name without it."""
+    """Guess the adapters' names from the weights' names.
+
+    "default" is one if the state has ``q.lora_A.default.weight`` and the given adapter has ``q.lora_A.weight``.
+    """
     words = set()
     adapters = set()
     for name in state:
@@ -106,7 +121,8 @@ def _matching_adapters(state: StateDict, given: StateDict) -> set[str]:
 def _check_scales(trained: Json, model: Pretrained) -> None:
     for name in _SCALES:
         if name in trained and (trained[name] or None) != (model.config.get(name) or None):
-            raise _another(model, f"its {name} is {model.config.get(name)!r}, and {trained[name]!r} was trained")
+            problem = f"its {name} is {model.config.get(name)!r}, and {trained[name]!r} was trained"
+            raise _not_the_trained_one(model, problem)
 
 
 def _is_added_by_method(name: str, config: Json) -> bool:
@@ -122,12 +138,15 @@ def _belongs_to(adapter: str, name: str) -> bool:
 def _saved_name(name: str, adapter: str) -> str:
     """Return the name that peft saves a weight by, which leaves out the adapter's own name."""
     own = re.escape(adapter)
+    # prompt_encoder.default.embedding.weight -> prompt_embeddings
     name = re.sub(rf"^prompt_encoder\.{own}\.embedding\.weight$", _PROMPTS, name)
+    # q.lora_magnitude_vector.default.weight -> q.lora_magnitude_vector; head.modules_to_save.default.bias -> head.bias
     name = re.sub(rf"(?<=\.lora_magnitude_vector)\.{own}\.weight$|\.modules_to_save\.{own}(?=\.)", "", name)
+    # q.lora_A.default.weight -> q.lora_A.weight; embed.lora_embedding_A.default -> embed.lora_embedding_A
     return re.sub(rf"\.{own}(?=(\.[^.]+)?$)", "", name)
 
 
-def _weights(state: StateDict, adapter: str, trained: list[str], config: Json) -> dict[str, Tensor]:
+def _trained_weights(state: StateDict, adapter: str, trained: list[str], config: Json) -> dict[str, Tensor]:
     """Return the adapter's own weights, and those of the base that were trained too."""
     encoder = [name for name in state if name.startswith(f"prompt_encoder.{adapter}.")]
     if len(encoder) > 1:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _HEAD = ("architectures", "id2label", "label2id", "problem_type", "vocab_size", "pad_token_id", "tie_word_embeddings")
 
 
-class Export(NamedTuple):
+class ExportedFolder(NamedTuple):
     """The content of the output folder by file name, and remarks for the user."""
 
     weights: dict[str, StateDict]
@@ -40,9 +40,9 @@ def _left_out(extras: Extras, key: str) -> frozen.Digests:
     return extras.get("frozen", {}).get(key, {})
 
 
-def like(
+def folder_like(
     model: Pretrained, state: StateDict, extras: Extras, key: str, dtype: torch.dtype | None, file_bytes: int
-) -> Export:
+) -> ExportedFolder:
     """Return what to write for the checkpoint's object ``key``. Raise if it does not fit ``model``."""
     files = {name: content for name, content in model.files.items() if not pretrained.is_loaded(name)}
     notes = []
@@ -54,13 +54,13 @@ def like(
         if not model.is_adapter:
             notes.append(f"It is an adapter for {model.name}. For one model, load it and call merge_and_unload.")
         files[ADAPTER_CONFIG] = _dumps(config)
-        return Export({ADAPTER_WEIGHTS: adapter}, files, notes)  # peft reads an adapter from one file only.
+        return ExportedFolder({ADAPTER_WEIGHTS: adapter}, files, notes)  # peft reads an adapter from one file only.
     if model.is_adapter:
         raise ValueError(f"{model.name} is an adapter, and the checkpoint holds no PeftModel. Give --like its model.")
 
     config = {name: value for name, value in model.config.items() if name not in ("quantization_config", "torch_dtype")}
-    config_dtype = dtype or _usual_dtype(state)
-    if _is_known(config):
+    config_dtype = dtype or _most_common_dtype(state)
+    if _is_known_to_transformers(config):
         state, config = _fit(model, config, state, extras, key)
     elif is_partial(extras, key):
         raise ValueError(f"transformers cannot load {model.name} without its own code. Export a whole checkpoint.")
@@ -71,14 +71,14 @@ def like(
     weights = stored_form.split_into_files(state, dtype, file_bytes)
     if len(weights) > 1:
         files[stored_form.INDEX] = stored_form.index_of(weights, dtype)
-    return Export(weights, files, notes)
+    return ExportedFolder(weights, files, notes)
 
 
 def _dumps(config: Json) -> bytes:
     return json.dumps(config, indent=2).encode()
 
 
-def _usual_dtype(state: StateDict) -> torch.dtype:
+def _most_common_dtype(state: StateDict) -> torch.dtype:
     elements = collections.Counter({torch.float32: 0})
     for value in state.values():
         if isinstance(value, Tensor) and value.is_floating_point():
@@ -86,7 +86,7 @@ def _usual_dtype(state: StateDict) -> torch.dtype:
     return elements.most_common(1)[0][0]
 
 
-def _is_known(config: Json) -> bool:
+def _is_known_to_transformers(config: Json) -> bool:
     return str(config.get("model_type")) in pretrained.library("transformers", "--like").CONFIG_MAPPING
 
 
@@ -97,7 +97,8 @@ def _fit(model: Pretrained, config: Json, state: StateDict, extras: Extras, key:
     with_head = config | {name: trained[name] for name in _HEAD if trained.get(name) is not None}
     for candidate in (config, with_head):
         settings, empty = _build(model, candidate)
-        if (problem := _misfit(empty, state, left_out)) is None:
+        problem = _misfit(empty, state, left_out)
+        if problem is None:
             break
     else:
         raise ValueError(
@@ -109,19 +110,22 @@ def _fit(model: Pretrained, config: Json, state: StateDict, extras: Extras, key:
 
 
 def _frozen_weights(model: Pretrained, settings: "PreTrainedConfig", left_out: frozen.Digests) -> StateDict:
+    """Return the base's weights that ``trainable_only`` has left out. Raise if they are not the ones trained with."""
     dtypes = {name: getattr(torch, digests[0][0]) for name, digests in left_out.items()}
     floating = [dtype for dtype in dtypes.values() if dtype.is_floating_point]
     widest = max(floating, key=lambda dtype: dtype.itemsize, default=None)
     base = model.weights(settings, widest)
-    if other := frozen.differing(base, left_out, None, "export"):
+    differing = frozen.differing(base, left_out, None, "export")
+    if differing:
         raise ValueError(
-            f"The checkpoint has only the trainable weights, and {len(other)} of its {len(left_out)} frozen ones are "
-            f"not those of {model.name}, such as {other[0]!r}. Give --like the model that was fine-tuned."
+            f"The checkpoint has only the trainable weights, and {len(differing)} of its {len(left_out)} frozen ones "
+            f"are not those of {model.name}, such as {differing[0]!r}. Give --like the model that was fine-tuned."
         )
     return {name: base[name].to(dtype) for name, dtype in dtypes.items()}
 
 
 def _build(model: Pretrained, config: Json) -> tuple["PreTrainedConfig", "PreTrainedModel"]:
+    """Return transformers' form of a configuration, and its model on the meta device."""
     import transformers
 
     try:
@@ -152,9 +156,10 @@ def _misfit(empty: nn.Module, state: StateDict, left_out: frozen.Digests) -> str
 
 def _without_ties(empty: nn.Module, state: StateDict) -> StateDict:
     """Return the state with only the first name of a weight that both the model and the checkpoint tie."""
-    first: dict[tuple[int, Hashable], str] = {}
-    for name, value in empty.state_dict(keep_vars=True).items():
+    first_names: dict[tuple[int, Hashable], str] = {}
+    for name, parameter in empty.state_dict(keep_vars=True).items():
         if name in state:
             saved = state[name]
-            first.setdefault((id(value), identity(saved) if is_dense(saved) else id(saved)), name)
-    return {name: state[name] for name in first.values()}
+            saved_identity = identity(saved) if is_dense(saved) else id(saved)
+            first_names.setdefault((id(parameter), saved_identity), name)
+    return {name: state[name] for name in first_names.values()}
