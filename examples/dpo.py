@@ -18,6 +18,7 @@ import torch.nn.functional as F
 import transformers
 from ignite.engine import Engine, Events
 from ignite.metrics import Average
+from torch.nn.utils.rnn import pad_sequence
 
 import ignite_zero as zero
 
@@ -29,28 +30,37 @@ RUDE = ["No. Do it yourself.", "Stop bothering me.", "That is not my problem."]
 
 def make_pairs(tasks):
     """Return (prompt, chosen, rejected) for every task and every two answers, shuffled."""
-    pairs = [(f"Q: Could you {task}?\nA:", *answers) for task in tasks for answers in itertools.product(POLITE, RUDE)]
+    pairs = []
+    for task, chosen, rejected in itertools.product(tasks, POLITE, RUDE):
+        pairs.append((f"Q: Could you {task}?\nA:", chosen, rejected))
     return random.Random(0).sample(pairs, len(pairs))
 
 
 def encode(tokenizer, prompts, answers):
     """Return rows of tokens, and which of them are the answer. The padding is on the right, where no token looks."""
-    starts = [tokenizer(prompt).input_ids for prompt in prompts]
-    ends = [tokenizer(" " + answer, add_special_tokens=False).input_ids for answer in answers]
-    tokens = [torch.tensor(start + end) for start, end in zip(starts, ends)]
-    is_answer = [torch.arange(len(row)) >= len(start) for row, start in zip(tokens, starts)]
-    return [torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(idist.device()) for rows in (tokens, is_answer)]
+    rows = []
+    is_answer = []
+    for prompt, answer in zip(prompts, answers):
+        prompt_ids = tokenizer(prompt).input_ids
+        answer_ids = tokenizer(" " + answer, add_special_tokens=False).input_ids
+        row = torch.tensor(prompt_ids + answer_ids)
+        rows.append(row)
+        is_answer.append(torch.arange(len(row)) >= len(prompt_ids))
+    device = idist.device()
+    return pad_sequence(rows, batch_first=True).to(device), pad_sequence(is_answer, batch_first=True).to(device)
 
 
 def log_probability(model, tokens, is_answer):
+    """Return the log-probability of each row's answer."""
     logits = model(input_ids=tokens, use_cache=False).logits[:, :-1].float()
     losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view(len(tokens), -1)
     return -(losses * is_answer[:, 1:]).sum(1)
 
 
-def my_batches(pairs, size):
-    mine = pairs[idist.get_rank() :: idist.get_world_size()]
-    return [mine[start : start + size] for start in range(0, len(mine), size)]
+def own_batches(pairs, size):
+    """Return this rank's share of the pairs, in batches."""
+    share = pairs[idist.get_rank() :: idist.get_world_size()]
+    return [share[start : start + size] for start in range(0, len(share), size)]
 
 
 def say(text):
@@ -88,7 +98,7 @@ def training(local_rank, args):
     def show():
         say(f"step {trainer.state.iteration}: loss {trainer.state.output:.4f}")
 
-    trainer.run(itertools.cycle(my_batches(make_pairs(TASKS[2:]), args.batch_size)), epoch_length=args.steps)
+    trainer.run(itertools.cycle(own_batches(make_pairs(TASKS[2:]), args.batch_size)), epoch_length=args.steps)
 
     @torch.no_grad()
     def evaluate(engine, batch):
@@ -96,7 +106,7 @@ def training(local_rank, args):
 
     evaluator = Engine(evaluate)
     Average().attach(evaluator, "margin")
-    held_out = evaluator.run(my_batches(make_pairs(TASKS[:2]), args.batch_size)).metrics["margin"]
+    held_out = evaluator.run(own_batches(make_pairs(TASKS[:2]), args.batch_size)).metrics["margin"]
     say(f"on unseen prompts the polite answer gained {float(held_out):.2f} nats on the rude one")
     for name, model in {"policy": policy, "reference": reference}.items():
         peak = zero.memory_stats(model)["gathered_parameters"]["peak"]

@@ -97,6 +97,7 @@ def split_lines(text):
 
 
 def refuse_array(path, text):
+    """Raise if the file is one JSON array, and say in which layout its first record is."""
     opening = re.match(r"\s*\[\s*", text)
     if not opening:
         return
@@ -105,7 +106,8 @@ def refuse_array(path, text):
     except (ValueError, RecursionError):
         first = None
     found = "a JSON array"
-    if other := other_format(first):
+    other = other_format(first)
+    if other:
         found += f" that starts with {other}"
     raise ValueError(f"{path} holds {found}. Write one chat on each line, as {CHAT_FORM}.")
 
@@ -119,7 +121,8 @@ def other_format(record):
 
 def parse_chat(record):
     """Return a record's messages and tools, as chat templates expect them."""
-    if other := other_format(record):
+    other = other_format(record)
+    if other:
         raise ValueError(f"it is {other}. Write it as {CHAT_FORM}")
     messages = record.get("messages") if isinstance(record, dict) else None
     if not is_list_of_objects(messages):

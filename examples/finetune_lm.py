@@ -52,7 +52,8 @@ def read_text(path, encoding=None):
         compat_names=False,
     )
     # Other signatures, such as "MZ", can also begin a text. Those files fail below if they are binary.
-    if (kind := found["mime_type"].removeprefix("application/")) in ("pdf", "zip", "gzip"):
+    kind = found["mime_type"].removeprefix("application/")
+    if kind in ("pdf", "zip", "gzip"):
         raise ValueError(f"{path} is a {kind.upper()} file, not plain text. Extract or export its text first.")
     if raw.startswith(b"{\\rtf"):  # chardet takes RTF for plain text.
         raise ValueError(f"{path} is rich text. Save it as plain text first.")
@@ -62,7 +63,8 @@ def read_text(path, encoding=None):
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a text encoding. Give one such as cp1252.") from None
     except UnicodeDecodeError as error:
-        line = len((error.object[: error.start].decode(encoding, "replace") + ".").splitlines())
+        before = error.object[: error.start].decode(encoding, "replace")
+        line = len(f"{before}.".splitlines())  # The dot stands for the bad byte, which may start a line.
         raise ValueError(
             f"{path} is not {encoding} text: line {line} has the byte 0x{error.object[error.start]:02x}. Save it as "
             "UTF-8, or name its encoding, as in --encoding cp1252 for Western European text from Windows."
@@ -72,7 +74,10 @@ def read_text(path, encoding=None):
             f"{path} has zero bytes in it, so it is not plain {encoding} text. If it is UTF-16 without a byte-order "
             "mark, pass --encoding utf-16-le or utf-16-be."
         )
-    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a"))
+    text = re.sub(r"\r+\n|\r", "\n", text)
+    text = text.replace("\ufeff", "")  # Files that were joined have a byte-order mark each.
+    text = text.rstrip("\x1a")  # DOS's end-of-file mark
+    return unicodedata.normalize("NFC", text)
 
 
 def load_blocks(args):
@@ -86,7 +91,8 @@ def load_blocks(args):
         raise ValueError(f"--sequence-length must be from 2 to {positions}, the most that {args.model} reads.")
     # A marker such as <|endoftext|> in the file is text like any other.
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, split_special_tokens=True)
-    pieces = re.findall(r".{1,100000}[^\n]{0,10000}", text, re.DOTALL)  # A tokenizer needs far more memory than text.
+    # A tokenizer needs far more memory than its text, so it gets about 100,000 characters at a time, up to a line end.
+    pieces = re.findall(r".{1,100000}[^\n]{0,10000}", text, re.DOTALL)
     ids = [np.int32(tokenizer(piece, add_special_tokens=False, verbose=False).input_ids) for piece in pieces]
     tokens = np.concatenate(ids or [np.int32([])])
     count = len(tokens) // args.sequence_length
@@ -107,7 +113,8 @@ def claim_output(args, train, validation):
     record = args.output / "run.json"
     if record.exists() and any(args.output.glob("*.pt")):
         earlier = json.loads(record.read_text())
-        if changed := [name for name in run if earlier.get(name) != run[name]]:
+        changed = [name for name in run if earlier.get(name) != run[name]]
+        if changed:
             raise ValueError(f"{args.output} holds a run with another {changed[0]}. Choose another --output.")
     elif int(os.environ.get("RANK", 0)) == 0:
         args.output.mkdir(parents=True, exist_ok=True)
@@ -136,7 +143,12 @@ def make_perplexity(model, validation, batch_size):
     evaluator = Engine(score)
     Loss(lambda loss, batch: loss, skip_unrolling=True).attach(evaluator, "loss")
     loader = DataLoader(validation[idist.get_rank() :: idist.get_world_size()], batch_size)
-    return lambda: math.exp(min(evaluator.run(loader).metrics["loss"], 700))
+
+    def perplexity():
+        loss = evaluator.run(loader).metrics["loss"]
+        return math.exp(min(loss, 700))  # A larger power would overflow.
+
+    return perplexity
 
 
 def training(local_rank, args, train, validation):
@@ -190,6 +202,7 @@ def training(local_rank, args, train, validation):
 
 @contextlib.contextmanager
 def progress_and_logs(trainer, optimizer, args, after_validation):
+    """Show a progress bar and write TensorBoard's logs while the block runs."""
     state = trainer.state
     each_step = zero.ZeroEvents.STEP_COMPLETED
     bar = tqdm(total=args.steps, initial=state.zero_steps, unit="step")
@@ -209,10 +222,11 @@ def progress_and_logs(trainer, optimizer, args, after_validation):
 
 
 def report(model, state):
+    """Print the perplexity and each rank's peak memory. Every rank calls this."""
     stats = zero.memory_stats(model)
     peaks = {tier: stats[tier]["total"]["peak"] for tier in ("device", "host", "disk")}
     held = ", ".join(f"{size / 2**20:,.1f} MiB on {tier}" for tier, size in peaks.items() if size)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     lines = idist.all_gather(f"rank {idist.get_rank()}: model state peaked at {held}, process at {resident:,.0f} MiB")
     if idist.get_rank() == 0:
         print(f"perplexity: {state.first_perplexity:.2f} before, {state.perplexity:.2f} after {state.zero_steps} steps")
@@ -220,6 +234,8 @@ def report(model, state):
 
 
 def positive(kind):
+    """Return an argparse type for a finite ``int`` or ``float`` above 0."""
+
     def number(text):
         if not 0 < kind(text) < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is not a finite number above 0")

@@ -84,7 +84,8 @@ def train(_, args):
     last = zero.Checkpoint({"model": model, "optimizer": optimizer, "trainer": trainer, "best": best}, args.out)
     last.attach(trainer, Events.EPOCH_COMPLETED, on_signal=signal.SIGTERM)
 
-    if (resumed := last.resume()) and rank == 0:
+    resumed = last.resume()
+    if resumed and rank == 0:
         print(f"resuming from {resumed}", flush=True)
     trainer.run()
     if rank == 0:

@@ -9,7 +9,6 @@ rank. The candidates take turns, so that a busy disk hits them alike. Linux only
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import shutil
 import statistics
@@ -41,6 +40,7 @@ def step(model: Any, optimizer: Any, count: int) -> None:
 
 
 def timed(work: Callable[[], object]) -> float:
+    """Return the seconds that the slowest rank takes for ``work``."""
     dist.barrier()
     start = time.perf_counter()
     work()
@@ -50,15 +50,17 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def race(candidates: dict[str, Callable[[], object]], repeats: int, between: Callable[[], object]) -> Times:
+    """Time the candidates in turn, and call ``between`` after each. Return each candidate's seconds."""
     times: Times = {name: [] for name in candidates}
-    for _, (name, work) in itertools.product(range(repeats), candidates.items()):
-        times[name].append(timed(work))
-        between()
+    for _ in range(repeats):
+        for name, work in candidates.items():
+            times[name].append(timed(work))
+            between()
     return times
 
 
 def empty(folder: Path) -> None:
-    """Deleting is left out of every time, and no write is left over for the next candidate to wait for."""
+    """Empty the folder and flush the disk, so that the next candidate waits for no earlier write."""
     dist.barrier()
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
@@ -76,9 +78,12 @@ def write(path: Path, content: Callable[[Any], object], flush: bool) -> None:
 
 
 def ours(args: argparse.Namespace, folder: Path) -> tuple[Times, dict[str, int]]:
-    model, rank = Transformer(args.width, args.depth), dist.get_rank()
+    """Return the times of this library's saves and of their baselines, and this rank's peak memory."""
+    rank = dist.get_rank()
+    model = Transformer(args.width, args.depth)
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=args.stage)
-    engine, to_save = Engine(lambda engine, batch: None), {"model": model, "optimizer": optimizer}
+    engine = Engine(lambda engine, batch: None)
+    to_save = {"model": model, "optimizer": optimizer}
     background = zero.ShardedSaver(folder, asynchronous=True)
 
     def saving(saver: Any) -> Callable[[], None]:
@@ -92,6 +97,7 @@ def ours(args: argparse.Namespace, folder: Path) -> tuple[Times, dict[str, int]]
     memory["saving"] = peak_resident_bytes()
     resumes = race({"resume": zero.Checkpoint(to_save, zero.ShardedSaver(folder)).resume}, 1, lambda: empty(folder))
 
+    # As many bytes as this rank saves: its share of the weights and of AdamW's two moments.
     shard = torch.randn(3 * count_parameters(args.width, args.depth) // dist.get_world_size())
     copy = shard.clone()
     sharded = {
@@ -110,9 +116,18 @@ def ours(args: argparse.Namespace, folder: Path) -> tuple[Times, dict[str, int]]
     background.wait()
 
     state = {name: obj.state_dict() for name, obj in to_save.items()}
+
+    def plain_save() -> None:
+        if rank == 0:
+            torch.save(state, folder / "plain.pt")
+
+    def plain_save_with_fsync() -> None:
+        if rank == 0:
+            write(folder / "plain.pt", lambda file: torch.save(state, file), flush=True)
+
     whole = {
-        "torch.save": lambda: rank or torch.save(state, folder / "plain.pt"),
-        "torch.save, fsync": lambda: rank or write(folder / "plain.pt", lambda file: torch.save(state, file), True),
+        "torch.save": plain_save,
+        "torch.save, fsync": plain_save_with_fsync,
         "whole": saving(DiskSaver(folder, require_empty=False)),
     }
     return times | resumes | race(whole, args.repeats, lambda: empty(folder)), memory
@@ -126,7 +141,8 @@ def fsdp2(args: argparse.Namespace, folder: Path) -> Times:
     step(model, optimizer, 1)
 
     def save() -> None:
-        dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=folder / "dcp")
+        model_state, optimizer_state = get_state_dict(model, optimizer)
+        dcp.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder / "dcp")
 
     return race({"dcp": save}, args.repeats, lambda: empty(folder))
 
@@ -146,8 +162,8 @@ def report(times: Times, memory: list[dict[str, int]]) -> None:
         ratio = seconds[name] / seconds[baseline]
         print(f"{title:<34} {seconds[name]:7.3f} s  {ratio:5.2f} x {meaning} ({seconds[baseline]:.3f} s)")
     print(f"{'resume(), checksums included':<34} {seconds['resume']:7.3f} s")
-    added = max(each["saving"] / each["training"] - 1 for each in memory)
-    peak = max(each["training"] for each in memory) / 2**20
+    added = max(peaks["saving"] / peaks["training"] - 1 for peaks in memory)
+    peak = max(peaks["training"] for peaks in memory) / 2**20
     print(f"A synchronous sharded save adds {added:.1%} to a rank's peak resident memory of {peak:.0f} MiB.")
 
 
@@ -164,8 +180,9 @@ def main() -> None:
     print(f"{parameters:,} parameters, {12 * parameters / 1e6:.0f} MB, stage {args.stage}, {args.ranks} ranks")
     with tempfile.TemporaryDirectory(dir=args.dir) as name:
         results = launch(ours, args.ranks, args, Path(name, "saved"))
-        peer = launch(fsdp2, args.ranks, args, Path(name, "saved"))[0]
-    report(results[0][0] | peer, [memory for _, memory in results])
+        peer_times = launch(fsdp2, args.ranks, args, Path(name, "saved"))[0]
+    times, _ = results[0]  # The times are the same on every rank.
+    report(times | peer_times, [memory for _, memory in results])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,10 @@ def timed(function, *args):
 
 
 def train(options, folder, resume):
-    start, figures, steps = time.perf_counter(), {}, []
+    """Train on one rank, and return its figures by name."""
+    start = time.perf_counter()
+    figures = {}
+    step_seconds = []
     torch.manual_seed(0)
     with zero.Init(offload_params="disk", offload_optimizer="disk", offload_dir=folder, device="cpu"):
         model = workload.Transformer(options.width, options.depth)
@@ -43,13 +46,13 @@ def train(options, folder, resume):
     figures["build_seconds"] = time.perf_counter() - start
 
     def update(engine, batch):
-        before, start = zero.memory_stats(model)["moved"], time.perf_counter()
-        workload.train_step(model, optimizer, engine.state.epoch, options.tokens)
-        steps.append(time.perf_counter() - start)
+        before = zero.memory_stats(model)["moved"]
+        step_seconds.append(timed(workload.train_step, model, optimizer, engine.state.epoch, options.tokens))
         after = zero.memory_stats(model)["moved"]
         figures.update({route: after[route] - before[route] for route in ROUTES})
 
-    trainer, epochs = Engine(update), WARM_UP + options.steps
+    trainer = Engine(update)
+    epochs = WARM_UP + options.steps  # of one step each
     if options.checkpoint:
         to_save = {"model": model, "optimizer": optimizer, "trainer": trainer}
         checkpoint = zero.Checkpoint(to_save, zero.ShardedSaver(os.path.join(folder, "checkpoints")))
@@ -63,17 +66,18 @@ def train(options, folder, resume):
     # The loss of one more batch shows that the last update, and so the optimizer's state, was right too.
     with torch.no_grad():
         figures["loss"] = workload.loss_of(model, 0, dist.get_rank(), options.tokens).item()
-    figures |= {"steps": len(steps), "step_seconds": statistics.median(steps[-options.steps :])}
+    figures["steps"] = len(step_seconds)
+    figures["step_seconds"] = statistics.median(step_seconds[-options.steps :])
     figures["on_disk"] = zero.memory_stats(model)["disk"]["total"]["peak"]
     return figures | {"resident": workload.peak_resident_bytes()}
 
 
 def compute_seconds(options):
-    """Forward and backward through everything, and the update of this rank's share."""
-    seconds = []
+    """Return the time for a forward and a backward through all layers, and for the update of this rank's share."""
+    seconds = {}
     for depth in (1, 3):
         model = workload.Transformer(options.width, depth)
-        share = torch.zeros(sum(p.numel() for p in model.parameters()) // dist.get_world_size())
+        share = torch.zeros(workload.count_parameters(options.width, depth) // dist.get_world_size())
         share.grad = torch.ones_like(share)
         optimizer = torch.optim.AdamW([share], fused=True)
 
@@ -83,23 +87,25 @@ def compute_seconds(options):
             model.zero_grad()
 
         dist.barrier()
-        seconds.append(statistics.median([timed(step) for _ in range(4)][1:]))
-    return seconds[0] + max(0, seconds[1] - seconds[0]) / 2 * (options.depth - 1)
+        step()  # a warm-up
+        seconds[depth] = statistics.median(timed(step) for _ in range(3))
+    seconds_per_layer = max(0, seconds[3] - seconds[1]) / 2
+    return seconds[1] + seconds_per_layer * (options.depth - 1)
 
 
-def disk_seconds(folder, size, read, written):
-    """Sequential writes and reads of those many bytes, in passes over a file as large as the state."""
-    block = memoryview(bytearray(os.urandom(min(size, 32 * 2**20))))
+def disk_seconds(folder, state_bytes, read, written):
+    """Return the time to write and read that many bytes in sequence, in passes over a file as large as the state."""
+    block = memoryview(bytearray(os.urandom(min(state_bytes, 32 * 2**20))))
+    file_bytes = min(state_bytes, written)
     start = time.perf_counter()
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        size = min(size, written)
-        for transfer, left in ((file.write, written), (file.readinto, read)):
-            while left:
+        for transfer, remaining in ((file.write, written), (file.readinto, read)):
+            while remaining:
                 file.seek(0)
-                while left and file.tell() < size:
-                    left -= transfer(block[: min(left, size - file.tell())])
+                while remaining and file.tell() < file_bytes:
+                    remaining -= transfer(block[: min(remaining, file_bytes - file.tell())])
                 os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # empties the page cache
         return time.perf_counter() - start
 
 
@@ -114,7 +120,9 @@ def measure(options, folder):
         figures["resumed_resident"] = max(rank["resident"] for rank in ranks)
     figures["parameters"] = workload.count_parameters(options.width, options.depth)
     figures["compute_seconds"] = max(workload.launch(compute_seconds, options.ranks, options))
-    figures["disk_seconds"] = disk_seconds(folder, *(figures[name] for name in ("on_disk", *ROUTES)))
+    figures["disk_seconds"] = disk_seconds(
+        folder, figures["on_disk"], read=figures["disk_to_host"], written=figures["host_to_disk"]
+    )
     return figures | {"ratio": figures["step_seconds"] / max(figures["compute_seconds"], figures["disk_seconds"])}
 
 
@@ -132,9 +140,8 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         figures = measure(options, os.path.abspath(folder))
 
-    sizes = {
-        name: f"{figures.get(name, 0) / 1e9:.2f} GB" for name in ("on_disk", "resident", "resumed_resident", *ROUTES)
-    }
+    size_names = ("on_disk", "resident", "resumed_resident", *ROUTES)
+    sizes = {name: f"{figures.get(name, 0) / 1e9:.2f} GB" for name in size_names}
     lines = [
         "{parameters:,} parameters, built in {build_seconds:.1f} s; {on_disk} on disk; peak resident {resident}",
         "a step reads {disk_to_host}, writes {host_to_disk} and takes {step_seconds:.2f} s",

@@ -34,6 +34,7 @@ STATE_BYTES = 18  # bf16 weights; fp32 masters, gradients and two moments
 
 
 def set_up(system, model, device):
+    """Return the function to call as the model, and the optimizer."""
     if system in OURS:
         config = zero.ZeroConfig(precision="bf16", device=device, **OURS[system])
         return model, zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=1e-4), config)
@@ -67,6 +68,7 @@ def time_steps(model, optimizer, device, tokens, warm_up, steps):
 
 
 def compare(system, options):
+    """Return one system's figures on the model that all systems train."""
     torch.manual_seed(0)
     with options.device:  # Random weights are drawn far sooner there.
         model = workload.Transformer(options.width, options.depth)
@@ -77,14 +79,15 @@ def compare(system, options):
     return time_steps(model, optimizer, options.device, options.tokens, WARM_UP, options.steps)
 
 
-def stretch(depth, options):
+def try_depth(depth, options):
+    """Return the figures of a model of this depth under automatic placement."""
     with zero.Init(precision="bf16", device=options.device, **OURS["ours-auto"]), options.device:
         model = workload.Transformer(options.largest_width, depth)
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
     return time_steps(model, optimizer, options.device, options.largest_tokens, 2, 1)
 
 
-def without_overflow(function, *args):
+def catching_out_of_memory(function, *args):
     try:
         return function(*args)
     except (MemoryError, torch.OutOfMemoryError):
@@ -92,15 +95,17 @@ def without_overflow(function, *args):
 
 
 def attempt(function, case, options, deadline):
+    """Return the figures of ``function(case, options)`` from a process of its own, or why it has failed."""
     backend = "nccl" if options.device.type == "cuda" else "gloo"
     try:
-        with workload.Launch(without_overflow, 1, function, case, options, backend=backend) as job:
+        with workload.Launch(catching_out_of_memory, 1, function, case, options, backend=backend) as job:
             return job.results(deadline - time.monotonic())[0]
     except (ChildProcessError, TimeoutError) as error:
         return {"failure": str(error)}
 
 
 def measure(options):
+    """Yield a row for each system, and then one for each depth that the search for the largest model tries."""
     deadline = time.monotonic() + 60 * options.minutes
     parameters = workload.count_parameters(options.width, options.depth)
     for system in options.systems:
@@ -113,13 +118,14 @@ def measure(options):
         parameters = workload.count_parameters(options.largest_width, depth)
         if STATE_BYTES * parameters < 0.9 * memory and time.monotonic() < deadline:
             kept_for_smaller_ones = (deadline - time.monotonic()) / 3
-            row = attempt(stretch, depth, options, deadline - kept_for_smaller_ones)
+            row = attempt(try_depth, depth, options, deadline - kept_for_smaller_ones)
             yield {"system": "largest", "parameters": parameters} | row
             if "failure" not in row:
                 return
 
 
 def show(row, speeds):
+    """Return a row's line of the table. ``speeds`` has those of the rows so far, and gets this one's."""
     line = f"{row['system']:14}{row['parameters'] / 1e9:10.3f}B"
     if "failure" in row:
         return f"{line}  {row['failure']}"

@@ -38,6 +38,7 @@ EPOCH_LENGTH = 7
 
 
 def worker(args: argparse.Namespace) -> None:
+    """Be one rank of the job: resume, train to the end, and save the final weights."""
     folder = args.worker
     epochs = int((folder / "epochs").read_text())
     torch.set_num_threads(1)
@@ -56,14 +57,16 @@ def worker(args: argparse.Namespace) -> None:
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(trainer.state.epoch))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
     if args.kills:
-        saver = zero.ShardedSaver(folder / "saved", asynchronous=args.saver == "asynchronous")
-        saver = DiskSaver(folder / "saved", require_empty=False) if args.saver == "disk" else saver
+        if args.saver == "disk":
+            saver = DiskSaver(folder / "saved", require_empty=False)
+        else:
+            saver = zero.ShardedSaver(folder / "saved", asynchronous=args.saver == "asynchronous")
         to_save = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "trainer": trainer}
         checkpoint = zero.Checkpoint(to_save, saver)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, checkpoint)
-        life = folder / f"life-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
-        life.mkdir(exist_ok=True)
-        (life / str(os.getpid())).touch()
+        pid_folder = folder / f"pids-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+        pid_folder.mkdir(exist_ok=True)
+        (pid_folder / str(os.getpid())).touch()
         checkpoint.resume()
         if dist.get_rank() == 0:
             with open(folder / "resumed", "a") as log:
@@ -83,7 +86,9 @@ def torchrun(args: argparse.Namespace, folder: Path, kills: int) -> None:
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # See "When a host is lost" in docs/hosts.md.
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options += [f"--nproc-per-node={args.ranks}", f"--max-restarts={kills}", "--monitor-interval=0.02"]
-    options += [f"--log-dir={folder / 'torchrun'}", *([] if args.fresh else ["--start-method=fork", "--run-path"])]
+    options += [f"--log-dir={folder / 'torchrun'}"]
+    if not args.fresh:
+        options += ["--start-method=fork", "--run-path"]
     job = [f"--{name}={getattr(args, name)}" for name in ("saver", "stage", "ranks")]
     torch.distributed.run.main([*options, os.path.abspath(__file__), f"--worker={folder}", f"--kills={kills}", *job])
 
@@ -108,7 +113,7 @@ def last_saved(folder: Path) -> int:
 def kill_repeatedly(
     args: argparse.Namespace, folder: Path, job: multiprocessing.process.BaseProcess
 ) -> tuple[int, int]:
-    """Returns the epochs that the last attempt will run to, and how many kills left a save half done."""
+    """Return the epochs that the last attempt will run to, and how many kills left a save half done."""
 
     def wait_until(condition: Callable[[], bool]) -> None:
         while not condition():
@@ -116,10 +121,12 @@ def kill_repeatedly(
                 raise failure(folder)
             time.sleep(0.005)
 
-    chance, epochs, in_a_save = random.Random(args.seed), 0, 0
+    chance = random.Random(args.seed)
+    epochs = 0
+    in_a_save = 0
     for attempt in tqdm(range(args.kills), unit=" kills"):
-        life = folder / f"life-{attempt}"
-        wait_until(lambda life=life: life.exists() and len(os.listdir(life)) == args.ranks)
+        pid_folder = folder / f"pids-{attempt}"
+        wait_until(lambda pids=pid_folder: pids.exists() and len(os.listdir(pids)) == args.ranks)
         if chance.random() < 0.75:  # The other kills land in resume() or the first steps, however slow the machine.
             before = last_saved(folder)
             wait_until(lambda before=before: last_saved(folder) > before)
@@ -127,8 +134,10 @@ def kill_repeatedly(
         if attempt == args.kills - 1:
             epochs = last_saved(folder) // EPOCH_LENGTH + 3
             (folder / "epochs").write_text(str(epochs))
-        os.kill(int(chance.choice(sorted(os.listdir(life)))), signal.SIGKILL)
-        in_a_save += any(name.startswith(".") for name in os.listdir(folder / "saved"))
+        victim = int(chance.choice(sorted(os.listdir(pid_folder))))
+        os.kill(victim, signal.SIGKILL)
+        if any(name.startswith(".") for name in os.listdir(folder / "saved")):  # An unfinished save has a hidden name.
+            in_a_save += 1
     return epochs, in_a_save
 
 
@@ -141,7 +150,8 @@ def final_weights(folder: Path, job: multiprocessing.process.BaseProcess) -> dic
 
 def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=args.dir) as name:
-        killed, whole = Path(name, "killed"), Path(name, "whole")
+        killed = Path(name, "killed")
+        unbroken = Path(name, "unbroken")
         job = start(args, killed, args.kills, epochs=10**6)
         try:
             epochs, in_a_save = kill_repeatedly(args, killed, job)
@@ -149,14 +159,13 @@ def main(args: argparse.Namespace) -> None:
         finally:
             job.terminate()
             job.join()
-        expected = final_weights(whole, start(args, whole, 0, epochs))
+        expected = final_weights(unbroken, start(args, unbroken, 0, epochs))
         resumed = [int(line) for line in (killed / "resumed").read_text().split()]
         left = sorted(os.listdir(killed / "saved"))
         damaged = (killed / "log").read_text().count("resume passes over")
+    same_weights = all(torch.equal(found[key], expected[key]) for key in expected)
     checks = {
-        "the final weights equal the uninterrupted run's, bit for bit": all(
-            torch.equal(found[key], expected[key]) for key in expected
-        ),
+        "the final weights equal the uninterrupted run's, bit for bit": same_weights,
         "no restart went back behind an earlier one": resumed == sorted(resumed),
         "no damaged checkpoint was met": not damaged,
         f"one checkpoint and nothing else is left ({', '.join(left)})": len(left) == 1,

@@ -62,7 +62,7 @@ def main():
 
     dist.init_process_group("fake", rank=0, world_size=options.ranks, store=FakeStore())
     excess = torch.cuda.mem_get_info()[0] - int(options.gib * 2**30)
-    _rest_of_the_gpu = torch.empty(max(excess, 0), dtype=torch.uint8, device="cuda")
+    _rest_of_the_gpu = torch.empty(max(excess, 0), dtype=torch.uint8, device="cuda")  # held, so that --gib is left
     failures = 0
     for seed in range(options.seeds):
         draw = random.Random(seed)

@@ -69,6 +69,7 @@ OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|can't allocate memory")
 
 
 def rotate(heads, cos, sin):
+    """Apply the rotary position embedding."""
     first, second = heads.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
@@ -117,7 +118,7 @@ def rotations(length, head_width, device):
 
 
 class Llama(nn.Module):
-    """``shard`` gets each large part as soon as it is built, so that no GPU has to hold the whole model."""
+    """A decoder like Llama. ``shard`` gets each large part as soon as it is built, so no GPU holds the whole model."""
 
     def __init__(self, shape, recompute=False, shard=lambda part: part):
         super().__init__()
@@ -135,7 +136,7 @@ class Llama(nn.Module):
 
 
 def set_up(system, options, device):
-    """The forward function and the optimizer, and a function that clips the gradients if the optimizer does not."""
+    """Return the forward function, the optimizer, and a function that clips the gradients if the optimizer does not."""
 
     def build(**more):
         torch.manual_seed(0)
@@ -147,7 +148,8 @@ def set_up(system, options, device):
         with zero.Init(**settings) if settings["stage"] == 3 else contextlib.nullcontext():
             model = build()
         optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)  # the library chooses the fused kernel
-        return model, zero.ZeroOptimizer(model, optimizer, **{"max_grad_norm": MAX_NORM} | settings), lambda: None
+        optimizer = zero.ZeroOptimizer(model, optimizer, **{"max_grad_norm": MAX_NORM} | settings)
+        return model, optimizer, lambda: None
     if system == "ddp":
         model = nn.parallel.DistributedDataParallel(build(), gradient_as_bucket_view=True)
         forward = torch.autocast(device.type, torch.bfloat16)(model.__call__)
@@ -155,12 +157,15 @@ def set_up(system, options, device):
         mesh = init_device_mesh(device.type, (options.ranks,))
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         shard = functools.partial(fully_shard, mesh=mesh, mp_policy=policy)
-        forward = model = shard(build(shard=functools.partial(shard, reshard_after_forward=system == "fsdp2")))
+        shard_part = functools.partial(shard, reshard_after_forward=system == "fsdp2")
+        model = shard(build(shard=shard_part))
+        forward = model
     clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), MAX_NORM)
     return forward, torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True), clip
 
 
 def train(system, options):
+    """Return this rank's seconds a step, its peak memory, and its first and last loss."""
     on_gpu = options.device == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     runtime = torch.get_device_module(device)
@@ -179,6 +184,7 @@ def train(system, options):
             dist.all_reduce(torch.zeros(1, device=device))  # so that the ranks start together
             runtime.synchronize()
             start = time.perf_counter()
+        # No variable holds the logits, so that they are freed as soon as the loss has been computed.
         loss = functional.cross_entropy(forward(text[:, :-1]).float().flatten(end_dim=1), text[:, 1:].flatten())
         loss.backward()
         losses.append(loss.detach())
@@ -192,6 +198,7 @@ def train(system, options):
 
 
 def on_rank(system, options, ran_out):
+    """Train, and end the process with ``ran_out`` set if it runs out of memory."""
     try:
         return train(system, options)
     except (MemoryError, RuntimeError) as error:
@@ -203,13 +210,14 @@ def on_rank(system, options, ran_out):
 
 
 def measure(system, options):
+    """Return one system's figures from fresh processes, or why it has failed."""
     ran_out = multiprocessing.RawValue("b", False)
     # A forked process saves the seconds that the imports take, but may be unable to use CUDA.
-    how = {"backend": "nccl"} if options.device == "cuda" else {"start": "forkserver"}
+    launch_options = {"backend": "nccl"} if options.device == "cuda" else {"start": "forkserver"}
     multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "ignite_zero"])
     try:
-        with workload.Launch(on_rank, options.ranks, system, options, ran_out, **how) as job:
-            seconds, peaks, firsts, lasts = zip(*job.results(60 * options.minutes))
+        with workload.Launch(on_rank, options.ranks, system, options, ran_out, **launch_options) as job:
+            seconds, peaks, first_losses, last_losses = zip(*job.results(60 * options.minutes))
     except (ChildProcessError, TimeoutError) as error:
         return {"system": system, "failure": "out of memory" if ran_out.value else str(error)}
     return {
@@ -217,8 +225,8 @@ def measure(system, options):
         "step_ms": 1000 * max(seconds),
         "tokens_per_second": options.ranks * options.batch * options.sequence / max(seconds),
         "peak_bytes": max(peaks),
-        "first_loss": sum(firsts) / options.ranks,
-        "loss": sum(lasts) / options.ranks,
+        "first_loss": sum(first_losses) / options.ranks,
+        "loss": sum(last_losses) / options.ranks,
     }
 
 
@@ -251,11 +259,13 @@ def conditions(options):
         cards = map(torch.cuda.get_device_properties, range(options.ranks))
         kinds = collections.Counter(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
         ranks = " and ".join(f"{count} x {kind}" for kind, count in kinds.items()) + ", over NCCL"
-        if options.ranks > 1 and (topology := nvidia_smi("topo", "-m")):
+        topology = nvidia_smi("topo", "-m") if options.ranks > 1 else ""
+        if topology:
             ranks += "; the host has NVLink" if re.search(r"\bNV\d", topology) else "; the host has no NVLink"
         versions += [f"CUDA {torch.version.cuda}", f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"]
         drivers = nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader").split()
-        versions += [f"driver {driver}" for driver in drivers[:1]]
+        if drivers:
+            versions.append(f"driver {drivers[0]}")
     return {
         "Command": f"`{shlex.join(['python', 'examples/benchmarks/llama.py', *options.arguments])}`",
         "Model": f"{parameters:,} parameters in {options.shape.layers} layers of width {options.shape.width}, "
@@ -277,13 +287,14 @@ def show(row):
     return f"| {row['system']} | {speed} | {row['peak_bytes'] / 2**30:.2f} | {losses} |"
 
 
-def count(text):
+def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not allowed; give at least 1")
     return int(text)
 
 
 def setting(text):
+    """Return the name and the value in ``NAME=VALUE``. A value that is no Python literal stays text."""
     name, _, value = text.partition("=")
     with contextlib.suppress(ValueError, SyntaxError):
         return name, ast.literal_eval(value)
@@ -293,18 +304,18 @@ def setting(text):
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="1b")
-    parser.add_argument("--layers", type=count, help="in place of the size's own number")
-    parser.add_argument("--sequence", type=count, default=2048, help="tokens in a sequence")
-    parser.add_argument("--batch", type=count, default=1, help="sequences for each rank in a step")
+    parser.add_argument("--layers", type=positive, help="in place of the size's own number")
+    parser.add_argument("--sequence", type=positive, default=2048, help="tokens in a sequence")
+    parser.add_argument("--batch", type=positive, default=1, help="sequences for each rank in a step")
     parser.add_argument("--recompute", action="store_true", help="run each layer again in backward, in all systems")
     parser.add_argument(
         "--systems", nargs="+", choices=SYSTEMS, default=[name for name in SYSTEMS if name != "stage-1"]
     )
     parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="for ZeroConfig")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--ranks", type=count, help="by default one for each GPU, or 2 on the CPU")
-    parser.add_argument("--warm-up", type=count, default=4, help="steps that are not timed")
-    parser.add_argument("--steps", type=count, default=10)
+    parser.add_argument("--ranks", type=positive, help="by default one for each GPU, or 2 on the CPU")
+    parser.add_argument("--warm-up", type=positive, default=4, help="steps that are not timed")
+    parser.add_argument("--steps", type=positive, default=10)
     parser.add_argument("--minutes", type=float, default=15, help="the limit for each system")
     parser.add_argument("--json", action="store_true", help="one object a line: the conditions, and then each system")
     options = parser.parse_args(arguments)

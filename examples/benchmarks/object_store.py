@@ -72,7 +72,7 @@ def measure(args: argparse.Namespace, url: str) -> tuple[Times, dict[str, int]]:
 
     def download() -> None:
         store.invalidate_cache()
-        keys = sorted(store.find(root), key=lambda key: key.rpartition("_")[2])
+        keys = sorted(store.find(root), key=lambda key: key.rpartition("_")[2])  # by number, for equal shares
         store.cat(keys[rank :: dist.get_world_size()])
 
     def pipe_file() -> None:
@@ -127,12 +127,13 @@ def main() -> int:
     megabytes = 12 * count_parameters(args.width, args.depth) / 1e6
     print(f"{megabytes:.0f} MB, stage {args.stage}, {args.ranks} ranks, {args.delay:g} ms added to each request")
     results = launch(measure, args.ranks, args, f"{args.url.rstrip('/')}/{uuid.uuid4().hex}")
-    seconds = {name: statistics.median(values) for name, values in results[0][0].items()}
+    times, first_memory = results[0]  # The times are the same on every rank.
+    seconds = {name: statistics.median(values) for name, values in times.items()}
     too_slow = compare(seconds, "resume", "download") > RESUME_CEILING
     if not args.resume_only:
         ratios = [compare(seconds, "save", plain) for plain in ("pipe_file", "open and write")]
         too_slow |= max(ratios) > SAVE_CEILING and not args.delay
-    for name in results[0][1]:
+    for name in first_memory:
         added = max(memory[name] for _, memory in results)
         print(f"A {name} adds {added / 2**20:.0f} MiB to a rank's resident memory.")
     return int(too_slow)

@@ -30,6 +30,8 @@ STYLES = {"fp32": ("#555555", "-"), "bf16": ("#0072b2", "--"), "fp16": ("#d55e00
 
 
 class QuickProducts(TorchDispatchMode):
+    """Computes each product of 16-bit matrices in fp32, and rounds the result."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
@@ -37,18 +39,23 @@ class QuickProducts(TorchDispatchMode):
 
 
 def batches(options):
+    """Return this rank's batch for each step."""
     ids = AutoTokenizer.from_pretrained(options.model)("\n".join(topics.values()), verbose=False).input_ids
     rows = torch.tensor(ids).unfold(0, options.tokens, options.tokens)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-    mine = rows[order][dist.get_rank() :: dist.get_world_size()][: options.batches]
-    return [mine[step % len(mine)][None] for step in range(options.steps)]
+    own_rows = rows[order][dist.get_rank() :: dist.get_world_size()]
+    own_rows = own_rows[: options.batches]
+    return [own_rows[step % len(own_rows)][None] for step in range(options.steps)]
 
 
 def fine_tune(precision, options):
+    """Return this rank's loss at each step, and how many steps were skipped for overflow."""
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     settings = {"stage": 3, "precision": None if precision == "fp32" else precision, "max_grad_norm": 1.0}
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=options.lr), **settings)
-    data, losses, device = batches(options), [], "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    data = batches(options)
+    losses = []
 
     def loss(engine, _):
         ids = data[len(losses)].to(device)
@@ -56,10 +63,18 @@ def fine_tune(precision, options):
 
     trainer = Engine(loss)
     zero.ZeroUpdate(optimizer).attach(trainer)
-    trainer.add_event_handler(zero.ZeroEvents.STEP_COMPLETED, lambda: losses.append(float(trainer.state.output)))
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: len(losses) == options.steps and trainer.terminate())
+
+    @trainer.on(zero.ZeroEvents.STEP_COMPLETED)
+    def note_loss():
+        losses.append(float(trainer.state.output))
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def stop_after_last_step():
+        if len(losses) == options.steps:
+            trainer.terminate()
+
     with QuickProducts() if device == "cpu" and precision != "fp32" else contextlib.nullcontext():
-        trainer.run(range(100 + 2 * options.steps))
+        trainer.run(range(100 + 2 * options.steps))  # with room for skipped steps
     return losses, trainer.state.iteration - len(losses)
 
 
@@ -92,15 +107,18 @@ def main():
     parser.add_argument("--lr", type=float, default=1e-4)
     options = parser.parse_args()
 
-    curves, backend = {}, "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    curves = {}
     for precision in STYLES:
-        ranks = workload.launch(fine_tune, options.ranks, precision, options, backend=backend)
-        curve = curves[precision] = [statistics.mean(step) for step in zip(*(losses for losses, _ in ranks))]
+        results = workload.launch(fine_tune, options.ranks, precision, options, backend=backend)
+        losses_by_rank, skipped_by_rank = zip(*results)
+        curve = [statistics.mean(losses) for losses in zip(*losses_by_rank)]
+        curves[precision] = curve
         gaps = [abs(ours - exact) for ours, exact in zip(curve, curves["fp32"])]
         print(
             f"{precision}: mean loss {statistics.mean(curve[:10]):.3f} over the first ten steps and "
             f"{statistics.mean(curve[-10:]):.3f} over the last ten; from fp32 by {statistics.mean(gaps):.4f} on "
-            f"average and {max(gaps):.4f} at most; {ranks[0][1]} steps skipped",
+            f"average and {max(gaps):.4f} at most; {skipped_by_rank[0]} steps skipped",
             flush=True,
         )
     plot(curves, options)

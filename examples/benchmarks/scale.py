@@ -24,6 +24,7 @@ STATE = ("weights", "gradients", "optimizer")
 
 
 def lay_out(options, threshold):
+    """Return the figures of one rank of the fake group, with this ``param_persistence_threshold``."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend in older releases)
 
     dist.init_process_group("fake", rank=options.world // 2, world_size=options.world, store=dist.HashStore())
@@ -38,21 +39,30 @@ def lay_out(options, threshold):
         before = zero.memory_stats(model)
         workload.train_step(model, optimizer, step, 64, "meta")
     after = zero.memory_stats(model)
-    figures = {route: after["moved"][route] - before["moved"][route] for route in ("gathered", "reduced")}
     state = sum(after["device"][kind]["peak"] for kind in STATE)
-    figures |= {"world": options.world, "parameters": parameters, "set_up": set_up, "state": state}
-    figures |= {"ratio": state / (16 * parameters / options.world), "peak": after["device"]["total"]["peak"]}
-    figures |= {
+    figures = {
+        "gathered": after["moved"]["gathered"] - before["moved"]["gathered"],
+        "reduced": after["moved"]["reduced"] - before["moved"]["reduced"],
+        "world": options.world,
+        "parameters": parameters,
+        "set_up": set_up,
+        "state": state,
+        "ratio": state / (16 * parameters / options.world),
+        "peak": after["device"]["total"]["peak"],
         "meetings": after["meetings"] - before["meetings"],
         "rounds": len(optimizer._core.group.connection.link.distances()),
+        "threshold": threshold,
     }
     optimizer.destroy(keep_weights=False)
     dist.destroy_process_group()
-    return figures | {"threshold": threshold}
+    return figures
 
 
 def many_ranks(options):
-    """By default small parameters stay whole on every rank, which shows once a shard is a thousandth of the model."""
+    """Yield the figures and their text, with the default threshold and with none.
+
+    By default small parameters stay whole on every rank, which shows once a shard is a thousandth of the model.
+    """
     text = (
         "{parameters:,} parameters on {world:,} ranks, param_persistence_threshold={threshold:,}\n"
         "  set up in {set_up:.1f} s\n"
@@ -64,7 +74,7 @@ def many_ranks(options):
 
 
 def time_in_turns(stage, shapes, steps):
-    """The median step time of each stack of layers. They take turns, so that a drift in speed hits them alike."""
+    """Return the median step time of each stack of layers. They take turns, so a drift in speed hits them alike."""
     runs = []
     for layers, hidden in shapes:
         blocks = (nn.Sequential(nn.Linear(64, hidden), nn.Tanh(), nn.Linear(hidden, 64)) for _ in range(layers))
@@ -83,22 +93,29 @@ def time_in_turns(stage, shapes, steps):
 
 
 def growth(options):
-    layers, hidden = options.layers, options.hidden
-    shapes = [(layers, hidden), (layers, 10 * hidden), (10 * layers, max(1, hidden // 10)), (10 * layers, hidden)]
+    """Yield each stage's figures and their text."""
+    text = (
+        "stage {stage}: {base:.3f} s a step; x {parameters:.1f} with ten times the parameters, "
+        "x {tensors:.1f} with ten times the tensors, x {both:.1f} with ten times both"
+    )
+    shapes = {
+        "base": (options.layers, options.hidden),
+        "parameters": (options.layers, 10 * options.hidden),
+        "tensors": (10 * options.layers, max(1, options.hidden // 10)),
+        "both": (10 * options.layers, options.hidden),
+    }
     for stage in options.stages:
-        base, *others = workload.launch(time_in_turns, options.ranks, stage, shapes, options.timed_steps)[0]
-        figures = dict(zip(("parameters", "tensors", "both"), (seconds / base for seconds in others)))
-        yield (
-            figures | {"stage": stage, "base": base},
-            (
-                "stage {stage}: {base:.3f} s a step; x {parameters:.1f} with ten times the parameters, "
-                "x {tensors:.1f} with ten times the tensors, x {both:.1f} with ten times both"
-            ),
-        )
+        times = workload.launch(time_in_turns, options.ranks, stage, list(shapes.values()), options.timed_steps)[0]
+        seconds = dict(zip(shapes, times))
+        base = seconds.pop("base")
+        ratios = {name: value / base for name, value in seconds.items()}
+        yield ratios | {"stage": stage, "base": base}, text
 
 
 def sample_memory(stage, steps):
-    model, samples = workload.Transformer(64, 2), []
+    """Return this rank's median resident bytes in the second tenth of the steps, and in the last."""
+    model = workload.Transformer(64, 2)
+    samples = []
     settings = {"stage": stage, "device": "cpu", "param_persistence_threshold": 0, "chunk_size": 50_000}
     optimizer = zero.ZeroOptimizer(model, workload.adamw(model), **settings)
     for step in range(steps):
@@ -109,13 +126,12 @@ def sample_memory(stage, steps):
 
 
 def steady(options):
+    """Yield each stage's figures and their text, from the rank that has grown most."""
+    text = "stage {stage}: {early:.1f} MiB in the second tenth of {steps:,} steps, {late:.1f} MiB in the last"
     for stage in options.stages:
-        ranks = workload.launch(sample_memory, options.ranks, stage, options.steps)
-        early, late = (size / 2**20 for size in max(ranks, key=lambda pair: pair[1] - pair[0]))
-        yield (
-            {"stage": stage, "steps": options.steps, "early": early, "late": late},
-            ("stage {stage}: {early:.1f} MiB in the second tenth of {steps:,} steps, {late:.1f} MiB in the last"),
-        )
+        results = workload.launch(sample_memory, options.ranks, stage, options.steps)
+        early, late = max(results, key=lambda sizes: sizes[1] - sizes[0])
+        yield {"stage": stage, "steps": options.steps, "early": early / 2**20, "late": late / 2**20}, text
 
 
 PARTS = {"ranks": many_ranks, "growth": growth, "steady": steady}

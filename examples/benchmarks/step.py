@@ -56,7 +56,7 @@ def deepspeed(model, stage):
     import deepspeed
 
     # Buckets of one layer. The defaults hold the whole model, which is slower and shards next to nothing.
-    layer = max(sum(p.numel() for p in unit.parameters()) for unit in (model.layers[0], model.head))
+    layer = max(sum(weight.numel() for weight in unit.parameters()) for unit in (model.layers[0], model.head))
     settings = {"stage": stage, "reduce_bucket_size": layer, "allgather_bucket_size": layer}
     settings |= {"prefetch_bucket_size": layer, "max_live_parameters": 2 * layer, "max_reuse_distance": 0}
     config = {"zero_optimization": settings, "train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
@@ -90,7 +90,7 @@ def take_step(model, optimizer, step, tokens):
 
 
 def load_code(system):
-    """Libraries take memory as their code is first used, and that is nobody's model state."""
+    """Import and run the libraries once. They take memory at their first use, and that is nobody's model state."""
     os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_SIZE=os.environ["LOCAL_WORLD_SIZE"])
     importlib.import_module("deepspeed" if system.startswith("deepspeed") else "torch.distributed.fsdp")
     small = workload.Transformer(64, 1)
@@ -98,31 +98,38 @@ def load_code(system):
 
 
 def take_turns(system, options, pipe):
-    """Rank 0 is told when it is this system's turn, and the others wait for rank 0."""
+    """Take a step whenever it is this system's turn, and return this rank's figures.
+
+    Rank 0 hears of each turn through ``pipe``, and answers with the step's seconds. The other ranks wait for rank 0.
+    """
     load_code(system)
     workload.reset_peak()
     baseline = workload.resident_bytes()
     torch.manual_seed(0)
     model, optimizer = SYSTEMS[system](workload.Transformer(options.width, options.depth))
-    leads, report, sent = dist.get_rank() == 0, None, []
+    leads = dist.get_rank() == 0
+    seconds = None  # The first message only says that the system is ready.
+    sent = []
     for step in range(WARM_UP + options.steps):
         if leads:
-            pipe.send(report)
+            pipe.send(seconds)
             pipe.recv()
         dist.barrier()
-        start, written = time.perf_counter(), bytes_written()
+        start = time.perf_counter()
+        written = bytes_written()
         loss = take_step(model, optimizer, step, options.tokens)
         dist.barrier()
-        report = time.perf_counter() - start
+        seconds = time.perf_counter() - start
         sent.append(bytes_written() - written)
     if leads:
-        pipe.send(report)
+        pipe.send(seconds)
     peak = workload.peak_resident_bytes() - baseline
     dist.barrier()
     return {"peak": peak, "sent": statistics.median(sent[WARM_UP:]), "loss": loss.item()}
 
 
 def measure(options):
+    """Yield each system's figures. Memory and traffic are in bytes for each parameter."""
     with contextlib.ExitStack() as stack:
         jobs = []
         for system in options.systems:
@@ -138,11 +145,12 @@ def measure(options):
         outcomes = [(job.results(), seconds[WARM_UP:]) for job, _, seconds in jobs]
 
     parameters = workload.count_parameters(options.width, options.depth)
+    _, first_systems_seconds = outcomes[0]
     for system, (ranks, seconds) in zip(options.systems, outcomes):
         yield {
             "system": system,
             "seconds": statistics.median(seconds),
-            "ratio": statistics.median(mine / first for mine, first in zip(seconds, outcomes[0][1])),
+            "ratio": statistics.median(own / first for own, first in zip(seconds, first_systems_seconds)),
             "peak": max(rank["peak"] for rank in ranks) / parameters,
             "sent": statistics.mean(rank["sent"] for rank in ranks) / parameters,
             "loss": statistics.mean(rank["loss"] for rank in ranks),

@@ -17,6 +17,8 @@ from torch.distributed.nn.functional import all_reduce
 
 import ignite_zero as zero
 
+WARM_UP = 3
+
 
 class SynchronisedNorm(nn.Module):
     def __init__(self, channels):
@@ -31,8 +33,11 @@ class SynchronisedNorm(nn.Module):
 
 def build(channels):
     torch.manual_seed(0)
-    layers = [(nn.Conv2d(channels, channels, 3, padding=1), SynchronisedNorm(channels), nn.ReLU()) for _ in range(50)]
-    return nn.Sequential(*(nn.Sequential(*layer) for layer in layers))
+    blocks = []
+    for _ in range(50):
+        convolution = nn.Conv2d(channels, channels, 3, padding=1)
+        blocks.append(nn.Sequential(convolution, SynchronisedNorm(channels), nn.ReLU()))
+    return nn.Sequential(*blocks)
 
 
 def time_steps(system, options):
@@ -44,7 +49,7 @@ def time_steps(system, options):
         optimizer = zero.ZeroOptimizer(model, optimizer, stage=int(system[-1]))
     images = torch.randn(4, options.channels, 8, 8)
     seconds = []
-    for _ in range(3 + options.steps):
+    for _ in range(WARM_UP + options.steps):
         start = time.perf_counter()
         optimizer.zero_grad()
         model(images).square().mean().backward()
@@ -52,7 +57,7 @@ def time_steps(system, options):
         seconds.append(time.perf_counter() - start)
     if system != "ddp":
         optimizer.destroy(keep_weights=False)
-    return seconds[3:]
+    return seconds[WARM_UP:]
 
 
 def run(local_rank, options):

@@ -31,7 +31,9 @@ from ignite.engine import Engine, Events
 
 import ignite_zero as zero
 
-NODES, RANKS_EACH, TOKENS = 2, 2, 32
+NODES = 2
+RANKS_PER_NODE = 2
+TOKENS = 32
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # Reserved for documentation, so they are nobody's.
 CABLE = "cable"
 
@@ -42,9 +44,11 @@ def build():
 
 
 def rank_main(folder, steps, settings):
-    """One rank, started by torchrun. It leaves its outcome in the folder."""
+    """Be one rank, started by torchrun, and leave its outcome in the folder."""
     dist.init_process_group("gloo")
-    rank, model, losses = dist.get_rank(), build(), []
+    rank = dist.get_rank()
+    model = build()
+    losses = []
     optimizer = zero.ZeroOptimizer(model, workload.adamw(model), stage=3, device="cpu", **settings)
     trainer = Engine(lambda engine, batch: workload.loss_of(model, engine.state.epoch, rank, TOKENS))
     zero.ZeroUpdate(optimizer).attach(trainer)
@@ -72,6 +76,7 @@ def ip(*words):
 
 @contextlib.contextmanager
 def two_hosts():
+    """Yield the names of two network namespaces that a virtual cable joins."""
     hosts = [f"ignite-zero-{os.getpid()}-{node}" for node in range(NODES)]
     with contextlib.ExitStack() as stack:
         for host in hosts:
@@ -86,7 +91,7 @@ def two_hosts():
 
 
 def stop(process):
-    """The node is the first process of a PID namespace, so everything that it started ends with it."""
+    """Kill a node. It is the first process of a PID namespace, so everything that it started ends with it."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
@@ -97,16 +102,18 @@ class Run:
 
     def __init__(self, hosts, folder, steps, **settings):
         folder.mkdir(exist_ok=True)
-        self.folder, self.nodes = folder, []
-        self.files = [folder / f"outcome-{rank}" for rank in range(NODES * RANKS_EACH)]
+        self.folder = folder
+        self.nodes = []
+        self.files = [folder / f"outcome-{rank}" for rank in range(NODES * RANKS_PER_NODE)]
         for file in self.files:
             file.unlink(missing_ok=True)
         environment = os.environ | {"GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1"}
-        apart = 'hostname "$0" && mount -t tmpfs shm /dev/shm && exec "$@"'
+        as_own_host = 'hostname "$0" && mount -t tmpfs shm /dev/shm && exec "$@"'
         for node, host in enumerate(hosts):
             command = ["ip", "netns", "exec", host, "unshare", "--uts", "--pid", "--fork", "--mount-proc"]
-            command += ["sh", "-c", apart, host, sys.executable, "-m", "torch.distributed.run", f"--nnodes={NODES}"]
-            command += [f"--nproc-per-node={RANKS_EACH}", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"]
+            command += ["sh", "-c", as_own_host, host]
+            command += [sys.executable, "-m", "torch.distributed.run", f"--nnodes={NODES}"]
+            command += [f"--nproc-per-node={RANKS_PER_NODE}", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"]
             command += [__file__, "--as-rank", json.dumps([str(folder), steps, settings])]
             with open(folder / f"log-{node}", "w") as log:
                 options = {"stdout": log, "stderr": log, "env": environment, "start_new_session": True}
@@ -139,16 +146,19 @@ def bytes_on_cable(host):
 
 
 def train(hosts, folder, steps, **settings):
-    """Returns the mean loss of each step that was run, and a digest of the final weights."""
+    """Return the mean loss of each step that was run, and a digest of the final weights."""
     with Run(hosts, folder, steps, **settings) as run:
         outcomes = run.outcomes()
     require(all("error" not in outcome for outcome in outcomes), f"training failed: {outcomes}")
     require(len({outcome["weights"] for outcome in outcomes}) == 1, "the ranks ended with different weights")
-    return [statistics.mean(step) for step in zip(*(each["losses"] for each in outcomes))], outcomes[0]["weights"]
+    losses_by_rank = [outcome["losses"] for outcome in outcomes]
+    return [statistics.mean(losses) for losses in zip(*losses_by_rank)], outcomes[0]["weights"]
 
 
 def plain_losses(steps):
-    model, ranks = build(), range(NODES * RANKS_EACH)
+    """Yield the loss of each step in one process of plain PyTorch."""
+    model = build()
+    ranks = range(NODES * RANKS_PER_NODE)
     optimizer = workload.adamw(model)
     for step in range(1, steps + 1):
         loss = sum(workload.loss_of(model, step, rank, TOKENS) for rank in ranks) / len(ranks)
@@ -166,7 +176,8 @@ def require(condition, problem):
 def check_resuming(hosts, folder, steps, shard_size):
     before = bytes_on_cable(hosts[0])
     losses, weights = train(hosts, folder / f"whole-{shard_size}", steps, shard_size=shard_size)
-    traffic = (bytes_on_cable(hosts[0]) - before) / steps / sum(p.numel() for p in build().parameters())
+    parameters = sum(weight.numel() for weight in build().parameters())
+    traffic = (bytes_on_cable(hosts[0]) - before) / steps / parameters
     first, _ = train(hosts, folder / f"halves-{shard_size}", steps // 2, shard_size=shard_size)
     second, resumed = train(hosts, folder / f"halves-{shard_size}", steps, shard_size=shard_size)
     gap = max(abs(ours - plain) for ours, plain in zip(losses, plain_losses(steps), strict=True))
@@ -200,13 +211,14 @@ def main():
     parser.add_argument("--as-rank", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:
-        return rank_main(Path(options.as_rank[0]), *options.as_rank[1:])
+        folder, steps, settings = options.as_rank
+        return rank_main(Path(folder), steps, settings)
     if os.geteuid() or not (shutil.which("ip") and shutil.which("unshare")):
         parser.error("making network namespaces needs root, and the commands ip (iproute2) and unshare")
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # so that the namespaces are removed
     with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
-        for shard_size in (NODES * RANKS_EACH, RANKS_EACH):
+        for shard_size in (NODES * RANKS_PER_NODE, RANKS_PER_NODE):
             if options.only != "cut":
                 check_resuming(hosts, Path(folder), options.steps, shard_size)
             if options.only != "resume":

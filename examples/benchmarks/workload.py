@@ -91,6 +91,7 @@ def adamw(model: nn.Module) -> torch.optim.AdamW:
 
 
 def _kernel_figure(file: str, name: str) -> int:
+    """Return in bytes a figure that a file in /proc/self gives in kB."""
     match = re.search(rf"^{name}:\s+(\d+) kB", Path("/proc/self", file).read_text(), re.MULTILINE)
     return int(match[1]) * 1024 if match else 0
 
@@ -111,7 +112,7 @@ def peak_resident_bytes() -> int:
 
 
 def reset_peak() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
+    Path("/proc/self/clear_refs").write_text("5")  # the kernel's code for resetting the peak
 
 
 def free_port() -> int:
