@@ -18,7 +18,8 @@ import ignite_zero as zero
 def training(local_rank, epochs):
     torch.set_num_threads(1)  # The ranks share this machine's cores.
     torch.manual_seed(0)
-    x, device = torch.randn(2048, 16), idist.device()
+    device = idist.device()
+    x = torch.randn(2048, 16)
     loader = idist.auto_dataloader(TensorDataset(x, x.sin().sum(1, keepdim=True)), batch_size=64, shuffle=False)
     model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 1))
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=2e-3), stage=3)
