@@ -1,27 +1,56 @@
 """The long mode: ``python -m tests.differential --programs 5000``. It prints a failing program once it is shrunk."""
 
 import argparse
+import collections
 import functools
+import json
+import multiprocessing
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-from tests.differential.search import search
+from tests.differential.search import SIZES, check, for_programs
 from tests.support.ranks import Ranks
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--programs", type=int, default=5000)
-parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--no-shrink", action="store_true", help="print the first failing program as it is")
+FAILED = "FAILED"
 
-if __name__ == "__main__":
-    options, pools = parser.parse_args(), functools.cache(Ranks)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+def main(options):
+    """Run the programs, print how they have ended, and return whether any has failed."""
+    ranks = functools.cache(Ranks)
+    outcomes = collections.Counter()
+
+    def try_program(folder, program):
+        try:
+            outcome = check(ranks, folder, program) or "equal to plain PyTorch"
+        except AssertionError as error:
+            if not options.keep_going:
+                raise
+            print(f"{FAILED}: {json.dumps(program)}\n{error}\n", flush=True)
+            outcome = FAILED
+        outcomes[program["ranks"], outcome] += 1
+
+    start = time.monotonic()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            outcomes = search(pools, Path(folder), options.programs, options.seed, shrink=not options.no_shrink)
+            for_programs(functools.partial(try_program, Path(folder)), options.programs, options.seed, options.ranks)
     finally:
-        for size in (1, 2, 3, 4):
-            pools(size).close()
-    for outcome, count in outcomes.most_common():
-        print(f"{count:6} {outcome or 'equal to plain PyTorch'}")
+        for size in options.ranks:
+            ranks(size).close()
+    for (size, outcome), count in sorted(outcomes.items()):
+        print(f"{count:6} with world size {size}: {outcome}")
+    print(f"{outcomes.total() / (time.monotonic() - start):.1f} programs a second")
+    return any(outcome == FAILED for _, outcome in outcomes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--ranks", type=int, nargs="+", default=SIZES, help="the world sizes to draw from")
+    parser.add_argument("--keep-going", action="store_true", help="print each failing program as it is, and go on")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "tests.differential.run"])  # so that a rank starts at once
+    sys.exit(main(parser.parse_args()))

@@ -3,175 +3,111 @@
 import contextlib
 import copy
 import gc
+import logging
+import random
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from ignite.engine import Engine
 from ignite.handlers import DiskSaver
 from torch import nn
-from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
+from tests.differential.model import WIDTH, Model, ReducedLast, edit_weight, pick
+from tests.differential.optimizers import OPTIMIZERS, Elementwise
+from tests.differential.own_state import OwnState
 from tests.support.ranks import rank, world
 from tests.support.transports import using
 from tests.support.truth import batch, seeded
 
-WIDTH = 6
 # The errors that a valid program may end in. Each names its cure.
 NAMED = re.compile("max_live_parameters=[0-9,]+ is too small|was cleared or edited on some ranks only")
+# A rank whose loss reaches no parameter leaves its backward at once, and is ahead of the others until the next step.
+# DDP would hang or raise there. An edit of a weight in that time may raise too, but must not give a wrong result.
+NAMED_WHILE_A_RANK_IS_AHEAD = re.compile(f"{NAMED.pattern}|was edited on some ranks only")
 COLLECTIVES = {
     "barrier": dist.barrier,
     "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
     "asynchronous": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
     "objects": lambda: dist.broadcast_object_list([rank()]),
 }
-OPTIMIZERS = {
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.5, weight_decay=0.1),
-    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.03, eps=0.03, weight_decay=0.3),
-    "adafactor": lambda parameters: torch.optim.Adafactor(parameters, 0.03, eps=(0.03, 0.03), weight_decay=0.1),
-}
 
 
-class Product(torch.autograd.Function):
-    """It keeps its weight on ``ctx``."""
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        return x @ weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (x,) = ctx.saved_tensors
-        return gradient @ ctx.weight.t(), x.t() @ gradient
+def call_in_thread(function, *args):
+    """Return what ``function`` returns on a new thread, or raise its error."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(function, *args).result()
 
 
-class Layer(nn.Module):
-    def __init__(self, kind, recompute):
-        super().__init__()
-        self.kind, self.recompute, self.linear = kind, recompute, nn.Linear(WIDTH, WIDTH)
-        self.gain = nn.Parameter(torch.rand(WIDTH)) if kind == "gated" else None
-        self.norm = nn.LayerNorm(WIDTH, eps=0.1) if kind == "norm" else nn.Identity()
-
-    def forward(self, x):
-        y = Product.apply(x, self.linear.weight) if self.kind == "custom" else self.linear(self.norm(x))
-        return y if self.gain is None else y * self.gain
+def assert_close(ours, theirs, atol, rtol):
+    """Compare as ``torch.testing.assert_close`` does. That is slow, so tensors that plainly agree go around it."""
+    if not _plainly_agree(ours, theirs, atol, rtol):
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=rtol)
 
 
-class Model(nn.Module):
-    def __init__(self, spec):
-        super().__init__()
-        self.layers = nn.ModuleList(Layer(**each) for each in spec["layers"])
-        for first, second in spec["ties"]:
-            pick(self.layers, first).linear.weight = pick(self.layers, second).linear.weight
-        for index in spec["frozen"]:
-            pick(self.parameters(), index).requires_grad_(False)
-
-    def forward(self, x, path, synchronised=False):
-        """If ``synchronised``, all ranks have a collective before and after their first layer, and after their last."""
-        if synchronised:
-            for part in (path[:1], path[1:]):
-                x = self.forward(centred(x), part)
-            return centred(x)
-        for layer in (pick(self.layers, index) for index in path):
-            if layer.kind == "outside":  # its weight is used outside its call
-                y = F.linear(x, layer.linear.weight.t())
-            elif layer.recompute is None or not torch.is_grad_enabled():
-                y = layer(x)
-            else:
-                y = checkpoint(layer, x, use_reentrant=layer.recompute)
-            x = (x + y.tanh()) / 1.5
-        return x
-
-
-class Own(nn.Module):
-    """State that is never sharded, and that each rank may change in its own way. Its buffer may change in size."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(3))
-        self.register_buffer("queue", torch.zeros(3))
-
-    def load_state_dict(self, state):
-        self.queue = torch.empty(state["queue"].shape)
-        return super().load_state_dict(state)
-
-
-def centred(x):
-    return x - all_reduce(x.float().mean(0)).to(x.dtype) / world() / 2
-
-
-def pick(items, index):
-    items = list(items)
-    return items[index % len(items)]
-
-
-@torch.no_grad()
-def change(model, index, how):
-    name, parameter = pick(model.named_parameters(), index)
-    values = batch(99, 0, *parameter.shape) / 4
-    match how:
-        case "scale":
-            parameter.mul_(0.5)
-        case "data":
-            parameter.data.add_(values)
-        case "row":
-            parameter[1].zero_()
-        case "assign":
-            parameter.data = values.to(parameter.dtype)
-        case "copy":
-            parameter.copy_(values)
-        case "clamp":
-            parameter.clamp_(-0.125, 0.125)
-        case "nudge":  # too little for 16 bits
-            parameter.add_(values, alpha=1e-3)
-        case "copy_data":
-            parameter.data.copy_(values)
-        case "rewrite":
-            parameter.copy_(parameter.clamp(-5, 5))
-        case "restore":
-            backup = parameter.detach().clone()
-            parameter.add_(values)
-            parameter.copy_(backup)
-        case "state_dict":
-            model.state_dict()[name].mul_(1.001)
+def _plainly_agree(ours, theirs, atol, rtol):
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_plainly_agree(ours[key], theirs[key], atol, rtol) for key in ours)
+    if type(ours) is torch.Tensor and type(theirs) is torch.Tensor:
+        return (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and torch.allclose(ours, theirs, rtol, atol)
+    return ours is None and theirs is None
 
 
 class Run:
-    """Each public method is an operation."""
+    """One program on one rank. Each public method but ``perform`` and ``check`` is an operation."""
 
     def __init__(self, program, folder):
-        self.program, self.folder, self.precision = program, folder, program["precision"]
+        self.folder = folder
+        self.precision = program["precision"]
         self.dtype = torch.bfloat16 if self.precision else torch.float32
-        self.plain, self.model = (seeded(lambda: Model(program["model"]), seed) for seed in (0, rank()))
-        self.plain_optimizer = self._make(self.plain)
-        self.batches = self.saves = 0
-        self.saved, self.views = None, []
-        self.own = Own()
-        self.expected_own = self.saved_own = copy.deepcopy(self.own.state_dict())
+        self.make_optimizer, self.optimizer_sharding = OPTIMIZERS[program["model"]["optimizer"]]
+        self.plain = seeded(lambda: Model(program["model"]))
+        self.model = seeded(lambda: Model(program["model"]), rank())
+        self.plain_optimizer = self.make_optimizer(self.plain.parameters())
+        self.own = OwnState()
+        self.batches = 0
+        self.saves = 0
+        self.saved = None  # the plain states, and the sharded ones or a checkpoint's path
+        self.saved_own = None
+        self.views = []  # pairs, plain and sharded, that must follow a weight
+        self.clones = None  # of all weights, plain and sharded. They must follow nothing.
+        self.a_rank_may_be_ahead = False
         self._wrap(program["settings"])
 
-    def _make(self, model):
-        return OPTIMIZERS[self.program["model"]["optimizer"]](model.parameters())
-
     def _wrap(self, settings):
-        settings = dict(settings, precision=self.precision, offload_dir=self.folder, timeout=30)
+        settings = dict(settings, precision=self.precision, optimizer_sharding=self.optimizer_sharding)
         with using(settings.pop("transport")) as choice:
-            config = zero.ZeroConfig(**settings, **choice)
-            self.optimizer = zero.ZeroOptimizer(self.model, self._make(self.model), config)
+            config = zero.ZeroConfig(**settings, **choice, offload_dir=self.folder, timeout=30)
+            self.optimizer = zero.ZeroOptimizer(self.model, self.make_optimizer(self.model.parameters()), config)
+
+    def perform(self, operations):
+        for name, *arguments in operations:
+            getattr(self, name)(*arguments)
+
+    # Comparing
 
     def _both(self):
         return (self.plain, self.plain_optimizer), (self.model, self.optimizer)
 
+    def _both_parameters(self, index):
+        return pick(self.plain.parameters(), index), pick(self.model.parameters(), index)
+
     def _same(self, ours, theirs):
         tolerance = 0.03 if self.precision else 2e-5
-        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+        assert_close(ours, theirs, tolerance, tolerance)
+
+    def _check_states(self):
+        self._same(self.model.state_dict(), self.plain.state_dict())
+        self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
+
+    def _same_but_for_fp32(self, ours, theirs):
+        """Compare lists of tensors that were made inside ``_exactly``, and so are equal up to rounding in fp32."""
+        atol, rtol = (1e-7, 1e-6) if self.precision else (2e-5, 2e-5)
+        assert_close(dict(enumerate(ours)), dict(enumerate(theirs)), atol, rtol)
 
     @contextlib.contextmanager
     def _exactly(self):
@@ -179,99 +115,92 @@ class Run:
         if not self.precision:
             yield
             return
-        self._same(self.model.state_dict(), self.plain.state_dict())
         for parameter, master in zip(self.plain.parameters(), self._masters()):
+            self._same(master, parameter.data)
             parameter.data.copy_(master)
         yield
-        torch.testing.assert_close(
-            self._masters(), [weight.data for weight in self.plain.parameters()], atol=1e-7, rtol=1e-6
-        )
+        self._same_but_for_fp32(self._masters(), [parameter.data for parameter in self.plain.parameters()])
 
     def _masters(self):
         state = self.model.state_dict()
         return [state[name] for name, _ in self.model.named_parameters()]
 
+    def check(self):
+        self.own.check()
+        self._check_states()
+        for index in range(len(list(self.plain.parameters()))):
+            self.read(index)
+        for theirs, ours in self.views:
+            self._same(ours.clone(), theirs)
+        if self.clones:
+            self._same_but_for_fp32(*self.clones)
+
+    # Forward and backward
+
     def _rounded(self):
-        """Under ``precision`` the plain model holds the masters, and a copy computes."""
-        return copy.deepcopy(self.plain).to(self.dtype) if self.precision else self.plain
+        """Return the plain model that computes. Under ``precision`` that is a copy, and ``plain`` holds the masters."""
+        if not self.precision:
+            return self.plain
+        copies = {
+            id(master): nn.Parameter(master.detach().to(self.dtype), master.requires_grad)
+            for master in self.plain.parameters()
+        }
+        return copy.deepcopy(self.plain, copies)
 
     def _output(self, model, paths, of_rank, offset=0):
         x = batch(self.batches + offset, of_rank, 3, WIDTH).to(self.dtype).requires_grad_()
         return model(x, pick(paths, of_rank)).float()
 
     def _loss(self, model, forwards, of_rank):
-        return sum(self._output(model, paths, of_rank, each).sin().mean() for each, paths in enumerate(forwards)) * 4
-
-    def perform(self, operations):
-        for name, *arguments in operations:
-            getattr(self, name)(*arguments)
-
-    def check(self):
-        torch.testing.assert_close(self.own.state_dict(), self.expected_own, atol=0, rtol=0)
-        self._same(self.model.state_dict(), self.plain.state_dict())
-        self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
-        for index in range(len(list(self.plain.parameters()))):
-            self.read(index)
-        for theirs, ours in self.views:
-            self._same(ours.clone(), theirs)
+        outputs = [self._output(model, paths, of_rank, offset) for offset, paths in enumerate(forwards)]
+        return 4 * sum(output.sin().mean() for output in outputs)
 
     def backward(self, forwards, no_sync, idle_rank=None):
         self.batches += 2
-        for each in set(range(world())) - {idle_rank}:
-            rounded = self._rounded()
-            (self._loss(rounded, forwards, each) / (1 if self.precision else world())).backward()
-            for master, weight in zip(self.plain.parameters(), rounded.parameters()) if self.precision else ():
-                if weight.grad is not None:
-                    master.grad = weight.grad.float() / world() + (0 if master.grad is None else master.grad)
+        rounded = self._rounded()
+        for of_rank in range(world()):
+            has_gradients = of_rank != idle_rank and self._plain_backward(rounded, forwards, of_rank)
+            self.a_rank_may_be_ahead |= not has_gradients
         with self.optimizer.no_sync() if no_sync else contextlib.nullcontext():
-            constant = torch.zeros((), requires_grad=True)
-            (constant if rank() == idle_rank else self._loss(self.model, forwards, rank())).backward()
+            if rank() == idle_rank:
+                torch.zeros((), requires_grad=True).backward()
+            else:
+                self._loss(self.model, forwards, rank()).backward()
 
-    def constant_loss(self, paths, who):
+    def _plain_backward(self, rounded, forwards, of_rank):
+        """Add one rank's share to the plain gradients. Return whether its loss has reached any parameter."""
+        masters = list(self.plain.parameters())
+        sums = [master.grad for master in masters]
+        rounded.zero_grad()
+        self._loss(rounded, forwards, of_rank).backward()
+        gradients = [weight.grad for weight in rounded.parameters()]
+        for master, total, gradient in zip(masters, sums, gradients):
+            if gradient is not None:
+                total = gradient.float() / world() + (0 if total is None else total)
+            master.grad = total
+        return any(gradient is not None for gradient in gradients)
+
+    def constant_loss(self, paths, who, then):
+        """One rank's loss is a constant. It catches up when it clips or steps."""
         self.zero_grad("optimizer")
         self.backward([paths], False, idle_rank=who % world())
+        self.perform(then)
 
-    def train_with_synchronised_layers(self, steps):
-        """Each step has its own paths, and may be repeated. The gradients are those that DDP gives."""
-        if not any(parameter.requires_grad for parameter in self.plain.parameters()):
-            return
-        for paths, repeats in steps:
-            for _ in range(repeats):
-                self.zero_grad("optimizer")
-                self.batches += 1
-                replica = copy.deepcopy(self.plain).to(self.dtype)
-                for layer in replica.layers:
-                    layer.recompute = None  # DDP cannot find unused parameters under a reentrant checkpoint
-                for model in (DistributedDataParallel(replica, find_unused_parameters=True), self.model):
-                    x = batch(self.batches, rank(), 3, WIDTH).to(self.dtype).requires_grad_()
-                    (4 * model(x, pick(paths, rank()), synchronised=True).float().sin().mean()).backward()
-                for master, weight in zip(self.plain.parameters(), replica.parameters()):
-                    master.grad = None if weight.grad is None else weight.grad.float()
-                self.step()
+    @torch.no_grad()
+    def evaluate(self, paths):
+        self._same(self._output(self.model, paths, rank()), self._output(self._rounded(), paths, rank()))
 
-    def alone(self, who, what, paths, collective):
-        """One rank works while the others wait in a collective. Under DDP it would find the plain model."""
-        if rank() == who % world() and what == "evaluate":
-            self.evaluate(paths)
-        elif rank() == who % world() and what == "save":
-            self._same(self.model.state_dict(), self.plain.state_dict())
-            self._same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
-        elif rank() == who % world():
-            for ours, theirs in zip(self.model.parameters(), self.plain.parameters()):
-                self._same(ours.norm(), theirs.norm())
-        COLLECTIVES[collective]()
-
-    def validate(self, paths, collective):
-        """Each rank has another number of batches."""
-        for _ in range(rank()):
-            self.evaluate(paths)
-        COLLECTIVES[collective]()
+    # Gradients and steps
 
     def step(self):
         if self.optimizer.config.max_grad_norm:
             nn.utils.clip_grad_norm_(self.plain.parameters(), self.optimizer.config.max_grad_norm)
-        for _, optimizer in self._both():
-            optimizer.step()
+        self.plain_optimizer.step()
+        self.optimizer.step()
+        self.a_rank_may_be_ahead = False
+        if isinstance(self.plain_optimizer, Elementwise):
+            assert len(self.optimizer.calls) == 1, "the optimizer's step was not called exactly once"
+            self.optimizer.calls.clear()
 
     def train(self, paths, steps):
         for _ in range(steps):
@@ -281,26 +210,170 @@ class Run:
 
     def zero_grad(self, how):
         for model, optimizer in self._both():
-            model.zero_grad() if how == "model" else optimizer.zero_grad(set_to_none=how != "zeros")
+            if how == "model":
+                model.zero_grad()
+            else:
+                optimizer.zero_grad(set_to_none=how != "zeros")
 
     def clip(self, how):
         if how == "value":
-            for model, _ in self._both():
-                if any(each.grad is not None for each in model.parameters()):  # torch fails without any
+            for model in (self.plain, self.model):
+                if any(parameter.grad is not None for parameter in model.parameters()):  # torch fails without any
                     nn.utils.clip_grad_value_(model.parameters(), 0.1)
             return
         theirs = nn.utils.clip_grad_norm_(self.plain.parameters(), 0.3)
-        clip = self.optimizer.clip_grad_norm_ if how == "ours" else None
-        self._same(clip(0.3) if clip else nn.utils.clip_grad_norm_(self.model.parameters(), 0.3), theirs)
+        if how == "ours":
+            self._same(self.optimizer.clip_grad_norm_(0.3), theirs)
+        else:
+            self._same(nn.utils.clip_grad_norm_(self.model.parameters(), 0.3), theirs)
 
-    @torch.no_grad()
-    def evaluate(self, paths):
-        self._same(self._output(self.model, paths, rank()), self._output(self._rounded(), paths, rank()))
+    def edit_gradient(self, index, how):
+        for parameter in self._both_parameters(index):
+            if how == "assign":
+                parameter.grad = batch(98, 0, *parameter.shape) / 4
+            elif how == "drop":
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.mul_(0.5)
+
+    # Threads
+
+    def in_thread(self, operations):
+        """The last rank works on another thread than the one that has built the model."""
+        if rank() == world() - 1:
+            call_in_thread(self.perform, operations)
+        else:
+            self.perform(operations)
+
+    def train_beside_thread(self, paths, steps):
+        """On the last rank a thread draws from the global generators inside each step, as a threaded loader may."""
+        drawn = []
+
+        def draw():
+            drawn.append((random.random(), torch.rand(()).item()))
+
+        def start_over():
+            random.seed(self.batches)
+            torch.default_generator.manual_seed(self.batches)
+
+        if not (isinstance(self.plain_optimizer, Elementwise) and rank() == world() - 1):
+            self.train(paths, steps)
+            return
+        self.optimizer.during_step = lambda: call_in_thread(draw)
+        for _ in range(steps):
+            self.zero_grad("optimizer")
+            self.backward([paths], False)
+            start_over()
+            self.step()
+            draw()
+            start_over()
+            draw()
+            draw()
+            assert drawn[:2] == drawn[2:], "a generator was wound back under the thread"
+            drawn.clear()
+        self.optimizer.during_step = None
+
+    # Ranks that differ
+
+    def train_with_synchronised_layers(self, steps):
+        """Each step has its own paths, and may be repeated. The gradients are those that DDP gives."""
+        for paths, repeats in steps:
+            for _ in range(repeats):
+                self.zero_grad("optimizer")
+                self.batches += 1
+                replica = copy.deepcopy(self.plain).to(self.dtype)
+                for layer in replica.layers:
+                    layer.recompute = None  # DDP cannot find unused parameters under a reentrant checkpoint
+                under_ddp = DistributedDataParallel(ReducedLast(replica, self.dtype), find_unused_parameters=True)
+                for model in (under_ddp, self.model):
+                    x = batch(self.batches, rank(), 3, WIDTH).to(self.dtype).requires_grad_()
+                    output = model(x, pick(paths, rank()), synchronised=True)
+                    (4 * output.float().sin().mean()).backward()
+                for master, weight in zip(self.plain.parameters(), replica.parameters()):
+                    master.grad = None if weight.grad is None else weight.grad.float()
+                self.step()
+
+    def alone(self, who, what, paths, collective):
+        """One rank works while the others wait in a collective. Under DDP it would find the plain model."""
+        if rank() == who % world():
+            if what == "evaluate":
+                self.evaluate(paths)
+            elif what == "save":
+                self._check_states()
+            else:
+                for ours, theirs in zip(self.model.parameters(), self.plain.parameters()):
+                    self._same(ours.norm(), theirs.norm())
+        COLLECTIVES[collective]()
+
+    def validate(self, paths, collective):
+        """Each rank has another number of batches."""
+        for _ in range(rank()):
+            self.evaluate(paths)
+        COLLECTIVES[collective]()
 
     def uneven(self, paths):
         with zero.join(self.model):
             for _ in range(rank()):
                 self.evaluate(paths)
+
+    def differ(self, what, size):
+        self.own.differ(what, size, seed=self.batches)
+
+    # Weights
+
+    def read(self, index):
+        theirs, ours = self._both_parameters(index)
+        self._same(ours.detach().clone(), theirs.detach())
+        self._same(None if ours.grad is None else ours.grad.clone(), theirs.grad)
+
+    def edit(self, index, how):
+        with self._exactly():
+            edit_weight(self.plain, index, how)
+            edit_weight(self.model, index, how)
+
+    def edit_on_rank_0(self, index, how):
+        if how == "assign":  # which parts the views of rank 0 alone from the weight
+            self.views.clear()
+        with self._exactly():
+            edit_weight(self.plain, index, how)
+            with zero.gathered(self.model, write=True):
+                if rank() == 0:
+                    edit_weight(self.model, index, how)
+
+    def gathered(self, layer, operations):
+        with zero.gathered(self.model if layer is None else pick(self.model.layers, layer), write=True):
+            self.perform(operations)
+
+    def freeze(self, index):
+        for parameter in self._both_parameters(index):
+            parameter.requires_grad_(not parameter.requires_grad)
+
+    def keep_view(self, index):
+        self.views.append([parameter.data for parameter in self._both_parameters(index)])
+
+    def average(self):
+        """Update a moving average in clones of the weights, by less than 16 bits can hold. The first call starts it."""
+        models = (self.model, self.plain)
+        with self._exactly():
+            if self.clones is None:
+                self.clones = [[weight.detach().clone() for weight in model.parameters()] for model in models]
+            for clones, model in zip(self.clones, models):
+                for clone, weight in zip(clones, model.parameters()):
+                    clone.lerp_(2 * weight.detach(), 1e-3)
+            self._same_but_for_fp32(*self.clones)
+
+    @torch.no_grad()
+    def evaluate_average(self, paths):
+        """Evaluate with the moving average in the weights' place, and then put the weights back."""
+        self.average()
+        weights = [*self.model.parameters(), *self.plain.parameters()]
+        with self._exactly():
+            backups = [weight.clone() for weight in weights]
+            for weight, clone in zip(weights, self.clones[0] + self.clones[1]):
+                weight.data.copy_(clone)
+            self.evaluate(paths)
+            for weight, backup in zip(weights, backups):
+                weight.copy_(backup)
 
     def copy(self, paths):
         twin = copy.deepcopy(self.model)
@@ -309,84 +382,29 @@ class Run:
         self._same(twin.state_dict(), self.plain.state_dict())
         zero.unshard(twin, keep_weights=False)
 
-    def read(self, index):
-        theirs, ours = (pick(model.parameters(), index) for model, _ in self._both())
-        self._same(ours.detach().clone(), theirs.detach())
-        self._same(None if ours.grad is None else ours.grad.clone(), theirs.grad)
-
-    def edit(self, index, how):
-        with self._exactly():
-            for model, _ in self._both():
-                change(model, index, how)
-
-    def average(self):
-        """A moving average in clones of the weights."""
-        with self._exactly():
-            averages = []
-            for model, _ in self._both():
-                clones = [parameter.detach().clone() for parameter in model.parameters()]
-                averages.append(
-                    [clone.lerp_(2 * weight.detach(), 1e-3) for clone, weight in zip(clones, model.parameters())]
-                )
-            torch.testing.assert_close(*averages, atol=1e-7 if self.precision else 2e-5, rtol=2e-5)
-
-    def edit_gradient(self, index, how):
-        for parameter in (pick(model.parameters(), index) for model, _ in self._both()):
-            if how == "assign":
-                parameter.grad = batch(98, 0, *parameter.shape) / 4
-            elif how == "drop":
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.mul_(0.5)
-
-    def freeze(self, index):
-        for parameter in (pick(model.parameters(), index) for model, _ in self._both()):
-            parameter.requires_grad_(not parameter.requires_grad)
-
-    def keep_view(self, index):
-        self.views.append([pick(model.parameters(), index).data for model, _ in self._both()])
-
-    def gathered(self, layer, operations):
-        with zero.gathered(self.model if layer is None else pick(self.model.layers, layer), write=True):
-            self.perform(operations)
-
-    def edit_on_rank_0(self, index, how):
-        if how == "assign":  # which parts the views of rank 0 alone from the weight
-            self.views.clear()
-        with self._exactly():
-            change(self.plain, index, how)
-            with zero.gathered(self.model, write=True):
-                if rank() == 0:
-                    change(self.model, index, how)
-
-    def differ(self, what, size):
-        if what == "buffer":
-            self.own.queue = batch(self.batches, rank(), size + rank())
-        else:
-            self.own.weight.data = batch(self.batches, rank(), 3)
-        self.expected_own = copy.deepcopy(self.own.state_dict())
+    # Saving and loading
 
     def _checkpoint(self, saver):
-        return zero.Checkpoint({"model": self.model, "optimizer": self.optimizer, "own": self.own}, saver)
+        return zero.Checkpoint({"model": self.model, "optimizer": self.optimizer, **self.own.objects}, saver)
 
     def save(self, how):
         self.saves += 1
-        theirs = copy.deepcopy([each.state_dict() for each in self._both()[0]])
+        theirs = copy.deepcopy([self.plain.state_dict(), self.plain_optimizer.state_dict()])
         if how == "state_dict":
-            self.saved = theirs, copy.deepcopy([each.state_dict() for each in self._both()[1]])
+            self.saved = theirs, copy.deepcopy([self.model.state_dict(), self.optimizer.state_dict()])
             return
         folder = self.folder / str(self.saves)
         saver = zero.ShardedSaver(folder) if how == "sharded" else DiskSaver(folder, require_empty=False)
         handler = self._checkpoint(saver)
-        self.saved_own = self.expected_own
         handler(Engine(lambda *_: None))
         self.saved = theirs, handler.last_checkpoint
+        self.saved_own = self.own.expected
 
     def load(self):
         for objects, states in zip(self._both(), self.saved or ()):
             if isinstance(states, list):
-                for each, state in zip(objects, copy.deepcopy(states)):
-                    each.load_state_dict(state)
+                for target, state in zip(objects, copy.deepcopy(states)):
+                    target.load_state_dict(state)
             else:
                 self._load_checkpoint(states)
 
@@ -396,7 +414,16 @@ class Run:
             assert handler.resume() == path
         else:
             handler.load_objects(handler.to_save, path)
-        self.expected_own = self.saved_own
+        self.own.expected = self.saved_own
+        self.own.check()
+
+    def come_back(self, what, size, how):
+        """Save state that differs by rank, change it, and load it."""
+        self.differ(what, size)
+        self.save(how)
+        self.batches += 1
+        self.differ(what, 3)
+        self.load()
 
     def reshard(self, settings, destroy=False):
         state = self.optimizer.state_dict()
@@ -413,8 +440,10 @@ class Run:
 
 
 def run(program, folder, fault=contextlib.nullcontext):
-    """Returns the message of the named error that the program has ended in, or ``None``."""
+    """Return the message of the named error that the program has ended in, or ``None``."""
+    both = None
     gc.freeze()  # so that a collection looks at this program's objects only
+    logging.disable(logging.WARNING)  # each resume logs a line
     try:
         with warnings.catch_warnings(), fault():
             warnings.simplefilter("ignore")
@@ -423,9 +452,12 @@ def run(program, folder, fault=contextlib.nullcontext):
             both.check()
             both.optimizer.destroy(keep_weights=False)
     except (ValueError, RuntimeError) as error:
-        if not NAMED.search(str(error)):
+        allowed = NAMED_WHILE_A_RANK_IS_AHEAD if both and both.a_rank_may_be_ahead else NAMED
+        found = allowed.search(str(error))
+        if not found:
             raise
-        return NAMED.search(str(error)).group()
+        return found.group()
     finally:
+        logging.disable(logging.NOTSET)
         gc.unfreeze()
     return None
