@@ -238,9 +238,9 @@ class Capture:
             size = self._collected_bytes(models) if self.is_saving_rank else 0
             self.group.run_local(SAVING, lambda: check_room(size, limit, "The whole state"))
         wanted = {sharded for model in models.values() for sharded in sharded_models_of(model)}
-        try:
+        with contextlib.ExitStack() as contexts:
             for core in cores:
-                core.consolidates_weights = not wanted.isdisjoint(core.sharded_models)
+                contexts.enter_context(core.consolidating(with_weights=not wanted.isdisjoint(core.sharded_models)))
             states = dict(self._states)
             for keys, obj in self._by_keys.items():
                 if keys not in self._states:
@@ -251,10 +251,6 @@ class Capture:
             if shards_in(state):
                 state = assemble(self.group, state, self.saving, limit) or {}
             yield state
-        finally:
-            for core in cores:
-                core.consolidates_weights = True
-                core.forget_consolidated()
 
     def _collected_bytes(self, models: dict[Keys, nn.Module]) -> int:
         """Return the bytes that ``whole`` collects. The weights of ``models`` that are whole already do not count."""

@@ -72,7 +72,7 @@ class ZeroStatsHandler(BaseHandler):
         self._recorder = _Recorder(optimizer) if timeline else None
         self._calls = 0
         self._outlets: dict[int, Outlet] = {}
-        optimizer._core.reports_norm = True  # step() passes this on to the other ranks.
+        optimizer._core.report_norm()
 
     def __call__(self, engine: Engine, logger: Logger, event_name: str | Events) -> None:
         if id(logger) not in self._outlets:

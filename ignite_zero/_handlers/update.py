@@ -19,7 +19,6 @@ from ignite_zero._handlers.join import ZeroJoin
 from ignite_zero._handlers.missing_loss import MissingLosses
 from ignite_zero._ignite import Event
 from ignite_zero._model.contexts import join
-from ignite_zero._optim.core import StepResult
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._optim.step import gradients_are_finite
 from ignite_zero._tree import StateDict
@@ -296,10 +295,11 @@ class _Windows:
         overflow = len(cores) > 1 and not all(gradients_are_finite(core, core.gradient_norm()) for core in may_skip)
         for optimizer in optimizers:
             if self.weight:
-                optimizer._core.skip_next = overflow
+                if overflow:
+                    optimizer._core.skip_next_step()
                 optimizer.step()
             else:
-                optimizer._core.last_step = StepResult(skipped=True)
+                optimizer._core.note_omitted_step()
         self._set_done(0)
         skipped = any(core.last_step.skipped for core in cores)
         event = ZeroEvents.STEP_SKIPPED if skipped else ZeroEvents.STEP_COMPLETED

@@ -15,7 +15,7 @@ from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 
-_WeightKey = tuple[int, int, int]  # the numbers of a model, of its chunk, and of the member
+_WeightKey = tuple[int, int, int]  # the indices of a model, of its chunk, and of the member
 _LABEL = "state_dict(), after consolidate_state_dict()"
 
 
@@ -34,24 +34,34 @@ class Consolidation:
         weights: dict[Member, Any] = {}
         for number, sharded in enumerate(models):
             for chunk in sharded.chunks.in_order():
-                if not chunk.has_whole_masters:
-                    members |= {(number, chunk.index, index): member for index, member in enumerate(chunk.members)}
-                    weights |= {member: chunk.local_shard(member) for member in chunk.members}
-        whole = assemble(state.group, (state.local_shards(), weights), to, limit)
+                if chunk.has_whole_masters:
+                    continue
+                for index, member in enumerate(chunk.members):
+                    members[number, chunk.index, index] = member
+                    weights[member] = chunk.local_shard(member)
+        collected = assemble(state.group, (state.local_shards(), weights), to, limit)  # ``None`` on the other ranks
         self._holder = Holder(state.group, to, functools.partial(_serve, weakref.ref(self)))
         self._fetch = functools.partial(self._holder.fetch, label=_LABEL)
         self._models = models
         for sharded in models:
             sharded.consolidated = True
-        for key, member in members.items():
-            member.consolidated = functools.partial(self._fetch, key) if whole is None else whole[1][member]
-        self._state = None if whole is None else whole[0]
+        if collected is None:
+            self._state = None
+            for key, member in members.items():
+                member.consolidated = functools.partial(self._fetch, key)
+        else:
+            self._state, whole_weights = collected
+            for member in members.values():
+                member.consolidated = whole_weights[member]
 
     def whole_state(self) -> dict[int, Outline] | None:
         """Return the collected state, from the chosen rank if this is another. ``None`` if it is no longer there."""
         if self._state is not None:
             return self._state
-        if self._fetch is None or (numbers := self._fetch(None)) is None:
+        if self._fetch is None:
+            return None
+        numbers = self._fetch(None)
+        if numbers is None:
             return None
         fetched = {number: self._fetch(number) for number in numbers}
         return None if any(outline is None for outline in fetched.values()) else fetched
@@ -69,7 +79,7 @@ class Consolidation:
                         member.consolidated = None
 
     def stop_serving(self) -> None:
-        """Called once all ranks have met, so that none of them is still fetching."""
+        """Stop answering the other ranks. Call this only once all have met, so that none is still fetching."""
         self._holder = None
 
     def look_up(self, key: _WeightKey | int | None) -> object:
@@ -82,10 +92,12 @@ class Consolidation:
             return self._state[key]
         model, chunk, member = key
         weight = self._models[model].chunks[chunk].members[member].consolidated
-        return weight if isinstance(weight, Tensor) and not _torch.version(weight) else None
+        is_unedited = isinstance(weight, Tensor) and _torch.version(weight) == 0
+        return weight if is_unedited else None
 
 
 def _serve(reference: weakref.ref[Consolidation], key: _WeightKey | int | None) -> object:
+    """Answer another rank's fetch, on the holder's thread."""
     consolidation = reference()
     if consolidation is None:
         return RuntimeError(

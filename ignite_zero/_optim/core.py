@@ -1,39 +1,28 @@
 """``OptimizerCore``: what is behind a ``ZeroOptimizer``, for the step, the handlers and checkpoints to use."""
 
-import functools
-import gc
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._comm.request import digest
 from ignite_zero._config import ZeroConfig
 from ignite_zero._model.state import check_equal
-from ignite_zero._model.wrap import apply_sharding
-from ignite_zero._optim import clipping, inner, paging, takeover
-from ignite_zero._optim import state_dict as saving
+from ignite_zero._optim import clipping, loading, paging, set_up, takeover
 from ignite_zero._optim.consolidation import Consolidation
-from ignite_zero._optim.inner import ParamGroup
-from ignite_zero._optim.kinds import refuse_unsupported
-from ignite_zero._optim.models import ModelList, refuse_missing_model
-from ignite_zero._optim.outline import Outline, State, is_empty, put_together, taken_apart, values_in
+from ignite_zero._optim.outline import Outline, State
+from ignite_zero._optim.param_groups import ParamGroup, parameters_of
 from ignite_zero._optim.runner import Runner
 from ignite_zero._optim.scaler import LossScaler
-from ignite_zero._optim.sharded_state import ShardedState
+from ignite_zero._optim.sharded_state import ShardedState, States
 from ignite_zero._optim.view import StateElsewhere
-from ignite_zero._optim.wrapped import Call, Wrapped, parameters_of
-from ignite_zero._sharding.collect import broadcast
+from ignite_zero._optim.wrapped import Call, Wrapped
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
+from ignite_zero._tensors.handles import ParamHandle, sharded_models_of
 
-_NOT_SHARDED = (
-    "param_groups has gained a parameter that is not part of the sharded model. Add it with add_param_group(), on "
-    "every rank."
-)
 _DESTROYED = "This ZeroOptimizer has been destroyed. Build a new one around the model."
 _REPLACED = (
     "This ZeroOptimizer has been replaced by a newer one over some of the same parameters, and its state is gone. Use "
@@ -49,18 +38,17 @@ class StepResult(NamedTuple):
 
 
 class OptimizerCore:
-    """Made on every rank. It shards the model, and takes over the state of ``inner``, the user's optimizer.
+    """Shards the model, and takes over the state of ``inner``, the user's optimizer. It is made on every rank.
 
     Args:
         run_method: carries out a call of a method that the optimizer's class has added, such as ``eval()``.
 
     Attributes:
-        skip_next: set to skip the next step, as when another optimizer of the trainer has an overflow.
-        reports_norm: set on any rank, it has all ranks compute the gradient norm in each step.
-        clipped_norm: the norm before ``clip_grad_norm_``, until the next step.
+        group: the ranks that share the model.
+        sharded_models: all that hold a part of ``model``, or a parameter in the optimizer's groups.
+        reports_norm: whether ``report_norm`` has been called on this rank.
         in_window: whether ``ZeroUpdate`` is between the first backward of an accumulation window and its step.
         offloads: the number of ``offloaded()`` blocks that are open.
-        consolidates_weights: whether ``consolidate`` collects the model too.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: ZeroConfig, run_method: RunMethod):
@@ -70,7 +58,7 @@ class OptimizerCore:
         self._run_method = run_method
         self.wrapped = Wrapped(optimizer)
         self.runner = Runner(self.wrapped, config)
-        earlier = _states_in(optimizer.state, self.wrapped.parameters())
+        earlier = set_up.states_of(self.wrapped.parameters(), optimizer.state)
         replaced = self._shard_in_place_of_others(earlier)
         if self.wrapped.was_paged:
             paging.turn_paging_off(optimizer, config)
@@ -79,23 +67,23 @@ class OptimizerCore:
         self.scaler = LossScaler(config.loss_scale) if config.precision == "fp16" else None
         self.sharded_models: list[ShardedModel] = []
         self.last_step = StepResult()
-        self.consolidates_weights = True
         self.consolidation = Consolidation()
-        self.skip_next = False
         self.reports_norm = False
         self.in_window = False
-        self.clipped_norm: Tensor | None = None
         self.offloads = 0
-        self._arrivals = 0
-        self._handles: list[ParamHandle] = []
-        self._listing: list[list[int]] = []
+        self._consolidates_weights = True
+        self._skips_next_step = False
+        self._norm_before_clipping: Tensor | None = None  # from ``clip``, until the next step
+        self._used_arrivals = 0  # the reducers' count of gradients, at the last step or ``zero_grad``
+        self._handles: list[ParamHandle] = []  # of the parameters in the groups
+        self._parameter_ids: list[list[int]] = []  # of each group, by which an edit of the groups is noticed
         self._finalizer = weakref.finalize(self, _give_back, self.wrapped, self._handles)
         self._finalizer.atexit = False
         self._closed_because = _DESTROYED
         self._follow_groups()
         for other in replaced:
             other.close(_REPLACED)
-        self.state.load(self._taken_over(earlier))
+        self.state.load(set_up.adopted_states(earlier, self.runner, self.group))
         takeover.take_over(self.wrapped, self.state_view, self._call_method)
 
     @property
@@ -103,170 +91,135 @@ class OptimizerCore:
         return self.check_open()
 
     def check_open(self) -> ShardedState:
+        """Return the state, or raise if this optimizer has been destroyed or replaced."""
         if self._state is None:
             raise RuntimeError(self._closed_because)
         return self._state
-
-    def _call_method(self, call: Call) -> object:
-        return self._run_method(self, call)
-
-    def _shard_in_place_of_others(self, earlier: Mapping[Tensor, State]) -> list["OptimizerCore"]:
-        """Shard the model, and return the optimizers that have had some of the parameters. The caller closes those.
-
-        If this fails they stay in use, unless their memory was needed.
-        """
-        others = cores_of(self.wrapped.parameters())
-        for other in others:
-            other._let_go()
-        try:
-            self._shard(self.inner.param_groups, earlier)
-            return others
-        except BaseException as error:
-            if not (others and isinstance(error, MemoryError)):
-                for other in others:
-                    other._take_hold()
-                raise
-        for other in others:
-            other.close(_REPLACED)
-        self._shard(self.inner.param_groups, earlier)
-        return []
-
-    def _shard(self, groups: Sequence[ParamGroup], earlier: Mapping[Tensor, State]) -> None:
-        parameters = [parameter for group in groups for parameter in parameters_of(group)]
-        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        facts = {"the optimizer's class": type(self.inner).__name__} | inner.hyperparameters(groups)
-        for index, group in enumerate(groups):
-            order = digest([names.get(id(parameter)) for parameter in group["params"]])
-            facts[f"the parameters of group {index}"] = f"digest {order:x}"
-        shapes = [[getattr(value, "shape", None) for value in values_in(state)] for state in earlier.values()]
-        facts["the optimizer's state so far, as from load_state_dict()"] = f"digest {digest(shapes):x}"
-        problem = None
-        states = 0.0
-        try:
-            refuse_unsupported(self.inner)
-            _refuse_taken(parameters)
-            refuse_missing_model(self.model, parameters)
-            states = self.runner.state_multiple()
-        except ValueError as error:
-            problem = ValueError(*error.args)
-        try:
-            self.group = apply_sharding(self.model, self.config, parameters, states, facts, problem)
-        finally:
-            del problem
-        if isinstance(self.model, ModelList):  # each model gets the hooks of an outermost module
-            for model in self.model:
-                apply_sharding(model, self.config, may_plan_again=False)
-
-    def _taken_over(self, states: Mapping[Tensor, State]) -> dict[Tensor, State]:
-        """Return the state from before the sharding as rank 0 has it, and as wide as the masters."""
-        chosen_dtypes = self.wrapped.chosen_dtypes()
-
-        def change(handle: ParamHandle, key: object, value: object) -> object:
-            if not isinstance(value, Tensor):
-                return value
-            if not (self.runner.known and self.runner.known.is_standard):  # it may have been made from the weights
-                value = broadcast(self.group, value)
-            follows = value.dtype == handle.member.original_dtype and value.dtype not in chosen_dtypes
-            return value.to(handle.chunk.master_dtype) if follows and key != "step" else value
-
-        with _torch.internal_ops():
-            return {
-                parameter: put_together(taken_apart(state, functools.partial(change, _handle(parameter))))
-                for parameter, state in states.items()
-            }
-
-    # Following the user's edits
-
-    def current(self) -> ShardedState:
-        """Return the state, after any edit of ``param_groups`` or assignment to ``state``. This is local."""
-        state = self.check_open()
-        self._follow_groups()
-        if (assigned := self.inner.state) is not self.state_view:
-            self.inner.state = self.state_view  # type: ignore[assignment]
-            states = _states_in(assigned, self.wrapped.parameters())
-            self.state_view.clear()
-            self.wrapped.loose.update((key, value) for key, value in assigned.items() if not isinstance(key, Tensor))
-            saving.take(self.runner, state, states)
-            self.state_view.stepped = bool(states)
-        return state
-
-    def _follow_groups(self) -> None:
-        listing = [list(map(id, group["params"])) for group in self.inner.param_groups]
-        if listing == self._listing:
-            return
-        _refuse_taken(self.wrapped.parameters(), but=self)
-        groups = self.inner.param_groups
-        pairs = [[(parameter, _handle(parameter)) for parameter in parameters_of(group)] for group in groups]
-        handles = [handle for group in pairs for _, handle in group]
-        if self._listing and any(handle.sharded not in self.sharded_models for handle in handles):
-            raise ValueError(_NOT_SHARDED)
-        self.state.set_groups(pairs)
-        self._let_go()
-        self._listing = listing
-        self._handles[:] = handles
-        self._take_hold()
-        self.forget_consolidated()
-
-    def _take_hold(self) -> None:
-        """Become the optimizer of the parameters in the groups, and one of their models'."""
-        for handle in self._handles:
-            handle.member.optimizer = weakref.ref(self)
-        self._follow_models(self._handles)
-
-    def _let_go(self) -> None:
-        """Undo ``_take_hold``. The state stays."""
-        for handle in self._handles:
-            if handle.member.optimizer() is self:
-                handle.member.optimizer = lambda: None
-        for sharded in self.sharded_models:
-            sharded.optimizers.discard(self)
-
-    def _follow_models(self, handles: Sequence[ParamHandle]) -> None:
-        found = [*sharded_models_of(self.model), *self.sharded_models, *(handle.sharded for handle in handles)]
-        self.sharded_models = list(dict.fromkeys(found))
-        for sharded in self.sharded_models:
-            sharded.optimizers.add(self)
-            sharded.trained = True
-
-    def add_group(self, group: dict[str, Any]) -> None:
-        """Called on every rank. If it fails, the groups stay as they were."""
-        state = self.current()
-        groups = self.inner.param_groups
-        made: dict[Tensor, State] = {}
-        count = len(groups)
-        try:
-            Call(self.wrapped, "add_param_group", (group,))(made)
-            added = [parameter for new in groups[count:] for parameter in parameters_of(new)]
-            made = _states_in(made, added)
-            self._shard(groups[count:], made)
-        except BaseException:
-            del groups[count:]
-            raise
-        self._follow_models(list(map(_handle, added)))
-        self._follow_groups()
-        if made:
-            with _torch.internal_ops():
-                state.change_kind(state.kind, self._taken_over(made))
-
-    def _drop_state(self, parameter: Tensor | None) -> None:
-        state = self.check_open()
-        self._follow_groups()
-        parameters = self.wrapped.parameters() if parameter is None else [parameter]
-        for dropped in parameters:
-            state.clear(dropped)
-        self.forget_consolidated()
 
     def close(self, reason: str = _DESTROYED) -> None:
         """Free the state. Any later use raises with ``reason``."""
         self._closed_because = reason
         self.forget_consolidated()
-        self._let_go()
+        self._release_parameters()
         if self._state is not None:
             self._state.is_closed = True
         self._state = None
         self.consolidation.stop_serving()
         self.sharded_models = []
         self._finalizer()
+
+    def _call_method(self, call: Call) -> object:
+        return self._run_method(self, call)
+
+    def _shard_in_place_of_others(self, earlier: States) -> list["OptimizerCore"]:
+        """Shard the model, and return the optimizers that have had some of the parameters, for the caller to close.
+
+        If the sharding fails, those optimizers stay in use. If it fails for lack of memory, they are closed, and it is
+        tried again.
+        """
+        others = cores_of(self.wrapped.parameters())
+        for other in others:
+            other._release_parameters()
+        try:
+            self._shard(self.inner.param_groups, earlier)
+            return others
+        except BaseException as error:
+            if not (others and isinstance(error, MemoryError)):
+                for other in others:
+                    other._claim_parameters()
+                raise
+        for other in others:
+            other.close(_REPLACED)
+        self._shard(self.inner.param_groups, earlier)
+        return []
+
+    def _shard(self, groups: Sequence[ParamGroup], earlier: States) -> None:
+        self.group = set_up.shard_for_optimizer(self.model, self.config, self.runner, groups, earlier)
+
+    # Following the user's edits
+
+    def current(self) -> ShardedState:
+        """Return the state, after any edit of ``param_groups`` or assignment to ``state``. It communicates nothing."""
+        state = self.check_open()
+        self._follow_groups()
+        assigned = self.inner.state
+        if assigned is not self.state_view:
+            self.inner.state = self.state_view  # type: ignore[assignment]
+            states = set_up.states_of(self.wrapped.parameters(), assigned)
+            self.state_view.clear()
+            self.wrapped.loose.update({key: value for key, value in assigned.items() if not isinstance(key, Tensor)})
+            loading.replace_states(self.runner, state, states)
+            self.state_view.stepped = bool(states)
+        return state
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """Called on every rank: add a group of parameters. If that fails, the groups stay as they were."""
+        state = self.current()
+        groups = self.inner.param_groups
+        count_before = len(groups)
+        made: dict[Tensor, State] = {}  # some optimizers make a parameter's state when it is added
+        try:
+            Call(self.wrapped, "add_param_group", (group,))(made)
+            added = [parameter for new in groups[count_before:] for parameter in parameters_of(new)]
+            made = set_up.states_of(added, made)
+            self._shard(groups[count_before:], made)
+        except BaseException:
+            del groups[count_before:]
+            raise
+        self._join_models([set_up.sharded_handle(parameter) for parameter in added])
+        self._follow_groups()
+        if made:
+            with _torch.internal_ops():
+                state.change_kind(state.kind, set_up.adopted_states(made, self.runner, self.group))
+
+    def _follow_groups(self) -> None:
+        """Take over any change in which parameters the groups have."""
+        parameter_ids = [list(map(id, group["params"])) for group in self.inner.param_groups]
+        if parameter_ids == self._parameter_ids:
+            return
+        set_up.refuse_taken(self.wrapped.parameters(), but=self)
+        groups = []
+        for group in self.inner.param_groups:
+            groups.append([(parameter, set_up.sharded_handle(parameter)) for parameter in parameters_of(group)])
+        handles = [handle for pairs in groups for _, handle in pairs]
+        if self._parameter_ids and any(handle.sharded not in self.sharded_models for handle in handles):
+            raise ValueError(set_up.NOT_SHARDED)
+        self.state.set_groups(groups)
+        self._release_parameters()
+        self._parameter_ids = parameter_ids
+        self._handles[:] = handles  # in place, because the finaliser holds this list
+        self._claim_parameters()
+        self.forget_consolidated()
+
+    def _claim_parameters(self) -> None:
+        """Become the optimizer of the parameters in the groups, and one of the optimizers of their models."""
+        for handle in self._handles:
+            handle.member.optimizer = weakref.ref(self)
+        self._join_models(self._handles)
+
+    def _release_parameters(self) -> None:
+        """Undo ``_claim_parameters``. The state stays."""
+        for handle in self._handles:
+            if handle.member.optimizer() is self:
+                handle.member.optimizer = lambda: None
+        for sharded in self.sharded_models:
+            sharded.optimizers.discard(self)
+
+    def _join_models(self, handles: Sequence[ParamHandle]) -> None:
+        found = [*sharded_models_of(self.model), *self.sharded_models, *(handle.sharded for handle in handles)]
+        self.sharded_models = list(dict.fromkeys(found))
+        for sharded in self.sharded_models:
+            sharded.optimizers.add(self)
+            sharded.trained = True
+
+    def _drop_state(self, parameter: Tensor | None) -> None:
+        """Drop the state of one parameter, or for ``None`` of all."""
+        state = self.check_open()
+        self._follow_groups()
+        parameters = self.wrapped.parameters() if parameter is None else [parameter]
+        for dropped in parameters:
+            state.clear(dropped)
+        self.forget_consolidated()
 
     # Gradients
 
@@ -275,25 +228,66 @@ class OptimizerCore:
         return self.scaler.scale if self.scaler else None
 
     def gradient_norm(self, order: float = 2.0) -> Tensor:
-        """Called on every rank."""
+        """Called on every rank: return the norm of this optimizer's gradients."""
         return clipping.total_norm(self.sharded_models, self.current().buckets, order)
+
+    def clip(self, max_norm: float, order: float) -> Tensor:
+        """Called on every rank: clip the gradients by their norm, and return that norm."""
+        norm = self.gradient_norm(order)
+        clipping.clip(self.state.buckets, norm, max_norm)
+        if order == 2 and self._norm_before_clipping is None:
+            self._norm_before_clipping = norm.clone()
+        return norm
 
     def edit_gradients(self, edit: Callable[[Tensor], object], edit_digest: int) -> None:
         """Called on every rank: apply an elementwise edit in place, once every rank's gradients are reduced."""
         with _torch.internal_ops():
             clipping.edit_gradients(self.current().buckets, edit_digest, edit)
 
+    def clear_gradients(self, set_to_none: bool) -> None:
+        buckets = self.current().buckets
+        self._norm_before_clipping = None
+        if set_to_none:
+            with _torch.internal_ops():
+                for bucket in buckets:
+                    bucket.sharded.schedule.reducer.clear(bucket.chunk, bucket.members)
+        else:
+            self.edit_gradients(Tensor.zero_, 0)
+        self.note_gradients_used()
+
     def note_gradients_used(self) -> None:
         """Note that the gradients that have arrived so far went into a step, or were cleared."""
-        self._arrivals = self._count_arrivals()
+        self._used_arrivals = self._count_arrivals()
 
     def has_unused_gradients(self) -> bool:
         """Return whether this rank is between a backward and its step."""
         buckets = self.state.buckets
-        return self._count_arrivals() != self._arrivals and any(bucket.has_any_gradient() for bucket in buckets)
+        return self._count_arrivals() != self._used_arrivals and any(bucket.has_any_gradient() for bucket in buckets)
 
     def _count_arrivals(self) -> int:
         return sum(sharded.schedule.reducer.arrivals for sharded in self.sharded_models)
+
+    # Steps
+
+    def report_norm(self) -> None:
+        """Have all ranks compute the gradient norm in every step from now on. One rank alone may ask for that."""
+        self.reports_norm = True
+
+    def skip_next_step(self) -> None:
+        """Have the next step change nothing, as when another optimizer of the same trainer has an overflow."""
+        self._skips_next_step = True
+
+    def note_omitted_step(self) -> None:
+        """Report as skipped a step that was due and is not taken, as for a window without any loss."""
+        self.last_step = StepResult(skipped=True)
+
+    def decide_step(self, overflowed: bool, norm: Tensor | None) -> bool:
+        """Set ``last_step`` for the step that has begun, and return whether it updates the weights."""
+        reported = norm if self._norm_before_clipping is None else self._norm_before_clipping
+        self.last_step = StepResult(overflowed or self._skips_next_step, reported)
+        self._norm_before_clipping = None
+        self._skips_next_step = False
+        return not self.last_step.skipped
 
     # The whole state on one rank
 
@@ -304,8 +298,18 @@ class OptimizerCore:
         self.runner.check_intact()
         self.forget_consolidated()
         check_equal(self.sharded_models, "consolidate_state_dict()")
-        models = self.sharded_models if self.consolidates_weights else []
+        models = self.sharded_models if self._consolidates_weights else []
         self.consolidation.collect(self.state, models, self.group.ranks.index(to), self.config.host_memory)
+
+    @contextlib.contextmanager
+    def consolidating(self, with_weights: bool) -> Iterator[None]:
+        """Context for a save, in which ``consolidate`` may leave the weights out. Its end frees what was collected."""
+        self._consolidates_weights = with_weights
+        try:
+            yield
+        finally:
+            self._consolidates_weights = True
+            self.forget_consolidated()
 
     def whole_state(self) -> dict[int, Outline]:
         """Return the whole state. After ``consolidate`` it comes from the chosen rank, and takes no meeting."""
@@ -316,41 +320,10 @@ class OptimizerCore:
         self.consolidation.forget(self.sharded_models)
 
 
-def _states_in(state: Mapping[Tensor, State], parameters: Sequence[Tensor]) -> dict[Tensor, State]:
-    if not state:
-        return {}
-    found = {parameter: state[parameter] for parameter in parameters if parameter in state}
-    return {parameter: value for parameter, value in found.items() if not is_empty(value)}
-
-
-def _handle(parameter: Tensor) -> ParamHandle:
-    if (handle := handle_of(parameter)) is None:
-        raise ValueError(_NOT_SHARDED)
-    return handle
-
-
 def cores_of(parameters: Sequence[Tensor]) -> list[OptimizerCore]:
     """Return the optimizers that have any of the parameters and are still in use."""
-    members = [handle.member for handle in map(handle_of, parameters) if handle]
-    if any(member.optimizer() for member in members):
-        gc.collect()  # an optimizer may have been dropped in a reference cycle, and then all ranks must see it gone
-    found = (member.optimizer() for member in members)
-    return list(dict.fromkeys(core for core in found if isinstance(core, OptimizerCore)))
-
-
-def _refuse_taken(parameters: Sequence[Tensor], but: OptimizerCore | None = None) -> None:
-    if len(set(map(id, parameters))) < len(parameters):
-        raise ValueError("The optimizer lists a parameter twice. List each once, as model.parameters() does.")
-    members = [handle.member for handle in map(handle_of, parameters) if handle]
-    members = [member for member in members if member.optimizer() is not but]
-    if any(member.optimizer() for member in members):
-        gc.collect()  # the other optimizer may have been dropped in a reference cycle
-    for member in members:
-        if member.optimizer():
-            raise ValueError(
-                f"{member.name!r} already belongs to a ZeroOptimizer. Give each parameter to one optimizer, or build a "
-                "new ZeroOptimizer to replace the first."
-            )
+    optimizers = dict.fromkeys(member.optimizer() for member in set_up.taken_members(parameters))
+    return [core for core in optimizers if isinstance(core, OptimizerCore)]
 
 
 def _give_back(wrapped: Wrapped, handles: list[ParamHandle]) -> None:

@@ -2,11 +2,12 @@
 
 Note [One step, many calls]: an optimizer of a known class is called once for each chunk, so that only one chunk's whole
 tensors are in memory at a time. Each call finds the counters as they were before the step, and the step advances them
-once. Those classes are known to count only in plain attributes, in their groups, and under keys of ``state``. Nothing
-that those refer to is looked at.
+once. The known classes count only in three kinds of dict, the *holders*: the optimizer's attributes, its groups, and
+its ``state``. Objects that a holder refers to are not searched.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +16,11 @@ from ignite_zero._optim.outline import mapped
 from ignite_zero._optim.wrapped import Unsupported, Wrapped
 
 Place = tuple[int, Hashable]  # the number of a holder, and a key there
-_ATTRIBUTES = 0  # the numbers of the holders. The groups follow these two.
+
+# The numbers of the first two holders. The groups follow.
+_ATTRIBUTES = 0
 _LOOSE = 1
+
 _PLAIN = (bool, int, float, str)
 
 
@@ -24,6 +28,7 @@ class Counters:
     """The optimizer's attributes, the settings of its groups, and its state under other keys than parameters.
 
     Attributes:
+        calls: how many calls have been made inside ``one_call``.
         changes: the numbers and strings that the calls so far have set.
     """
 
@@ -33,6 +38,7 @@ class Counters:
         self._holders: list[MutableMapping[Any, Any]] = [vars(optimizer), wrapped.loose, *optimizer.param_groups]
         self._before = [dict(holder) for holder in self._holders]
         self._before[_LOOSE] = mapped(wrapped.loose, _copy_of_tensor)  # MADGRAD counts in place, in a tensor
+        self.calls = 0
         self.changes: dict[Place, object] = {}
 
     def reset(self) -> None:
@@ -42,8 +48,13 @@ class Counters:
                 del holder[key]
             holder.update(mapped(before, _copy_of_tensor) if number == _LOOSE else before)
 
-    def note_call(self) -> None:
-        """Add to ``changes`` what the last call has set."""
+    @contextlib.contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Context for a call, which finds the counters as they were before the step. It adds to ``changes``."""
+        if self.calls:
+            self.reset()
+        self.calls += 1
+        yield
         found = {}
         for number, (holder, before) in enumerate(zip(self._holders, self._before)):
             for key, value in holder.items():
@@ -72,7 +83,7 @@ def _copy_of_tensor(value: object) -> object:
 
 
 def _is_same(value: object, other: object) -> bool:
-    return type(value) is type(other) and repr(value) == repr(other)  # also for NaN
+    return type(value) is type(other) and repr(value) == repr(other)  # by their text, so that NaN equals NaN
 
 
 def _describe(place: Place) -> str:

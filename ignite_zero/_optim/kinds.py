@@ -30,7 +30,7 @@ _NOT_IN_A_STEP = ("state_dict", "load_state_dict", "add_param_group", "zero_grad
 
 
 class Kind(enum.Enum):
-    """From the cheapest to the safest. The values are those of ``optimizer_sharding``."""
+    """A way to run an optimizer, from the cheapest to the safest. The values are those of ``optimizer_sharding``."""
 
     ELEMENTWISE = "elementwise"  # is given flat pieces
     RECORDED = "auto"  # is given tensors without values, and what it does to them is carried out on the pieces
@@ -39,6 +39,7 @@ class Kind(enum.Enum):
 
     @property
     def in_pieces(self) -> bool:
+        """Whether each rank keeps a flat piece of every tensor of state."""
         return self in (Kind.ELEMENTWISE, Kind.RECORDED)
 
     def is_safer_than(self, other: "Kind") -> bool:
@@ -47,22 +48,26 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class KnownClass:
-    """The class of an optimizer whose step has been read: its own, or a base whose step it leaves alone."""
+    """An optimizer, and the class from torch, bitsandbytes, torchao or ``published.py`` whose step it takes."""
 
     optimizer: optim.Optimizer
     cls: type[optim.Optimizer]
 
     @staticmethod
     def of(optimizer: optim.Optimizer) -> "KnownClass | None":
-        added = set(replaced_on_instance(optimizer))  # the methods that come before those of the class at hand
+        """Return the optimizer's class or its nearest base that is known, unless a part of the step is changed."""
+        overrides = set(replaced_on_instance(optimizer))  # the methods that hide those of the class at hand
         for cls in type(optimizer).__mro__:
             known = KnownClass(optimizer, cls)
-            if known.is_standard or published.entry_for(cls):
-                replaced = {name for name in added if hasattr(cls, name) and name not in _NOT_IN_A_STEP}
-                has_own_step = step_of(type(optimizer)) is step_of(cls) and _package(step_of(cls)) == _package(cls)
-                return known if has_own_step and not replaced else None
-            methods = (name for name, value in vars(cls).items() if callable(value) or isinstance(value, property))
-            added |= {name for name in methods if not name.startswith("__") and name != "step"}
+            if known.is_standard or published.requirements_of(cls):
+                step = step_of(cls)
+                is_step_replaced = step_of(type(optimizer)) is not step or _package(step) != _package(cls)
+                is_helper_replaced = any(hasattr(cls, name) and name not in _NOT_IN_A_STEP for name in overrides)
+                return None if is_step_replaced or is_helper_replaced else known
+            for name, value in vars(cls).items():
+                is_method = callable(value) or isinstance(value, property)
+                if is_method and not name.startswith("__") and name != "step":
+                    overrides.add(name)
         return None
 
     @property
@@ -71,25 +76,27 @@ class KnownClass:
 
     @property
     def is_standard(self) -> bool:
-        """Whether it ignores the loss, leaves parameters without a gradient alone, and has no option that couples."""
+        """Whether the step ignores the loss and parameters without a gradient, and never couples parameters."""
         return self.is_torchs or self.cls.__module__.startswith(_PER_TENSOR_PACKAGES)
 
     def kind(self) -> Kind:
         """Return the kind that the optimizer needs with its present options."""
         if self.cls in _ELEMENTWISE:
             return Kind.ELEMENTWISE
-        entry = published.entry_for(self.cls)
-        if entry is None:
+        requirements = published.requirements_of(self.cls)
+        if requirements is None:
             return Kind.PER_TENSOR
-        if self._turned_on(entry.couples_with):
+        if self._turned_on(requirements.couples_with):
             return Kind.REPLICATED
-        is_whole = entry.whole_with is None or self._turned_on(entry.whole_with)
+        is_whole = requirements.whole_with is None or self._turned_on(requirements.whole_with)
         return Kind.PER_TENSOR if is_whole else Kind.RECORDED
 
     def reason_to_replicate(self) -> str:
-        entry = published.entry_for(self.cls)
-        assert entry is not None
-        return f"needs all parameters in one call with the option {self._turned_on(entry.couples_with)[0]!r}"
+        """Return the end of a sentence that starts with the optimizer's name."""
+        requirements = published.requirements_of(self.cls)
+        assert requirements is not None
+        option = self._turned_on(requirements.couples_with)[0]
+        return f"needs all parameters in one call with the option {option!r}"
 
     def _turned_on(self, options: Iterable[str]) -> list[str]:
         holders = [*self.optimizer.param_groups, self.optimizer.defaults, vars(self.optimizer)]
@@ -106,6 +113,7 @@ def _module_of(function: object) -> str:
 
 
 def _package(function_or_class: object) -> str:
+    """Return the top-level package in which a function or a class was written."""
     module = function_or_class.__module__ if isinstance(function_or_class, type) else _module_of(function_or_class)
     return module.partition(".")[0]
 
@@ -116,6 +124,7 @@ def _without_torchs_wrappers(function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def step_of(cls: type[optim.Optimizer]) -> Callable[..., object]:
+    """Return the function that a class's author wrote as ``step``."""
     return _without_torchs_wrappers(cls.step)
 
 
@@ -127,7 +136,7 @@ def replaced_on_instance(optimizer: optim.Optimizer) -> dict[str, Callable[..., 
         for name, value in vars(optimizer).items()
         if callable(value) and inspect.isroutine(getattr(cls, name, None))
     }
-    if "step" in replaced:
+    if "step" in replaced:  # a scheduler puts a wrapper of the class's own step there, which does not count
         step = _without_torchs_wrappers(replaced["step"])
         if _without_torchs_wrappers(getattr(step, "__func__", step)) is step_of(cls):
             del replaced["step"]

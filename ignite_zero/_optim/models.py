@@ -17,11 +17,14 @@ class ModelList(nn.ModuleList):
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         super().__init__(models)
-        ignored = [f"{index}.{name}" for index, model in enumerate(models) for name in left_alone_by_ddp(model)]
+        ignored = []  # the models' own lists of what DDP leaves alone, under the names that they have in here
+        for index, model in enumerate(models):
+            ignored += [f"{index}.{name}" for name in left_alone_by_ddp(model)]
         vars(self)[_torch.DDP_IGNORES] = ignored
 
 
 def as_one_module(models: Models) -> nn.Module:
+    """Return the model, or a ``ModelList`` of several."""
     if not isinstance(models, list | tuple):
         return models  # type: ignore[return-value]
     if not models:
@@ -40,15 +43,16 @@ def roots_of(model: nn.Module) -> list[nn.Module]:
 def refuse_missing_model(model: nn.Module, parameters: Sequence[Tensor]) -> None:
     """Raise if some of the optimizer's parameters belong to another network that has running statistics.
 
-    Nothing would keep those equal on all ranks. A Parameter does not know its module, so this searches the heap, but
-    only if the optimizer has parameters from outside ``model``.
+    Nothing would keep the statistics equal on all ranks. A Parameter does not know its module, so this searches the
+    heap, but only if the optimizer has parameters from outside ``model``.
     """
     inside = {id(parameter) for parameter in model.parameters()}
     outside = {id(parameter) for parameter in parameters if id(parameter) not in inside and not handle_of(parameter)}
     if not outside:
         return
     for module in gc.get_objects():
-        if not (issubclass(type(module), nn.Module) and vars(module).keys() >= _torch.MODULE_INTERNALS):
+        is_built_module = issubclass(type(module), nn.Module) and vars(module).keys() >= _torch.MODULE_INTERNALS
+        if not is_built_module:
             continue
         own = {id(parameter) for parameter in module.parameters()}
         has_statistics = any(name.endswith("running_mean") for name, _ in module.named_buffers())

@@ -18,15 +18,15 @@ from ignite_zero._config import OF_THE_STEP, Setting, ZeroConfig, merge
 from ignite_zero._model import calls
 from ignite_zero._model.unwrap import remove_sharding
 from ignite_zero._model.wrap import config_of
-from ignite_zero._optim import clipping, offload, takeover
-from ignite_zero._optim import state_dict as saving
+from ignite_zero._optim import loading, offload, takeover
 from ignite_zero._optim.core import OptimizerCore, cores_of
 from ignite_zero._optim.kinds import refuse_unsupported
 from ignite_zero._optim.models import Models, as_one_module, roots_of
 from ignite_zero._optim.outline import Outline
-from ignite_zero._optim.state_dict import OptimizerState
+from ignite_zero._optim.param_groups import parameters_of
+from ignite_zero._optim.state_dict import OptimizerState, pack, pack_shards
 from ignite_zero._optim.step import run_method, run_step
-from ignite_zero._optim.wrapped import HOOKS, parameters_of
+from ignite_zero._optim.wrapped import HOOKS, ClosureResult
 from ignite_zero._sharding.reducer import scaled_loss
 from ignite_zero._tensors.handles import sharded_models_of
 
@@ -67,21 +67,24 @@ class ZeroOptimizer(torch.optim.Optimizer):
         if not (isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")):  # a wrapper may lack it
             refuse_unsupported(optimizer)
         default = config_of(model) or ZeroConfig()
-        if any(sharded.trained for sharded in sharded_models_of(model)):  # these are not another optimizer's
+        if any(sharded.trained for sharded in sharded_models_of(model)):
+            # Settings such as ``max_grad_norm`` were meant for the earlier optimizer, so they are not inherited.
             default = dataclasses.replace(default, **{name: getattr(ZeroConfig, name) for name in OF_THE_STEP})
         self.config = merge(config, settings, default)
-        core = _core_around(optimizer, model, self.config) or OptimizerCore(model, optimizer, self.config, run_method)
+        core = _existing_core(optimizer, model, self.config) or OptimizerCore(model, optimizer, self.config, run_method)
         self._core = core
         self._inner = optimizer
         _warn_of_one_thread(core)
         _warn_of_separate_clipping(core)
         _warn_of_clipping_by_group(core)
-        self.__setstate__({"defaults": {}})  # which it would add to
+        # This sets up torch's hook tables and the wrapper of ``step`` that runs them. It adds a key to ``defaults``,
+        # so it gets a dict of its own, and afterwards ``defaults`` are the inner optimizer's again.
+        self.__setstate__({"defaults": {}})
         del vars(self)["defaults"]
         for name in HOOKS:
             _torch.share_optimizer_hooks(optimizer, self, name)
 
-    # The public attributes and methods of the user's optimizer, ``param_groups`` and ``state`` among them, are its own.
+    # Public attributes and methods, such as ``param_groups`` and ``state``, are those of the user's optimizer.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(vars(self).get("_inner"), name):
@@ -89,27 +92,29 @@ class ZeroOptimizer(torch.optim.Optimizer):
         return getattr(self._inner, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not own and "_inner" in vars(self) and hasattr(self._inner, name):
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and "_inner" in vars(self) and hasattr(self._inner, name):
             setattr(self._inner, name, value)
         else:
             super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in plain PyTorch. Call it on every rank."""
+        """Add a group of parameters, as in plain PyTorch. Call it on every rank."""
         self._core.add_group(param_group)
 
     # Gradients
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """``loss.backward(**kwargs)``, with the loss scaled under ``precision="fp16"``."""
+        """Call ``loss.backward(**kwargs)``, with the loss scaled under ``precision="fp16"``."""
         if self._core.loss_scale is None:
             with self._advice():
                 loss.backward(**kwargs)
             return
         # One backward serves all of a model's optimizers, so an overflow in any of them must lower its scale.
-        others = [other.loss_scale for sharded in self._core.sharded_models for other in sharded.optimizers]
-        scale = min(filter(None, (self._core.loss_scale, *others)))
+        scale = self._core.loss_scale
+        for sharded in self._core.sharded_models:
+            for other in sharded.optimizers:
+                scale = min(scale, other.loss_scale or scale)
         with scaled_loss(scale), self._advice():
             (loss.float() * scale).backward(**kwargs)
 
@@ -126,27 +131,15 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 reducer.deferring -= 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in plain PyTorch."""
-        buckets = self._core.current().buckets
-        self._core.clipped_norm = None
+        """Drop the gradients, or set them to zero, as in plain PyTorch."""
         calls.unwind()
-        if set_to_none:
-            with _torch.internal_ops():
-                for bucket in buckets:
-                    bucket.sharded.schedule.reducer.clear(bucket.chunk, bucket.members)
-        else:
-            self._core.edit_gradients(Tensor.zero_, 0)
-        self._core.note_gradients_used()
+        self._core.clear_gradients(set_to_none)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip this optimizer's gradients by their global norm, and return that norm. Call it on every rank."""
         if not (max_norm >= 0 and norm_type > 0):
             raise ValueError(f"max_norm={max_norm} must be at least 0, and norm_type={norm_type} above 0.")
-        norm = self._core.gradient_norm(float(norm_type))
-        clipping.clip(self._core.state.buckets, norm, max_norm)
-        if norm_type == 2 and self._core.clipped_norm is None:
-            self._core.clipped_norm = norm.clone()
-        return norm
+        return self._core.clip(max_norm, float(norm_type))
 
     @property
     def grad_norm(self) -> float | None:
@@ -170,7 +163,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
                 loss = closure()
         _torch.note_step_for_schedulers(self._inner)
         with self._advice():
-            run_step(self._core, None if closure is None else (loss,))
+            run_step(self._core, None if closure is None else ClosureResult(loss))
         return loss
 
     def _advice(self) -> contextlib.AbstractContextManager[None]:
@@ -198,19 +191,19 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self._core.consolidate(to)
 
     def state_dict(self) -> OptimizerState:
-        """The whole state on the CPU, in the wrapped optimizer's own format.
+        """Return the whole state on the CPU, in the wrapped optimizer's own format.
 
         One rank may call it alone. The others hand over their shards when they next wait, as in a barrier.
         """
         core = self._core
         core.current()
-        return _with_hooks(self, lambda: saving.pack(core.wrapped, core.whole_state()))
+        return _with_hooks(self, lambda: pack(core.wrapped, core.whole_state()))
 
     def load_state_dict(self, state_dict: OptimizerState) -> None:
         """Load a whole state, from any world size and stage or from plain PyTorch. Call it on every rank."""
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre").values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        self._core.state_view.stepped = saving.load(self._core.runner, self._core.current(), state_dict)
+        self._core.state_view.stepped = loading.load(self._core.runner, self._core.current(), state_dict)
         self._core.forget_consolidated()
         for hook in _torch.optimizer_hooks(self, "load_state_dict_post").values():
             hook(self)
@@ -233,11 +226,12 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def __enter__(self) -> ZeroOptimizer:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        remove_sharding(self._core.model, self._core.sharded_models, keep_weights=True, communicate=kind is None)
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        core = self._core
+        remove_sharding(core.model, core.sharded_models, keep_weights=True, communicate=error_type is None)
 
 
-def _core_around(optimizer: torch.optim.Optimizer, model: nn.Module, config: ZeroConfig) -> OptimizerCore | None:
+def _existing_core(optimizer: torch.optim.Optimizer, model: nn.Module, config: ZeroConfig) -> OptimizerCore | None:
     """Return the core that has ``optimizer`` already, as when a notebook's cell is run again. It keeps its state."""
     parameters = [parameter for group in optimizer.param_groups for parameter in parameters_of(group)]
     core = next((core for core in cores_of(parameters) if core.inner is optimizer), None)
@@ -265,7 +259,7 @@ def _warn_of_clipping_by_group(core: OptimizerCore) -> None:
 
 
 def _warn_of_one_thread(core: OptimizerCore) -> None:
-    """torchrun leaves each rank one thread, which is far too slow for an update on the host."""
+    """Warn if the update runs on the host with the one thread that torchrun leaves a rank, which is far too slow."""
     has_device = not all(sharded.pool.in_host_memory for sharded in core.sharded_models)
     on_host = has_device and any(sharded.config.offload_optimizer for sharded in core.sharded_models)
     cores = (os.cpu_count() or 1) // max(core.group.neighbours.values(), default=1)
@@ -279,8 +273,8 @@ def _warn_of_one_thread(core: OptimizerCore) -> None:
 
 def _warn_of_separate_clipping(core: OptimizerCore) -> None:
     others = {other for sharded in core.sharded_models for other in sharded.optimizers if other is not core}
-    clipping = (isinstance(other, OptimizerCore) and other.config.max_grad_norm for other in others)
-    if core.config.max_grad_norm and any(clipping):
+    another_clips = any(isinstance(other, OptimizerCore) and other.config.max_grad_norm for other in others)
+    if core.config.max_grad_norm and another_clips:
         warnings.warn(
             "Two optimizers of one model have max_grad_norm, and each clips by the norm of its own parameters. To clip "
             "by the whole model's norm, leave it out and call torch.nn.utils.clip_grad_norm_(model.parameters(), ...).",
@@ -289,15 +283,17 @@ def _warn_of_separate_clipping(core: OptimizerCore) -> None:
 
 
 def sharded_state_dict(optimizer: ZeroOptimizer, shards: Callable[[], dict[int, Outline]]) -> OptimizerState:
-    """Called on all ranks at once: the state dict around ``shards``, with this rank's ``LocalShard`` of each tensor."""
-    return _with_hooks(optimizer, lambda: saving.pack_shards(optimizer._core.wrapped, optimizer._core.state, shards()))
+    """Called on all ranks at once: return a state dict with this rank's ``LocalShard`` of each tensor."""
+    core = optimizer._core
+    return _with_hooks(optimizer, lambda: pack_shards(core.wrapped, core.state, shards()))
 
 
-def _with_hooks(optimizer: ZeroOptimizer, pack: Callable[[], OptimizerState]) -> OptimizerState:
+def _with_hooks(optimizer: ZeroOptimizer, make: Callable[[], OptimizerState]) -> OptimizerState:
+    """Return the state dict that ``make`` gives, with the user's hooks run before and after it."""
     optimizer._core.runner.check_intact()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_pre").values():
         hook(optimizer)
-    packed = pack()
+    packed = make()
     for hook in _torch.optimizer_hooks(optimizer, "state_dict_post").values():
         packed = hook(optimizer, packed) or packed
     return packed

@@ -1,7 +1,7 @@
 """The optimizers of other packages that are known to treat each parameter on its own.
 
 Only a step on real tensors shows whether an optimizer couples its parameters, and by then it is too late to choose. So
-this table says it beforehand. ``python -m tests.optim.sweep`` checks every entry, and with ``--options`` each switch.
+this table says it beforehand. ``python -m tests.optim.sweep`` checks every class, and with ``--options`` each switch.
 A class that is missing here is still stepped rightly: see Note [The step runs once].
 """
 
@@ -11,8 +11,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
-    """Options are looked for in the groups, in ``defaults`` and among the attributes.
+class Requirements(NamedTuple):
+    """What one class needs, depending on its options.
+
+    An option is looked for in the groups, in ``defaults`` and among the optimizer's attributes.
 
     Args:
         whole_with: the options with which it needs whole tensors and is not elementwise. ``None`` if it always does.
@@ -23,7 +25,7 @@ class Entry(NamedTuple):
     couples_with: tuple[str, ...] = ()
 
 
-_PER_TENSOR = Entry()
+_PER_TENSOR = Requirements()
 _TENSOR_OPTIONS = ("adanorm", "cautious", "stable_adamw", "use_gc")  # each takes a norm or a mean of a tensor
 _RANDOM_PROJECTION = ("projection_type=random",)
 
@@ -35,14 +37,15 @@ _ALWAYS_PER_TENSOR = """
 _PER_TENSOR_WITH_OPTIONS = "AdaBelief AdaMax AdaPNM AdEMAMix ADOPT DiffGrad LaProp Lion RAdam"
 _PYTORCH_OPTIMIZER = {
     **dict.fromkeys(_ALWAYS_PER_TENSOR.split(), _PER_TENSOR),
-    **dict.fromkeys(_PER_TENSOR_WITH_OPTIONS.split(), Entry(whole_with=_TENSOR_OPTIONS)),
-    "AdamWSN": Entry(whole_with=("sn",)),
-    "Adan": Entry(whole_with=_TENSOR_OPTIONS, couples_with=("max_grad_norm",)),
-    "Conda": Entry(couples_with=_RANDOM_PROJECTION),
-    "Fira": Entry(whole_with=("rank",), couples_with=_RANDOM_PROJECTION),
-    "GaLore": Entry(whole_with=("rank",), couples_with=_RANDOM_PROJECTION),
-    "Lamb": Entry(couples_with=("pre_norm",)),
-    "StableSPAM": Entry(couples_with=("warmup",)),  # the scheduler that ``t_max`` adds, which each call would advance
+    **dict.fromkeys(_PER_TENSOR_WITH_OPTIONS.split(), Requirements(whole_with=_TENSOR_OPTIONS)),
+    "AdamWSN": Requirements(whole_with=("sn",)),
+    "Adan": Requirements(whole_with=_TENSOR_OPTIONS, couples_with=("max_grad_norm",)),
+    "Conda": Requirements(couples_with=_RANDOM_PROJECTION),
+    "Fira": Requirements(whole_with=("rank",), couples_with=_RANDOM_PROJECTION),
+    "GaLore": Requirements(whole_with=("rank",), couples_with=_RANDOM_PROJECTION),
+    "Lamb": Requirements(couples_with=("pre_norm",)),
+    # ``warmup`` is the scheduler that ``t_max`` adds, which each call would advance.
+    "StableSPAM": Requirements(couples_with=("warmup",)),
 }
 
 # By package: the major versions that have been checked, and the classes.
@@ -54,7 +57,8 @@ _TABLES = {
 
 
 @functools.cache
-def _table_of(package: str) -> Mapping[str, Entry]:
+def _table_of(package: str) -> Mapping[str, Requirements]:
+    """Return a package's classes by name, or none if the installed version has not been checked."""
     versions, table = _TABLES[package]
     try:
         major = importlib.metadata.version(package).partition(".")[0]
@@ -63,7 +67,7 @@ def _table_of(package: str) -> Mapping[str, Entry]:
     return table if major in map(str, versions) else {}
 
 
-def entry_for(cls: type) -> Entry | None:
+def requirements_of(cls: type) -> Requirements | None:
     """Return what is known of exactly this class, in the version that is installed."""
     package = cls.__module__.partition(".")[0]
     return _table_of(package).get(cls.__qualname__) if package in _TABLES else None

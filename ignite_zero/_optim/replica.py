@@ -1,7 +1,8 @@
 """Running an optimizer with all of its tensors whole on every rank. Rank 0's result is the one that counts."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,36 +12,27 @@ from ignite_zero._comm.contribution import Contribution
 from ignite_zero._memory.pool import Lease
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._optim import pieces as update
-from ignite_zero._optim.bucket import Bucket, Entry
-from ignite_zero._optim.inner import follow_parameter
+from ignite_zero._optim.bucket import Bucket, ParamEntry
+from ignite_zero._optim.operator_kinds import reads_no_values
 from ignite_zero._optim.outline import State, has_dimensions, is_empty
 from ignite_zero._optim.sharded_state import ShardedState
-from ignite_zero._optim.standin import StandIn, as_leaf, makes_new
-from ignite_zero._optim.wrapped import (
-    Call,
-    Left,
-    Outcome,
-    Unsupported,
-    as_parameter,
-    left_by_call,
-    standing_in,
-    watch_values,
-)
+from ignite_zero._optim.standin import StandIn, as_leaf
+from ignite_zero._optim.work import begin_update, finish_update, one_by_one, trained_work
+from ignite_zero._optim.wrapped import Call, Outcome, ParamTensors, Unsupported, as_parameter, standing_in, tensors_of
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._torch import Args, Kwargs, Result
 
 
 def run_replicated(call: Call, state: ShardedState) -> Outcome:
-    """Called on all ranks at once. If the optimizer raises, what it has done so far is kept, as in plain PyTorch."""
+    """Called on all ranks at once: make the call. If it raises, what it has done is kept, as in plain PyTorch."""
     replica = Replica(call, state)
     leaves = {entry.parameter: tensor for entry, tensor in replica.tensors.items()}
     states = {entry.parameter: found for entry, found in replica.states.items() if not is_empty(found)}
     with standing_in(leaves):
-        outcome = call.attempt(states, watch_values(leaves if call.loss else ()))
-        left = left_by_call(replica.tensors)
-    del leaves
-    return replica.finish(outcome, left, states)
+        outcome = call.attempt(states, call.watch_weights(leaves.keys()))
+        results = tensors_of(replica.tensors)
+    del leaves  # so that ``finish`` can free the whole tensors chunk by chunk
+    return replica.finish(outcome, results, states)
 
 
 class Replica:
@@ -51,22 +43,24 @@ class Replica:
 
     Attributes:
         tensors: for each parameter, the leaf that can take its place.
+        states: for each parameter, its whole state.
     """
 
-    def __init__(self, call: Call, state: ShardedState, also: Collection[Entry] = ()) -> None:
+    def __init__(self, call: Call, state: ShardedState, also: Collection[ParamEntry] = ()) -> None:
         self._name = call.wrapped.name
-        self._work = update.trained(state.buckets, also)
-        self._due = update.begin(self._work)
-        self._gathered = {bucket: _Gathered(bucket) for bucket in self._due}
-        self._frozen = _Frozen()
+        self._work = trained_work(state.buckets, also)
+        self._buckets = begin_update(self._work)
+        self._gathered = {bucket: _GatheredChunk(bucket) for bucket in self._buckets}
+        self._frozen = _FrozenWeights()
         self._open_buckets = contextlib.ExitStack()
-        self._bucket_states: list[dict[Entry, State]] = []
-        self.tensors: dict[Entry, Tensor] = {}
-        self.states: dict[Entry, State] = {}
+        self._bucket_states: list[dict[ParamEntry, State]] = []
+        self.tensors: dict[ParamEntry, Tensor] = {}
+        self.states: dict[ParamEntry, State] = {}
+        groups = call.wrapped.optimizer.param_groups
         for bucket in state.buckets:
             entries = bucket.listed()
             for entry in entries:
-                follow_parameter(entry, bucket.device, call.wrapped.optimizer.param_groups[entry.param_group])
+                entry.place_small_state(bucket.device, groups[entry.param_group])
                 if entry in self._work.get(bucket, ()):
                     self.tensors[entry] = self._gathered[bucket].leaf(entry)
                 else:
@@ -75,47 +69,49 @@ class Replica:
             self._bucket_states.append(states)
             self.states |= states
 
-    def finish(self, outcome: Outcome, left: Left, states: dict[Tensor, State]) -> Outcome:
-        """Keep what the call has left, and return its outcome or a refusal. ``left`` and ``states`` are used up."""
+    def finish(self, outcome: Outcome, results: dict[ParamEntry, ParamTensors], states: dict[Tensor, State]) -> Outcome:
+        """Keep what the call has left, and return its outcome or a refusal. It empties ``results`` and ``states``."""
         self.tensors.clear()
         self.states.clear()
         with self._open_buckets:
             for bucket_states in self._bucket_states:
                 bucket_states.update({entry: states.pop(entry.parameter, {}) for entry in bucket_states})
-        for (bucket,) in update.in_turn([[bucket] for bucket in self._due]):
-            self._gathered.pop(bucket).keep(self._work[bucket], left)
-        update.finish(self._work)
-        left.clear()
-        if edited := self._frozen.first_edited():
+        for bucket in one_by_one(self._buckets):
+            self._gathered.pop(bucket).keep(self._work[bucket], results)
+        finish_update(self._work)
+        results.clear()
+        edited = self._frozen.first_edited()
+        if edited:
             cure = "Leave frozen parameters out of the optimizer."
             return Outcome(error=Unsupported(f"{self._name} changes {edited.member.name!r}, which is frozen. {cure}"))
         return outcome
 
 
-class _Frozen:
-    """Frozen parameters in the optimizer's groups are gathered only if it reads them, which few do."""
+class _FrozenWeights:
+    """Stand-ins for the frozen parameters in the groups. Each is gathered only if the optimizer reads it."""
 
     def __init__(self) -> None:
-        self._watched: list[tuple[Entry, Callable[[], bool]]] = []
+        self._watched: list[tuple[ParamEntry, Callable[[], bool]]] = []
 
-    def leaf(self, bucket: Bucket, entry: Entry) -> Tensor:
+    def leaf(self, bucket: Bucket, entry: ParamEntry) -> Tensor:
         tensor = StandIn.of((bucket, entry), self._run, entry.member.shape, bucket.chunk.master_dtype, bucket.device)
         return as_leaf(tensor, entry.parameter)
 
-    def first_edited(self) -> Entry | None:
+    def first_edited(self) -> ParamEntry | None:
         return next((entry for entry, has_changed in self._watched if has_changed()), None)
 
     def _run(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+        """Run an operator on copies of the frozen weights, and watch the copies that may be edited."""
         written = _torch.written_arguments(func, args, kwargs)
 
         def whole(tensor: StandIn) -> Tensor:
             if tensor.handler != self._run:
                 return tensor
-            if makes_new(func):
+            if reads_no_values(func):
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             bucket, entry = tensor.subject
-            weights, _lease = _gather(bucket.chunk, bucket.chunk.master)
-            values = entry.member.shaped(weights, entry.member.offset).to(tensor.device, tensor.dtype, copy=True)
+            masters = _gather(bucket.chunk, bucket.chunk.master)
+            values = masters.of(entry).to(tensor.device, tensor.dtype, copy=True)
             if func.is_view or any(tensor is target for target in written):
                 before = values.clone()
                 self._watched.append((entry, lambda: not torch.equal(values, before)))
@@ -125,7 +121,17 @@ class _Frozen:
         return func(*args, **kwargs)
 
 
-class _Gathered:
+class _FullBuffer(NamedTuple):
+    """All ranks' shards of a chunk's masters or gradients, and the lease that keeps their memory."""
+
+    flat: Tensor
+    lease: Lease
+
+    def of(self, entry: ParamEntry) -> Tensor:
+        return entry.member.shaped(self.flat, entry.member.offset)
+
+
+class _GatheredChunk:
     """The masters and gradients of one chunk, whole on every rank."""
 
     def __init__(self, bucket: Bucket) -> None:
@@ -135,39 +141,40 @@ class _Gathered:
         shard = chunk.gradients.shard
         self._gradients = _gather(chunk, shard) if shard and chunk.gradients.reduced else None
 
-    def leaf(self, entry: Entry) -> Tensor:
-        member = entry.member
+    def leaf(self, entry: ParamEntry) -> Tensor:
         device = self._bucket.device
-        weights = member.shaped(self._weights[0], member.offset).to(device)
+        weights = self._weights.of(entry).to(device)
         if not (self._gradients and self._bucket.has_gradient(entry)):
             return as_parameter(entry.parameter, weights)
-        return as_parameter(entry.parameter, weights, member.shaped(self._gradients[0], member.offset).to(device))
+        return as_parameter(entry.parameter, weights, self._gradients.of(entry).to(device))
 
-    def keep(self, entries: Sequence[Entry], left: Left) -> None:
+    def keep(self, entries: Sequence[ParamEntry], results: Mapping[ParamEntry, ParamTensors]) -> None:
         """Write what the call has left to this rank's shards."""
         bucket = self._bucket
         with_gradient = [entry for entry in entries if bucket.has_gradient(entry)]
         for entry in with_gradient:
             shard = bucket.chunk.gradients.shard
-            _, gradient = left[entry]
+            gradient = results[entry].gradient
             if shard and gradient is not None:
                 with shard.edit(entry.member.low, entry.member.high, read=False) as piece:
                     piece.copy_(entry.member.piece_of(gradient))
         bucket.note_gradient_edit()
-        self._keep_weights_of_rank_0(entries, left)
+        self._keep_weights_of_rank_0(entries, results)
         for entry in with_gradient:
-            if left[entry][1] is None:
+            if results[entry].gradient is None:
                 bucket.drop_gradient(entry)
 
-    def _keep_weights_of_rank_0(self, entries: Sequence[Entry], left: Left) -> None:
-        """Give each rank its pieces, by a sum in which the other ranks add zeros. That is exact."""
+    def _keep_weights_of_rank_0(
+        self, entries: Sequence[ParamEntry], results: Mapping[ParamEntry, ParamTensors]
+    ) -> None:
+        """Give each rank its pieces, by a sum in which the other ranks add zeros, which is exact."""
         chunk = self._bucket.chunk
         context = chunk.context
-        full, _ = self._weights
+        full = self._weights.flat
         for entry in entries:
-            whole = entry.member.shaped(full, entry.member.offset)
+            whole = self._weights.of(entry)
             if context.group.rank == 0:
-                whole.copy_(left[entry][0])
+                whole.copy_(results[entry].weights)
             else:
                 whole.zero_()
         lease = context.pool.lease(DEVICE, "buffers", chunk.master.nbytes)
@@ -177,16 +184,15 @@ class _Gathered:
         context.pool.moved["reduced"] += full.nbytes - mine.nbytes
         with chunk.master.opened(DEVICE, write=True) as shard:
             for entry in entries:
-                place = slice(entry.member.low, entry.member.high)
-                shard[place].copy_(mine[place])
+                shard[entry.place].copy_(mine[entry.place])
             chunk.round_weights(shard, DEVICE)
 
 
-def _gather(chunk: Chunk, buffer: TieredBuffer) -> tuple[Tensor, Lease]:
+def _gather(chunk: Chunk, buffer: TieredBuffer) -> _FullBuffer:
     context = chunk.context
     lease = context.pool.lease(DEVICE, "buffers", context.transport.size * buffer.nbytes)
     full = lease.view(buffer.dtype, context.transport.size * buffer.numel)
     with buffer.opened(DEVICE) as shard, context.pool.waiting:
         context.transport.gather(shard, full, chunk.job("gather for the update")).wait()
     context.pool.moved["gathered"] += full.nbytes - buffer.nbytes
-    return full, lease
+    return _FullBuffer(full, lease)

@@ -8,65 +8,75 @@ import torch
 
 from ignite_zero import _torch
 from ignite_zero._config import ZeroConfig
-from ignite_zero._optim import inner
-from ignite_zero._optim import pieces as update
+from ignite_zero._optim import kernels
 from ignite_zero._optim.apart import run_apart
 from ignite_zero._optim.clipping import Factor
 from ignite_zero._optim.kinds import Kind, KnownClass, has_compiled_kernels
+from ignite_zero._optim.pieces import update_pieces
 from ignite_zero._optim.replica import run_replicated
 from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.unknown.recording import Recording
+from ignite_zero._optim.work import trained_work, work_with_gradients
 from ignite_zero._optim.wrapped import Call, Outcome, Unsupported, Wrapped
 
 
 class Runner:
-    """An optimizer of an unknown class starts as recorded, and is replicated from the first step that needs values.
+    """Runs the calls of one optimizer, each as the ``Kind`` that it needs.
+
+    An optimizer of an unknown class starts as recorded, and is replicated from the first step that needs values.
 
     Attributes:
-        known: what is known of its class, if anything is.
+        known: what is known of the optimizer's class, if anything is.
+        is_torchs: whether that class is one of torch's own.
+        is_standard: as in ``KnownClass``, and false for an unknown class.
         first_kind: the kind to start with.
-        failure: the error of a call that has updated only some of the parameters.
     """
 
     def __init__(self, wrapped: Wrapped, config: ZeroConfig) -> None:
         self.wrapped = wrapped
         self.known = KnownClass.of(wrapped.optimizer)
+        self.is_torchs = self.known is not None and self.known.is_torchs
+        self.is_standard = self.known is not None and self.known.is_standard
         self._is_stated = config.optimizer_sharding != "auto"
-        self.failure: str | None = None
-        self._reason: str | None = None  # why it is replicated, unless the user has asked for that
+        self._failure: str | None = None  # the error of a call that has updated only some of the parameters
+        self._why_replicated: str | None = None  # stays ``None`` if the user has asked for that kind
         self._has_warned = False
         if self._is_stated:
             self.first_kind = Kind(config.optimizer_sharding)
         elif has_compiled_kernels(wrapped.optimizer):
             self.first_kind = Kind.REPLICATED
-            self._reason = "runs compiled kernels, which cannot be followed"
+            self._why_replicated = "runs compiled kernels, which cannot be followed"
         else:
             self.first_kind = self.known.kind() if self.known else Kind.RECORDED
 
     @property
     def ignores_loss(self) -> bool:
         """Whether the optimizer is known to have no use for what its closure returns."""
-        return bool(self.known and self.known.is_standard) or not self.wrapped.takes_closure
+        return self.is_standard or not self.wrapped.takes_closure
 
     def state_multiple(self) -> float:
         """Return the size of the state as a multiple of the parameters', or 0 if only a step can tell."""
-        if not (self.known and self.known.is_torchs):
+        if not self.is_torchs:
             return 0.0
         with _torch.internal_ops():
-            return inner.state_multiple(self.wrapped.optimizer)
+            return kernels.state_multiple(self.wrapped.optimizer)
 
     def check_intact(self) -> None:
-        if self.failure:
+        """Raise if a call has failed half way, and no state has been loaded since."""
+        if self._failure:
             raise RuntimeError(
-                f"An earlier error has left a step half taken: {self.failure}. Load the model and the optimizer from "
+                f"An earlier error has left a step half taken: {self._failure}. Load the model and the optimizer from "
                 "a checkpoint, or with load_state_dict()."
             )
 
+    def note_loaded(self) -> None:
+        self._failure = None
+
     def step(self, call: Call, state: ShardedState, factor: Factor | None) -> None:
-        """Called on all ranks at once, after the last reduce has finished. ``factor`` clips the gradients."""
-        if state.kind is Kind.ELEMENTWISE and self.known and self.known.is_torchs and self.known.kind().in_pieces:
+        """Called on all ranks at once, after the last reduce: take the step. ``factor`` clips the gradients."""
+        if state.kind is Kind.ELEMENTWISE and self.known and self.known.kind() is Kind.ELEMENTWISE:
             with self._changing(state):
-                update.update(self.wrapped.optimizer, update.with_gradients(state.buckets), factor)
+                update_pieces(self.wrapped.optimizer, work_with_gradients(state.buckets), factor)
             return
         if factor:
             factor.apply(state.buckets)
@@ -75,21 +85,21 @@ class Runner:
             outcome = self._run(call, state)
         self._check_no_other_edit(state)
         self._warn(state)
-        _unpack(outcome)
+        _result_of(outcome)
 
     def run_method(self, call: Call, state: ShardedState, join: Callable[[], None]) -> object:
-        """Run a method that the optimizer's class has added. ``join`` waits for the other ranks, if it needs them."""
-        first_kind = state.kind
-        with contextlib.ExitStack() as together:
+        """Run a method that the optimizer's class has added. ``join`` waits for the other ranks, if that is needed."""
+        kind_before = state.kind
+        with contextlib.ExitStack() as contexts:
 
             def begin_change() -> None:
                 join()
-                together.enter_context(self._changing(state))
+                contexts.enter_context(self._changing(state))
 
             outcome = Recording(call, state, begin_change).run()
             with _torch.internal_ops():
-                state.change_kind(first_kind)  # what a method needs says nothing about the next step
-        return _unpack(outcome)
+                state.change_kind(kind_before)  # what a method needs says nothing about the next step
+        return _result_of(outcome)
 
     def _follow_options(self, state: ShardedState) -> None:
         """Move to a safer kind if an option of a known class has been turned on since the last step."""
@@ -98,54 +108,55 @@ class Runner:
             if needed.is_safer_than(state.kind):
                 state.change_kind(needed)
             if needed is Kind.REPLICATED:
-                self._reason = self.known.reason_to_replicate()
+                self._why_replicated = self.known.reason_to_replicate()
 
     def _run(self, call: Call, state: ShardedState) -> Outcome:
         if state.kind is Kind.RECORDED:
             return self._record(call, state)
         if state.kind is Kind.REPLICATED:
             return self._noting_refusal(run_replicated(call, state))
-        only_with_gradient = self.known and self.known.is_standard
-        work = update.with_gradients(state.buckets) if only_with_gradient else update.trained(state.buckets)
+        work = work_with_gradients(state.buckets) if self.is_standard else trained_work(state.buckets)
         is_known = bool(self.known and self.known.kind() is not Kind.REPLICATED)
         run_apart(call, state, work, is_known)
         return Outcome()
 
     def _record(self, call: Call, state: ShardedState) -> Outcome:
-        collectives = _torch.count_user_collectives()
+        """Take the step on stand-ins, and note the reason if it has gone on with real tensors."""
+        collectives_before = _torch.count_user_collectives()
         recording = Recording(call, state)
         try:
             outcome = recording.run()
         except (MemoryError, torch.OutOfMemoryError):
-            self._reason = recording.reason
+            self._why_replicated = recording.reason
             self._warn(state)
             raise
         if not recording.reason:
             return outcome
-        if state.group.size > 1 and _torch.count_user_collectives() != collectives:
+        if state.group.size > 1 and _torch.count_user_collectives() != collectives_before:
             refusal = Unsupported(
                 f"{self.wrapped.name} communicates with other ranks itself, so its state may differ between them. Use "
                 "its form for one process. If every rank keeps the same state, set optimizer_sharding='replicated'."
             )
             outcome = Outcome(error=refusal)
         if not outcome.error:
-            self._reason = recording.reason
+            self._why_replicated = recording.reason
         elif not isinstance(outcome.error, Unsupported):  # a step that raises says nothing about the next
             state.change_kind(Kind.RECORDED)
         return self._noting_refusal(outcome)
 
     def _check_no_other_edit(self, state: ShardedState) -> None:
-        """Raise if the step has changed a weight behind its Parameter. The update has overwritten that change."""
+        """Raise if the step has edited a weight through a tensor that it has kept. The update has undone that."""
         for bucket in state.buckets:
             if bucket.chunk.state_digest():
                 name = next(member.name for member in bucket.chunk.members if member.edits.digest)
-                self.failure = f"{self.wrapped.name} changes {name!r} through a tensor that it has kept, such as p.data"
-                raise Unsupported(f"{self.failure}. Have its step take the parameters from param_groups.")
+                problem = f"{self.wrapped.name} changes {name!r} through a tensor that it has kept, such as p.data"
+                self._failure = problem
+                raise Unsupported(f"{problem}. Have its step take the parameters from param_groups.")
 
     def _noting_refusal(self, outcome: Outcome) -> Outcome:
         """Count a step on real tensors as half taken if the library has stopped it."""
         if isinstance(outcome.error, Unsupported):
-            self.failure = str(outcome.error).rstrip(".")
+            self._failure = str(outcome.error).rstrip(".")
         return outcome
 
     @contextlib.contextmanager
@@ -155,22 +166,23 @@ class Runner:
             with state.group.connection.transferring():
                 yield
         except BaseException as error:
-            self.failure = f"{type(error).__name__}: {error}"
+            self._failure = f"{type(error).__name__}: {error}"
             raise
 
     def _warn(self, state: ShardedState) -> None:
         """Say once why the optimizer has become replicated."""
-        if self._reason and not self._has_warned and state.group.size > 1:
+        if self._why_replicated and not self._has_warned and state.group.size > 1:
             self._has_warned = True
             warnings.warn(
-                f"{self.wrapped.name} {self._reason}. So every rank steps all parameters and keeps all of its state. "
-                "The result is right, but the step saves no memory. If it treats each parameter on its own, set "
+                f"{self.wrapped.name} {self._why_replicated}. So every rank steps all parameters and keeps all of its "
+                "state. The result is right, but the step saves no memory. If it treats each parameter on its own, set "
                 "optimizer_sharding='per_tensor'. Set 'replicated' to accept this.",
                 stacklevel=2,
             )
 
 
-def _unpack(outcome: Outcome) -> object:
+def _result_of(outcome: Outcome) -> object:
+    """Return what a call has returned, or raise what it has raised."""
     if outcome.error:
         raise outcome.error
     return outcome.result

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._optim.operator_kinds import ALIASES
 from ignite_zero._torch import Args, Kwargs, Result
 
 Handler = Callable[[_torch.Operator, Args, Kwargs], Result]
 S = TypeVar("S", bound="StandIn")
 _KEY = "_zero_stands_for"
-aten = torch.ops.aten
 
 
 class NeedsValues(BaseException):
-    """Says that an operator needs real tensors. It gets past the optimizer's own ``except Exception``."""
+    """Raised for an operator that needs real tensors. It is no ``Exception``, so that no optimizer catches it."""
 
 
-def needs_values(*_: object, **__: object) -> NoReturn:
+def _needs_values(*_: object, **__: object) -> NoReturn:
     raise NeedsValues
 
 
@@ -30,7 +30,11 @@ class StandIn(Tensor):
     """
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    data_ptr = numpy = tolist = __array__ = __reduce_ex__ = needs_values
+    data_ptr = _needs_values
+    numpy = _needs_values
+    tolist = _needs_values
+    __array__ = _needs_values
+    __reduce_ex__ = _needs_values
 
     @classmethod
     def of(
@@ -49,6 +53,7 @@ class StandIn(Tensor):
         return vars(self.untyped_storage())[_KEY][1]
 
     def alias(self) -> Tensor:
+        """Return another stand-in for the same subject."""
         return StandIn.of(self.subject, self.handler, self.shape, self.dtype, self.device)
 
     def follow(self, other: object) -> bool:
@@ -80,23 +85,13 @@ class StandIn(Tensor):
         first = args[0] if args else None
         if not isinstance(first, StandIn):
             first = next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
-        elif func in (aten.detach.default, aten.alias.default):
+        elif func in ALIASES:
             return first.alias()
         return first.handler(func, args, kwargs or {})
 
 
-def as_leaf(stand_in: Tensor, parameter: Tensor, gradient: Tensor | None = None) -> Tensor:
-    """Make ``stand_in`` fit to take the place of ``parameter``, and return it."""
-    stand_in.requires_grad_(parameter.requires_grad and (stand_in.is_floating_point() or stand_in.is_complex()))
-    _torch.raw_grad.__set__(stand_in, gradient)
-    return stand_in
-
-
-def name_of(func: _torch.Operator) -> str:
-    """Return an operator's name without its overload, such as ``add_``."""
-    return func.__name__.partition(".")[0]
-
-
-def makes_new(func: _torch.Operator) -> bool:
-    """Return whether the operator reads only the shape, dtype and device of its tensor."""
-    return name_of(func).endswith("_like") or name_of(func).startswith("new_")
+def as_leaf(tensor: Tensor, parameter: Tensor, gradient: Tensor | None = None) -> Tensor:
+    """Give ``tensor`` the ``requires_grad`` of ``parameter`` and a gradient, so that it can take its place."""
+    tensor.requires_grad_(parameter.requires_grad and (tensor.is_floating_point() or tensor.is_complex()))
+    _torch.raw_grad.__set__(tensor, gradient)
+    return tensor

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,34 +14,36 @@ from ignite_zero._model import calls
 from ignite_zero._model.buffers import follow_rank_0
 from ignite_zero._model.state import check_equal
 from ignite_zero._optim import clipping
-from ignite_zero._optim.core import OptimizerCore, StepResult
-from ignite_zero._optim.inner import hyperparameters
-from ignite_zero._optim.pieces import move_state_to_device
+from ignite_zero._optim.core import OptimizerCore
+from ignite_zero._optim.offload import move_state_to_device
+from ignite_zero._optim.param_groups import hyperparameters
 from ignite_zero._optim.sharded_state import STATE_DIFFERS
-from ignite_zero._optim.wrapped import Call
+from ignite_zero._optim.wrapped import STEP_LABEL, Call, ClosureResult
+from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER
 
-_LABEL = "optimizer.step()"
-_REPORTS_NORM = 1  # flags that any rank may set at the meeting
-_HAS_DEFERRED = 2
+# The flags that any rank may set at the meeting
+_REPORTS_NORM = 1
+_HAS_DEFERRED = 2  # it has gradients that ``no_sync`` has held back
 
 
-def run_step(core: OptimizerCore, loss: tuple[object] | None) -> None:
-    """Called on every rank, with what the closure has returned. It leaves its outcome in ``core.last_step``."""
+def run_step(core: OptimizerCore, loss: ClosureResult | None) -> None:
+    """Called on every rank: take the step, and leave its outcome in ``core.last_step``."""
     state = core.current()
-    max_norm = core.config.max_grad_norm
     buckets = state.buckets
-    with _torch.profiled("ignite_zero::step"), _torch.internal_ops(), _at_rest(core, _LABEL) as reports_norm:
+    max_norm = core.config.max_grad_norm
+    skips_overflows = bool(core.scaler or core.config.skip_nonfinite)
+    with _torch.profiled("ignite_zero::step"), _torch.internal_ops(), _at_rest(core, STEP_LABEL) as reports_norm:
         follow_rank_0(core.model, core.sharded_models[0].context)
-        skips = bool(core.scaler or core.config.skip_nonfinite)
-        norm = _gradient_norm(core) if max_norm is not None or skips or reports_norm else None
-        overflowed = skips and norm is not None and not gradients_are_finite(core, norm)
-        reported = norm if core.clipped_norm is None else core.clipped_norm
-        core.last_step = StepResult(overflowed or core.skip_next, reported)
-        core.clipped_norm = None
-        core.skip_next = False
-        if not core.last_step.skipped:
-            factor = None if max_norm is None or norm is None else clipping.begin(buckets, norm, max_norm)
+        norm = None
+        overflowed = False
+        if max_norm is not None or skips_overflows or reports_norm:
+            norm = _gradient_norm(core)
+            overflowed = skips_overflows and not gradients_are_finite(core, norm)
+        if core.decide_step(overflowed, norm):
+            factor = None
+            if max_norm is not None and norm is not None:
+                factor = clipping.begin(buckets, norm, max_norm)
             core.runner.step(Call(core.wrapped, loss=_mean_loss(core, loss)), state, factor)
             core.state_view.stepped = True
         for sharded in core.sharded_models:
@@ -66,8 +68,13 @@ def run_method(core: OptimizerCore, call: Call) -> object:
 
 
 def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
-    """Called on every rank. The 2-norm of large gradients may overflow by itself, which counts only under fp16."""
-    return math.isfinite(norm.item()) or (not core.scaler and math.isfinite(core.gradient_norm(math.inf).item()))
+    """Called on every rank, with the gradients' 2-norm: return whether the step may be taken.
+
+    The 2-norm of large, finite gradients may overflow by itself. That counts only under fp16.
+    """
+    if math.isfinite(norm.item()):
+        return True
+    return not core.scaler and math.isfinite(core.gradient_norm(math.inf).item())
 
 
 @contextlib.contextmanager
@@ -86,57 +93,55 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
         yield reports_norm
 
 
-def _mean_loss(core: OptimizerCore, loss: tuple[object] | None) -> tuple[object] | None:
-    """Return the mean of the ranks' losses, which plain PyTorch would see, if the optimizer may use it."""
-    if loss is None or core.runner.ignores_loss:
-        return None
-    (mine,) = loss
-    is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1 and not mine.is_meta)
-    losses = core.group.gather(_LABEL, float(mine) if is_number else None)  # type: ignore[arg-type]
-    if None in losses:
-        return (None,)
-    mean = math.fsum(filter(None, losses)) / len(losses) if all(map(math.isfinite, filter(None, losses))) else math.nan
-    return (torch.tensor(mean, dtype=mine.dtype, device="cpu") if isinstance(mine, Tensor) else mean,)
-
-
 def _meet(core: OptimizerCore, label: str) -> bool:
     """Check that all ranks take the same step, and finish the reduces. Return whether any rank reports the norm.
 
     One digest stands for all that must be equal. Only if that differs do the ranks compare the details.
     """
     models = core.sharded_models
+    state = core.state
     chunks = [chunk for sharded in models for chunk in sharded.chunks.in_order()]
     settings = digest(hyperparameters(core.inner.param_groups)) if core.group.size > 1 else 0
 
-    def state() -> int:
-        digests = [(chunk.state_digest(), chunk.gradients.state_digest()) for chunk in chunks]
-        own = settings, core.state.number, core.state.layout, core.state.edits
-        return hash((*own, *digests, *(sharded.schedule.history for sharded in models))) >> 1
+    def digest_of_step() -> int:
+        of_optimizer = (settings, state.number, state.layout, state.edits)
+        of_chunks = [(chunk.state_digest(), chunk.gradients.state_digest()) for chunk in chunks]
+        histories = [sharded.schedule.history for sharded in models]
+        return hash((*of_optimizer, *of_chunks, *histories)) >> 1
 
-    def require(facts: dict[str, str], cure: str) -> None:
-        core.group.require_equal(label, facts, cure)
-
-    deferred = any(sharded.schedule.reducer.has_deferred() for sharded in models)
-    flags = (_REPORTS_NORM if core.reports_norm else 0) | (_HAS_DEFERRED if deferred else 0)
+    flags = _REPORTS_NORM if core.reports_norm else 0
+    if any(sharded.schedule.reducer.has_deferred() for sharded in models):
+        flags |= _HAS_DEFERRED
     with models[0].pool.waiting:
-        decision = core.group.rendezvous(label, state, flags)
+        decision = core.group.rendezvous(label, digest_of_step, flags)
     if decision.differs:
-        require({"the optimizer": f"number {core.state.number}"}, "Step them in the same order on every rank.")
-        require(
-            {"the layers that they ran": f"digest {digest([sharded.schedule.history for sharded in models]):x}"},
-            "lockstep=True promises that all ranks run the same ones. Leave it off for this model.",
-        )
-        require({"the optimizer's state": f"digest {digest(core.state.layout, core.state.edits):x}"}, STATE_DIFFERS)
-        require(hyperparameters(core.inner.param_groups), "Give every rank's scheduler the same inputs.")
-        check_equal(models, label)
-        gradients = {f"the gradients of {chunk.name}": f"digest {chunk.gradients.state_digest():x}" for chunk in chunks}
-        require(gradients, f"One of them {GRADIENTS_DIFFER}")
+        _raise_for_difference(core, label, chunks)
     for sharded in models:
         sharded.schedule.reducer.sync(bool(decision.bits & _HAS_DEFERRED))
     for chunk in chunks:
         chunk.forget_edits()
-    core.state.edits = 0
+    state.edits = 0
     return bool(decision.bits & _REPORTS_NORM)
+
+
+def _raise_for_difference(core: OptimizerCore, label: str, chunks: Sequence[Chunk]) -> None:
+    """Called on all ranks at once: compare each part of the step's digest, and raise for the first that differs."""
+
+    def require_equal(facts: dict[str, str], cure: str) -> None:
+        core.group.require_equal(label, facts, cure)
+
+    state = core.state
+    histories = [sharded.schedule.history for sharded in core.sharded_models]
+    require_equal({"the optimizer": f"number {state.number}"}, "Step them in the same order on every rank.")
+    require_equal(
+        {"the layers that they ran": f"digest {digest(histories):x}"},
+        "lockstep=True promises that all ranks run the same ones. Leave it off for this model.",
+    )
+    require_equal({"the optimizer's state": f"digest {digest(state.layout, state.edits):x}"}, STATE_DIFFERS)
+    require_equal(hyperparameters(core.inner.param_groups), "Give every rank's scheduler the same inputs.")
+    check_equal(core.sharded_models, label)
+    gradients = {f"the gradients of {chunk.name}": f"digest {chunk.gradients.state_digest():x}" for chunk in chunks}
+    require_equal(gradients, f"One of them {GRADIENTS_DIFFER}")
 
 
 def _gradient_norm(core: OptimizerCore) -> Tensor:
@@ -145,3 +150,19 @@ def _gradient_norm(core: OptimizerCore) -> Tensor:
         for sharded in core.sharded_models:
             sharded.schedule.reducer.compute_norms(2.0)
     return core.gradient_norm()
+
+
+def _mean_loss(core: OptimizerCore, loss: ClosureResult | None) -> ClosureResult | None:
+    """Return the mean of the ranks' losses, which plain PyTorch would see, if the optimizer may use it."""
+    if loss is None or core.runner.ignores_loss:
+        return None
+    mine = loss.value
+    is_number = isinstance(mine, numbers.Real) or (isinstance(mine, Tensor) and mine.numel() == 1 and not mine.is_meta)
+    everyone = core.group.gather(STEP_LABEL, float(mine) if is_number else None)  # type: ignore[arg-type]
+    losses = [value for value in everyone if value is not None]
+    if len(losses) < len(everyone):
+        return ClosureResult(None)
+    mean = math.fsum(losses) / len(losses) if all(map(math.isfinite, losses)) else math.nan
+    if isinstance(mine, Tensor):
+        return ClosureResult(torch.tensor(mean, dtype=mine.dtype, device="cpu"))
+    return ClosureResult(mean)

@@ -23,18 +23,19 @@ _torch.hide_from_schedulers(_refuse_call)
 
 
 def take_over(wrapped: Wrapped, state: StateElsewhere, run_method: Callable[[Call], object]) -> None:
-    """Have the methods that the optimizer's class has added go to ``run_method``.
+    """Give the optimizer ``state``, and have the methods that its class has added go to ``run_method``.
 
-    That bound method is held weakly, since the user may keep the optimizer and drop the ``ZeroOptimizer``.
+    Its ``step`` and the like raise from now on. ``run_method`` is held weakly, since the user may keep the optimizer
+    and drop the ``ZeroOptimizer``.
     """
-    reference = weakref.WeakMethod(run_method)
+    weak_run_method = weakref.WeakMethod(run_method)
     cls = type(wrapped.optimizer)
     weak_wrapped = weakref.ref(wrapped)
 
     def forwarded(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(cls, name))
         def method(*args: object, **kwargs: object) -> object:
-            run = reference()
+            run = weak_run_method()
             target = weak_wrapped()
             if run is None or target is None:
                 raise RuntimeError(f"{name}() was taken from a ZeroOptimizer that has been dropped. Look it up again.")
@@ -50,6 +51,7 @@ def take_over(wrapped: Wrapped, state: StateElsewhere, run_method: Callable[[Cal
 
 
 def check_step_not_replaced(wrapped: Wrapped) -> None:
+    """Raise if the user has assigned a ``step`` to the optimizer since ``take_over``."""
     if vars(wrapped.optimizer).get("step") is not _refuse_call:
         raise RuntimeError(
             f"The step of the {wrapped.name} inside this ZeroOptimizer has been replaced, which would have no effect. "

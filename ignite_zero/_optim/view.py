@@ -10,11 +10,14 @@ from ignite_zero._optim.outline import State
 
 
 class StateElsewhere(MutableMapping[Hashable, State]):
-    """It would otherwise seem empty or hold one rank's pieces. A parameter's state can be dropped, but not read.
+    """A mapping from which a parameter's state can be dropped, but not read.
+
+    An ordinary dict in its place would seem empty, or would hold one rank's pieces.
 
     Args:
         loose: what the optimizer keeps under keys that are not parameters.
         drop: drops the state of one parameter, or of all. It is held weakly.
+        stepped: whether any parameter may have state. Until then the mapping can be listed.
     """
 
     def __init__(self, loose: dict[Hashable, State], drop: Callable[[Tensor | None], None], stepped: bool) -> None:
@@ -28,8 +31,16 @@ class StateElsewhere(MutableMapping[Hashable, State]):
             "ZeroOptimizer's state_dict() and load_state_dict()."
         )
 
+    def _drop_state(self, parameter: Tensor | None) -> None:
+        drop = self._drop()
+        if drop is None:
+            self._refuse()
+        drop(parameter)
+
     def __getitem__(self, key: Hashable) -> State:
-        return self._refuse() if isinstance(key, Tensor) else self._loose[key]
+        if isinstance(key, Tensor):
+            self._refuse()
+        return self._loose[key]
 
     def __setitem__(self, key: Hashable, value: object) -> None:
         if not isinstance(key, Tensor):
@@ -41,20 +52,24 @@ class StateElsewhere(MutableMapping[Hashable, State]):
 
     def __delitem__(self, key: Hashable) -> None:
         if isinstance(key, Tensor):
-            (self._drop() or self._refuse())(key)
+            self._drop_state(key)
         else:
             del self._loose[key]
 
     def clear(self) -> None:
-        (self._drop() or self._refuse())(None)
+        self._drop_state(None)
         self._loose.clear()
         self.stepped = False
 
     def __iter__(self) -> Iterator[Hashable]:
-        return self._refuse() if self.stepped else iter(self._loose)
+        if self.stepped:
+            self._refuse()
+        return iter(self._loose)
 
     def __len__(self) -> int:
-        return self._refuse() if self.stepped else len(self._loose)
+        if self.stepped:
+            self._refuse()
+        return len(self._loose)
 
     def __bool__(self) -> bool:
         return self.stepped or bool(self._loose)

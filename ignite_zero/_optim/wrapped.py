@@ -17,17 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._optim.bucket import Entry
-from ignite_zero._optim.inner import ParamGroup
+from ignite_zero._optim.bucket import ParamEntry
 from ignite_zero._optim.kinds import replaced_on_instance
 from ignite_zero._optim.outline import State
 from ignite_zero._optim.paging import is_paged
+from ignite_zero._optim.param_groups import parameters_of
+from ignite_zero._optim.standin import as_leaf
 from ignite_zero._sharding.edits import checksum
-from ignite_zero._sharding.stored import is_wrapper_class
 
-HOOKS = [f"{call}_{when}" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")]
-StateContainer = collections.defaultdict[Any, State]
-Left = dict[Entry, tuple[Tensor, Tensor | None]]  # the weights and the gradient, as a call has left them
+STEP_LABEL = "optimizer.step()"  # how errors and logs name the place where the ranks wait
+HOOKS = ("step_pre", "step_post", "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
+StateContainer = collections.defaultdict[Any, State]  # an optimizer's ``state``
 
 
 class Unsupported(ValueError):
@@ -41,9 +41,21 @@ class Outcome(NamedTuple):
     error: Exception | None = None
 
 
-def parameters_of(group: ParamGroup) -> list[Tensor]:
-    """Return a group's parameters, without quantised wrappers. Those are frozen, and stay as they are in every call."""
-    return [parameter for parameter in group["params"] if not is_wrapper_class(type(parameter))]  # type: ignore[arg-type]
+class ClosureResult(NamedTuple):
+    """What a step's closure has returned, which may be ``None``."""
+
+    value: object
+
+
+class ParamTensors(NamedTuple):
+    """A parameter's weights and gradient, whole or as pieces."""
+
+    weights: Tensor
+    gradient: Tensor | None
+
+
+def never() -> bool:
+    return False
 
 
 class Wrapped:
@@ -51,8 +63,9 @@ class Wrapped:
 
     Attributes:
         loose: what its ``state`` holds under keys that are not parameters. Every rank has all of it.
-        replaced: the names of the methods that the library has replaced on the instance, with what it had there before.
+        replaced: the names of the methods that the library has replaced on the instance, with what was there before.
         overrides: the methods that the user has replaced on the instance, as by ``optimizer.step = ...``.
+        was_paged: whether it was built as one of bitsandbytes' paged optimizers.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -64,11 +77,7 @@ class Wrapped:
         self.replaced: dict[str, object] = {}
         self.overrides = replaced_on_instance(optimizer)
         self.was_paged = is_paged(optimizer)
-        arguments = inspect.signature(self.method("step")).parameters.values()
-        first_argument = [argument for argument in arguments if argument.name != "self"][:1]
-        self.takes_closure = any(
-            argument.name == "closure" or argument.kind is argument.VAR_POSITIONAL for argument in first_argument
-        )
+        self.takes_closure = _takes_closure(self.method("step"))
 
     def method(self, name: str) -> Callable[..., Any]:
         """Return the optimizer's own method, bound. The class's ``step`` comes without the wrapper that runs hooks."""
@@ -95,22 +104,23 @@ class Wrapped:
 
     @contextlib.contextmanager
     def holding(self, states: dict[Tensor, State], container: StateContainer | None = None) -> Iterator[None]:
-        """Context in which it is a plain optimizer with ``states``, which get what it leaves. No hook runs.
+        """Context in which the optimizer has its own methods, no hooks, and an ordinary ``state``.
 
         Args:
-            container: serves as its ``state``, together with what is in there already.
+            states: the parameters' state. At the end this dict holds the state that the optimizer has left.
+            container: serves as ``optimizer.state``, and keeps what it holds already. It may watch its own use.
         """
         attributes = vars(self.optimizer)
-        tables = [name for name in map(_torch.optimizer_hook_table, HOOKS) if name in attributes]
-        before = {name: attributes.pop(name) for name in ("state", *tables, *self.replaced) if name in attributes}
-        attributes.update({name: collections.OrderedDict() for name in tables})
+        hook_tables = [name for name in map(_torch.optimizer_hook_table, HOOKS) if name in attributes]
+        before = {name: attributes.pop(name) for name in ("state", *hook_tables, *self.replaced) if name in attributes}
+        attributes.update({name: collections.OrderedDict() for name in hook_tables})
         given = collections.defaultdict(dict) if container is None else container
-        dict.update(given, states | self.loose)
+        dict.update(given, states | self.loose)  # through ``dict``, so that it does not count as a use
         attributes["state"] = given
         try:
             yield
             if attributes["state"] is not given:
-                given.clear()  # so that a container which watches its use sees this too
+                given.clear()  # the optimizer has assigned a new ``state``, which must count as a use of the old
         finally:
             left = list(dict.items(attributes["state"]))
             attributes.update(before)
@@ -125,34 +135,38 @@ class Call:
     """A call of a method of the user's optimizer.
 
     Args:
-        loss: what the step's closure has returned, if it has one. The optimizer gets a closure that repeats this.
+        loss: the result of the step's closure, if it has one. The optimizer gets a closure that returns this again.
     """
 
     wrapped: Wrapped
     method: str = "step"
     args: tuple[object, ...] = ()
     kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    loss: tuple[object] | None = None
+    loss: ClosureResult | None = None
 
-    @property
-    def is_step(self) -> bool:
-        return self.method == "step"
+    def watch_weights(self, parameters: Iterable[Tensor]) -> Callable[[], bool]:
+        """Return a function that tells whether the weights have changed. Only a call with a closure needs to know."""
+        return watch_values(parameters) if self.loss else never
 
     def __call__(
-        self, states: dict[Tensor, State], moved: Callable[[], bool] = bool, container: StateContainer | None = None
+        self,
+        states: dict[Tensor, State],
+        weights_changed: Callable[[], bool] = never,
+        container: StateContainer | None = None,
     ) -> Any:
-        """Make the call, inside ``Wrapped.holding``. ``moved`` tells whether it has changed the weights so far."""
+        """Make the call inside ``Wrapped.holding``, and return its result. A step returns ``None``."""
         name = self.wrapped.name
         closure_calls = itertools.count()
 
         def closure() -> object:
-            if next(closure_calls) or moved():
+            if next(closure_calls) > 0 or weights_changed():
                 raise Unsupported(
                     f"{name} calls its closure again, or at other weights, and a sharded model cannot run inside a "
                     "step. Call step() without a closure, or use a form of this optimizer that takes none."
                 )
             assert self.loss is not None
-            return self.loss[0].clone() if isinstance(self.loss[0], Tensor) else self.loss[0]
+            loss = self.loss.value
+            return loss.clone() if isinstance(loss, Tensor) else loss
 
         args = (closure,) if self.loss and self.wrapped.takes_closure else self.args
         try:
@@ -165,36 +179,46 @@ class Call:
                 f"{name} differentiates the gradients, and sharded ones keep no graph, even after "
                 "backward(create_graph=True). Use an optimizer that needs no second derivatives."
             ) from error
-        return None if self.is_step else result
+        return None if self.method == "step" else result
 
     def attempt(
-        self, states: dict[Tensor, State], moved: Callable[[], bool], container: StateContainer | None = None
+        self, states: dict[Tensor, State], weights_changed: Callable[[], bool], container: StateContainer | None = None
     ) -> Outcome:
         """Make the call, and return its error in place of raising it. The caller can then finish its transfers."""
         try:
-            return Outcome(self(states, moved, container))
+            return Outcome(self(states, weights_changed, container))
         except Exception as error:
             return Outcome(error=error)
 
 
 @contextlib.contextmanager
 def standing_in(tensors: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Context in which each Parameter is its tensor. See Note [The Parameter stands in]."""
-    torch.clear_autocast_cache()  # it holds weak references that would forbid the swap
+    """Context in which each Parameter is swapped with the tensor that it maps to.
+
+    See Note [The Parameter stands in]. A second use with the same mapping, inside the first, swaps them back.
+    """
+    torch.clear_autocast_cache()  # the cache holds weak references, which would forbid the swap
     swapped = []
     try:
-        for pair in tensors.items():
-            _torch.swap(*pair)
-            swapped.append(pair)
+        for parameter, tensor in tensors.items():
+            _torch.swap(parameter, tensor)
+            swapped.append((parameter, tensor))
         yield
     finally:
-        for pair in swapped:
-            _torch.swap(*pair)
+        for parameter, tensor in swapped:
+            _torch.swap(parameter, tensor)
 
 
-def left_by_call(entries: Iterable[Entry]) -> Left:
-    """Return what the Parameters hold after a call. They must still be standing in."""
-    return {entry: (entry.parameter.detach(), entry.parameter.grad) for entry in entries}
+def tensors_of(entries: Iterable[ParamEntry]) -> dict[ParamEntry, ParamTensors]:
+    """Return what the Parameters hold after a call. This must be called inside ``standing_in``."""
+    return {entry: ParamTensors(entry.parameter.detach(), entry.parameter.grad) for entry in entries}
+
+
+def _takes_closure(step: Callable[..., object]) -> bool:
+    arguments = [argument for argument in inspect.signature(step).parameters.values() if argument.name != "self"]
+    if not arguments:
+        return False
+    return arguments[0].name == "closure" or arguments[0].kind is inspect.Parameter.VAR_POSITIONAL
 
 
 def original_class(parameter: Tensor) -> type[Tensor]:
@@ -205,9 +229,8 @@ def original_class(parameter: Tensor) -> type[Tensor]:
 
 def as_parameter(parameter: Tensor, values: Tensor, gradient: Tensor | None = None) -> Tensor:
     """Return a leaf over ``values`` that can take the place of ``parameter``."""
-    tensor = values.data.requires_grad_(parameter.requires_grad and (values.is_floating_point() or values.is_complex()))
+    tensor = as_leaf(values.data, parameter, gradient)
     tensor.__class__ = original_class(parameter)
-    _torch.raw_grad.__set__(tensor, gradient)
     return tensor
 
 

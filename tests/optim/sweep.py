@@ -87,7 +87,7 @@ class Small(nn.Module):
 
 def switches(cls):
     """Settings that each turn one option of a class in the table on, or off if it is on by default."""
-    entry = published.entry_for(cls)
+    entry = published.requirements_of(cls)
     if entry is None:
         return []
     found = {}

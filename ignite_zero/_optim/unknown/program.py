@@ -1,7 +1,6 @@
 """The elementwise operators that one call of an optimizer has applied to one parameter, and how to carry them out."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,21 +8,25 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._optim.bucket import Bucket, Entry
-from ignite_zero._optim.outline import Outline
-from ignite_zero._optim.standin import NeedsValues, StandIn, aten, name_of
+from ignite_zero._optim.bucket import Bucket, OpenShards, ParamEntry
+from ignite_zero._optim.outline import Outline, SplitState
+from ignite_zero._optim.standin import NeedsValues, StandIn
 from ignite_zero._torch import Args, Kwargs
 
-WEIGHTS = 0  # the place of the weights among a program's inputs and outputs
-GRADIENT = 1  # that of the gradient. The state follows it.
+# The positions among a program's inputs and outputs
+WEIGHTS = 0
+GRADIENT = 1
+FIRST_STATE = 2
 
-_UNTAGGED = {"copy", "_to_copy", "clone", "zero", "fill", "masked_fill", "where", "lerp", "softplus", "clamp", "sign"}
-_CONSTANTS = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
 _OF_THE_WHOLE = ("device", "memory_format", "pin_memory", "non_blocking")  # arguments that a piece does without
 
 
 class Value:
-    """One tensor of a program: the weights, the gradient, some state or a result."""
+    """One tensor of a program: the weights, the gradient, some state or a result.
+
+    Attributes:
+        written: whether an operator has changed it in place.
+    """
 
     __slots__ = ("dtype", "program", "written")
 
@@ -34,7 +37,12 @@ class Value:
 
 
 class Operation(NamedTuple):
-    """One operator. Its arguments have a ``Value`` for each stand-in, and a copy of each real tensor."""
+    """One recorded operator. Its arguments have a ``Value`` for each stand-in, and a copy of each real tensor.
+
+    Args:
+        result: ``None`` if the operator works in place.
+        used: the values among its arguments.
+    """
 
     func: _torch.Operator
     args: Args
@@ -52,7 +60,7 @@ class Program:
         drops_gradient: whether the call has set the parameter's ``.grad`` to ``None``.
     """
 
-    entry: Entry
+    entry: ParamEntry
     device: torch.device
     inputs: list[Value] = dataclasses.field(default_factory=list)
     operations: list[Operation] = dataclasses.field(default_factory=list)
@@ -61,12 +69,13 @@ class Program:
     has_gradient: bool = False
     drops_gradient: bool = False
 
-    def changes(self, place: int) -> bool:
+    def changes(self, position: int) -> bool:
         """Return whether the call has changed the ``WEIGHTS`` or the ``GRADIENT``."""
-        return self.inputs[place].written or self.outputs[place] is not self.inputs[place]
+        return self.inputs[position].written or self.outputs[position] is not self.inputs[position]
 
     @property
     def is_idle(self) -> bool:
+        """Whether the call has left all tensors of the parameter alone."""
         return not self.operations and self.outputs == self.inputs
 
     def add(self, func: _torch.Operator, args: Args, kwargs: Kwargs, used: list[Value]) -> Tensor | Value:
@@ -90,6 +99,7 @@ class Program:
         return result
 
     def _keep(self, argument: object) -> object:
+        """Return an argument as an ``Operation`` holds it. A real tensor must broadcast to the parameter's shape."""
         if type(argument) is list:
             return [self._keep(item) for item in argument]
         if isinstance(argument, StandIn):
@@ -130,6 +140,7 @@ class Program:
 
 
 def _resolve(argument: object, tensors: dict[Value, Any], cut: Callable[[Tensor], Tensor] | None) -> object:
+    """Return what an operator is given for one argument of an ``Operation``."""
     if type(argument) is Value:
         return tensors[argument]
     if type(argument) is list:
@@ -143,38 +154,22 @@ def run_on_pieces(bucket: Bucket, programs: Sequence[Program]) -> None:
     """Carry out the programs of one bucket on this rank's pieces."""
     with_state = [program.entry for program in programs if program.outline is not None]
     edits_gradients = any(program.changes(GRADIENT) for program in programs)
-    with bucket.pieces(edits_gradients) as (master, gradients):
-        replaced = []
-        with bucket.tensors(with_state, bucket.tier) as states:
+    with OpenShards(bucket, edits_gradients) as (master, gradients):
+        replaced = []  # each piece for which the optimizer has assigned a new tensor, with the new values
+        with bucket.split_states(with_state, bucket.tier) as states:
             for program in programs:
                 entry = program.entry
-                place = slice(entry.member.low, entry.member.high)
-                pieces = [master[place], None if gradients is None else gradients[place]]
-                state = states[entry][1] if entry in states else []
+                pieces = [master[entry.place], None if gradients is None else gradients[entry.place]]
+                state = states[entry].tensors if entry in states else []
                 results = program.run([*pieces, *state], set(program.outputs), entry.member.piece_of)
                 outputs = [results[value] for value in program.outputs]
                 if entry in states:
-                    states[entry] = (program.outline, outputs[GRADIENT + 1 :])
-                replaced += [(old, new.clone()) for old, new in zip(pieces, outputs) if new is not old]
-                del outputs, results
+                    states[entry] = SplitState(program.outline, outputs[FIRST_STATE:])
+                replaced += [(piece, output.clone()) for piece, output in zip(pieces, outputs) if output is not piece]
+                del outputs, results  # before the next program makes its temporaries
         for piece, values in replaced:  # only now, since the state may have kept the old weights or gradient
             if piece is not None:
                 piece.copy_(values)
-
-
-@functools.cache
-def is_elementwise(func: _torch.Operator) -> bool:
-    """Return whether each element of the result depends only on the same element of each argument."""
-    name = name_of(func).removeprefix("_foreach_").removesuffix("_")
-    if func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags:
-        return False
-    if name in _UNTAGGED or name in _CONSTANTS or torch.Tag.pointwise in func.tags:
-        return True
-    # The forms that work in place or on lists often lack the tag that the plain operator has.
-    if name_of(func) == name or name in ("max", "min") or not hasattr(aten, name):
-        return False
-    plain = getattr(aten, name)
-    return any(torch.Tag.pointwise in getattr(plain, overload).tags for overload in plain.overloads())
 
 
 _result_dtypes: dict[object, torch.dtype] = {}

@@ -13,16 +13,15 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._comm.link import as_bytes
 from ignite_zero._comm.request import digest
-from ignite_zero._optim.standin import NeedsValues, StandIn, as_leaf, aten, name_of
-from ignite_zero._optim.unknown.program import Program, Value, is_elementwise
+from ignite_zero._optim.operator_kinds import RESHAPES, aten, is_elementwise, is_foreach, name_of
+from ignite_zero._optim.standin import NeedsValues, StandIn, as_leaf
+from ignite_zero._optim.unknown.program import Program, Value
 from ignite_zero._optim.wrapped import original_class
 from ignite_zero._torch import Args, Kwargs, Result
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
-
 
 def _reading_values(name: str) -> Callable[..., Any]:
-    """Return a method for what reads a tensor's memory without any operator, such as ``data_ptr``."""
+    """Return a method that ends the recording, in place of one that reads memory directly, such as ``data_ptr``."""
 
     def method(self: "RecordedTensor", *args: object, **kwargs: object) -> object:
         return getattr(self.recorder.real(self, f"calls {name}()"), name)(*args, **kwargs)
@@ -31,7 +30,7 @@ def _reading_values(name: str) -> Callable[..., Any]:
 
 
 class RecordedTensor(StandIn):
-    """A stand-in whose subject is a ``Value``, and whose handler is a ``Recorder``."""
+    """A stand-in whose subject is a ``Value``, and whose handler is an ``OperatorRecorder``."""
 
     data_ptr = _reading_values("data_ptr")
     numpy = _reading_values("numpy")
@@ -41,7 +40,7 @@ class RecordedTensor(StandIn):
     __reduce_ex__ = _reading_values("__reduce_ex__")
 
     @property
-    def recorder(self) -> "Recorder":
+    def recorder(self) -> "OperatorRecorder":
         return self.handler  # type: ignore[return-value]
 
     def alias(self) -> Tensor:
@@ -64,7 +63,7 @@ def _leaf_class(parameter_class: type) -> type[RecordedTensor]:
     return type(base.__name__, (RecordedTensor, base), {"original_class": parameter_class})
 
 
-class Recorder:
+class OperatorRecorder:
     """Makes stand-ins, and adds each elementwise operator on them to the program of their parameter.
 
     Args:
@@ -77,6 +76,7 @@ class Recorder:
         self._real: Mapping[Value, Tensor] | None = None
 
     def stand_in(self, value: Value) -> Tensor:
+        """Return a new stand-in for ``value``, or its real tensor once the recording has ended."""
         if self._real is not None:
             return self._real[value].data
         program = value.program
@@ -113,13 +113,17 @@ class Recorder:
     def real(self, tensor: Tensor, reason: str) -> Tensor:
         """Return the real tensor for ``tensor``, which ends the recording."""
         if self._real is None:
-            self._check_open()(reason)
+            make_real = self._check_open()
+            make_real(reason)
         return self._unwrap(tensor) if isinstance(tensor, RecordedTensor) else tensor
 
     def close(self) -> None:
-        self._make_real = self._real = None
+        """End the call. A stand-in that has outlived it raises when it is used."""
+        self._make_real = None
+        self._real = None
 
     def _check_open(self) -> Callable[[str], None]:
+        """Return ``make_real``, or raise if the call has ended."""
         if self._make_real is None:
             raise RuntimeError("This tensor has no values, because it is from a call of the optimizer that has failed.")
         return self._make_real
@@ -133,6 +137,7 @@ class Recorder:
         """Record an operator, or else run it on real tensors."""
         if not (is_elementwise(func) and _takes_lists(func, args)):
             return self._run(func, args, kwargs)
+        # Each row of a foreach operator belongs to another parameter, and so to another program.
         results = [self._run(func, _row(args, index), kwargs) for index in range(len(args[0]))]
         if name_of(func).endswith("_"):
             return None
@@ -150,17 +155,18 @@ class Recorder:
         return func(*args, **kwargs)
 
     def _record(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        if func in _RESHAPES and tuple(args[1]) == args[0].shape:
+        """Add an operator to its parameter's program, and return its result. Raise ``NeedsValues`` if it cannot be."""
+        if func in RESHAPES and tuple(args[1]) == args[0].shape:
             return args[0].alias()
-        if not is_elementwise(func) or (_is_foreach(func) and not _takes_lists(func, args)):
+        if not is_elementwise(func) or (is_foreach(func) and not _takes_lists(func, args)):
             raise NeedsValues
-        operands = [item[0] if type(item) is list and item else item for item in (*args, *kwargs.values())]
+        operands = [_single(argument) for argument in (*args, *kwargs.values())]
         used: list[Value] = [operand.subject for operand in operands if isinstance(operand, RecordedTensor)]
-        if not used:  # one row of a foreach operator
+        if not used:  # a row of a foreach operator in which all tensors are real
             return func(*args, **kwargs)
         program = used[0].program
         name = name_of(func)
-        if name.startswith("new_"):
+        if name.startswith("new_"):  # ``p.new_zeros(p.shape)`` is ``zeros_like(p)``. Other shapes give real tensors.
             if tuple(args[1]) != program.entry.member.shape:
                 return func(torch.empty(0, dtype=args[0].dtype, device=program.device), *args[1:], **kwargs)
             func = getattr(aten, f"{name.removeprefix('new_')}_like").default
@@ -172,13 +178,9 @@ class Recorder:
         return self.stand_in(result) if isinstance(result, Value) else result
 
 
-def _is_foreach(func: _torch.Operator) -> bool:
-    return func.__name__.startswith("_foreach_")
-
-
 def _takes_lists(func: _torch.Operator, args: Args) -> bool:
     """Return whether this is a foreach operator whose rows share nothing but numbers."""
-    if not _is_foreach(func):
+    if not is_foreach(func):
         return False
     return not any(isinstance(item, Tensor) and (item.dim() or isinstance(item, StandIn)) for item in args)
 
@@ -186,6 +188,11 @@ def _takes_lists(func: _torch.Operator, args: Args) -> bool:
 def _row(args: Args, index: int) -> Args:
     """Return the arguments of a foreach operator for one of its tensors alone."""
     return [[item[index]] if isinstance(item, list | tuple) else item for item in args]
+
+
+def _single(argument: Any) -> Any:
+    """Return an argument, or the one item of a list that ``_row`` has made."""
+    return argument[0] if type(argument) is list and argument else argument
 
 
 def digest_of(programs: Sequence[Program]) -> int:
@@ -197,7 +204,7 @@ def digest_of(programs: Sequence[Program]) -> int:
         for operation in program.operations:
             facts.append(operation.func.__name__)
             for argument in (*operation.args, *operation.kwargs.values()):
-                item = argument[0] if type(argument) is list and argument else argument
+                item = _single(argument)
                 if isinstance(item, int | float | complex):
                     facts.append(item)
                 elif isinstance(item, Tensor) and not item.is_meta:

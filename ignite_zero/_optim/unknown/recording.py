@@ -20,29 +20,29 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._optim import pieces as update
-from ignite_zero._optim.bucket import Bucket, Entry
-from ignite_zero._optim.inner import follow_parameter
+from ignite_zero._optim.bucket import Bucket, ParamEntry
 from ignite_zero._optim.kinds import Kind
 from ignite_zero._optim.outline import State, filled, is_empty, split
 from ignite_zero._optim.replica import Replica
 from ignite_zero._optim.sharded_state import ShardedState
 from ignite_zero._optim.standin import StandIn, as_leaf
 from ignite_zero._optim.unknown.program import GRADIENT, WEIGHTS, Program, Value, run_on_pieces
-from ignite_zero._optim.unknown.recorder import RecordedTensor, Recorder, digest_of
+from ignite_zero._optim.unknown.recorder import OperatorRecorder, RecordedTensor, digest_of
+from ignite_zero._optim.unknown.watched_state import WatchedState
+from ignite_zero._optim.work import begin_update, finish_update, one_by_one
 from ignite_zero._optim.wrapped import (
     Call,
-    Left,
     Outcome,
+    ParamTensors,
     Unsupported,
     as_parameter,
-    left_by_call,
+    never,
     standing_in,
-    watch_values,
+    tensors_of,
 )
 
-_NEEDS_VALUES = 1  # what a rank may say at the meeting
-_NO_ADDRESS = ("Cannot access data pointer", _torch.NO_MEMORY)
+_NEEDS_VALUES = 1  # the flag that a rank sets at the meeting if it cannot stay on stand-ins
+_NO_ADDRESS = ("Cannot access data pointer", _torch.NO_MEMORY)  # in torch's errors for a tensor without memory
 
 
 class Recording:
@@ -60,32 +60,34 @@ class Recording:
         self._call = call
         self._state = state
         self._join = join
-        self._recorder = Recorder(self._need_values)
+        self._recorder = OperatorRecorder(self._need_values)
         self._programs: list[Program] = []
-        self._leaves: dict[Tensor, Tensor] = {}  # during the call these hold the true parameters
+        self._leaves: dict[Tensor, Tensor] = {}  # each Parameter's stand-in. The two are swapped during the call.
         self._states: collections.defaultdict[Any, State] = collections.defaultdict(dict)  # the optimizer's ``state``
-        self._has_states = False
-        self._replica: Replica | None = None
-        self._real_weights_moved: Callable[[], bool] = bool
-        self._left: Left = {}
-        self._left_states: dict[Tensor, State] = {}
-        self._broken: BaseException | None = None
+        self._has_states = False  # whether ``_states`` has been filled
+        self._replica: Replica | None = None  # set once the call goes on with real tensors
+        self._real_weights_changed: Callable[[], bool] = never
+        self._results: dict[ParamEntry, ParamTensors] = {}  # what the call has left in real tensors
+        self._left_states: dict[Tensor, State] = {}  # the state that the call has left
+        self._broken: BaseException | None = None  # an error of the library's, in the middle of the call
         self.reason: str | None = None
 
     def run(self) -> Outcome:
+        """Make the call, and keep what it has done to the weights, gradients and state."""
         try:
             with _torch.internal_ops():
                 self._make_stand_ins()
             outcome = self._make_call()
             with _torch.internal_ops():
                 if self._replica:
-                    return self._without_graph(self._replica.finish(outcome, self._left, self._left_states))
-                if not (self._join or isinstance(outcome.error, Unsupported)):
+                    return self._without_graph(self._replica.finish(outcome, self._results, self._left_states))
+                has_joined = self._join is None  # a method that has used no tensor has nothing to carry out
+                if has_joined and not isinstance(outcome.error, Unsupported):
                     self._run_on_pieces()
             return outcome
         finally:
             self._recorder.close()
-            self._states = collections.defaultdict(dict)  # a watched one refers to this object
+            self._states = collections.defaultdict(dict)  # a ``WatchedState`` would form a cycle with this object
             for program in self._programs:
                 program.forget()
 
@@ -114,7 +116,7 @@ class Recording:
                 given = gradient if program.has_gradient else None
                 self._leaves[entry.parameter] = self._recorder.leaf(weights, entry.parameter, given)
         if self._join:
-            self._states = _WatchedState(self._need_states)
+            self._states = WatchedState(self._need_states)
         else:
             self._add_states()
 
@@ -124,32 +126,32 @@ class Recording:
         groups = self._call.wrapped.optimizer.param_groups
         for program in self._programs:
             entry = program.entry
-            follow_parameter(entry, program.device, groups[entry.param_group])
+            entry.place_small_state(program.device, groups[entry.param_group])
             values = [Value(program, span.dtype) for span in entry.spans]
             program.inputs += values
             self._put_state(entry, filled(entry.outline, [self._recorder.stand_in(value) for value in values]))
 
-    def _put_state(self, entry: Entry, state: State) -> None:
+    def _put_state(self, entry: ParamEntry, state: State) -> None:
         if not is_empty(state):
             dict.__setitem__(self._states, entry.parameter, state)
 
     def _make_call(self) -> Outcome:
         with standing_in(self._leaves):
             with torch.compiler.set_stance("force_eager"):
-                outcome = self._call.attempt(self._left_states, self._weights_moved, self._states)
-            if self._broken:  # the optimizer may have caught it
+                outcome = self._call.attempt(self._left_states, self._weights_changed, self._states)
+            if self._broken:  # the optimizer may have caught the error and gone on
                 raise self._broken
             if not self._replica:
                 outcome = outcome._replace(error=self._explained(outcome.error))
                 with _torch.internal_ops():
                     self._end_recording(self._left_states, failed=outcome.error is not None)
             if self._replica:
-                self._left = left_by_call([program.entry for program in self._programs])
+                self._results = tensors_of([program.entry for program in self._programs])
         return outcome
 
-    def _weights_moved(self) -> bool:
+    def _weights_changed(self) -> bool:
         recorded = any(program.inputs[WEIGHTS].written for program in self._programs)
-        return recorded or self._real_weights_moved()
+        return recorded or self._real_weights_changed()
 
     def _explained(self, error: Exception | None) -> Exception | None:
         """Give a cure with the errors that only stand-ins cause."""
@@ -188,7 +190,7 @@ class Recording:
         parameter = program.entry.parameter
         gradient = parameter.grad
         outline, large = split(states.get(parameter, {}), lambda _, tensor: isinstance(tensor, StandIn))
-        tensors = [parameter, *([] if gradient is None else [gradient]), *large]
+        tensors = [parameter, *large] if gradient is None else [parameter, gradient, *large]
         outputs = [tensor.subject for tensor in tensors if isinstance(tensor, RecordedTensor)]
         if len(outputs) < len(tensors) or any(value.program is not program for value in outputs):
             return False
@@ -202,6 +204,7 @@ class Recording:
         return True
 
     def _put_outputs_back(self, program: Program, states: dict[Tensor, State]) -> None:
+        """Undo ``_take_outputs``, because the call goes on with real tensors after all."""
         if not program.outputs:
             return
         _, gradient, *large = [self._recorder.stand_in(value) for value in program.outputs]
@@ -211,6 +214,7 @@ class Recording:
             states[program.entry.parameter] = filled(program.outline, large)
 
     def _run_on_pieces(self) -> None:
+        """Carry out the programs on this rank's pieces."""
         buckets = {entry: bucket for bucket, entry in self._state.entries}
         due: dict[Bucket, list[Program]] = {}
         for program in self._programs:
@@ -218,15 +222,14 @@ class Recording:
                 due.setdefault(buckets[program.entry], []).append(program)
             elif program.outline is not None:
                 program.entry.outline = program.outline
-        work = {
-            bucket: [program.entry for program in programs if program.changes(WEIGHTS)]
-            for bucket, programs in due.items()
-        }
-        for (bucket,) in update.in_turn([[bucket] for bucket in update.begin(work)]):
+        work = {}
+        for bucket, programs in due.items():
+            work[bucket] = [program.entry for program in programs if program.changes(WEIGHTS)]
+        for bucket in one_by_one(begin_update(work)):
             run_on_pieces(bucket, due[bucket])
             if any(program.changes(GRADIENT) for program in due[bucket]):
                 bucket.note_gradient_edit()
-        update.finish(work)
+        finish_update(work)
         for program in self._programs:
             if program.drops_gradient:
                 buckets[program.entry].drop_gradient(program.entry)
@@ -238,7 +241,8 @@ class Recording:
         """Context for the library's own work in the middle of the call. The Parameters are themselves again."""
         try:
             with standing_in(self._leaves), _torch.internal_ops():
-                if join := self._join:
+                join = self._join
+                if join:
                     self._join = None
                     join()
                 with self._state.group.connection.transferring():
@@ -260,7 +264,7 @@ class Recording:
         return reason
 
     def _need_states(self) -> None:
-        """Called when a method uses the state of any parameter."""
+        """Provide the state, when a method first uses that of any parameter."""
         if self._has_states or self._replica:
             return
         if not self._state.kind.in_pieces:
@@ -271,6 +275,7 @@ class Recording:
             self._add_states()
 
     def _need_values(self, reason: str) -> None:
+        """Go on with real tensors, at an operator that cannot be recorded."""
         with self._outside_call():
             self._meet(reason)
         self._make_real(reason)
@@ -297,17 +302,18 @@ class Recording:
                 else:
                     leaf = as_parameter(parameter, weights, gradient)
                 _torch.swap(parameter, leaf)
-            if self._call.loss:
-                self._real_weights_moved = watch_values(parameters)
+            self._real_weights_changed = self._call.watch_weights(parameters)
 
     def _run_on_whole_tensors(self, wanted: dict[Program, set[Value]]) -> dict[Value, Tensor]:
+        """Gather everything, carry out the programs so far, and return a real tensor for each ``wanted`` value."""
         if self._has_states:
             state_inputs = self._state.replicate_and_take_tensors()
         else:
             state_inputs = {}
             self._state.change_kind(Kind.REPLICATED)
         used = {program.entry for program in self._programs if program.operations}
-        self._replica = replica = Replica(self._call, self._state, also=used)
+        replica = Replica(self._call, self._state, also=used)
+        self._replica = replica
         real: dict[Value, Tensor] = {}
         for program in self._programs:
             entry = program.entry
@@ -322,26 +328,3 @@ class Recording:
 def _plain_layout(tensor: Tensor, device: torch.device) -> Tensor:
     """Return ``tensor`` as its stand-in has described it to the optimizer: contiguous, and on ``device``."""
     return tensor if isinstance(tensor, StandIn) else tensor.to(device).contiguous()
-
-
-class _WatchedState(collections.defaultdict):
-    """An optimizer's ``state`` that calls ``on_use`` before any use of a parameter's state."""
-
-    def __init__(self, on_use: Callable[[], None]) -> None:
-        super().__init__(dict)
-        self.on_use = on_use
-
-
-def _watched(name: str, takes_key: bool) -> Callable[..., object]:
-    def method(self: _WatchedState, *args: object, **kwargs: object) -> object:
-        if not takes_key or isinstance(args[0], Tensor):
-            self.on_use()
-        return getattr(collections.defaultdict, name)(self, *args, **kwargs)
-
-    return method
-
-
-for _name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"):
-    setattr(_WatchedState, _name, _watched(_name, takes_key=True))
-for _name in ("__iter__", "__len__", "keys", "values", "items", "clear", "copy", "update", "popitem"):
-    setattr(_WatchedState, _name, _watched(_name, takes_key=False))
