@@ -18,6 +18,18 @@ def test_random_programs_equal_plain_pytorch(ranks, tmp_path):
     assert outcomes[None] > 0.9 * outcomes.total()  # few end in a named error
 
 
+def test_an_edit_while_a_rank_is_a_backward_ahead_raises(ranks, tmp_path):
+    layer = {"kind": "linear", "recompute": None}
+    program = {
+        "ranks": 2,
+        "precision": None,
+        "model": {"layers": [layer, layer], "ties": [], "frozen": [], "optimizer": "sgd"},
+        "settings": {"stage": 3, "chunk_size": 1, "transport": "shared", "param_persistence_threshold": 0},
+        "operations": [["constant_loss", [[0]], 0, []], ["backward", [[[0]]], False], ["edit", 0, "scale"]],
+    }
+    assert check(ranks, tmp_path, program) == "was edited on some ranks only"
+
+
 @pytest.mark.parametrize("name", SHRUNK)
 def test_a_program_that_has_found_a_fault(ranks, tmp_path, name):
     assert check(ranks, tmp_path, SHRUNK[name]) is None

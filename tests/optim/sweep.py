@@ -31,23 +31,22 @@ from ignite_zero._optim import published
 from tests.support.ranks import Ranks, rank, world
 from tests.support.truth import batch
 
-STEPS, SAVED_AT = 10, 4
+STEPS = 10
+SAVED_AT = 4
 STAGES = {
     1: {"stage": 1, "chunk_size": 200},
     2: {"stage": 2, "chunk_size": 200},
     3: {"stage": 3, "chunk_size": 200, "param_persistence_threshold": 0, "max_live_parameters": 600},
 }
 # Given to each constructor that has them, so that every phase of an optimizer begins within the run.
-SHORT = (
-    {"density": 0.5}
-    | dict.fromkeys(
-        """warmup_steps warmup_epoch num_warm_up_iterations num_warm_down_iterations update_proj_gap update_period
+PERIODS = """
+    warmup_steps warmup_epoch num_warm_up_iterations num_warm_down_iterations update_proj_gap update_period
     precondition_frequency preconditioning_compute_steps start_preconditioning_step inverse_steps lookahead_merge_time
-    grad_accu_steps t_alpha_beta3 update_interval keep_num""".split(),  # noqa: SIM905
-        3,
-    )
-    | {"num_iterations": STEPS + 2, "num_data": 100, "rank": 4, "leading_basis": 2}
-)
+    grad_accu_steps t_alpha_beta3 update_interval keep_num
+"""
+SHORT = dict.fromkeys(PERIODS.split(), 3)
+SHORT |= {"density": 0.5, "num_iterations": STEPS + 2, "num_data": 100, "rank": 4, "leading_basis": 2}
+NEED_A_CLOSURE = ("LBFGS", "AliG", "BSAM")
 MATRICES_ONLY = ("SpectralSphere", "Alice", "RACS", "LoRARite")
 LOW_RANK = {"rank": 4, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
 OTHER_OPTIONS = {
@@ -61,6 +60,7 @@ OTHER_OPTIONS = {
 
 @functools.cache
 def classes():
+    """Return all optimizer classes, by names such as ``torch.optim.Adam``."""
     import madgrad
     import pytorch_optimizer
     import schedulefree
@@ -68,8 +68,8 @@ def classes():
     found = {}
     for package in (torch.optim, pytorch_optimizer, schedulefree, madgrad):
         for name, cls in sorted(vars(package).items()):
-            own = inspect.isclass(cls) and cls.__module__.startswith(package.__name__)
-            if own and issubclass(cls, torch.optim.Optimizer) and name not in ("Optimizer", "BaseOptimizer"):
+            is_own = inspect.isclass(cls) and cls.__module__.startswith(package.__name__)
+            if is_own and issubclass(cls, torch.optim.Optimizer) and name not in ("Optimizer", "BaseOptimizer"):
                 found[f"{package.__name__}.{name}"] = cls
     return found
 
@@ -86,9 +86,8 @@ class Small(nn.Module):
 
 
 def switches(cls):
-    """Settings that each turn one option of a class in the table on, or off if it is on by default."""
-    entry = published.requirements_of(cls)
-    if entry is None:
+    """Return settings that each turn one option of a class in the table on, or off if it is on by default."""
+    if published.requirements_of(cls) is None:
         return []
     found = {}
     for name, argument in inspect.signature(cls.__init__).parameters.items():
@@ -96,16 +95,18 @@ def switches(cls):
             found[name] = not argument.default
         elif isinstance(argument.default, float) and not argument.default:
             found[name] = 0.1
-    source = inspect.getsource(inspect.getmodule(cls))
+    source = inspect.getsource(inspect.getmodule(cls))  # some options are only read from the groups
     found |= {name: True for name in published._TENSOR_OPTIONS if name not in found and f"get('{name}'" in source}
     return [{name: value} for name, value in found.items()] + OTHER_OPTIONS.get(cls.__name__, [])
 
 
 def build(cls, model, switch):
+    """Return an optimizer of that class, with whatever arguments its constructor needs."""
     accepted = inspect.signature(cls.__init__).parameters
     options = {name: value for name, value in SHORT.items() if name in accepted} | switch
-    first = list(accepted)[1]
-    matrices, vectors = ([each for each in model.parameters() if (each.dim() == 2) == it] for it in (True, False))
+    first_argument = list(accepted)[1]
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() == 2]
+    vectors = [parameter for parameter in model.parameters() if parameter.dim() != 2]
     groups = [{"params": matrices, "use_muon": True}, {"params": vectors, "use_muon": False}]
     groups[0] |= options.pop("group", {})
     if cls is torch.optim.Muon or cls.__name__ in MATRICES_ONLY:
@@ -116,9 +117,9 @@ def build(cls, model, switch):
         groups = model.parameters()
     if cls.__name__ == "WSAM":
         return cls(model, groups, torch.optim.SGD, lr=0.01)
-    if first == "model":
+    if first_argument == "model":
         return cls(model, **options)
-    if "optimizer" in first or first == "base":
+    if "optimizer" in first_argument or first_argument == "base":
         return cls(torch.optim.SGD(model.parameters(), 0.01), **options)
     if cls.__name__ == "GSAM":
         options["base_optimizer"] = torch.optim.SGD(model.parameters(), 0.01)
@@ -132,65 +133,78 @@ def build(cls, model, switch):
 
 
 def seed(step):
-    """Alike on all ranks, for the optimizers that draw random numbers."""
-    for source in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
-        source(step)
+    """Seed the global generators alike on all ranks, for the optimizers that draw random numbers."""
+    torch.default_generator.manual_seed(step)
+    random.seed(step)
+    numpy.random.seed(step)
 
 
 class Run:
-    """A model and its optimizer: sharded under ``settings``, or else in plain PyTorch."""
+    """A model and its optimizer: sharded under ``settings``, or else in plain PyTorch.
+
+    Args:
+        noise: a relative change of the loss, which shows how much the optimizer amplifies rounding.
+        contiguous: whether to make the state contiguous after each step, as sharding does.
+        switch: further arguments for the optimizer.
+    """
 
     def __init__(self, cls, settings=None, noise=0.0, contiguous=False, switch=None):
-        self.model, self.noise, self.contiguous = seed(0) or Small(), noise, contiguous
+        self.noise = noise
+        self.contiguous = contiguous
+        self.needs_closure = "Closure" in cls.__name__ or cls.__name__ in NEED_A_CLOSURE
         seed(0)
-        self.inner = self.optimizer = build(cls, self.model, switch or {})
-        self.ranks = range(world()) if settings is None else [rank()]
+        self.model = Small()
+        seed(0)
+        self.optimizer = build(cls, self.model, switch or {})
+        self.ranks = range(world()) if settings is None else [rank()]  # whose losses it computes
         if settings is not None:
-            self.optimizer = zero.ZeroOptimizer(self.model, self.inner, timeout=20, **settings)
+            self.optimizer = zero.ZeroOptimizer(self.model, self.optimizer, timeout=20, **settings)
 
     @torch.enable_grad()
     def backward(self, step):
         self.optimizer.zero_grad()
-        losses = [(self.model(batch(step, each)) - 0.3).square().mean() for each in self.ranks]
+        losses = [(self.model(batch(step, of_rank)) - 0.3).square().mean() for of_rank in self.ranks]
         for loss in losses:
             (loss * (1 + self.noise) / len(losses)).backward()
         return torch.stack(losses).mean().detach()
 
     def train(self, steps):
-        getattr(self.optimizer, "train", bool)()
+        """Take the steps, every other one with a closure. A schedule-free optimizer ends with its average."""
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
         for step in steps:
             seed(step)
-            if (
-                "Closure" in type(self.inner).__name__
-                or type(self.inner).__name__ in ("LBFGS", "AliG", "BSAM")
-                or step % 2
-            ):
+            if self.needs_closure or step % 2:
                 self.optimizer.step(functools.partial(self.backward, step))
             else:
                 self.backward(step)
                 self.optimizer.step()
-            for state in self.optimizer.state.values() if self.contiguous else ():
-                state.update(tree_map_only(torch.Tensor, torch.Tensor.contiguous, dict(state)))
-        getattr(self.optimizer, "eval", bool)()
+            if self.contiguous:
+                for state in self.optimizer.state.values():
+                    state.update(tree_map_only(torch.Tensor, torch.Tensor.contiguous, dict(state)))
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
         return self
 
     def weights(self):
-        return torch.cat([each.flatten() for each in self.model.state_dict().values()])
+        return torch.cat([weight.flatten() for weight in self.model.state_dict().values()])
 
 
 def plain(cls, **options):
-    """The weights after an unbroken run, and after one that was resumed. Some optimizers save too little."""
-    first, second = Run(cls, **options).train(range(SAVED_AT)), Run(cls, **options)
-    second.model.load_state_dict(first.model.state_dict())
-    second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
-    return [run.train(range(SAVED_AT, STEPS)).weights() for run in (first, second)]
+    """Return the weights after an unbroken run, and after one that was resumed. Some optimizers save too little."""
+    unbroken = Run(cls, **options).train(range(SAVED_AT))
+    resumed = Run(cls, **options)
+    resumed.model.load_state_dict(unbroken.model.state_dict())
+    resumed.optimizer.load_state_dict(copy.deepcopy(unbroken.optimizer.state_dict()))
+    return [run.train(range(SAVED_AT, STEPS)).weights() for run in (unbroken, resumed)]
 
 
 def sharded(cls, stage, folder, switch):
-    """The weights after a run that is resumed at the next stage, and how the optimizer was run at its end."""
+    """Return the weights after a run that is resumed at the next stage, and how the optimizer was run at its end."""
     first = Run(cls, STAGES[stage], switch=switch).train(range(SAVED_AT))
-    second = Run(cls, STAGES[stage % 3 + 1], switch=switch)
-    to_save, to_load = ({"model": run.model, "optimizer": run.optimizer} for run in (first, second))
+    resumed = Run(cls, STAGES[stage % 3 + 1], switch=switch)
+    to_save = {"model": first.model, "optimizer": first.optimizer}
+    to_load = {"model": resumed.model, "optimizer": resumed.optimizer}
     saver = zero.ShardedSaver(folder) if stage != 2 else DiskSaver(folder, require_empty=False)
     checkpoint = zero.Checkpoint(to_save, saver)
     try:
@@ -199,57 +213,76 @@ def sharded(cls, stage, folder, switch):
     except ValueError as error:  # its state holds objects, which no file may be trusted with
         if "add_safe_globals" not in str(error):
             raise
-        for name, each in to_load.items():
-            each.load_state_dict(to_save[name].state_dict())
-    return second.train(range(SAVED_AT, STEPS)).weights(), second.optimizer._core.state.kind.name.lower()
+        for name, target in to_load.items():
+            target.load_state_dict(to_save[name].state_dict())
+    resumed.train(range(SAVED_AT, STEPS))
+    kind = resumed.optimizer._core.state.kind
+    return resumed.weights(), "elementwise" if kind.in_pieces else kind.value
 
 
 def distance(first, second):
     return (first - second).abs().max().item()
 
 
+def check_weights(found, truths, cls, switch, stage):
+    """Return how far the weights are from plain PyTorch's, or raise if rounding does not explain that."""
+    moved = distance(truths[0], Run(torch.optim.SGD).weights())
+    allowed = 1e-4 * moved + 2e-7
+    error = min(distance(found, truth) for truth in truths)
+    if error > allowed:  # sharded state is contiguous, and a transposed matrix may be rounded otherwise
+        error = min(error, *(distance(found, truth) for truth in plain(cls, contiguous=True, switch=switch)))
+    if error > allowed:  # the optimizer may amplify rounding, as a loss with another last bit tells
+        sensitivity = max(map(distance, truths, plain(cls, noise=2e-7, switch=switch)))
+        allowed += min(4 * sensitivity, 0.05 * moved)
+    assert moved > 0 and error <= allowed, f"at stage {stage} it is {error:.1e} off, not {allowed:.1e}"
+    return error
+
+
 def try_one(name, folder, stages=(1, 2, 3), switch=None):
-    """Called on every rank. It returns the outcome and a remark, or raises if the result is wrong."""
-    cls, start = classes()[name], Run(torch.optim.SGD).weights()
+    """Called on every rank: return the outcome and a remark, or raise if the result is wrong."""
+    cls = classes()[name]
+    truths = None
+    plain_error = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        truths, problem = None, None
         try:
             truths = plain(cls, switch=switch)
         except Exception as raised:
-            problem = raised
+            plain_error = raised
         for stage in stages:
             try:
                 found, kind = sharded(cls, stage, Path(folder, name, str(stage)), switch)
             except Exception as raised:
                 if isinstance(raised, ValueError) and str(raised).startswith(cls.__name__):
                     return "refused", str(raised)
-                if type(raised) is type(problem):
-                    return "fails in plain PyTorch too", repr(problem)
+                if type(raised) is type(plain_error):
+                    return "fails in plain PyTorch too", repr(plain_error)
                 raise
-            assert truths, f"plain PyTorch raised {problem!r}"
-            error, moved = min(distance(found, truth) for truth in truths), distance(truths[0], start)
-            allowed = 1e-4 * moved + 2e-7
-            if error > allowed:  # sharded state is contiguous, and a transposed matrix may be rounded otherwise
-                error = min(error, *(distance(found, truth) for truth in plain(cls, contiguous=True, switch=switch)))
-            if error > allowed:  # it may be so sensitive that rounding shows, as a loss with another last bit tells
-                allowed += min(4 * max(map(distance, truths, plain(cls, noise=2e-7, switch=switch))), 0.05 * moved)
-            assert moved > 0 and error <= allowed, f"at stage {stage} it is {error:.1e} off, not {allowed:.1e}"
-    reasons = [f"; {text.split('. So every')[0]}" for each in caught if "So every" in (text := str(each.message))]
-    return {"recorded": "elementwise"}.get(kind, kind), f"{error:.0e} off" + "".join(reasons[:1])
+            assert truths, f"plain PyTorch raised {plain_error!r}"
+            error = check_weights(found, truths, cls, switch, stage)
+    for warning in caught:
+        why_replicated, separator, _ = str(warning.message).partition(". So every")
+        if separator:
+            return kind, f"{error:.0e} off; {why_replicated}"
+    return kind, f"{error:.0e} off"
 
 
 def main(selection, stages, with_options):
-    names = [name for name in classes() if not selection or any(each in name for each in selection)]
+    """Print the outcome of each run, and return whether any was wrong or none was selected."""
+    names = [name for name in classes() if not selection or any(part in name for part in selection)]
+    if with_options:
+        runs = [(name, switch) for name in names for switch in switches(classes()[name])]
+    else:
+        runs = [(name, None) for name in names]
     outcomes = collections.defaultdict(list)
-    runs = [(name, switch) for name in names for switch in (switches(classes()[name]) if with_options else [None])]
     with Ranks(2) as ranks:
         for name, switch in runs:
             try:
                 with tempfile.TemporaryDirectory() as folder:
                     outcome, remark = ranks.run(_try_one, name, folder, stages, switch)[0]
             except AssertionError as error:
-                outcome, remark = "WRONG", f"\n{error}"
+                outcome = "WRONG"
+                remark = f"\n{error}"
             label = f"{name} {switch}" if switch else name
             outcomes[outcome].append(label)
             print(f"{label}: {outcome}; {remark}", flush=True)
