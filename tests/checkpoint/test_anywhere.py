@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_zero as zero
-from tests.support.awkward import SHARD_ALL, build, plain_state, train
+from tests.support.awkward import SHARD_ALL, build, plain_state, train, trained
 from tests.support.checkpoints import assert_state, save, saver, snapshot
 from tests.support.logs import no_warnings
 from tests.support.marks import both_savers, on_ranks
@@ -44,8 +44,9 @@ ON_DISK = {"stage": 3, "offload_optimizer": "disk", "offload_params": "disk"}
 @pytest.mark.parametrize(
     ("size", "settings"),
     [(1, {"stage": 3}), (2, {"stage": 1}), (2, ON_DISK), (3, {"stage": 2}), (2, {"stage": 3, "shard_size": 1})],
+    ids=["one rank", "stage 1", "on disk", "three ranks", "replicated"],
 )
-def test_another_world_size_stage_and_placement(kind, size, settings, ranks, tmp_path):
+def test_training_goes_on_at_another_world_size_stage_and_placement(kind, size, settings, ranks, tmp_path):
     path = ranks(size).run(first_half, kind, tmp_path, settings)[0]
     expected = plain_state(4)
     assert_state(second_half(path, {}), expected)
@@ -70,11 +71,8 @@ def test_another_precision_keeps_the_fp32_masters(kind, before, after, ranks, tm
 @both_savers
 @on_ranks(2)
 def test_the_loss_scale_is_restored(kind, tmp_path):
-    def objects():
-        return dict(zip(("model", "optimizer"), build(stage=2, precision="fp16")))
-
-    old = objects()
-    new = objects()
+    old = trained(0, stage=2, precision="fp16")
+    new = trained(0, stage=2, precision="fp16")
     for _ in range(4):
         old["optimizer"].zero_grad()
         old["optimizer"].backward(old["model"](torch.zeros(2, 2, 2, dtype=torch.long)) * 1e30)
@@ -87,7 +85,7 @@ def test_the_loss_scale_is_restored(kind, tmp_path):
 
 @both_savers
 @on_ranks(2)
-def test_nested_objects_and_a_model_without_an_optimizer(kind, tmp_path):
+def test_nested_objects_and_a_model_without_an_optimizer_come_back(kind, tmp_path):
     def objects(seed):
         (model, optimizer) = build(stage=3, seed=seed)
         teacher = build(seed=seed + 1)[0]
@@ -112,12 +110,12 @@ def in_a_subgroup(kind, folder):
 
 
 @both_savers
-def test_a_process_group_without_rank_0(kind, ranks, tmp_path):
+def test_a_process_group_without_rank_0_saves_a_whole_checkpoint(kind, ranks, tmp_path):
     assert_state(second_half(ranks(3).run(in_a_subgroup, kind, tmp_path)[1], {}), plain_state(4))
 
 
 def other_system(system, seed):
-    """The module to call, and the objects to save."""
+    """Return a model and its optimizer, as the named way of training in parallel has them."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 12), nn.Tanh(), nn.Linear(12, 1))
     if system in ("fsdp2", "fsdp2 replicas", "fsdp2 columns"):

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import traceback
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -17,7 +16,7 @@ from torch import nn
 import ignite_zero as zero
 from ignite_zero._storage.local import Sink
 from tests.support.checkpoints import listing, save, saver
-from tests.support.logs import no_warnings
+from tests.support.logs import ignoring, no_warnings
 from tests.support.marks import all_savers
 from tests.support.ranks import CONTEXT
 
@@ -88,8 +87,7 @@ def check_survivor(kind, folder, pattern):
     """Resume as a new run would, save again, and return which checkpoint was found."""
     model = nn.Linear(20, 20)
     checkpoint = checkpoint_of(model, kind, folder, pattern)
-    with no_warnings():
-        warnings.filterwarnings("ignore", message=".*world size")
+    with no_warnings(), ignoring(".*world size"):
         assert checkpoint.resume() is not None
     values = torch.cat([model.weight.flatten(), model.bias]).unique().tolist()
     assert values in ([1.0], [2.0])
@@ -109,8 +107,7 @@ def fail_everywhere(kind, root, pattern, victim):
         fill(model, 2.0)
         SABOTEUR.arm(folder, number, no_space if dist.get_rank() == victim else None)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*could not be deleted")
+            with ignoring(".*could not be deleted"):
                 save(checkpoint, 2)
             failed = False
         except OSError as error:
@@ -127,7 +124,7 @@ def fail_everywhere(kind, root, pattern, victim):
     ("kind", "pattern", "victim"),
     [("disk", None, 0), ("disk", "last.pt", 0), ("sharded", "last.pt", 0), ("sharded", None, 1), ("async", None, 0)],
 )
-def test_an_error_at_each_file_operation(kind, pattern, victim, ranks, tmp_path):
+def test_an_error_at_any_file_operation_leaves_a_whole_checkpoint(kind, pattern, victim, ranks, tmp_path):
     first, second = ranks(2).run(fail_everywhere, kind, tmp_path, pattern, victim)
     assert first == second
     assert len(first) > 5
@@ -151,7 +148,7 @@ def rank_to_kill(rank, size, kind, folder, pattern, number, victim):
 
 
 def kill_everywhere(kind, root, pattern, size, victim):
-    """It runs in a process of its own that has done the imports, so that a rank costs only a fork."""
+    """Return the value that survives a kill at each operation. Call this in a process of its own, which forks ranks."""
     torch.set_num_threads(1)
     save(checkpoint_of(nn.Linear(20, 20), kind, root / "warm-up", pattern), 1)
     found = []
@@ -185,11 +182,14 @@ def forker():
 @pytest.mark.parametrize(
     ("kind", "pattern", "size", "victim"),
     [
-        *[("disk", None, 1, 0), ("disk", "last.pt", 1, 0), ("sharded", "last.pt", 2, 0), ("async", None, 1, 0)],
-        *[("sharded", None, 2, 1)],
+        ("disk", None, 1, 0),
+        ("disk", "last.pt", 1, 0),
+        ("sharded", "last.pt", 2, 0),
+        ("sharded", None, 2, 1),
+        ("async", None, 1, 0),
     ],
 )
-def test_sigkill_at_each_file_operation(kind, pattern, size, victim, forker, tmp_path):
+def test_sigkill_at_any_file_operation_leaves_a_whole_checkpoint(kind, pattern, size, victim, forker, tmp_path):
     found = forker.submit(kill_everywhere, kind, tmp_path, pattern, size, victim).result(300)
     assert len(found) > 5
     assert found[0] == 1.0

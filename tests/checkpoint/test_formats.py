@@ -27,7 +27,8 @@ from ignite_zero._checkpoint.formats.common import KEY
 from ignite_zero._checkpoint.formats.reader import open_checkpoint
 from ignite_zero._sharding.lazy import FileTensor, LocalShard
 from ignite_zero._storage import local
-from tests.support.awkward import build, plain_state, state_in, train
+from tests.checkpoint.stored import by_rank, make
+from tests.support.awkward import build, plain_state, state_in, train, trained
 from tests.support.checkpoints import Holder, assert_state, flip, save, saver, snapshot
 from tests.support.logs import no_warnings
 from tests.support.marks import both_savers
@@ -45,10 +46,9 @@ class Trap:
         return os.mkdir, (self.path,)
 
 
-def saved(kind, folder, steps=2):
-    model, optimizer = build()
-    train(model, optimizer, range(steps))
-    return save(zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, folder)), steps)
+def saved(kind, folder):
+    """Return the path of a checkpoint of the plain model and its optimizer after two steps."""
+    return save(zero.Checkpoint(trained(2, stage=None), saver(kind, folder)), 2)
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 2), (1, 5, 1)])
@@ -110,7 +110,8 @@ def test_a_lone_model_loads_strictly_in_plain_torch(kind, tmp_path):
     zero.Checkpoint.load_objects({"any name": build()[0]}, path)
     assert open_checkpoint(path).extras["version"] == 1
     if kind == "sharded":
-        dcp_to_torch_save(path, path := tmp_path / "converted.pt")
+        dcp_to_torch_save(path, tmp_path / "converted.pt")
+        path = tmp_path / "converted.pt"
     other.load_state_dict(torch.load(path, weights_only=True), strict=True)
     assert_state(snapshot(model=other), snapshot(model=model), exact=True)
 
@@ -129,13 +130,15 @@ def test_torchs_own_loader_reads_a_sharded_checkpoint(ranks, tmp_path):
     assert_state(state, plain_state(2))
 
 
-def test_a_folder_from_torchs_own_saver_loads(tmp_path):
-    model, optimizer = build()
-    train(model, optimizer, range(2))
-    dcp.save(snapshot(model=model, optimizer=optimizer), checkpoint_id=tmp_path / "by index")
-    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer))), checkpoint_id=tmp_path / "by name")
-    for name in ("by index", "by name"):
-        assert_state(state_in(tmp_path / name), plain_state(2), exact=True)
+@pytest.mark.parametrize("parameters", ["by index", "by name"])
+def test_a_folder_from_torchs_own_saver_loads(parameters, tmp_path):
+    objects = trained(2, stage=None)
+    if parameters == "by index":
+        state = snapshot(**objects)
+    else:
+        state = dict(zip(objects, get_state_dict(objects["model"], objects["optimizer"])))
+    dcp.save(state, checkpoint_id=tmp_path)
+    assert_state(state_in(tmp_path), plain_state(2), exact=True)
 
 
 def save_flattened(folder):
@@ -218,21 +221,26 @@ def test_files_as_people_save_them_load(way, tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     if way == "recompressed":
-        with zipfile.ZipFile(path) as old, zipfile.ZipFile(path := tmp_path / "z.pt", "w", zipfile.ZIP_DEFLATED) as new:
+        original = path
+        path = tmp_path / "z.pt"
+        with zipfile.ZipFile(original) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
             for name in old.namelist():
                 new.writestr(name, old.read(name))
     assert_state(state_in(path), plain_state(2), exact=True)
 
 
-def test_numpys_numbers_load_but_not_its_objects(tmp_path):
+def test_numpys_numbers_load(tmp_path):
     state = {"best": numpy.float32(0.5), "grid": numpy.arange(6, dtype=">i4").reshape(2, 3).T, "none": numpy.zeros(0)}
     torch.save({"a": state}, tmp_path / "numbers.pt")
-    torch.save({"a": numpy.array([None])}, tmp_path / "objects.pt")
     found = Holder()
     zero.Checkpoint.load_objects({"a": found}, tmp_path / "numbers.pt")
     numpy.testing.assert_equal(found.state, state)
+
+
+def test_numpys_arrays_of_objects_are_refused(tmp_path):
+    torch.save({"a": numpy.array([None])}, tmp_path / "objects.pt")
     with pytest.raises(ValueError, match="running code.*numpy.dtype"):
-        zero.Checkpoint.load_objects({"a": found}, tmp_path / "objects.pt")
+        zero.Checkpoint.load_objects({"a": Holder()}, tmp_path / "objects.pt")
 
 
 @both_savers
@@ -240,8 +248,10 @@ def test_no_flipped_bit_changes_what_is_loaded(kind, tmp_path):
     model = nn.Linear(20, 20)
     other = nn.Linear(20, 20)
     path = save(zero.Checkpoint({"model": model}, saver(kind, tmp_path)), 1)
-    accepted = tried = 0
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+    accepted = 0
+    tried = 0
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    for file in files:
         for position in range(0, file.stat().st_size, 37):
             flip(file, position)
             nn.init.zeros_(other.weight)
@@ -286,16 +296,19 @@ def test_a_newer_format_is_refused_by_name_and_not_passed_over(kind, tmp_path):
         zero.Checkpoint({"model": model, "optimizer": optimizer}, saver(kind, tmp_path)).resume()
 
 
-def test_loading_runs_no_code(tmp_path):
+@pytest.mark.parametrize("place", ["file", "legacy file", "item of a folder", "metadata of a folder"])
+def test_loading_runs_no_code(place, tmp_path):
     trap = Trap(tmp_path / "sprung")
-    torch.save({"model": trap}, tmp_path / "file.pt")
-    torch.save({"model": trap}, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
-    dcp.save({"model": {"value": trap}}, checkpoint_id=tmp_path / "item")
-    (tmp_path / "metadata").mkdir()
-    (tmp_path / "metadata" / ".metadata").write_bytes(pickle.dumps(trap))
-    for name in ("file.pt", "legacy.pt", "item", "metadata"):
-        with pytest.raises(ValueError, match=r"code.*mkdir|mkdir.*code"):
-            zero.Checkpoint.load_objects({"model": Holder()}, tmp_path / name)
+    path = tmp_path / "trap.pt"
+    if place == "item of a folder":
+        dcp.save({"model": {"value": trap}}, checkpoint_id=path)
+    elif place == "metadata of a folder":
+        path.mkdir()
+        (path / ".metadata").write_bytes(pickle.dumps(trap))
+    else:
+        torch.save({"model": trap}, path, _use_new_zipfile_serialization=place == "file")
+    with pytest.raises(ValueError, match=r"code.*mkdir|mkdir.*code"):
+        zero.Checkpoint.load_objects({"model": Holder()}, path)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -321,17 +334,26 @@ def test_state_that_will_not_load_is_announced_at_the_save(kind, tmp_path):
     assert found.state["value"].state == 3
 
 
-def test_what_is_no_checkpoint_is_refused_with_the_reason(tmp_path):
-    path = saved("disk", tmp_path)
-    (tmp_path / "empty").touch()
-    (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1\n")
-    for name in ("empty", "text"):
-        with pytest.raises(ValueError, match="torch.save did not write it"):
-            state_in(tmp_path / name)
+@pytest.mark.parametrize("text", ["", "version https://git-lfs.github.com/spec/v1\n"], ids=["empty", "text"])
+def test_a_file_that_torch_did_not_write_is_refused(text, tmp_path):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ValueError, match="torch.save did not write it"):
+        state_in(tmp_path / "file")
+
+
+def test_a_missing_checkpoint_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
         state_in(tmp_path / "missing.pt")
+
+
+def test_a_folder_of_checkpoints_is_refused_with_their_names(tmp_path):
+    saved("disk", tmp_path)
     with pytest.raises(ValueError, match=r"folder of checkpoints.*checkpoint_2.pt"):
         state_in(tmp_path)
+
+
+def test_a_missing_key_is_refused_before_anything_is_loaded(tmp_path):
+    path = saved("disk", tmp_path)
     model = build(seed=1)[0]
     with pytest.raises(ValueError, match=r"nothing under 'ema': it has 'model', 'optimizer'"):
         zero.Checkpoint.load_objects({"model": model, "ema": build()[0]}, path)
@@ -341,30 +363,16 @@ def test_what_is_no_checkpoint_is_refused_with_the_reason(tmp_path):
 STORED = Path(__file__).parent / "stored"
 
 
-def resume_stored(kind, folder):
-    from tests.checkpoint.stored.make import run
-
-    return run(kind, folder, stop=None)
-
-
 @both_savers
 def test_the_stored_checkpoints_of_version_1_still_resume(kind, ranks, tmp_path):
-    from tests.checkpoint.stored.make import expected
-
     shutil.copytree(STORED / "version-1" / kind, tmp_path / kind)
-    for iterations, weights in ranks(2).run(resume_stored, kind, tmp_path / kind):
+    for iterations, weights in ranks(2).run(make.run, kind, tmp_path / kind, stop=None):
         assert iterations == [4, 5, 6, 7, 8]
-        torch.testing.assert_close(weights, expected())
-
-
-def resume_stored_by_rank(kind, folder):
-    from tests.checkpoint.stored import by_rank
-
-    torch.testing.assert_close(by_rank.resumed(kind, folder), by_rank.expected(), rtol=0, atol=0)
+        torch.testing.assert_close(weights, make.expected())
 
 
 @both_savers
 @pytest.mark.parametrize("version", ["version-1-by-rank", "version-2"])
 def test_stored_state_that_differs_by_rank_still_comes_back(kind, version, ranks, tmp_path):
     shutil.copytree(STORED / version / kind, tmp_path / kind)
-    ranks(2).run(resume_stored_by_rank, kind, tmp_path / kind)
+    ranks(2).run(by_rank.assert_resumes, kind, tmp_path / kind)

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import random
 import uuid
-import warnings
 import zlib
 
 import fsspec
@@ -20,7 +19,8 @@ from ignite_zero._storage.read_ahead import Range, ReadAhead
 from ignite_zero._storage.url import Url, location
 from tests.support import seaweed
 from tests.support.checkpoints import Holder, assert_state, save, snapshot
-from tests.support.logs import no_warnings
+from tests.support.logs import ignoring, no_warnings
+from tests.support.marks import on_ranks
 from tests.support.ranks import barrier, rank
 
 
@@ -124,8 +124,7 @@ def save_deep(url, options):
 def resume_deep(url, options):
     objects = deep(1)
     checkpoint = checkpoint_at(url, options, objects)
-    with warnings.catch_warnings(), requests(options) as seen:
-        warnings.filterwarnings("ignore", message=".*world size")
+    with ignoring(".*world size"), requests(options) as seen:
         checkpoint.resume()
     return snapshot(**objects), seen
 
@@ -144,7 +143,9 @@ def spoil(url, options, name):
     client.pipe_file(f"{url}/{name}", bytes(content))
 
 
-def damage_found_late(url, options):
+@on_ranks(2)
+def test_damage_that_is_found_during_the_load_is_never_trained_on(s3):
+    url, options = s3
     older = deep(0)
     save(checkpoint_at(url, options, older), 1)
     save(checkpoint_at(url, options, deep(1)), 2)
@@ -164,10 +165,6 @@ def damage_found_late(url, options):
     barrier()
     with pytest.warns(UserWarning, match="passes over"), pytest.raises(ValueError, match="hold a part of it"):
         checkpoint_at(url, options, fresh).resume()
-
-
-def test_damage_that_is_found_during_the_load_is_never_trained_on(s3, ranks):
-    ranks(2).run(damage_found_late, *s3)
 
 
 def test_credentials_for_the_runs_prefix_are_enough(s3, monkeypatch):

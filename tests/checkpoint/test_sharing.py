@@ -16,7 +16,7 @@ from ignite_zero._checkpoint.formats import writer
 from ignite_zero._storage import storage_at, uploads
 from ignite_zero._storage.url import Store, location
 from tests.support.checkpoints import listing, save, saver
-from tests.support.marks import both_savers
+from tests.support.marks import both_savers, on_ranks
 from tests.support.ranks import barrier
 
 
@@ -186,8 +186,9 @@ def share_a_folder(kind, folder):
 
 
 @both_savers
-def test_two_groups_in_one_folder_each_resume_and_delete_their_own(kind, ranks, tmp_path):
-    ranks(2).run(share_a_folder, kind, tmp_path)
+@on_ranks(2)
+def test_two_groups_in_one_folder_each_resume_and_delete_their_own(kind, tmp_path):
+    share_a_folder(kind, tmp_path)
 
 
 def own_folders(folder):

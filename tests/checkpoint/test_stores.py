@@ -12,7 +12,6 @@ import threading
 import time
 import traceback
 import uuid
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -29,9 +28,9 @@ from ignite_zero._cli import main
 from ignite_zero._storage.url import Url
 from tests.checkpoint import test_memory
 from tests.support import seaweed
-from tests.support.awkward import build, plain_state, train
+from tests.support.awkward import build, plain_state, train, trained
 from tests.support.checkpoints import assert_state, engine_at, save, snapshot
-from tests.support.logs import no_warnings
+from tests.support.logs import ignoring, no_warnings
 from tests.support.memory import peak_growth
 from tests.support.ranks import CONTEXT, barrier, rank
 
@@ -60,8 +59,7 @@ def wide(value, stage=None):
 
 def resumed_value(url, options=None, **settings):
     model = wide(0)
-    with no_warnings():
-        warnings.filterwarnings("ignore", message=".*world size")
+    with no_warnings(), ignoring(".*world size"):
         checkpoint = zero.Checkpoint(
             {"model": model}, zero.ShardedSaver(url, storage_options=options or {}), **settings
         )
@@ -75,8 +73,7 @@ def continue_run(url, options, asynchronous, steps, folder):
     model, optimizer = build(stage=3, seed=steps[0])
     saver = zero.ShardedSaver(url, asynchronous=asynchronous, storage_options=options)
     checkpoint = zero.Checkpoint({"model": model, "optimizer": optimizer}, saver, n_saved=2)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*world size")
+    with ignoring(".*world size"):
         found = checkpoint.resume()
     for step in steps:
         train(model, optimizer, [step])
@@ -91,7 +88,7 @@ def test_a_run_goes_on_from_a_store_at_another_world_size(s3, ranks, tmp_path):
     assert found == f"{url}/checkpoint_2.pt"
     assert not os.listdir(tmp_path)
     assert names(client, url) == ["checkpoint_3.pt", "checkpoint_4.pt"]
-    objects = dict(zip(("model", "optimizer"), build(seed=5)))
+    objects = trained(0, stage=None, seed=5)
     zero.Checkpoint.load_objects(objects, last, storage_options=options)
     assert_state(snapshot(**objects), plain_state(4))
     client.get(last, str(tmp_path / "copy"), recursive=True)
@@ -188,18 +185,22 @@ class Relay:
 
     def _accept(self):
         with contextlib.suppress(OSError):
-            while near := self.listener.accept()[0]:
+            while True:
+                near, _ = self.listener.accept()
                 far = socket.create_connection(("127.0.0.1", self.target))
-                for ends in ((near, far, 1), (far, near, 0)):
+                for ends in ((near, far, True), (far, near, False)):
                     threading.Thread(target=self._pass, args=ends, daemon=True).start()
 
     def _pass(self, source, target, counted):
         self.ends.append(source)
         with contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and self.budget > 0:
-                self.budget -= counted * len(data)
+                if counted:
+                    self.budget -= len(data)
                 target.sendall(data)
-        for end in () if self.stalls else (source, target):
+        if self.stalls:
+            return
+        for end in (source, target):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
@@ -224,7 +225,7 @@ def lose_the_store(url, port, asynchronous):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_a_store_that_goes_away_and_comes_back(s3, s3_port, ranks, asynchronous):
+def test_a_store_that_goes_away_raises_and_works_once_it_is_back(s3, s3_port, ranks, asynchronous):
     url, options, client = s3
     ranks(2).run(lose_the_store, url, s3_port, asynchronous)
     assert names(client, url) == ["model_3.pt"]
@@ -359,7 +360,7 @@ def failing():
 
 @pytest.mark.parametrize("pattern", [None, "last.pt"])
 @pytest.mark.parametrize("length", [1, float("inf")], ids=["one request", "as in a kill"])
-def test_a_failure_at_each_change_of_the_store(failing, pattern, length):
+def test_a_failure_at_any_change_of_the_store_leaves_a_whole_checkpoint(failing, pattern, length):
     outcomes = []
     for number in itertools.count():
         url = f"failing://{number}"
@@ -368,8 +369,11 @@ def test_a_failure_at_each_change_of_the_store(failing, pattern, length):
         save(checkpoint, 1)
         model.load_state_dict(wide(2).state_dict())
         saved = False
-        with outage(number, length, "pipe_file", "rm_file"), contextlib.suppress(OSError), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*could not be deleted")
+        with (
+            outage(number, length, "pipe_file", "rm_file"),
+            contextlib.suppress(OSError),
+            ignoring(".*could not be deleted"),
+        ):
             saved = bool(save(checkpoint, 2))
         value, again = resumed_value(url, filename_pattern=pattern)
         outcomes.append((saved, value))
@@ -402,18 +406,30 @@ def test_a_failed_read_is_not_taken_for_damage_or_absence(failing):
     assert number > 5
 
 
-def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
+def test_a_file_url_is_the_local_folder_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert save(zero.Checkpoint({"model": wide(1)}, f"file://{tmp_path}/run"), 1) == tmp_path / "run" / "model_1.pt"
+    assert os.listdir() == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("place", "options", "problem"),
+    [
+        pytest.param("gs://bucket/run", {}, "pip install gcsfs", id="no driver"),
+        pytest.param("nothing://run", {}, "Protocol not known", id="unknown protocol"),
+        pytest.param(Path("s3://bucket/run"), {}, "Give the URL as a str", id="a URL in a Path"),
+        pytest.param("run", {"storage_options": {"key": "a"}}, "local path", id="options for a local path"),
+    ],
+)
+def test_a_url_never_becomes_a_local_folder(place, options, problem, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    assert save(zero.Checkpoint({"model": wide(1)}, f"file://{tmp_path}/run"), 1) == tmp_path / "run" / "model_1.pt"
-    for attempt, problem in [
-        (lambda: zero.ShardedSaver("gs://bucket/run"), "pip install gcsfs"),
-        (lambda: zero.ShardedSaver("nothing://run"), "Protocol not known"),
-        (lambda: zero.ShardedSaver(Path("s3://bucket/run")), "Give the URL as a str"),
-        (lambda: zero.ShardedSaver("run", storage_options={"key": "a"}), "local path"),
-    ]:
-        with pytest.raises(ValueError, match=problem):
-            attempt()
-    assert os.listdir() == ["run"]
+    with pytest.raises(ValueError, match=problem):
+        zero.ShardedSaver(place, **options)
+    assert os.listdir() == []
+
+
+def test_a_disk_saver_with_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # DiskSaver makes a local folder of that name.
     with pytest.raises(ValueError, match="Give the URL as a str"):
-        zero.Checkpoint({"model": wide(1)}, DiskSaver("s3://bucket/run"))  # which has made the folder by now
+        zero.Checkpoint({"model": wide(1)}, DiskSaver("s3://bucket/run"))

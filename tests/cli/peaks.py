@@ -58,8 +58,9 @@ def build(folder, words):
     model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
     if value(words, "--lora") and value(words, "--precision"):
         model.bfloat16()
-    if form := value(words, "--quantize"):
-        quantise(model, form)
+    form = value(words, "--quantize")
+    if form == "nf4":
+        quantise_to_nf4(model)
     if "--recompute" in words:
         for layer in model.model.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -77,10 +78,10 @@ def build(folder, words):
     return model.train()
 
 
-def quantise(model, form):
+def quantise_to_nf4(model):
     import bitsandbytes
 
-    for name, layer in list(model.model.named_modules()) if form == "nf4" else ():
+    for name, layer in list(model.model.named_modules()):
         if type(layer) is torch.nn.Linear:
             packed = bitsandbytes.nn.LinearNF4(layer.in_features, layer.out_features, False, compress_statistics=True)
             model.model.set_submodule(name, packed.to("cpu"))

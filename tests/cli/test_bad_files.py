@@ -77,7 +77,11 @@ def claim_a_terabyte(tensor):
 
 
 def doubled(times):
-    return [inner := doubled(times - 1), inner] if times else [0.5]
+    """Return a small list that has ``2**times`` leaves if its shared parts are visited each time."""
+    if not times:
+        return [0.5]
+    inner = doubled(times - 1)
+    return [inner, inner]
 
 
 def containing_itself():

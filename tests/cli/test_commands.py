@@ -72,20 +72,19 @@ def test_exports_load_strictly_in_plain_torch(kind, command, ranks, tmp_path):
         assert archive.testzip() is None
 
 
-def test_from_pretrained_loads_an_export(command, tmp_path):
+@pytest.mark.parametrize("output", ["folder", "folder/pytorch_model.bin"])
+def test_from_pretrained_loads_an_export(output, command, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config).eval()
     ids = torch.arange(8)[None]
     expected = model(ids).logits
     path = save(zero.Checkpoint({"model": zero.shard(model)}, saver("sharded", tmp_path)), 1)
-    for output in ("folder", "other/pytorch_model.bin"):
-        assert command("export", path, tmp_path / output)[0] == 0
-        folder = tmp_path / output.split("/")[0]
-        loaded, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-        assert not any(report.values())
-        assert loaded.lm_head.weight is loaded.transformer.wte.weight
-        torch.testing.assert_close(loaded(ids).logits, expected)
+    assert command("export", path, tmp_path / output)[0] == 0
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "folder", output_loading_info=True)
+    assert not any(report.values())
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    torch.testing.assert_close(loaded(ids).logits, expected)
 
 
 def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path):
@@ -98,27 +97,39 @@ def test_a_wrapped_model_is_not_exported_as_the_one_inside_it(command, tmp_path)
     assert not (tmp_path / "folder" / "config.json").exists()
 
 
-def test_export_finds_the_model_or_asks(command, tmp_path):
-    first = nn.BatchNorm1d(3)
-    second = nn.Linear(2, 2)
-    optimizer = torch.optim.SGD(second.parameters())
-    torch.save(first.state_dict(), tmp_path / "bare.pt")
-    torch.save({"net": first.state_dict(), "loss": torch.tensor(1.0)}, tmp_path / "one.pt")
-    torch.save({"g": second.state_dict(), "d": first.state_dict()}, tmp_path / "two.pt")
-    torch.save({"optimizer": optimizer.state_dict()}, tmp_path / "none.pt")
-    for arguments in [("bare.pt",), ("one.pt",), ("two.pt", "--key", "d")]:
-        output = tmp_path / f"{arguments[0]}.safetensors"
-        assert command("export", tmp_path / arguments[0], output, *arguments[1:])[0] == 0
-        torch.testing.assert_close(safetensors.torch.load_file(output), dict(first.state_dict()))
-    for source, output, message in [
+@pytest.fixture
+def plain_files(tmp_path):
+    """Write files as people save them into ``tmp_path``, and return the state of the model to be found in them."""
+    state = nn.BatchNorm1d(3).state_dict()
+    other = nn.Linear(2, 2)
+    torch.save(state, tmp_path / "bare.pt")
+    torch.save({"net": state, "loss": torch.tensor(1.0)}, tmp_path / "one.pt")
+    torch.save({"g": other.state_dict(), "d": state}, tmp_path / "two.pt")
+    torch.save({"optimizer": torch.optim.SGD(other.parameters()).state_dict()}, tmp_path / "none.pt")
+    return dict(state)
+
+
+@pytest.mark.parametrize("words", ["bare.pt", "one.pt", "two.pt --key d"])
+def test_export_finds_the_model(words, plain_files, command, tmp_path):
+    source, *options = words.split()
+    output = tmp_path / "out.safetensors"
+    assert command("export", tmp_path / source, output, *options)[0] == 0
+    torch.testing.assert_close(safetensors.torch.load_file(output), plain_files)
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
         ("two.pt", "out.pt", "several models. Choose one with --key: 'g', 'd'"),
         ("none.pt", "out.pt", "holds no model's weights"),
         ("bare.pt", "one.pt", "exists already"),
         ("bare.pt", "bare.pt", "would change the checkpoint itself"),
         ("bare.pt", "out.onnx", "Cannot write a .onnx file"),
         ("missing.pt", "out.pt", "There is no checkpoint"),
-    ]:
-        status, text = command("export", tmp_path / source, tmp_path / output)
-        assert status == 1
-        assert message in text
+    ],
+)
+def test_export_says_why_it_writes_nothing(source, output, message, plain_files, command, tmp_path):
+    status, text = command("export", tmp_path / source, tmp_path / output)
+    assert status == 1
+    assert message in text
     assert not (tmp_path / "out.pt").exists()

@@ -102,7 +102,7 @@ def test_a_count_follows_the_arithmetic(precision, stage, per_parameter):
     "text, count",
     [("7B", 7e9), ("1.3b", 13e8), ("125M", 125e6), (".5B", 5e8), ("7e9", 7e9), ("1,234,567", 1234567), ("5", 5)],
 )
-def test_spellings_of_a_count(text, count):
+def test_a_count_may_be_spelt_in_many_ways(text, count):
     assert estimate(text)["parameters"] == count
 
 
@@ -211,7 +211,7 @@ def test_cuda_and_nccl_are_kept_out_of_the_recommended_budget(words, mebibytes):
     assert report["recommended"]["device_memory"] == (80 << 30) - report["overhead"]
 
 
-def test_the_text_for_a_factory_beside_the_user(tmp_path):
+def test_a_factory_in_the_current_folder_is_found_and_described(tmp_path):
     (tmp_path / "mine.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(2**15, 2**15, False)\n")
     words = "-m ignite_zero estimate mine:build --ranks 64 --device-memory 80GiB --activations 60GiB"
     text = subprocess.run([sys.executable, *words.split()], cwd=tmp_path, capture_output=True, text=True).stdout

@@ -31,8 +31,9 @@ def logits(model):
 def trained(model, folder, kind="disk", **options):
     """The checkpoint of a model whose trainable weights have all moved."""
     with torch.no_grad():
-        for parameter in filter(lambda weight: weight.requires_grad, model.parameters()):
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return save(zero.Checkpoint({"model": model}, saver(kind, folder / "run"), **options), 1)
 
 
@@ -45,7 +46,7 @@ def with_tokenizer(folder):
 
 @pytest.fixture
 def export(tmp_path, capsys):
-    """Returns the folder, or the error."""
+    """A function that runs ``export --like``, and returns the new folder or the text of the error."""
 
     def run(checkpoint, *options, like=tmp_path / "like", output=tmp_path / "out"):
         capsys.readouterr()
@@ -243,43 +244,72 @@ def test_force_leaves_no_file_of_an_earlier_model(export, tmp_path):
     assert not list((tmp_path / "out").glob("adapter*"))
 
 
-def test_what_does_not_fit_is_refused_and_nothing_is_written(export, tmp_path, monkeypatch):
-    def saved(name, model):
-        model.save_pretrained(tmp_path / name)
-        return tmp_path / name
+def lora_llama(**changes):
+    return peft.get_peft_model(llama(), peft.LoraConfig(**LORA | changes))
 
-    def adapter(**changes):
-        return peft.get_peft_model(llama(), peft.LoraConfig(**LORA | changes))
 
+# What the checkpoint holds, the model that is given to --like, and a part of the error.
+MISFITS = {
+    "wider": ("whole", lambda: llama(intermediate_size=48), "has shape (32, 16)"),
+    "deeper": ("whole", lambda: llama(num_hidden_layers=3), "it lacks 'model.layers.2"),
+    "flatter": ("whole", lambda: llama(num_hidden_layers=1), "has no 'model.layers.1"),
+    "an adapter for a whole model": ("whole", lora_llama, "holds no PeftModel"),
+    "another alpha": ("adapter", lambda: lora_llama(lora_alpha=64), "its lora_alpha is 64"),
+    "more targets": ("adapter", lambda: lora_llama(target_modules=["q_proj", "k_proj", "v_proj"]), "no such weight"),
+    "fewer targets": ("adapter", lambda: lora_llama(target_modules=["q_proj"]), "it lacks"),
+    "another rank": ("bare adapter", lambda: lora_llama(r=4), "of shape (4, 16)"),
+    "a base for a bare adapter": (
+        "bare adapter",
+        lambda: llama(intermediate_size=48),
+        "without its adapter's configuration",
+    ),
+}
+
+
+def assert_refused(error, problem, tmp_path):
+    assert problem in str(error)
+    assert error.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_a_model_that_does_not_fit_is_refused_and_nothing_is_written(misfit, export, tmp_path):
+    held, build_like, problem = MISFITS[misfit]
+    if held == "bare adapter":
+        path = tmp_path / "bare.pt"
+        torch.save(lora_llama().state_dict(), path)
+    else:
+        path = trained(llama() if held == "whole" else lora_llama(), tmp_path)
+    build_like().save_pretrained(tmp_path / "like")
+    assert_refused(export(path), problem, tmp_path)
+
+
+def test_a_broken_configuration_is_refused(export, tmp_path):
+    llama().save_pretrained(tmp_path / "like")
+    (tmp_path / "like" / "config.json").write_text("[" * 100_000)
+    assert_refused(export(trained(llama(), tmp_path)), "is no configuration", tmp_path)
+
+
+def test_a_folder_without_a_configuration_is_refused(export, tmp_path):
+    path = trained(llama(), tmp_path / "whole")
+    assert_refused(export(path, like=tmp_path / "whole"), "has no config.json", tmp_path)
+
+
+def test_a_name_that_the_hub_does_not_know_is_refused(export, tmp_path, monkeypatch):
     def unknown(*_, **__):
         raise OSError("Repository Not Found")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", unknown)
-    whole = trained(llama(), tmp_path / "whole")
-    lora = trained(adapter(), tmp_path / "lora")
-    bare = tmp_path / "bare.pt"
-    torch.save(adapter().state_dict(), bare)
-    (saved("broken", llama()) / "config.json").write_text("[" * 100_000)
-    for path, like, problem in [
-        (whole, saved("wider", llama(intermediate_size=48)), "has shape (32, 16)"),
-        (whole, saved("deeper", llama(num_hidden_layers=3)), "it lacks 'model.layers.2"),
-        (whole, saved("flatter", llama(num_hidden_layers=1)), "has no 'model.layers.1"),
-        (whole, saved("adapter", adapter()), "holds no PeftModel"),
-        (lora, saved("alpha", adapter(lora_alpha=64)), "its lora_alpha is 64"),
-        (lora, saved("more", adapter(target_modules=["q_proj", "k_proj", "v_proj"])), "no such weight"),
-        (lora, saved("fewer", adapter(target_modules=["q_proj"])), "it lacks"),
-        (bare, saved("rank", adapter(r=4)), "of shape (4, 16)"),
-        (bare, tmp_path / "wider", "without its adapter's configuration"),
-        (whole, tmp_path / "broken", "is no configuration"),
-        (whole, tmp_path / "whole", "has no config.json"),
-        (whole, "nobody/nothing", "the hub does not give it"),
-    ]:
-        error = export(path, like=like)
-        assert problem in str(error)
-        assert error.count("\n") == 1
-        assert not (tmp_path / "out").exists()
-    assert "writes a folder" in export(whole, output=tmp_path / "a.safetensors")
-    assert "is the model given to --like" in export(whole, "--force", like=saved("out", llama()))
+    assert_refused(export(trained(llama(), tmp_path), like="nobody/nothing"), "the hub does not give it", tmp_path)
+
+
+def test_a_single_file_is_refused_as_the_output(export, tmp_path):
+    assert "writes a folder" in export(trained(llama(), tmp_path), output=tmp_path / "a.safetensors")
+
+
+def test_the_model_that_is_given_to_like_is_not_overwritten(export, tmp_path):
+    llama().save_pretrained(tmp_path / "out")
+    assert "is the model given to --like" in export(trained(llama(), tmp_path), "--force", like=tmp_path / "out")
 
 
 def test_a_name_on_the_hub_fetches_no_weights(export, tmp_path, monkeypatch):

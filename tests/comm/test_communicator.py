@@ -31,11 +31,6 @@ SIM = "sim:0"
 on_three_devices = on_ranks(3, devices=["sim"], check_races=False)
 
 
-@pytest.fixture
-def run(ranks):
-    return ranks(3, simulated.BACKEND, simulated.install).run
-
-
 def own_group(timeout=None):
     """All ranks, on a new connection that a test may break."""
     return RankGroup.of(dist.new_group(), timeout)
@@ -101,8 +96,10 @@ def test_collectives_keep_the_order_of_the_ranks():
     assert simulated.races() == []
 
 
-def collectives_by_size(machines, precision):
-    """The collectives of set-up and of a step, each with its size to a power of two, as if the backend were NCCL."""
+@pytest.mark.parametrize(("machines", "precision"), [("aaa", None), ("aaa", "bf16"), ("aab", "bf16")])
+@on_three_devices
+def test_set_up_runs_each_collective_that_a_step_will_use_and_no_other(machines, precision):
+    """NCCL connects at the first use of each collective and size. Each letter of ``machines`` is a rank's host."""
     calls = set()
 
     def noting(owner, name):
@@ -127,15 +124,9 @@ def collectives_by_size(machines, precision):
         calls.clear()
         net_loss(pair.model, 0, rank()).backward()
         pair.optimizer.step()
-    return at_set_up, calls
-
-
-@pytest.mark.parametrize(("machines", "precision"), [("aaa", None), ("aaa", "bf16"), ("aab", "bf16")])
-def test_set_up_runs_each_collective_that_a_step_will_use_and_no_other(run, machines, precision):
-    for at_set_up, in_a_step in run(collectives_by_size, machines, precision):
-        assert in_a_step <= at_set_up
-        uses_all_to_all = machines == "aaa" and precision == "bf16"
-        assert any(name == "all_to_all_single" for name, _ in at_set_up) == uses_all_to_all
+    assert calls <= at_set_up
+    uses_all_to_all = machines == "aaa" and precision == "bf16"
+    assert any(name == "all_to_all_single" for name, _ in at_set_up) == uses_all_to_all
 
 
 @on_three_devices
@@ -315,16 +306,13 @@ def test_the_watchdog_ends_with_the_connection():
     assert not thread.is_alive()
 
 
-def meshes(transport):
+@pytest.mark.parametrize(("transport", "meshes"), [("shared", 1), ("sockets", 2)])
+@on_ranks(2)
+def test_only_sockets_make_a_second_mesh(transport, meshes):
     process_group = dist.new_group()
     with using(transport) as choice, mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as gloo:
         Pair(process_group=process_group, **TIGHT, **choice).train(1).check()
-    return gloo.call_count
-
-
-def test_only_sockets_make_a_second_mesh(ranks):
-    assert ranks(2).run(meshes, "shared") == [1, 1]
-    assert ranks(2).run(meshes, "sockets") == [2, 2]
+    assert gloo.call_count == meshes
 
 
 @on_ranks(2)

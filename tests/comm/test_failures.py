@@ -1,6 +1,7 @@
 """What cannot work ends in an error that names the cause, on every rank that is left."""
 
 import copy
+import functools
 import os
 import signal
 import time
@@ -26,64 +27,121 @@ def wrap(model, make=adamw, **settings):
     return zero.ZeroOptimizer(model, make(model.parameters()), **settings)
 
 
+# The arguments for ``wrap`` on this rank, and the error.
+DIFFERENCES = {
+    "shape": (
+        lambda: {"model": Net(width=16 + rank())},
+        r"'first.weight': rank 0 with shape \(16, 8\).*rank 1 with shape \(17, 8\)",
+    ),
+    "layers": (lambda: {"model": Net(depth=4 + rank())}, "'layers.4.weight': rank 0 with none"),
+    "setting": (
+        lambda: {"model": Net(), "max_grad_norm": 1 + rank()},
+        "the setting max_grad_norm: rank 0 with 1.0; rank 1 with 2.0",
+    ),
+    "learning rate": (
+        lambda: {"model": Net(), "make": functools.partial(torch.optim.SGD, lr=1 + rank())},
+        "lr of group 0: rank 0 with 1; rank 1 with 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
 @on_ranks(2)
-def test_ranks_that_differ_are_told_how(settings):
-    with pytest.raises(ValueError, match=r"'first.weight': rank 0 with shape \(16, 8\).*rank 1 with shape \(17, 8\)"):
-        wrap(Net(width=16 + rank()), **settings)
-    with pytest.raises(ValueError, match="'layers.4.weight': rank 0 with none"):
-        wrap(Net(depth=4 + rank()), **settings)
-    with pytest.raises(ValueError, match="the setting max_grad_norm: rank 0 with 1.0; rank 1 with 2.0"):
-        wrap(Net(), max_grad_norm=1 + rank(), **settings)
-    with pytest.raises(ValueError, match="lr of group 0: rank 0 with 1; rank 1 with 2"):
-        wrap(Net(), lambda parameters: torch.optim.SGD(parameters, lr=1 + rank()), **settings)
+def test_ranks_that_differ_at_set_up_are_told_how(settings, difference):
+    arguments, message = DIFFERENCES[difference]
+    with pytest.raises(ValueError, match=message):
+        wrap(**arguments(), **settings)
+    Pair(**settings).train(1).check()
+
+
+@on_ranks(2)
+def test_a_step_with_learning_rates_that_differ_is_refused_and_changes_nothing(settings):
     pair = Pair(**settings).train(1)
     pair.optimizer.param_groups[0]["lr"] *= 1 + rank()
     with pytest.raises(ValueError, match="lr of group 0"):
         pair.optimizer.step()
     pair.optimizer.param_groups[0]["lr"] /= 1 + rank()
-    with pytest.raises(RuntimeError, match=r"rank 0 at optimizer.step\(\); rank 1 at destroy\(\)"):
-        if rank():
-            pair.optimizer.destroy()
-        else:
-            pair.optimizer.step()
     pair.train().check()
+
+
+@on_ranks(2)
+def test_ranks_in_different_calls_are_told_which_and_can_go_on(settings):
+    pair = Pair(**settings).train(1)
+    call = pair.optimizer.step if rank() == 0 else pair.optimizer.destroy
+    with pytest.raises(RuntimeError, match=r"rank 0 at optimizer.step\(\); rank 1 at destroy\(\)"):
+        call()
+    pair.train().check()
+
+
+@on_ranks(2)
+def test_gradients_that_one_rank_has_cleared_are_refused(settings):
+    pair = Pair(**settings).train(1)
     if rank() == 1:
         pair.optimizer.zero_grad()
     with pytest.raises(RuntimeError, match="cleared or edited on some ranks only"):
         pair.backward(0)
 
 
-@on_ranks(2, stages=[2, 3])
-def test_what_cannot_be_sharded_is_refused(settings):
-    with pytest.raises(ValueError, match="takes the place of idist.auto_model"):
-        wrap(idist.auto_model(Net()), **settings)
-    pair = Pair(**settings)
-    with pytest.raises(RuntimeError, match="takes the place of idist.auto_model"):
-        idist.auto_model(pair.model)
-    with pytest.raises(ValueError, match="already wrapped in a ZeroOptimizer"):
-        zero.ZeroOptimizer(pair.model, pair.optimizer, stage=1)
-    with pytest.raises(ValueError, match="LBFGS runs the model again"):
-        wrap(Net(), torch.optim.LBFGS, **settings)
-    with pytest.raises(ValueError, match="sparse=False"):
-        wrap(nn.Embedding(4, 4, sparse=rank() == 1), **settings)
-    with pytest.raises(ValueError, match="TorchScript"):
-        wrap(torch.jit.script(nn.Linear(3, 3)), **settings)
-    with pytest.raises(ValueError, match="lazy"):
-        wrap(nn.LazyLinear(3), **settings)
-    with pytest.raises(ValueError, match="on meta.*Init"):
-        wrap(nn.Linear(3, 3, device="meta"), **settings)
-    with pytest.raises(ValueError, match="shard_size=3 does not divide the 2 ranks"):
-        wrap(Net(), shard_size=3, **settings)
-    with pytest.raises(TypeError, match="already built"):
-        zero.ZeroOptimizer(Net(), torch.optim.SGD)
+def with_shared_memory():
     model = Net()
     model.layers[1].weight.data = model.layers[0].weight.data
-    with pytest.raises(ValueError, match="same memory"):
-        wrap(model, **settings)
-    with pytest.raises(RuntimeError, match="sparse gradient"):
-        nn.functional.embedding(torch.tensor([1]), pair.model.last.weight, sparse=True).sum().backward()
-    with pytest.raises(ValueError, match="'exp_avg' of 'first.weight' has shape"):
-        pair.train(1).optimizer.load_state_dict(Pair(lambda: Net(width=4)).train(1).plain_optimizer.state_dict())
+    return model
+
+
+UNSUPPORTED = {
+    "DDP": (lambda: {"model": idist.auto_model(Net())}, "takes the place of idist.auto_model"),
+    "LBFGS": (lambda: {"model": Net(), "make": torch.optim.LBFGS}, "LBFGS runs the model again"),
+    "sparse on one rank": (lambda: {"model": nn.Embedding(4, 4, sparse=rank() == 1)}, "sparse=False"),
+    "scripted": (lambda: {"model": torch.jit.script(nn.Linear(3, 3))}, "TorchScript"),
+    "lazy": (lambda: {"model": nn.LazyLinear(3)}, "lazy"),
+    "meta": (lambda: {"model": nn.Linear(3, 3, device="meta")}, "on meta.*Init"),
+    "shard_size": (lambda: {"model": Net(), "shard_size": 3}, "shard_size=3 does not divide the 2 ranks"),
+    "shared memory": (lambda: {"model": with_shared_memory()}, "same memory"),
+}
+
+
+@pytest.mark.parametrize("case", UNSUPPORTED)
+@on_ranks(2, stages=[2, 3])
+def test_what_cannot_be_sharded_is_refused_and_harms_no_other_model(settings, case):
+    pair = Pair(**settings)
+    arguments, message = UNSUPPORTED[case]
+    with pytest.raises(ValueError, match=message):
+        wrap(**arguments(), **settings)
+    pair.train(1).check()
+
+
+def state_of_a_narrower_model():
+    return Pair(lambda: Net(width=4)).train(1).plain_optimizer.state_dict()
+
+
+MISUSES = {
+    "DDP around it": (lambda pair: idist.auto_model(pair.model), RuntimeError, "takes the place of idist.auto_model"),
+    "another stage": (
+        lambda pair: zero.ZeroOptimizer(pair.model, pair.optimizer, stage=1),
+        ValueError,
+        "already wrapped in a ZeroOptimizer",
+    ),
+    "a class for an optimizer": (lambda pair: zero.ZeroOptimizer(Net(), torch.optim.SGD), TypeError, "already built"),
+    "a sparse gradient": (
+        lambda pair: nn.functional.embedding(torch.tensor([1]), pair.model.last.weight, sparse=True).sum().backward(),
+        RuntimeError,
+        "sparse gradient",
+    ),
+    "state of other shapes": (
+        lambda pair: pair.train(1).optimizer.load_state_dict(state_of_a_narrower_model()),
+        ValueError,
+        "'exp_avg' of 'first.weight' has shape",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", MISUSES)
+@on_ranks(2, stages=[2, 3])
+def test_a_misuse_is_refused_and_training_goes_on(settings, case):
+    pair = Pair(**settings)
+    misuse, error, message = MISUSES[case]
+    with pytest.raises(error, match=message):
+        misuse(pair)
     pair.train().check()
 
 
@@ -113,13 +171,14 @@ def lose_a_rank(transport, how):
 def test_a_missing_rank_is_named(transport, how):
     segments = set(os.listdir(segment.FOLDER))
     with Ranks(4) as ranks:
-        results = ranks.run(lose_a_rank, transport, how, dying=[2] * (how == "dies"))
+        results = ranks.run(lose_a_rank, transport, how, dying=[2] if how == "dies" else [])
     for message, seconds in (results[0], results[1], results[3]):
         assert "rank 2 died, or did not come within timeout=3 s" in message
         assert "the gather of 'layers." in message
         assert seconds < 4.5  # before the rank that stays away comes back
     left = set(os.listdir(segment.FOLDER)) - segments
-    time.sleep(2 * bool(left))  # another test's segment has its name for a moment
+    if left:
+        time.sleep(2)  # Another test's segment has its name for a moment.
     assert all(name.startswith("sem.") for name in left & set(os.listdir(segment.FOLDER)))  # Python's own
 
 
@@ -136,22 +195,36 @@ def test_lockstep_is_checked(transport):
 
 @on_ranks(2)
 def test_local_work_may_outlast_the_timeout():
-    group = RankGroup.of(timeout=1.5)
-    assert group.run_local("slow work", lambda: time.sleep(2.5 * rank()) or rank()) == [0, 1]
-    with pytest.raises(ZeroDivisionError):
-        group.run_local("failing work", lambda: 1 / rank())
+    def work():
+        time.sleep(2.5 * rank())
+        return rank()
+
+    assert RankGroup.of(timeout=1.5).run_local("slow work", work) == [0, 1]
 
 
 @on_ranks(2)
-def test_sockets_take_over_without_the_space_or_across_hosts():
-    def transport():
-        return type(Pair(stage=3).train().check().optimizer._core.sharded_models[0].context.transport).__name__
+def test_an_error_in_one_ranks_local_work_reaches_all():
+    with pytest.raises(ZeroDivisionError):
+        RankGroup.of(timeout=1.5).run_local("failing work", lambda: 1 / rank())
 
+
+def chosen_transport():
+    pair = Pair(stage=3).train().check()
+    return type(pair.optimizer._core.sharded_models[0].context.transport).__name__
+
+
+@on_ranks(2)
+def test_sockets_take_over_while_shared_memory_has_no_space():
     with mock.patch.object(os, "posix_fallocate", side_effect=OSError(28, "No space left on device")):
-        assert transport() == "Sockets"
+        assert chosen_transport() == "Sockets"
+    assert chosen_transport() == "SharedMemory"
+
+
+@on_ranks(2)
+def test_sockets_take_over_across_hosts():
     with mock.patch.object(segment, "host_identity", lambda: f"host {rank()}"):
-        assert transport() == "Sockets"
-    assert transport() == "SharedMemory"
+        assert chosen_transport() == "Sockets"
+    assert chosen_transport() == "SharedMemory"
 
 
 @on_ranks(2, stages=[3])

@@ -63,8 +63,10 @@ def test_a_reduce_gives_the_mean_whatever_each_rank_has(name):
         assert all(map(torch.equal, mine.tensors.values(), before)), "autograd's tensors may be somebody else's too"
 
 
-def count_sent_in_place(stage, budget):
-    """How many large weights' gradients go to the socket from autograd's own memory."""
+@pytest.mark.parametrize(("budget", "sent_in_place"), [(None, 4), ("1GiB", 0)], ids=["no budget", "a budget"])
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_sockets_copy_no_large_gradient_unless_a_budget_must_count_it(stage, budget, sent_in_place):
     gc.collect()  # an earlier test's model may have a budget
     pair = Pair(lambda: Net(width=600), stage=stage, chunk_size=600 * 601, shared_memory=False, host_memory=budget)
     send = Link.send
@@ -78,10 +80,4 @@ def count_sent_in_place(stage, budget):
     with mock.patch.object(Link, "send", note):
         pair.backward(0)
     pair.optimizer.destroy()
-    return sum(in_place)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_sockets_copy_no_large_gradient_unless_a_budget_must_count_it(ranks, stage):
-    assert ranks(2).run(count_sent_in_place, stage, None) == [4, 4]
-    assert ranks(2).run(count_sent_in_place, stage, "1GiB") == [0, 0]
+    assert sum(in_place) == sent_in_place

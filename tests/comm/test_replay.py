@@ -34,14 +34,14 @@ def evict(model):
 
 
 @pytest.mark.parametrize("transport", ["shared", "sockets", "collectives"])
+@pytest.mark.parametrize("depth", [3, 24])
 @on_ranks(2)
-def test_a_repeated_step_has_as_many_meetings_at_any_depth(transport):
-    for stage, expected in ((1, 3), (2, 3), (3, 5)):
-        for depth in (3, 24):
-            with using(transport) as choice:
-                pair = Pair(functools.partial(Net, depth), max_grad_norm=1e9, **STAGES[stage], **choice).train(2)
-            assert meetings_in(pair, functools.partial(pair.train, 1, start=2)) == expected
-            pair.check(atol=1e-4)
+def test_a_repeated_step_has_as_many_meetings_at_any_depth(settings, depth, transport):
+    with using(transport) as choice:
+        pair = Pair(functools.partial(Net, depth), max_grad_norm=1e9, **settings, **choice).train(2)
+    expected = 5 if settings["stage"] == 3 else 3
+    assert meetings_in(pair, functools.partial(pair.train, 1, start=2)) == expected
+    pair.check(atol=1e-4)
 
 
 class Failed(Exception):
@@ -93,7 +93,8 @@ def diverge_at_random(device, seeds):
             pair = Pair(functools.partial(Wayward, DEPTH), small_steps, device=device, **settings, **choice)
 
         def take_step(step, chosen, pair=pair):
-            for model, of_rank in (*((pair.plain, of_rank) for of_rank in range(world())), (pair.model, rank())):
+            plain_runs = [(pair.plain, of_rank) for of_rank in range(world())]
+            for model, of_rank in [*plain_runs, (pair.model, rank())]:
                 inputs = batch(step, of_rank).to(device if model is pair.model else "cpu")
                 with contextlib.suppress(Failed):
                     loss = (model(inputs, chosen[of_rank]) - 1).square().mean()
@@ -115,15 +116,14 @@ def diverge_at_random(device, seeds):
     assert device != "sim" or (log and simulated.races() == [])
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_ranks_skip_repeat_evict_and_raise_at_random(ranks, size):
-    ranks(size).run(diverge_at_random, "cpu", range(10 * size, 10 * size + 8))
+@on_ranks(2, 3)
+def test_ranks_that_skip_repeat_evict_and_raise_at_random_get_the_plain_result():
+    diverge_at_random("cpu", range(10 * world(), 10 * world() + 8))
 
 
-def test_all_ranks_launch_the_same_collectives_on_a_device(ranks):
-    pool = ranks(2, simulated.BACKEND, simulated.install)
-    pool.run(simulated.reset)
-    pool.run(diverge_at_random, "sim", range(5))
+@on_ranks(2, devices=["sim"])
+def test_all_ranks_launch_the_same_collectives_on_a_device():
+    diverge_at_random("sim", range(5))
 
 
 @on_ranks(2, stages=[3])
@@ -173,25 +173,40 @@ def test_an_edit_on_one_rank_is_noticed_in_a_replay(settings):
     pair.train(2).check()
 
 
-@on_ranks(2, stages=[2, 3])
-def test_a_backward_that_fails_in_a_replay_leaves_nothing_behind(settings):
+def fail_in_backward(model):
     def fail(gradient):
         raise Failed
 
-    def fail_in_backward(model):
-        hook = model.layers[1].register_forward_hook(lambda module, args, output: output.register_hook(fail) and None)
-        with pytest.raises(Failed):
-            net_loss(model, 0, rank()).backward()
-        hook.remove()
+    def hook_the_output(module, args, output):
+        output.register_hook(fail)
 
+    with model.layers[1].register_forward_hook(hook_the_output), pytest.raises(Failed):
+        net_loss(model, 0, rank()).backward()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_training_goes_on_after_a_backward_that_fails_in_a_replay(settings):
     def shallow(model, step, of_rank):
         return model(batch(step, of_rank), order=[3]).square().mean()
 
     pair = Pair(**settings).train(3)
     fail_in_backward(pair.model)
-    pair.train(1, shallow).check().train(4)
+    pair.train(1, shallow).check()
+    pair.train(4)
+    fail_in_backward(pair.model)  # The new plan copes with a failure too.
+    pair.train(1).check()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_another_model_trains_after_a_failure_in_a_replay_has_ended_the_first(settings):
+    pair = Pair(**settings).train(4)
     fail_in_backward(pair.model)
     pair.optimizer.__exit__(Failed)
+    Pair(**settings).train(3).check()
+
+
+@on_ranks(2, stages=[2, 3])
+def test_a_model_that_is_dropped_after_a_failure_in_a_replay_leaves_nothing_behind(settings):
     pair = Pair(**settings).train(3).check()
     fail_in_backward(pair.model)
     pool = weakref.ref(pair.optimizer._core.sharded_models[0].pool)

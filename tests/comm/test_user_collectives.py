@@ -59,7 +59,8 @@ def test_rank_0_works_alone_before_a_call_that_only_two_ranks_make(kind):
         dist.barrier(first_two)
     elif rank() < 2:
         is_sender = rank() == {"rank 0 sends": 0, "rank 0 receives": 1}[kind]
-        (dist.send if is_sender else dist.recv)(torch.ones(1), 1 - rank())
+        call = dist.send if is_sender else dist.recv
+        call(torch.ones(1), 1 - rank())
     pair.train(1, start=1).check()
 
 

@@ -58,7 +58,7 @@ def copies(action):
     return sum(call.args[2] is not None and call.args[2].nbytes > 4e6 for call in gather.call_args_list)
 
 
-def train_steadily(**settings):
+def assert_steady_steps_copy_nothing(**settings):
     with collector_off():
         pair = large(**settings).train(2)
         files = open_files()
@@ -74,9 +74,19 @@ def train_steadily(**settings):
         assert NAME not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize(("size", "settings"), [(2, {}), (2, {"lockstep": True}), (3, {}), (4, {"shard_size": 2})])
-def test_a_steady_step_copies_no_weights_and_a_dropped_model_leaves_nothing(ranks, size, settings):
-    ranks(size).run(train_steadily, **settings)
+@on_ranks(2, 3)
+def test_a_steady_step_copies_no_weights_and_a_dropped_model_leaves_nothing():
+    assert_steady_steps_copy_nothing()
+
+
+@on_ranks(2)
+def test_a_steady_step_under_lockstep_copies_no_weights():
+    assert_steady_steps_copy_nothing(lockstep=True)
+
+
+@on_ranks(4)
+def test_a_steady_step_in_groups_of_shards_copies_no_weights():
+    assert_steady_steps_copy_nothing(shard_size=2)
 
 
 class Shrinking(nn.Linear):
@@ -111,29 +121,46 @@ def test_an_edit_does_not_reach_a_rank_that_is_still_reading():
     assert not open_files()
 
 
-@pytest.mark.parametrize("forked", [False, True])
-@on_ranks(2)
-def test_a_view_that_one_rank_or_its_child_keeps_is_not_changed_by_later_steps(forked):
-    """The chunk is cached as a mapping when ``gathered`` takes it."""
+def pair_and_mapped_view():
+    """Return a trained pair, and on rank 1 a tensor in the mapping of a weight. Other ranks get ``None``."""
     pair = large().train(2)
     with torch.no_grad():
-        pair.model(batch(0, 0))
+        pair.model(batch(0, 0))  # The chunk is then cached as a mapping when ``gathered`` takes it.
     with zero.gathered(pair.model.layers[3]):
-        view = pair.model.layers[3].weight.detach()[::2] if rank() else None
-    assert not rank() or NAME in mapping_of(view)
-    view = torch.from_numpy(view.numpy()) if rank() else None  # unlike a tensor, an array cannot follow the weight
-    before = view.clone() if rank() else None
-    reader, writer = os.pipe()
-    if child := forked and rank() and os.fork():
-        view = None
-    elif forked and rank():
-        os.read(reader, 1)
-        os._exit(0 if torch.equal(view, before) else 1)
+        view = pair.model.layers[3].weight.detach()[::2] if rank() == 1 else None
+    if rank() != 1:
+        return pair, None
+    assert NAME in mapping_of(view)
+    return pair, torch.from_numpy(view.numpy())  # Unlike a tensor, an array cannot follow the weight.
+
+
+@on_ranks(2)
+def test_a_view_that_one_rank_keeps_is_not_changed_by_later_steps():
+    pair, view = pair_and_mapped_view()
+    before = view.clone() if rank() == 1 else None
     pair.train(2).check()
-    os.write(writer, b".")
-    assert os.waitpid(child, 0)[1] == 0 if child else not rank() or torch.equal(view, before)
-    for descriptor in (reader, writer):
-        os.close(descriptor)
+    if rank() == 1:
+        assert torch.equal(view, before)
+    pair.optimizer.destroy()
+
+
+@on_ranks(2)
+def test_a_view_that_the_child_of_a_rank_keeps_is_not_changed_by_later_steps():
+    pair, view = pair_and_mapped_view()
+    if rank() == 1:
+        before = view.clone()
+        reader, writer = os.pipe()
+        child = os.fork()
+        if child == 0:
+            os.read(reader, 1)
+            os._exit(0 if torch.equal(view, before) else 1)
+        del view
+    pair.train(2).check()
+    if rank() == 1:
+        os.write(writer, b".")
+        assert os.waitpid(child, 0)[1] == 0
+        os.close(reader)
+        os.close(writer)
     pair.optimizer.destroy()
 
 
@@ -167,18 +194,29 @@ def test_a_budget_on_one_rank_and_another_model_is_kept():
     large(host_memory="1GiB" if rank() else None).train(3).check().optimizer.destroy()
 
 
+@pytest.mark.parametrize("failing_rank", [0, 1])
 @on_ranks(2)
-def test_weights_are_copied_where_they_cannot_be_mapped():
-    for failing in (0, 1):
-        pair = large()
-        broken = mock.patch.object(os, "posix_fallocate", side_effect=OSError)
-        with broken if rank() == failing else contextlib.nullcontext():
-            pair.train(3).check()
-        assert not open_files()
-    for settings in ({"host_memory": "1GiB"}, {"offload_params": "cpu"}, {"shared_memory": False}):
-        pair = large(**settings).train(2)
-        assert not open_files()
+def test_weights_are_copied_if_one_rank_cannot_make_a_region(failing_rank):
+    pair = large()
+    broken = mock.patch.object(os, "posix_fallocate", side_effect=OSError)
+    with broken if rank() == failing_rank else contextlib.nullcontext():
+        pair.train(3).check()
+    assert not open_files()
 
+
+@pytest.mark.parametrize(
+    "setting", [{"host_memory": "1GiB"}, {"offload_params": "cpu"}, {"shared_memory": False}], ids=str
+)
+@on_ranks(2)
+def test_weights_are_copied_under_a_setting_that_rules_mapping_out(setting):
+    pair = large(**setting).train(2)
+    assert not open_files()
+    pair.optimizer.destroy()
+
+
+@on_ranks(2)
+def test_regions_take_a_quarter_of_the_lowest_limit_of_open_files():
+    gc.collect()  # An earlier test's model may have regions, or a budget.
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200 if rank() else limits[0], limits[1]))
     try:

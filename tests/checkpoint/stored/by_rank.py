@@ -56,10 +56,10 @@ def write(kind, folder):
     save(zero.Checkpoint(found, saver(kind, folder), trainable_only=True), 1)
 
 
-def resumed(kind, folder):
+def assert_resumes(kind, folder):
     found = objects(0, 0)
     assert zero.Checkpoint(found, saver(kind, folder), trainable_only=True).resume()
-    return values_of(found)
+    torch.testing.assert_close(values_of(found), expected(), rtol=0, atol=0)
 
 
 if __name__ == "__main__":
