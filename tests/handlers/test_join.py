@@ -1,9 +1,10 @@
+import itertools
 import time
 import warnings
+from unittest import mock
 
 import ignite.distributed as idist
 import pytest
-import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.handlers import LinearCyclicalScheduler
 from ignite.metrics import Accuracy, Loss
@@ -12,10 +13,10 @@ import ignite_zero as zero
 from ignite_zero._comm.group import RankGroup
 from tests.support.classifier import (
     Stream,
+    all_samples,
     assert_trained_on,
     batches,
     criterion,
-    labelled_batch,
     make_model,
     plain_steps,
     sharded,
@@ -36,10 +37,8 @@ def joined_evaluator(model):
 
 
 def exact_metrics(counts, model=None):
-    x, y = map(
-        torch.cat,
-        zip(*(labelled_batch(of_rank, index) for of_rank, count in enumerate(counts) for index in range(count))),
-    )
+    """Return the metrics of one process on all ranks' data. ``counts`` has each rank's number of batches."""
+    x, y = all_samples(counts)
     logits = (model or make_model())(x).detach()
     metrics = {"accuracy": (logits.argmax(1) == y).float().mean().item(), "loss": criterion(logits, y).item()}
     return pytest.approx(metrics, rel=1e-4)
@@ -63,48 +62,45 @@ def test_an_evaluator_gives_the_exact_metric_on_uneven_data_run_after_run(ranks,
         assert results == [(counts[number], exact_metrics(counts)) for counts in runs]
 
 
-def _evaluate_in_lockstep():
+@on_ranks(2)
+def test_an_uneven_evaluator_works_under_lockstep():
     model, optimizer = sharded(3, lockstep=True)
     trainer = make_trainer("by hand", model, optimizer)
     evaluator = joined_evaluator(model)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(batches(3 * rank())))
     trainer.run(batches(3), max_epochs=2)
-    return evaluator.state.metrics
-
-
-def test_an_uneven_evaluator_works_under_lockstep(ranks):
-    *_, trained = plain_steps(singly(3) * 2, 2)
-    assert ranks(2).run(_evaluate_in_lockstep) == [exact_metrics((0, 3), trained)] * 2
-
-
-def _evaluate_slowly():
-    model, _optimizer = sharded(2, timeout=3)
-    evaluator = joined_evaluator(model)
-    evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(0.25))
-    return evaluator.run(batches(14 * rank())).metrics
-
-
-def test_a_rank_may_wait_longer_than_the_timeout_for_one_that_makes_progress(ranks):
-    assert ranks(2).run(_evaluate_slowly) == [exact_metrics((0, 14))] * 2
-
-
-def _evaluate_plain_model_twice_over():
-    state = joined_evaluator(make_model()).run(batches(3 * rank()), max_epochs=2)
-    return state.epoch, state.metrics
-
-
-def test_a_plain_model_can_be_joined(ranks):
-    assert ranks(2).run(_evaluate_plain_model_twice_over) == [(2, exact_metrics((0, 3)))] * 2
+    *_, plain = plain_steps(singly(3) * 2, 2)
+    assert evaluator.state.metrics == exact_metrics((0, 3), plain)
 
 
 @on_ranks(2)
-def test_runs_that_cannot_start_are_refused_on_every_rank():
+def test_a_rank_may_wait_longer_than_the_timeout_for_one_that_makes_progress():
+    model, _optimizer = sharded(2, timeout=3)
+    evaluator = joined_evaluator(model)
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(0.25))
+    assert evaluator.run(batches(14 * rank())).metrics == exact_metrics((0, 14))
+
+
+@on_ranks(2)
+def test_a_plain_model_can_be_joined():
+    state = joined_evaluator(make_model()).run(batches(3 * rank()), max_epochs=2)
+    assert state.epoch == 2
+    assert state.metrics == exact_metrics((0, 3))
+
+
+@on_ranks(2)
+def test_a_run_without_data_on_any_rank_is_refused_and_the_next_one_works():
     evaluator = joined_evaluator(make_model())
     with pytest.raises(ValueError, match="zero size on every rank"):
         evaluator.run([])
+    assert evaluator.run(batches(1 + rank())).metrics == exact_metrics((1, 2))
+
+
+@on_ranks(2)
+def test_max_iters_that_one_rank_cannot_reach_is_refused_on_every_rank():
     with pytest.raises(ValueError, match=r"max_iters cannot be reached on ranks \[0\]"):
         joined_evaluator(make_model()).run(batches(rank()), max_iters=3)
-    assert evaluator.run(batches(1 + rank())).metrics == exact_metrics((1, 2))
+    assert joined_evaluator(make_model()).run(batches(1 + rank())).metrics == exact_metrics((1, 2))
 
 
 def make_trainer(style, model, optimizer):
@@ -156,7 +152,9 @@ def test_a_training_epoch_ends_when_the_first_rank_runs_out(ranks, stage, style,
         ("iterator", (9, 3), {"max_iters": 8, "epoch_length": 2}, [0, 1, 2], 1),
     ],
 )
-def test_ways_to_bound_a_run(ranks, style, kind, counts, arguments, order, warnings):
+def test_every_way_to_bound_a_run_trains_on_the_batches_that_all_ranks_have(
+    ranks, style, kind, counts, arguments, order, warnings
+):
     for _, warned, found in ranks(2).run(_train, 3, style, kind, counts, **arguments):
         assert warned == warnings
         assert_trained_on(found, [[index] for index in order], 2)
@@ -170,7 +168,8 @@ def test_a_trainer_with_an_empty_rank_warns_and_does_nothing(ranks, style, kind)
         assert_trained_on(found, [], 2)
 
 
-def _train_on():
+@on_ranks(2)
+def test_a_trainer_can_run_on_and_run_anew():
     model, optimizer = sharded(3)
     trainer = update_trainer(model, optimizer)
     data = batches(2 + rank())
@@ -178,111 +177,103 @@ def _train_on():
         trainer.run(data, max_epochs=1, epoch_length=len(data))
         trainer.run(data, max_epochs=3, epoch_length=len(data))
     trainer.run(batches(4))
-    return weights(model)
-
-
-def test_a_trainer_can_run_on_and_run_anew(ranks):
-    for found in ranks(2).run(_train_on):
-        assert_trained_on(found, singly(2) * 3 + singly(4), 2)
+    assert_trained_on(weights(model), singly(2) * 3 + singly(4), 2)
 
 
 # (event, which of its firings), method, its argument
+# An event, and the firing of it at which the stop is asked for.
+MOMENTS = [
+    ("STARTED", 1),
+    ("EPOCH_STARTED", 2),
+    ("GET_BATCH_STARTED", 2),
+    ("GET_BATCH_COMPLETED", 2),
+    ("ITERATION_STARTED", 2),
+    ("ITERATION_COMPLETED", 2),
+    ("ITERATION_COMPLETED", 3),
+    ("EPOCH_COMPLETED", 1),
+]
+WAYS_TO_STOP = {
+    "terminate": lambda engine: engine.terminate(),
+    "terminate, skipping": lambda engine: engine.terminate(True),
+    "terminate_epoch": lambda engine: engine.terminate_epoch(),
+    "terminate_epoch, skipping": lambda engine: engine.terminate_epoch(True),
+    "interrupt": lambda engine: engine.interrupt(),
+}
 STOPS = [
-    ((event, count), method, argument)
-    for event, count in [
-        ("STARTED", 1),
-        ("EPOCH_STARTED", 2),
-        ("GET_BATCH_STARTED", 2),
-        ("GET_BATCH_COMPLETED", 2),
-        ("ITERATION_STARTED", 2),
-        ("ITERATION_COMPLETED", 2),
-        ("ITERATION_COMPLETED", 3),
-        ("EPOCH_COMPLETED", 1),
-    ]
-    for method, argument in [
-        ("terminate", ()),
-        ("terminate", (True,)),
-        ("terminate_epoch", ()),
-        ("terminate_epoch", (True,)),
-        ("interrupt", ()),
-    ]
-    if not (method == "terminate_epoch" and event in ("STARTED", "EPOCH_STARTED"))  # Ignite refuses these.
+    (event, firing, way)
+    for (event, firing), way in itertools.product(MOMENTS, WAYS_TO_STOP)
+    if not (way.startswith("terminate_epoch") and event in ("STARTED", "EPOCH_STARTED"))  # Ignite refuses these.
 ]
 
 
-def _events_around(engine, data, stop, asks):
-    """Every event of a run with a stop in it. They are listened to without handlers, which would add votes."""
-    (event, count), method, argument = stop
+def events_around_a_stop(engine, data, event, firing, way, asks):
+    """Return every event of a run with a stop in it. They are listened to without handlers, which would add votes."""
     seen = []
-    firings = iter(range(1, 99))
     fire = engine._fire_event
-    engine._fire_event = lambda name, **more: (fire(name, **more), seen.append((name.name, engine.state.iteration)))
+    firings = itertools.count(1)
+
+    def fire_and_note(name, **more):
+        fire(name, **more)
+        seen.append((name.name, engine.state.iteration))
+
+    def stop_if_due():
+        if next(firings) == firing:
+            WAYS_TO_STOP[way](engine)
+
+    engine._fire_event = fire_and_note
     if asks:
-        engine.add_event_handler(Events[event], lambda: next(firings) == count and getattr(engine, method)(*argument))
+        engine.add_event_handler(Events[event], stop_if_due)
     engine.run(data, max_epochs=2)
-    if method == "interrupt":
+    if way == "interrupt":
         engine.run(data, max_epochs=2)
     return [(name, iteration) for name, iteration in seen if name in Events.__members__]
 
 
+@pytest.mark.parametrize(("event", "firing", "way"), STOPS)
 @pytest.mark.parametrize(("style", "kind"), [("update", "list"), ("by hand", "stream"), ("evaluator", "list")])
 @on_ranks(2)
-def test_a_stop_on_one_rank_gives_every_rank_the_events_of_a_plain_engine(style, kind):
+def test_a_stop_on_one_rank_gives_every_rank_the_events_of_a_plain_engine(style, kind, event, firing, way):
     model, optimizer = sharded(3)
-    for stop in STOPS:
-        engine = joined_evaluator(model) if style == "evaluator" else make_trainer(style, model, optimizer)
-        found = _events_around(engine, KINDS[kind](batches(3)), stop, asks=rank() == 1)
-        assert found == _events_around(Engine(lambda *_: None), KINDS[kind](batches(3)), stop, asks=True), stop
+    engine = joined_evaluator(model) if style == "evaluator" else make_trainer(style, model, optimizer)
+    data = KINDS[kind](batches(3))
+    found = events_around_a_stop(engine, data, event, firing, way, asks=rank() == 1)
+    assert found == events_around_a_stop(Engine(lambda *_: None), data, event, firing, way, asks=True)
+    assert joined_evaluator(model).run(batches(1)).iteration == 1  # The ranks are still in step.
 
 
-def _stop_when_the_data_restarts():
+@on_ranks(2)
+def test_a_stop_at_an_event_that_fires_on_one_rank_only_stops_all():
     trainer = update_trainer(*sharded(3))
     trainer.add_event_handler(Events.DATALOADER_STOP_ITERATION, lambda: trainer.terminate())
-    return trainer.run(batches(2 + 3 * rank()), epoch_length=10).iteration
-
-
-def test_a_stop_at_an_event_that_fires_on_one_rank_only(ranks):
-    assert ranks(2).run(_stop_when_the_data_restarts) == [2, 2]
-
-
-def _stop_an_uneven_evaluator(method, argument):
-    model, _optimizer = sharded(3)
-    evaluator = joined_evaluator(model)
-    evaluator.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: getattr(evaluator, method)(*argument))
-    return evaluator.run(batches(1 + 4 * rank())).metrics
+    assert trainer.run(batches(2 + 3 * rank()), epoch_length=10).iteration == 2
 
 
 @pytest.mark.parametrize(
-    ("method", "argument", "computed"),
-    [("terminate", (), False), ("terminate_epoch", (), True), ("terminate_epoch", (True,), False)],
+    ("way", "computed"), [("terminate", False), ("terminate_epoch", True), ("terminate_epoch, skipping", False)]
 )
-def test_a_stop_reaches_a_rank_that_has_run_out(ranks, method, argument, computed):
-    expected = exact_metrics((1, 3)) if computed else {}
-    assert ranks(2).run(_stop_an_uneven_evaluator, method, argument) == [expected] * 2
+@on_ranks(2)
+def test_a_stop_reaches_a_rank_that_has_run_out(way, computed):
+    model, _optimizer = sharded(3)
+    evaluator = joined_evaluator(model)
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED(once=3), WAYS_TO_STOP[way])
+    metrics = evaluator.run(batches(1 + 4 * rank())).metrics
+    assert metrics == (exact_metrics((1, 3)) if computed else {})
 
 
-def _different_numbers_of_epochs():
-    return update_trainer(*sharded(2)).run(batches(2), max_epochs=1 + 2 * rank()).iteration
+@on_ranks(2)
+def test_a_run_ends_with_the_first_rank_that_is_done():
+    assert update_trainer(*sharded(2)).run(batches(2), max_epochs=1 + 2 * rank()).iteration == 2
 
 
-def test_a_run_ends_with_the_first_rank_that_is_done(ranks):
-    assert ranks(2).run(_different_numbers_of_epochs) == [2, 2]
-
-
-def _votes_per_iteration():
-    labels = []
-    vote = RankGroup.vote
+@on_ranks(2)
+def test_an_iteration_costs_one_vote():
     model, optimizer = sharded(2)
     trainer = update_trainer(model, optimizer)
     trainer.add_event_handler(Events.ITERATION_STARTED, LinearCyclicalScheduler(optimizer, "lr", 0.1, 0.01, 10))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RankGroup, "vote", lambda team, label, *rest: (labels.append(label), vote(team, label, *rest))[1])
+    with mock.patch.object(RankGroup, "vote", autospec=True, side_effect=RankGroup.vote) as vote:
         trainer.run(batches(10))
-    return labels.count("the end of an iteration")
-
-
-def test_an_iteration_costs_one_vote(ranks):
-    assert ranks(2).run(_votes_per_iteration) == [10 + 1] * 2  # The last ends the epoch.
+    labels = [call.args[1] for call in vote.call_args_list]
+    assert labels.count("the end of an iteration") == 10 + 1  # The last ends the epoch.
 
 
 @on_ranks(2)
@@ -296,6 +287,6 @@ def test_a_joined_engine_that_runs_on_one_rank_is_an_error_on_all():
         trainer.run(batches(2))
 
 
-def test_bad_arguments_are_refused():
+def test_an_optimizer_in_place_of_the_model_is_refused():
     with pytest.raises(TypeError, match="needs the model"):
         zero.ZeroJoin(sharded(2)[1])

@@ -1,14 +1,13 @@
 """Metrics whose state takes its shape from the data, on ranks with little or none of it."""
 
 import pytest
-import torch
 from ignite.engine import create_supervised_evaluator
 from ignite.metrics import CohenKappa, EpochMetric, Fbeta, Metric, MetricGroup, Precision, Recall
 from ignite.metrics.metric import sync_all_reduce
 from ignite.metrics.regression import GeometricMeanRelativeAbsoluteError, MaximumAbsoluteError
 
 import ignite_zero as zero
-from tests.support.classifier import batches, labelled_batch, make_model, sharded
+from tests.support.classifier import all_samples, batches, make_model, sharded
 from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 
@@ -57,17 +56,16 @@ def evaluate():
     return [numbers(evaluator.run(batches(counts[rank()]))) for counts in RUNS]
 
 
-def test_they_equal_those_of_one_process(ranks):
+def test_metrics_on_uneven_data_equal_those_of_one_process(ranks):
     expected = []
     for counts in RUNS:
-        pairs = [labelled_batch(of_rank, index) for of_rank, count in enumerate(counts) for index in range(count)]
-        whole = tuple(map(torch.cat, zip(*pairs)))
-        expected.append(pytest.approx(numbers(evaluator_for(make_model()).run([whole])), abs=1e-5))
+        state = evaluator_for(make_model()).run([all_samples(counts)])
+        expected.append(pytest.approx(numbers(state), abs=1e-5))
     assert ranks(3).run(evaluate) == [expected] * 3
 
 
 @on_ranks(2)
-def test_one_that_cannot_be_evened_out_is_refused():
+def test_a_metric_that_cannot_be_evened_out_is_refused():
     model = make_model()
     evaluator = create_supervised_evaluator(model, {"error": GeometricMeanRelativeAbsoluteError(first_column)})
     zero.ZeroJoin(model).attach(evaluator)

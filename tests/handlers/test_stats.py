@@ -71,7 +71,7 @@ def test_norms_and_histograms_are_of_whole_tensors(ranks, stage, stock, loggers,
 
 @every_stage
 @pytest.mark.parametrize("stock", [False, True], ids=["ZeroUpdate", "stock trainer"])
-def test_what_is_logged_by_default(ranks, stage, stock, tmp_path):
+def test_memory_traffic_and_the_norm_are_logged_by_default(ranks, stage, stock, tmp_path):
     (stats, _), _ = ranks(2).run(_log, stage, tmp_path, stock)
     scalars, histograms, pictures = read_events(tmp_path / "0")
     for kind in ("weights", "gradients", "optimizer", "total"):
@@ -157,7 +157,7 @@ def test_parameters_need_a_joined_engine(tmp_path):
         trainer.run(batches(1))
 
 
-def test_disk_and_loss_scale(ranks, tmp_path):
+def test_the_disk_the_loss_scale_and_only_the_chosen_parameters_are_logged(ranks, tmp_path):
     settings = {"precision": "fp16", "loss_scale": 128, "offload_optimizer": "disk", "offload_dir": tmp_path / "swap"}
     ranks(2).run(_log, 3, tmp_path, settings=settings, parameter_norms=True, whitelist=["6."], timeline=False)
     (scalars, _, pictures) = read_events(tmp_path / "0")
@@ -200,26 +200,33 @@ def test_the_picture_is_to_scale():
     assert not painted(host, "weights").any()
 
 
-def _profile(stage):
+@every_stage
+@on_ranks(2)
+def test_transfers_and_steps_have_names_in_profiler_traces(stage):
     trainer = update_trainer(*sharded(stage))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         trainer.run(batches(2))
-    return {event.name for event in profile.events()}
+    names = {event.name for event in profile.events()}
+    assert {"ignite_zero::gather", "ignite_zero::reduce", "ignite_zero::step"} <= names
 
 
-@every_stage
-def test_transfers_and_steps_have_names_in_profiler_traces(ranks, stage):
-    for names in ranks(2).run(_profile, stage):
-        assert {"ignite_zero::gather", "ignite_zero::reduce", "ignite_zero::step"} <= names
-
-
-def test_bad_arguments_are_refused():
-    model, optimizer = sharded(2)
+def test_a_plain_optimizer_is_refused():
     with pytest.raises(TypeError, match="needs a ZeroOptimizer"):
         zero.ZeroStatsHandler(make_optimizer(make_model()))
-    with pytest.raises(ValueError, match="starts with 'head'"):
-        zero.ZeroStatsHandler(optimizer, histograms=True, whitelist=["head"])
-    with pytest.raises(ValueError, match="none are logged"):
-        zero.ZeroStatsHandler(optimizer, whitelist=["0."])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"histograms": True, "whitelist": ["head"]}, "starts with 'head'"), ({"whitelist": ["0."]}, "none are logged")],
+    ids=["no such parameter", "no parameters are logged"],
+)
+def test_a_whitelist_without_effect_is_refused(options, message):
+    _model, optimizer = sharded(2)
+    with pytest.raises(ValueError, match=message):
+        zero.ZeroStatsHandler(optimizer, **options)
+
+
+def test_an_unknown_logger_is_refused():
+    model, optimizer = sharded(2)
     with pytest.raises(TypeError, match="only with TensorboardLogger"):
         zero.ZeroStatsHandler(optimizer)(update_trainer(model, optimizer), object(), Events.STARTED)

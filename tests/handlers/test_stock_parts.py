@@ -1,7 +1,5 @@
 """Ignite's own trainers and handlers, unchanged, around a sharded model."""
 
-import warnings
-
 import ignite.distributed as idist
 import pytest
 import torch
@@ -26,7 +24,7 @@ from tests.support.classifier import (
     update_trainer,
     weights,
 )
-from tests.support.logs import read_events
+from tests.support.logs import ignoring, read_events
 from tests.support.marks import every_stage, on_ranks
 from tests.support.ranks import rank
 
@@ -48,14 +46,13 @@ def _supervised(stage, scaled):
     data = batches(6)
     if scaled and rank() == 1:
         data[2] = (data[2][0] * torch.nan, data[2][1])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*CUDA is not available")
+    with ignoring(".*CUDA is not available"):
         create_supervised_trainer(model, optimizer, criterion, gradient_accumulation_steps=2, **options).run(data)
     return weights(model), options["scaler"].get_scale() if scaled else None
 
 
 @every_stage
-def test_create_supervised_trainer(ranks, stage):
+def test_create_supervised_trainer_accumulates_to_the_plain_weights(ranks, stage):
     for found, _ in ranks(2).run(_supervised, stage, False):
         assert_trained_on(found, [[0, 1], [2, 3], [4, 5]], 2)
 
@@ -107,7 +104,7 @@ def _ema(stage, stock):
 
 @every_stage
 @both_trainers
-def test_ema_handler(ranks, stage, stock):
+def test_ema_handler_keeps_the_plain_average(ranks, stage, stock):
     average = make_model().requires_grad_(False)
     for model in plain_steps(singly(4), 2):
         for mean, parameter in zip(average.parameters(), model.parameters()):
@@ -121,8 +118,10 @@ def test_ema_handler(ranks, stage, stock):
 def find_rate(trainer, model, optimizer, data):
     finder = FastaiLRFinder()
     to_save = {"model": model, "optimizer": optimizer}
-    with warnings.catch_warnings(), finder.attach(trainer, to_save, start_lr=0.01, end_lr=1.0) as finding:
-        warnings.filterwarnings("ignore", message="Run completed without loss diverging")
+    with (
+        ignoring("Run completed without loss diverging"),
+        finder.attach(trainer, to_save, start_lr=0.01, end_lr=1.0) as finding,
+    ):
         finding.run(data)
     return finder.get_results()["loss"]
 

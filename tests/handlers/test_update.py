@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import gc
 import weakref
 
 import pytest
@@ -25,6 +24,7 @@ from tests.support.classifier import (
     weights,
 )
 from tests.support.marks import every_stage
+from tests.support.memory import collector_off
 from tests.support.ranks import rank
 
 # Five batches in windows of three.
@@ -53,7 +53,7 @@ def test_a_short_window_is_weighted_by_its_length(ranks, stage, case):
 
 
 @pytest.mark.parametrize("case", WINDOWS)
-def test_without_a_process_group(case):
+def test_windows_are_weighted_without_a_process_group(case):
     assert_trained_on(_accumulate(3, case)[1], WINDOWS[case][2], 1)
 
 
@@ -230,12 +230,12 @@ class Record:
     loss: torch.Tensor
 
 
-Pair = collections.namedtuple("Pair", "logits loss")
+NamedOutput = collections.namedtuple("NamedOutput", "logits loss")
 OUTPUTS = {
     "tuple": (lambda loss, logits: (loss, [logits], "text"), lambda output: output[1][0], {}),
     "dict": (lambda loss, logits: {"logits": logits, "loss": loss}, lambda output: output["logits"], {}),
     "mapping": (lambda loss, logits: collections.UserDict(loss=loss, y=logits), lambda output: output["y"], {}),
-    "named tuple": (lambda loss, logits: Pair(logits, loss), lambda output: output.logits, {}),
+    "named tuple": (lambda loss, logits: NamedOutput(logits, loss), lambda output: output.logits, {}),
     "dataclass": (lambda loss, logits: Record(logits, loss), lambda output: output.logits, {}),
     "transform": (lambda loss, logits: (logits, loss), lambda output: output[0], {"output_transform": lambda o: o[1]}),
 }
@@ -245,7 +245,12 @@ OUTPUTS = {
 def test_the_loss_is_found_and_the_output_is_detached(form):
     pack, logits_of, options = OUTPUTS[form]
     model, optimizer = sharded(3)
-    trainer = Engine(lambda engine, batch: pack(criterion(logits := model(batch[0]), batch[1]), logits))
+
+    def step(engine, batch):
+        logits = model(batch[0])
+        return pack(criterion(logits, batch[1]), logits)
+
+    trainer = Engine(step)
     zero.ZeroUpdate(optimizer, **options).attach(trainer)
     logits = logits_of(trainer.run(batches(2)).output)
     assert logits.shape == (4, 3)
@@ -282,13 +287,10 @@ def test_a_dropped_trainer_lets_go_of_the_optimizer():
     model, optimizer = sharded(3)
     trainer = update_trainer(model, optimizer)
     trainer.run(batches(2))
-    gc.disable()
-    try:
+    with collector_off():
         alive = weakref.ref(optimizer)
         del trainer, optimizer
         assert alive() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize(
@@ -308,19 +310,36 @@ def test_an_unusable_loss_is_explained(spoil, error, cure):
         trainer.run(batches(1))
 
 
-def test_bad_arguments_are_refused():
-    model, optimizer = sharded(2)
-    for steps in (0, 1.5, True, "2"):
-        with pytest.raises(ValueError, match="accumulation_steps"):
-            zero.ZeroUpdate(optimizer, steps)
+@pytest.mark.parametrize("steps", [0, 1.5, True, "2"], ids=repr)
+def test_accumulation_steps_must_be_a_positive_whole_number(steps):
+    _model, optimizer = sharded(2)
+    with pytest.raises(ValueError, match="accumulation_steps"):
+        zero.ZeroUpdate(optimizer, steps)
+
+
+def test_a_plain_optimizer_is_refused():
     with pytest.raises(TypeError, match="Wrap yours"):
         zero.ZeroUpdate(make_optimizer(make_model()))
-    with pytest.raises(TypeError, match="Engine"):
-        zero.ZeroUpdate(optimizer).attach(model)
-    with pytest.raises(ValueError, match="Attach it once"):
-        zero.ZeroUpdate(optimizer).attach(update_trainer(model, optimizer))
-    with pytest.raises(TypeError, match="needs ZeroJoin instead"):
-        zero.ZeroUpdate(optimizer).attach(create_supervised_trainer(model, optimizer, criterion))
+
+
+@pytest.mark.parametrize(
+    ("make_engine", "error", "message"),
+    [
+        pytest.param(lambda model, _: model, TypeError, "Engine", id="no engine"),
+        pytest.param(update_trainer, ValueError, "Attach it once", id="attached already"),
+        pytest.param(
+            lambda model, optimizer: create_supervised_trainer(model, optimizer, criterion),
+            TypeError,
+            "needs ZeroJoin instead",
+            id="steps by itself",
+        ),
+    ],
+)
+def test_an_engine_that_cannot_be_updated_is_refused(make_engine, error, message):
+    model, optimizer = sharded(2)
+    engine = make_engine(model, optimizer)
+    with pytest.raises(error, match=message):
+        zero.ZeroUpdate(optimizer).attach(engine)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -423,7 +442,7 @@ def test_a_process_function_that_never_returns_a_loss_is_pointed_out():
 
 
 @pytest.mark.parametrize("weight", [-1, float("nan"), None, torch.ones(2)])
-def test_a_loss_weight_that_is_no_weight(weight):
+def test_a_loss_weight_that_is_no_weight_is_refused(weight):
     model, optimizer = sharded(2)
     trainer = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
     zero.ZeroUpdate(optimizer, loss_weight=lambda engine: weight).attach(trainer)

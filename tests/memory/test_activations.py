@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import simulated
 from tests.support.marks import on_ranks
 from tests.support.truth import TIGHT, Pair, batch
 
@@ -50,6 +49,4 @@ def test_a_parked_activation_keeps_its_strides(view):
     def loss(model, step, of_rank):
         return model(batch(step, of_rank, 32, 8).to(model.projection.weight.device))
 
-    simulated.reset()
     Pair(lambda: SavesAView(view), device="sim", offload_activations=True, **TIGHT).train(2, loss).check()
-    assert simulated.races() == []

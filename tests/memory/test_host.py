@@ -31,27 +31,41 @@ def container(folder, root, path):
     pages = 64 * MIB // sysconf("SC_PAGE_SIZE")
     own = folder / f"own{rank()}"
     own.write_text(f"0::{path}\n")
+
+    def readlink_with_own_namespaces(name, **options):
+        target = readlink(name, **options)
+        return f"{target}{rank()}" if "/ns/" in name else target
+
     with (
-        mock.patch("os.readlink", lambda name, **options: readlink(name, **options) + str(rank()) * ("/ns/" in name)),
+        mock.patch("os.readlink", readlink_with_own_namespaces),
         mock.patch("os.sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name)),
         mock.patch.multiple(host, _OWN_CGROUPS=own, _CGROUPS=folder / root),
     ):
         yield
 
 
-def share(folder, roots, paths):
-    with container(folder, roots[rank()], paths[rank()]):
-        return host.host_capacity(RankGroup.of(dist.new_group()).neighbours) / MIB
+@pytest.mark.parametrize(
+    ("roots", "paths", "mebibytes"),
+    [
+        pytest.param(["free", "free"], ["/", "/"], [32, 32], id="no limit"),
+        pytest.param(["job/a", "job/b"], ["/", "/"], [8, 30], id="a limit for each"),
+        pytest.param(["job/b", "job/b"], ["/", "/"], [15, 15], id="one limit for both"),
+        pytest.param(["job", "job"], ["/a", "/b"], [8, 20], id="nested limits"),
+    ],
+)
+@on_ranks(2)
+def test_each_limit_is_divided_among_the_ranks_under_it(roots, paths, mebibytes, cgroups):
+    with container(cgroups, roots[rank()], paths[rank()]):
+        assert host.host_capacity(RankGroup.of(dist.new_group()).neighbours) / MIB == mebibytes[rank()]
 
 
-def test_each_limit_is_divided_among_the_ranks_under_it(ranks, tmp_path):
+@pytest.fixture
+def cgroups(tmp_path):
+    """A folder that looks like ``/sys/fs/cgroup``."""
     for name, limit in {"free": "max", "job": 40 * MIB, "job/a": 8 * MIB, "job/b": 30 * MIB}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "memory.max").write_text(f"{limit}\n")
-    assert ranks(2).run(share, tmp_path, ["free", "free"], "//") == [32, 32]
-    assert ranks(2).run(share, tmp_path, ["job/a", "job/b"], "//") == [8, 30]
-    assert ranks(2).run(share, tmp_path, ["job/b", "job/b"], "//") == [15, 15]
-    assert ranks(2).run(share, tmp_path, ["job", "job"], ["/a", "/b"]) == [8, 20]
+    return tmp_path
 
 
 @on_ranks(2)

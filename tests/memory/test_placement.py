@@ -28,23 +28,6 @@ from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def on_device(request, ranks):
-    def run(size, function, *args):
-        if request.param == "cuda":  # NCCL refuses two ranks on one GPU
-            return ranks(size, "nccl" if size <= torch.cuda.device_count() else "gloo").run(function, "cuda", *args)
-        return ranks(size, simulated.BACKEND, simulated.install).run(without_races, function, *args)
-
-    return run
-
-
-def without_races(function, *args):
-    simulated.reset()
-    result = function("sim", *args)
-    assert simulated.races() == []
-    return result
-
-
 def trained(**settings):
     model, optimizer = wrapped(Net, max_grad_norm=0.5, **settings)
     for step in range(3):
@@ -58,15 +41,17 @@ def trained(**settings):
     return (model.state_dict(), state), stats
 
 
-def offload_changes_nothing(device, stage, precision, folder):
-    settings = STAGES[stage] | {"device": device, "precision": precision, "offload_dir": folder}
-    settings |= {"loss_scale": 64} if precision == "fp16" else {}
+def assert_offload_changes_nothing(device, settings, precision, folder):
+    """Compare each placement of state and weights with one run that offloads nothing."""
+    settings = settings | {"device": device, "precision": precision, "offload_dir": folder}
+    if precision == "fp16":
+        settings["loss_scale"] = 64
+    # Where another kernel updates a master, its last bit may tip a 16-bit weight.
+    atol = 1e-3 if precision and device != "cpu" else 1e-6
     expected, _ = trained(**settings)
     places = (None, "cpu", "disk", "auto")
-    for state, weights in itertools.product(places, places if stage == 3 else [None]):
+    for state, weights in itertools.product(places, places if settings["stage"] == 3 else [None]):
         result, stats = trained(offload_optimizer=state, offload_params=weights, **settings)
-        # Where another kernel updates a master, its last bit may tip a 16-bit weight.
-        atol = 1e-3 if precision and device != "cpu" else 1e-6
         torch.testing.assert_close(result, expected, atol=atol, rtol=1e-4, msg=lambda text: f"{state} {weights} {text}")  # noqa: B023
         for kind, place in (("optimizer", state), ("gradients", state), ("weights", weights)):
             if place in ("cpu", "disk"):
@@ -76,33 +61,37 @@ def offload_changes_nothing(device, stage, precision, folder):
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [1, 2])
-def test_offload_changes_no_result(on_device, tmp_path, size, stage, precision):
-    on_device(size, offload_changes_nothing, stage, precision, tmp_path)
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_offload_changes_no_result(device, settings, precision, tmp_path):
+    assert_offload_changes_nothing(device, settings, precision, tmp_path)
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])
-@pytest.mark.parametrize("stage", STAGES)
-def test_offload_changes_no_result_on_cpu_ranks(ranks, tmp_path, stage, precision):
-    ranks(2).run(offload_changes_nothing, "cpu", stage, precision, tmp_path)
+@on_ranks(2)
+def test_offload_changes_no_result_on_cpu_ranks(settings, precision, tmp_path):
+    assert_offload_changes_nothing("cpu", settings, precision, tmp_path)
 
 
-@on_ranks(1, 2, devices=["sim", "cuda"])
-def test_a_device_gives_the_plain_result(device, tmp_path):
-    for settings in (*STAGES.values(), STAGES[3] | {"offload_params": "disk", "offload_optimizer": "cpu"}):
-        for make in (adamw, torch.optim.Adafactor):
-            pair = Pair(make=make, device=device, offload_dir=tmp_path, **settings).train(2)
-            pair.both(lambda model, _: model.last.weight.data.clamp_(-0.1, 0.1).size())
-            pair.backward(5)
-            expected, norm = pair.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
-            torch.testing.assert_close(norm.cpu(), expected)
-            pair.step()
-            assert_same_weights(copy.deepcopy(pair.check(atol=1e-4).model), pair.plain, atol=1e-4)
+@pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])
+@pytest.mark.parametrize(
+    "settings",
+    [*STAGES.values(), STAGES[3] | {"offload_params": "disk", "offload_optimizer": "cpu"}],
+    ids=["stage 1", "stage 2", "stage 3", "offloaded"],
+)
+@on_ranks(1, 2, stages=(), devices=["sim", "cuda"])
+def test_a_device_gives_the_plain_result(device, settings, make, tmp_path):
+    pair = Pair(make=make, device=device, offload_dir=tmp_path, **settings).train(2)
+    pair.both(lambda model, _: model.last.weight.data.clamp_(-0.1, 0.1).size())
+    pair.backward(5)
+    expected, norm = pair.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    torch.testing.assert_close(norm.cpu(), expected)
+    pair.step()
+    pair.check(atol=1e-4)
+    assert_same_weights(copy.deepcopy(pair.model), pair.plain, atol=1e-4)
 
 
 def steady_step(device, **settings):
-    """What the fourth step moves and allocates."""
+    """Return the bytes that the fourth step uploads, and assert that it keeps to the budget and allocates nothing."""
     model, optimizer = wrapped(stack, device=device, **LAYERED, **settings)
     account = optimizer._core.sharded_models[0].pool
     for step in range(4):
@@ -116,33 +105,43 @@ def steady_step(device, **settings):
     return stats["moved"]["host_to_device"] - before["host_to_device"]
 
 
-def uploads(device):
-    half = WEIGHTS // world() // 2
-    fixed = steady_step(device, offload_optimizer="cpu", offload_params="cpu")
-    assert 1.8 < fixed / (2 * half) <= 2
-    assert steady_step(device, precision="bf16", offload_optimizer="cpu", offload_params="cpu") == fixed / 2
-    assert steady_step(device, **AUTO) == 0
-    assert steady_step(device, device_memory=5 * WEIGHTS, **AUTO) == 0
-    return steady_step(device, device_memory=half, **AUTO) / fixed
+ON_THE_HOST = {"offload_optimizer": "cpu", "offload_params": "cpu"}
 
 
-def test_auto_uploads_less(on_device):
-    assert on_device(1, uploads)[0] <= 0.8
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_a_fixed_offload_uploads_the_shards_twice_and_half_as_many_bytes_in_16_bits(device):
+    uploaded = steady_step(device, **ON_THE_HOST)
+    assert 1.8 < uploaded / (WEIGHTS // world()) <= 2
+    assert steady_step(device, precision="bf16", **ON_THE_HOST) == uploaded / 2
 
 
-def test_auto_uploads_less_on_two_ranks(on_device):
-    assert max(on_device(2, uploads)) < 1  # of the room for half the shards, whole gathered chunks take a part
+@pytest.mark.parametrize("budget", [{}, {"device_memory": 5 * WEIGHTS}], ids=["no budget", "a large budget"])
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_auto_uploads_nothing_where_all_fits(device, budget):
+    assert steady_step(device, **budget, **AUTO) == 0
 
 
-@on_ranks(1, 2, devices=["sim"])
-def test_a_step_never_waits_for_the_device(device):
-    for settings in (*STAGES.values(), STAGES[3] | AUTO):
-        model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
-        inputs = batch(0, 0).to(device)
-        for _ in range(3):
-            before = simulated.counters()
-            take_step(model, optimizer, 0, lambda model, *_: model(inputs).mean())  # noqa: B023
-        assert simulated.counters()["synchronizations"] == before["synchronizations"]
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_auto_uploads_less_with_room_for_half_of_the_shards(device):
+    fixed = steady_step(device, **ON_THE_HOST)
+    automatic = steady_step(device, device_memory=WEIGHTS // world() // 2, **AUTO)
+    if world() == 1:
+        assert automatic / fixed <= 0.8
+    else:  # Whole gathered chunks take a part of the room.
+        assert automatic / fixed < 1
+
+
+@pytest.mark.parametrize(
+    "settings", [*STAGES.values(), STAGES[3] | AUTO], ids=["stage 1", "stage 2", "stage 3", "automatic"]
+)
+@on_ranks(1, 2, stages=(), devices=["sim"])
+def test_a_step_never_waits_for_the_device(device, settings):
+    model, optimizer = wrapped(Net, device=device, max_grad_norm=1.0, precision="bf16", **settings)
+    inputs = batch(0, 0).to(device)
+    for _ in range(3):
+        before = simulated.counters()
+        take_step(model, optimizer, 0, lambda model, *_: model(inputs).mean())
+    assert simulated.counters()["synchronizations"] == before["synchronizations"]
 
 
 @on_ranks(1, devices=["sim"], check_races=False)
@@ -157,11 +156,13 @@ def test_the_host_updates_chunks_in_the_order_in_which_their_gradients_arrive():
 
     def note_copy(self, target, *args):
         transfer = copy(self, target, *args)
-        downloads.extend([transfer] * target.is_cpu)
+        if target.is_cpu:
+            downloads.append(transfer)
         return transfer
 
     def note_wait(transfer, on_host=False):
-        waited.extend([transfer] * (on_host and transfer in downloads))
+        if on_host and transfer in downloads:
+            waited.append(transfer)
         wait(transfer, on_host)
 
     with mock.patch.object(streams.Streams, "copy", note_copy), mock.patch.object(streams._Queued, "wait", note_wait):
@@ -201,7 +202,7 @@ def test_auto_backs_off_when_batches_grow(device):
     assert torch.sim.max_memory_allocated() - base > 1.5 * WEIGHTS
 
 
-def spill(device, folder):
+def assert_spills(device, folder):
     shard = WEIGHTS // world()
     budgets = {"device_memory": shard, "host_memory": 3 * shard // 2}
     with pytest.raises(MemoryError, match=r"host_memory=.* is too small.*needs .* bytes.*offload_dir"):
@@ -219,17 +220,18 @@ def spill(device, folder):
     assert_same_weights(pair.model, pair.plain, atol=1e-4)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_auto_spills_to_host_and_then_disk(on_device, tmp_path, size):
-    on_device(size, spill, tmp_path)
+@on_ranks(1, 2, devices=["sim", "cuda"])
+def test_auto_spills_to_host_and_then_disk(device, tmp_path):
+    assert_spills(device, tmp_path)
 
 
-def test_auto_spills_to_disk_on_cpu_ranks(ranks, tmp_path):
-    ranks(2).run(spill, "cpu", tmp_path)
+@on_ranks(2)
+def test_auto_spills_to_disk_on_cpu_ranks(tmp_path):
+    assert_spills("cpu", tmp_path)
 
 
 @on_ranks(1, devices=["sim", "cuda"])
-def test_a_model_that_fits_only_device_and_host_together(device):
+def test_init_builds_a_model_that_fits_only_device_and_host_together(device):
     runtime = torch.get_device_module(device)
     plain = seeded(stack)
     stack_loss(stack().to(device), 0, 0)  # cuBLAS keeps a workspace from its first use
@@ -254,7 +256,11 @@ def test_a_model_that_fits_only_device_and_host_together(device):
         zero.unshard(model, keep_weights=False)
         assert runtime.memory_allocated() == base
 
-    base = runtime.memory_allocated()  # a model built on the CPU moves piece by piece
+
+@on_ranks(1, devices=["sim", "cuda"])
+def test_a_model_that_was_built_on_the_cpu_passes_through_the_device_piece_by_piece(device):
+    runtime = torch.get_device_module(device)
+    base = runtime.memory_allocated()
     runtime.reset_peak_memory_stats()
     zero.shard(seeded(stack), device=device, offload_params="cpu", **LAYERED)
     assert runtime.max_memory_allocated() - base < WEIGHTS / 8
@@ -278,52 +284,57 @@ def test_activations_are_parked_on_the_host(device):
     assert max(peaks[1:]) < peaks[0] / 3
 
 
+@pytest.mark.parametrize(
+    "places",
+    [{}, AUTO, {"offload_optimizer": "disk", "offload_params": "cpu", "offload_activations": True}],
+    ids=["no offload", "automatic", "all offloaded"],
+)
 @on_ranks(1, 2, devices=["sim", "cuda"])
-def test_device_pinned_and_disk_use_return_to_the_start(device, tmp_path):
-    runtime = torch.get_device_module(device)
-
+def test_device_pinned_and_disk_use_return_to_the_start(device, places, tmp_path):
     def held():
         pinned = simulated.pinned_bytes() if device == "sim" else 0
-        return runtime.memory_allocated(), pinned, len(os.listdir("/proc/self/fd"))
+        return torch.get_device_module(device).memory_allocated(), pinned, len(os.listdir("/proc/self/fd"))
 
-    def live(ending):
+    def train():
         model, optimizer = wrapped(stack, device=device, offload_dir=tmp_path, precision="bf16", **LAYERED, **places)
         for step in range(2):
             take_step(model, optimizer, step)
-        ending(optimizer)
-        return model if ending is not id else None
+        return model, optimizer
 
-    for places in ({}, AUTO, {"offload_optimizer": "disk", "offload_params": "cpu", "offload_activations": True}):
-        live(id)
-        with collector_off():
-            before = held()
-            for ending in (id, zero.ZeroOptimizer.destroy):
-                model = live(ending)
-                assert held() == before, (places, ending)
-                del model
+    train()  # The first run makes what a process keeps.
+    with collector_off():
+        before = held()
+        train()
+        assert held() == before, "after dropping the model and the optimizer"
+        _model, optimizer = train()
+        optimizer.destroy()
+        del optimizer
+        assert held() == before, "after destroy()"
 
 
-def full_disk(folder):
+@on_ranks(2)
+def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
     model = seeded(stack)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if rank() == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (WEIGHTS // 8, limits[1]))
     try:
         with pytest.raises(OSError, match="offload_dir=.* has no room"):
-            zero.shard(model, offload_params="disk", offload_dir=folder, **LAYERED)
+            zero.shard(model, offload_params="disk", offload_dir=tmp_path, **LAYERED)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_same_weights(zero.unshard(model), seeded(stack), atol=0)
-    with pytest.raises(OSError, match="cannot be written to"):
-        zero.shard(model, offload_params="disk", offload_dir=folder / "file" / "below", **LAYERED)
 
 
-def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
+@on_ranks(2)
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    ranks(2).run(full_disk, tmp_path)
+    with pytest.raises(OSError, match="cannot be written to"):
+        zero.shard(seeded(stack), offload_params="disk", offload_dir=tmp_path / "file" / "below", **LAYERED)
 
 
-def nccl_collectives():
+@on_ranks(1, devices=["cuda"])
+def test_nccl_collectives_gather_and_reduce():
     """A lone rank makes no transfers, so NCCL's calls are tried by hand."""
     transport = Collectives(RankGroup.of(), [0], Communicator.of(RankGroup.of(), [0], torch.device("cuda", 0)))
     values = torch.arange(64.0, device="cuda")
@@ -336,25 +347,17 @@ def nccl_collectives():
     assert torch.equal(full, 2 * values)
 
 
-@pytest.mark.gpu
-def test_nccl_collectives(ranks):
-    ranks(1, "nccl").run(nccl_collectives)
-
-
-def recurrent_layers(device):
+@pytest.mark.parametrize("threshold", [0, 100, 10_000])
+@pytest.mark.parametrize("bias", [True, False], ids=["bias", "no bias"])
+@on_ranks(1, devices=["cpu", "cuda"])
+def test_recurrent_layers_give_the_plain_result(device, bias, threshold):
     def loss(model, *key):
         model.flatten_parameters()
         return model(batch(*key, 4, 2, 16).to(next(model.parameters()).device))[0].square().mean()
 
     torch.backends.cudnn.allow_tf32 = False
-    for bias, threshold in itertools.product((True, False), (0, 100, 10_000)):
-        build = functools.partial(nn.LSTM, 16, 16, bias=bias)
-        Pair(build, device=device, stage=3, param_persistence_threshold=threshold).train(3, loss).check(atol=1e-4)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_recurrent_layers(ranks, device):
-    ranks(1, "nccl" if device == "cuda" else "gloo").run(recurrent_layers, device)
+    build = functools.partial(nn.LSTM, 16, 16, bias=bias)
+    Pair(build, device=device, stage=3, param_persistence_threshold=threshold).train(3, loss).check(atol=1e-4)
 
 
 def test_the_policy_evicts_what_is_needed_last():

@@ -11,12 +11,7 @@ import ignite_zero as zero
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import DEVICE, HOST
-from tests.support import simulated
 from tests.support.marks import on_ranks
-
-
-def on_sim(ranks, function, *args):
-    ranks(1, simulated.BACKEND, simulated.install).run(function, *args)
 
 
 def pool_on(device, **settings):
@@ -37,10 +32,10 @@ def test_a_buffer_is_reused_only_when_no_tensor_points_into_it():
         pool.lease(HOST, "buffers", 2500)
 
 
-def move_at_random(folder):
-    simulated.reset()
+@on_ranks(1, devices=["sim"])
+def test_a_tiered_buffer_keeps_its_values_through_any_moves(tmp_path):
     generator = random.Random(0)
-    pool = pool_on("sim", offload_dir=folder, offload_optimizer="auto", device_memory=2000, host_memory=4000)
+    pool = pool_on("sim", offload_dir=tmp_path, offload_optimizer="auto", device_memory=2000, host_memory=4000)
     truths = [torch.zeros(100) for _ in range(8)]
     buffers = [
         TieredBuffer(pool, "weights", 100, torch.float32, place) for place in ("cpu", "disk", "auto", "auto") * 2
@@ -71,14 +66,10 @@ def move_at_random(folder):
     values = None
     assert pool.peak[DEVICE, "total"] <= 2000
     assert pool.peak[HOST, "total"] <= 4000
-    assert simulated.races() == []
 
 
-def test_a_tiered_buffer_keeps_its_values_through_any_moves(ranks, tmp_path):
-    on_sim(ranks, move_at_random, tmp_path)
-
-
-def two_devices():
+@on_ranks(1, devices=["sim"])
+def test_models_on_two_devices_share_the_budget_of_the_host():
     def build(device, **settings):
         model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16)))  # 1 MiB
         return zero.shard(model, device=device, host_memory="1.5MiB", param_persistence_threshold=0, **settings)
@@ -89,7 +80,3 @@ def two_devices():
         build("sim", offload_params="cpu")
     zero.unshard(on_cpu)
     zero.unshard(build("sim", offload_params="cpu"))
-
-
-def test_models_on_two_devices_share_the_budget_of_the_host(ranks):
-    on_sim(ranks, two_devices)

@@ -42,6 +42,13 @@ def batches(count):
     return [labelled_batch(rank(), index) for index in range(count)]
 
 
+def all_samples(counts):
+    """Return the inputs and labels of all ranks as one batch. ``counts`` has each rank's number of batches."""
+    pairs = [labelled_batch(of_rank, index) for of_rank, count in enumerate(counts) for index in range(count)]
+    inputs, labels = zip(*pairs)
+    return torch.cat(inputs), torch.cat(labels)
+
+
 class Stream:
     """Data of unknown length, which can be gone through again."""
 

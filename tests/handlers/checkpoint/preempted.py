@@ -27,9 +27,8 @@ class Noise(Dataset):
         return torch.randn(4) + index / 32
 
 
-def job(
-    folder,
-):
+def job(folder):
+    """Return the trainer, its checkpoint, and a function that resumes, trains and returns the weights."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 1))
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3, param_persistence_threshold=0)

@@ -17,6 +17,7 @@ import ignite_zero as zero
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import Crash, crash, listing
 from tests.support.logs import no_warnings
+from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|not defined in the engine.state)")
@@ -81,29 +82,30 @@ EVENTS = {
 }
 
 
-def resumes(folder, names):
+def assert_resumes(folder, event):
     whole = Run(folder / "whole")
     truth = whole.finish()
     assert truth[1:] == (12, 4)
-    for name in names:
-        first = Run(folder / name)
-        first.trainer.register_events(first.checkpoint.SAVED_CHECKPOINT)
-        first.trainer.add_event_handler(EVENTS[name], first.checkpoint)
-        first.trainer.add_event_handler(first.checkpoint.SAVED_CHECKPOINT, crash)
-        first.finish()
-        assert len(listing(folder / name)) == 1
-        second = Run(folder / name)
-        assert second.finish() == truth, name
-        assert first.reports + second.reports == whole.reports, name
+    first = Run(folder / "cut")
+    first.trainer.register_events(first.checkpoint.SAVED_CHECKPOINT)
+    first.trainer.add_event_handler(event, first.checkpoint)
+    first.trainer.add_event_handler(first.checkpoint.SAVED_CHECKPOINT, crash)
+    first.finish()
+    assert len(listing(folder / "cut")) == 1
+    second = Run(folder / "cut")
+    assert second.finish() == truth
+    assert first.reports + second.reports == whole.reports
 
 
 @pytest.mark.parametrize("name", EVENTS)
 def test_a_save_at_any_event_resumes_exactly(name, tmp_path):
-    resumes(tmp_path, [name])
+    assert_resumes(tmp_path, EVENTS[name])
 
 
-def test_also_on_two_ranks(ranks, tmp_path):
-    ranks(2).run(resumes, tmp_path, ["iteration started", "step", "epoch", "the epoch that stops"])
+@pytest.mark.parametrize("name", ["iteration started", "step", "epoch", "the epoch that stops"])
+@on_ranks(2)
+def test_a_save_at_any_event_resumes_exactly_on_two_ranks(name, tmp_path):
+    assert_resumes(tmp_path, EVENTS[name])
 
 
 def test_a_checkpoint_at_the_events_that_fire_again_saves_what_was_loaded(tmp_path):

@@ -159,8 +159,15 @@ def score(checkpoint, *scores):
 
 @pytest.mark.parametrize(
     ("make", "options"),
-    [(OneName, {}), (OneName, {"n_saved": 2}), (OwnWay, {}), (Elsewhere, {}), (LoggingSlot, {})]
-    + [(str, {"filename_pattern": "best.pt", "n_saved": count}) for count in (2, None)],
+    [
+        pytest.param(OneName, {}, id="a DiskSaver with one name"),
+        pytest.param(OneName, {"n_saved": 2}, id="a DiskSaver with one name, two kept"),
+        pytest.param(OwnWay, {}, id="a DiskSaver that writes by itself"),
+        pytest.param(Elsewhere, {}, id="a handler with one file"),
+        pytest.param(LoggingSlot, {}, id="a handler that logs the names"),
+        pytest.param(str, {"filename_pattern": "best.pt", "n_saved": 2}, id="a pattern, two kept"),
+        pytest.param(str, {"filename_pattern": "best.pt", "n_saved": None}, id="a pattern, all kept"),
+    ],
 )
 def test_a_fixed_name_holds_the_best(make, options, tmp_path):
     score(zero.Checkpoint({"model": nn.Linear(1, 1)}, make(tmp_path), score_name="acc", **options), 2, 9, 5, 7)
@@ -232,12 +239,15 @@ def test_one_file_for_several_models_is_held_to_host_memory_as_a_whole(tmp_path)
         save(zero.Checkpoint(to_save, tmp_path), 1)
 
 
-def test_a_model_checkpoint_says_what_it_cannot_resume(tmp_path):
+def test_a_model_checkpoint_has_no_objects_to_resume(tmp_path):
+    with pytest.raises(ValueError, match="no objects to load into"):
+        zero.ModelCheckpoint(tmp_path).resume()
+
+
+def test_loading_a_model_checkpoint_from_mid_epoch_warns_that_the_place_is_lost(tmp_path):
     trainer = Engine(lambda *_: None)
     handler = zero.ModelCheckpoint(tmp_path)
     objects = {"trainer": trainer, "model": build()[0]}
-    with pytest.raises(ValueError, match="no objects to load into"):
-        handler.resume()
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), handler, objects)
     trainer.run(range(4))
     with pytest.warns(UserWarning, match="had not seen the epoch begin"):

@@ -38,7 +38,7 @@ def files_limited(active):
 
 def one_rank_cannot_write(kind, folder):
     objects = trained()
-    checkpoint = zero.Checkpoint(objects, saver(kind, folder, **({"save_on_rank": 1} if kind == "disk" else {})))
+    checkpoint = zero.Checkpoint(objects, saver_on_rank(kind, folder, 1))
     save(checkpoint, 1)
     train(*objects.values(), [1])
     with files_limited(dist.get_rank() == 1), pytest.raises(OSError, match="File too large") as caught:
@@ -85,25 +85,41 @@ def test_the_saving_rank_decides_and_nan_never_ranks(kind, tmp_path):
         save(checkpoint, 1, acc=1.0 if dist.get_rank() else torch.tensor(1.0))
 
 
+def saver_on_rank(kind, folder, saving_rank):
+    """Return a saver. Only a ``DiskSaver`` has a saving rank of its own."""
+    return saver(kind, folder, save_on_rank=saving_rank) if kind == "disk" else saver(kind, folder)
+
+
 @both_savers
 @on_ranks(3)
-def test_save_on_rank_follows_the_saver_and_conflicts_are_refused(kind, tmp_path):
+def test_the_buffers_are_those_of_the_rank_that_is_chosen_to_save(kind, tmp_path):
     objects = trained()
-    objects["model"].shift.fill_(dist.get_rank())
-    if kind == "disk":
-        checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path, save_on_rank=2))
-        for given, savers in [(0, 1), (1, 0)]:
-            with pytest.raises(ValueError, match=f"save_on_rank={given} conflicts with the save_on_rank={savers}"):
-                zero.Checkpoint(objects, saver(kind, tmp_path, save_on_rank=savers), save_on_rank=given)
-    else:
-        checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path), save_on_rank=2)
+    objects["model"].shift.fill_(rank())
+    options = {} if kind == "disk" else {"save_on_rank": 2}  # The checkpoint follows a DiskSaver's choice.
+    checkpoint = zero.Checkpoint(objects, saver_on_rank(kind, tmp_path, 2), **options)
     expected = plain_state(1)
     expected["model"]["shift"].fill_(2)
     assert_state(state_in(save(checkpoint, 1)), expected)
-    for chosen, message in [(dist.get_rank(), "differs between the ranks"), (3, "not among the ranks")]:
-        handler = saver(kind, tmp_path, **({"save_on_rank": chosen} if kind == "disk" else {}))
-        with pytest.raises(ValueError, match=message):
-            save(zero.Checkpoint(objects, handler, save_on_rank=chosen), 2)
+
+
+@pytest.mark.parametrize(("given", "of_the_saver"), [(0, 1), (1, 0)])
+@on_ranks(3)
+def test_a_saving_rank_that_conflicts_with_the_savers_is_refused(given, of_the_saver, tmp_path):
+    objects = trained()
+    with pytest.raises(ValueError, match=f"save_on_rank={given} conflicts with the save_on_rank={of_the_saver}"):
+        zero.Checkpoint(objects, saver("disk", tmp_path, save_on_rank=of_the_saver), save_on_rank=given)
+
+
+@both_savers
+@pytest.mark.parametrize(
+    ("by_rank", "message"), [((0, 1, 2), "differs between the ranks"), ((3, 3, 3), "not among the ranks")]
+)
+@on_ranks(3)
+def test_a_saving_rank_that_cannot_be_is_refused(kind, by_rank, message, tmp_path):
+    objects = trained()
+    handler = saver_on_rank(kind, tmp_path, by_rank[rank()])
+    with pytest.raises(ValueError, match=message):
+        save(zero.Checkpoint(objects, handler, save_on_rank=by_rank[rank()]), 2)
 
 
 @on_ranks(2, fresh=True, deadline=60)
@@ -254,7 +270,7 @@ def test_ranks_that_share_no_folder_are_told_so(kind, tmp_path):
     ],
 )
 def test_names_and_choices_are_ignites_also_across_restarts(kind, options, tmp_path):
-    objects = dict(zip(("model", "optimizer"), build()))
+    objects = trained(0, stage=None)
     stock = ignite.handlers.Checkpoint(objects, DiskSaver(tmp_path / "stock"), **options)
     for iteration, acc in enumerate([0.3, -0.5, 0.7, 0.7, 0.1, 2], 8):
         ours = zero.Checkpoint(objects, saver(kind, tmp_path / "ours"), **options)
@@ -269,7 +285,7 @@ def test_names_and_choices_are_ignites_also_across_restarts(kind, options, tmp_p
 
 
 @both_savers
-def test_a_lone_model_with_include_self_and_reload_objects(kind, tmp_path):
+def test_reload_objects_restores_a_lone_model_and_the_handlers_own_state(kind, tmp_path):
     model = build()[0]
     other = build(seed=1)[0]
     checkpoint = zero.Checkpoint({"model": model}, saver(kind, tmp_path), include_self=True)
@@ -282,7 +298,7 @@ def test_a_lone_model_with_include_self_and_reload_objects(kind, tmp_path):
 
 @both_savers
 def test_resume_takes_the_last_written_of_its_own(kind, tmp_path):
-    objects = dict(zip(("model", "optimizer"), build()))
+    objects = trained(0, stage=None)
     save(zero.Checkpoint(objects, saver(kind, tmp_path / "a")), 100)
     save(zero.Checkpoint(objects, saver(kind, tmp_path / "a")), 9)
     save(zero.Checkpoint(objects, saver(kind, tmp_path / "a"), score_name="acc"), 200, acc=1.0)
@@ -306,15 +322,14 @@ def test_resume_refuses_a_pattern_whose_names_it_would_not_find(tmp_path):
         checkpoint.resume()
 
 
-def test_a_run_may_change_its_saver(tmp_path):
-    objects = dict(zip(("model", "optimizer"), build()))
-    for pattern in (None, "last.pt"):
-        for iteration, kind in enumerate(["disk", "sharded", "disk"], 1):
-            folder = tmp_path / str(pattern)
-            checkpoint = zero.Checkpoint(objects, saver(kind, folder), filename_pattern=pattern)
-            checkpoint.resume()
-            assert save(checkpoint, iteration).is_dir() == (kind == "sharded")
-            assert listing(folder) == [pattern or f"checkpoint_{iteration}.pt"]
+@pytest.mark.parametrize("pattern", [None, "last.pt"])
+def test_a_run_may_change_its_saver(pattern, tmp_path):
+    objects = trained(0, stage=None)
+    for iteration, kind in enumerate(["disk", "sharded", "disk"], 1):
+        checkpoint = zero.Checkpoint(objects, saver(kind, tmp_path), filename_pattern=pattern)
+        checkpoint.resume()
+        assert save(checkpoint, iteration).is_dir() == (kind == "sharded")
+        assert listing(tmp_path) == [pattern or f"checkpoint_{iteration}.pt"]
 
 
 def other_handlers(folder):
@@ -377,15 +392,25 @@ def test_a_disk_saver_that_writes_nothing_is_an_error(tmp_path):
     assert listing(tmp_path) == ["model_1.pt"]
 
 
-def test_bad_arguments_are_refused_at_once(tmp_path):
-    objects = {"model": build()[0]}
+# Each takes a folder that has a file named "file".
+BAD_ARGUMENTS = {
+    "protocol": (lambda folder: zero.ShardedSaver("nothing://bucket/run"), "Protocol not known"),
+    "a file for a folder": (lambda folder: zero.ShardedSaver(folder / "file"), "is a file"),
+    "asynchronous": (lambda folder: zero.ShardedSaver(folder, asynchronous="yes"), "True or False"),
+    "save_on_rank": (
+        lambda folder: zero.Checkpoint({"model": build()[0]}, folder, save_on_rank=-1),
+        "number of a rank",
+    ),
+    "filename_pattern": (
+        lambda folder: zero.Checkpoint({"model": build()[0]}, folder, filename_pattern="{epoch}.pt"),
+        "Use the fields",
+    ),
+}
+
+
+@pytest.mark.parametrize("argument", BAD_ARGUMENTS)
+def test_a_bad_argument_is_refused_at_once(argument, tmp_path):
     (tmp_path / "file").touch()
-    for make, message in [
-        (lambda: zero.ShardedSaver("nothing://bucket/run"), "Protocol not known"),
-        (lambda: zero.ShardedSaver(tmp_path / "file"), "is a file"),
-        (lambda: zero.ShardedSaver(tmp_path, asynchronous="yes"), "True or False"),
-        (lambda: zero.Checkpoint(objects, tmp_path, save_on_rank=-1), "number of a rank"),
-        (lambda: zero.Checkpoint(objects, tmp_path, filename_pattern="{epoch}.pt"), "Use the fields"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            make()
+    make, message = BAD_ARGUMENTS[argument]
+    with pytest.raises(ValueError, match=message):
+        make(tmp_path)

@@ -62,13 +62,14 @@ def test_large_buffers_objects_weights_and_optimizers_come_back_to_their_ranks(k
     assert size < (3 * 2 + 1.5) * ROWS * 4  # The table is stored once.
 
 
-def test_they_come_back_from_a_store(s3_port, ranks, tmp_path):
+def test_state_comes_back_to_its_rank_from_a_store(s3_port, ranks, tmp_path):
     url = f"s3://runs/{tmp_path.name}"
     ranks(2).run(save_and_resume, zero.ShardedSaver, url, False, seaweed.options_for(s3_port))
 
 
-def test_they_come_back_when_another_rank_saves(ranks, tmp_path):
-    ranks(2).run(save_and_resume, str, tmp_path, save_on_rank=1)
+@on_ranks(2)
+def test_state_comes_back_to_its_rank_when_another_rank_saves(tmp_path):
+    save_and_resume(str, tmp_path, save_on_rank=1)
 
 
 @both_savers

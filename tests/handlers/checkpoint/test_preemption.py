@@ -126,12 +126,18 @@ def test_the_earlier_handler_is_back_after_an_error(tmp_path):
     assert signal.signal(signal.SIGUSR1, before) is print
 
 
-def test_bad_arguments_are_refused(tmp_path):
-    for bad in ("SIGTERM", signal.SIGKILL, [], 999, True):
-        with pytest.raises(ValueError, match="such as signal.SIGTERM"):
-            Job("update", tmp_path, bad)
+@pytest.mark.parametrize("bad", ["SIGTERM", signal.SIGKILL, [], 999, True], ids=repr)
+def test_what_is_no_signal_that_can_be_caught_is_refused(bad, tmp_path):
+    with pytest.raises(ValueError, match="such as signal.SIGTERM"):
+        Job("update", tmp_path, bad)
+
+
+def test_a_checkpoint_with_a_score_cannot_save_on_a_signal(tmp_path):
     with pytest.raises(ValueError, match="second Checkpoint"):
         Job("update", tmp_path, score_name="accuracy")
+
+
+def test_signals_cannot_be_watched_outside_the_main_thread(tmp_path):
     job = Job("update", tmp_path)
     errors = []
     thread = threading.Thread(target=lambda: errors.append(pytest.raises(RuntimeError, job.run)))
@@ -229,7 +235,7 @@ if os.environ.get("ALL_LAUNCHES"):
 
 @pytest.mark.parametrize(("launcher", "target"), LAUNCHES)
 @pytest.mark.long
-def test_under_a_launcher(launcher, target, ranks, tmp_path):
+def test_a_signalled_job_under_a_launcher_saves_and_ends_as_an_unbroken_one(launcher, target, ranks, tmp_path):
     """torchrun passes the signal on to each rank and its workers. The launcher of ``idist.Parallel`` just dies."""
     port = str(free_port())
     script = [preempted.__file__, tmp_path]
@@ -240,9 +246,12 @@ def test_under_a_launcher(launcher, target, ranks, tmp_path):
     pids = []
     try:
         pids = read_when_there(tmp_path, "training")
-        {"rank": os.kill, "launcher": os.kill, "group": os.killpg}[target](
-            pids[1] if target == "rank" else process.pid, signal.SIGTERM
-        )
+        if target == "rank":
+            os.kill(pids[1], signal.SIGTERM)
+        elif target == "launcher":
+            os.kill(process.pid, signal.SIGTERM)
+        else:
+            os.killpg(process.pid, signal.SIGTERM)
         if target != "rank":  # The ranks must not run on before the launcher has acted.
             deadline = time.monotonic() + 60
             while process.poll() is None and time.monotonic() < deadline:

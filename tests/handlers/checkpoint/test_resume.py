@@ -1,6 +1,7 @@
 """A resumed run is the uninterrupted one, bit for bit."""
 
 import random
+from pathlib import Path
 
 import ignite.handlers
 import numpy
@@ -16,7 +17,7 @@ import ignite_zero as zero
 from tests.support.awkward import SHARD_ALL
 from tests.support.checkpoints import Crash, crash, saver
 from tests.support.logs import no_warnings
-from tests.support.marks import all_savers, both_savers
+from tests.support.marks import all_savers, both_savers, on_ranks
 from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|lr_scheduler.step)")
@@ -135,15 +136,18 @@ class Run:
         self.trainer.add_event_handler(checkpoint.SAVED_CHECKPOINT, crash)
         with pytest.raises(Crash):
             self.finish()
-        getattr(handler, "wait", int)()
+        if hasattr(handler, "wait"):
+            handler.wait()
 
     def close(self):
         """A loader that is left to the cyclic collector waits five seconds for its worker."""
         for iterator in (self.trainer._dataloader_iter, getattr(self.loader, "_iterator", None)):
-            getattr(iterator, "_shutdown_workers", int)()
+            if hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()
 
 
 def check_resumes(kind, folder, loader, iterations, epochs, **options):
+    """Assert that runs which crash after each of ``iterations`` and ``epochs`` resume to one unbroken run's result."""
     whole = Run(loader, **options)
     expected = whole.finish()
     events = [Events.ITERATION_COMPLETED(once=iteration) for iteration in iterations]
@@ -169,37 +173,42 @@ def test_every_kind_of_data_resumes_anywhere_in_an_epoch(loader, tmp_path):
 
 @all_savers
 @pytest.mark.parametrize(("stage", "accumulation", "loader"), [(1, 1, "distributed"), (3, 3, "stateful, saved")])
-def test_sharded_runs_resume(kind, stage, accumulation, loader, ranks, tmp_path):
-    ranks(2).run(check_resumes, kind, tmp_path, loader, [2, 4, 7], [1], stage=stage, accumulation=accumulation)
+@on_ranks(2)
+def test_sharded_runs_resume(kind, stage, accumulation, loader, tmp_path):
+    check_resumes(kind, tmp_path, loader, iterations=[2, 4, 7], epochs=[1], stage=stage, accumulation=accumulation)
 
 
 @pytest.mark.parametrize("loader", ["uneven", "stateful, uneven", "unknown length"])
-def test_epochs_that_zero_join_cuts_resume(loader, ranks, tmp_path):
-    ranks(2).run(check_resumes, "sharded", tmp_path, loader, [2, 4, 6, 8], [1], stage=2)
+@on_ranks(2)
+def test_epochs_that_zero_join_cuts_resume(loader, tmp_path):
+    check_resumes("sharded", tmp_path, loader, iterations=[2, 4, 6, 8], epochs=[1], stage=2)
 
 
 def test_ignites_deterministic_engine_resumes_too(tmp_path):
-    check_resumes("disk", tmp_path, "shuffled", [2, 4, 6], [1], engine=DeterministicEngine)
+    check_resumes("disk", tmp_path, "shuffled", iterations=[2, 4, 6], epochs=[1], engine=DeterministicEngine)
+
+
+def test_a_checkpoint_does_not_change_the_run_of_a_deterministic_engine(tmp_path):
     watched = Run("shuffled", engine=DeterministicEngine)
     zero.Checkpoint(watched.to_save, tmp_path)
     result = watched.finish()
     assert result == Run("shuffled", engine=DeterministicEngine).finish()
 
 
-def test_loading_a_trainer_by_path_or_from_a_dict_is_a_resume_and_loading_a_model_is_not(tmp_path):
+@pytest.mark.parametrize("read", [Path, torch.load], ids=["by path", "from a dict"])
+def test_loading_a_trainer_is_a_resume_and_loading_a_model_is_not(read, tmp_path):
     Run("shuffled").crash_after(Events.ITERATION_COMPLETED(once=6), saver("disk", tmp_path))
-    path = tmp_path / "checkpoint_6.pt"
+    source = read(tmp_path / "checkpoint_6.pt")
     expected = Run("shuffled").finish()
-    for source in (path, torch.load(path)):
-        run = Run("shuffled", seed=50)
-        before = torch.get_rng_state()
-        zero.Checkpoint.load_objects({"model": run.model}, source)
-        assert torch.equal(torch.get_rng_state(), before)
-        zero.Checkpoint.load_objects(run.to_save, source)
-        assert run.finish() == expected
+    run = Run("shuffled", seed=50)
+    before = torch.get_rng_state()
+    zero.Checkpoint.load_objects({"model": run.model}, source)
+    assert torch.equal(torch.get_rng_state(), before)
+    zero.Checkpoint.load_objects(run.to_save, source)
+    assert run.finish() == expected
 
 
-def test_a_run_that_is_stopped_after_every_iteration(tmp_path):
+def test_a_run_that_is_stopped_after_every_iteration_ends_as_an_unbroken_one(tmp_path):
     expected = Run("own generator").finish()
     starts = 0
     while True:
@@ -224,15 +233,19 @@ def test_batches_are_loaded_again_only_where_there_is_no_other_way(loader, stop,
     assert run.loader.dataset.loaded == loaded
 
 
-def test_a_finished_run_does_nothing_unless_it_is_extended_or_reset(tmp_path):
+@pytest.mark.parametrize(
+    ("epochs", "reset", "iterations"),
+    [(3, False, []), (4, False, [13, 14, 15, 16]), (1, True, [1, 2, 3, 4])],
+    ids=["as it was", "extended", "reset"],
+)
+def test_a_finished_run_does_nothing_unless_it_is_extended_or_reset(epochs, reset, iterations, tmp_path):
     Run("shuffled").crash_after(Events.EPOCH_COMPLETED(once=EPOCHS), saver("disk", tmp_path))
-    for epochs, reset, iterations in [(3, False, []), (4, False, [13, 14, 15, 16]), (1, True, [1, 2, 3, 4])]:
-        run = Run("shuffled")
-        zero.Checkpoint(run.to_save, tmp_path).resume()
-        if reset:
-            run.trainer.state.max_epochs = None
-        run.trainer.run(run.loader, max_epochs=epochs)
-        assert [iteration for _, iteration, _ in run.seen] == iterations
+    run = Run("shuffled")
+    zero.Checkpoint(run.to_save, tmp_path).resume()
+    if reset:
+        run.trainer.state.max_epochs = None
+    run.trainer.run(run.loader, max_epochs=epochs)
+    assert [iteration for _, iteration, _ in run.seen] == iterations
 
 
 def test_a_resume_logs_what_it_has_loaded(tmp_path, caplog):
@@ -278,14 +291,8 @@ def go_on_elsewhere(kind, folder):
     assert "'loader' was saved for each rank at world size 2" in messages
     assert "random state and its exact place in the data cannot carry over" in messages
     run.finish()
-    assert [(epoch, iteration) for epoch, iteration, _ in run.seen] == [
-        (2, 7),
-        (2, 8),
-        (3, 9),
-        (3, 10),
-        (3, 11),
-        (3, 12),
-    ]
+    places = [(epoch, iteration) for epoch, iteration, _ in run.seen]
+    assert places == [(2, 7), (2, 8), (3, 9), (3, 10), (3, 11), (3, 12)]
     return str(run.seen)
 
 

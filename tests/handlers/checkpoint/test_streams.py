@@ -14,8 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import ignite_zero as zero
-from tests.support.checkpoints import listing
-from tests.support.ranks import rank
+from tests.support.ranks import barrier, rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|fork)")
 READ = []
@@ -171,9 +170,8 @@ def run(make, folder=None, stop=None, length=None, epochs=False, listed=False, c
         trainer.add_event_handler(stop, trainer.terminate)
     READ.clear()
     trainer.run(data, max_epochs=3, epoch_length=length)
-    with contextlib.suppress(
-        AttributeError
-    ):  # Left to the collector, a loader would wait five seconds for its workers.
+    # Left to the collector, a loader would wait five seconds for its workers.
+    with contextlib.suppress(AttributeError):
         data._iterator._shutdown_workers()
     return seen
 
@@ -197,7 +195,7 @@ def test_data_with_a_state_resumes_anywhere(name, options, tmp_path):
 
 
 @pytest.mark.parametrize("name", DATA)
-def test_a_run_that_is_stopped_after_every_iteration(name, tmp_path):
+def test_a_run_that_is_stopped_after_every_iteration_sees_the_same_batches(name, tmp_path):
     truth = run(DATA[name][0], epochs=True)
     seen = []
     for _ in truth:
@@ -206,17 +204,18 @@ def test_a_run_that_is_stopped_after_every_iteration(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["cursor", "once", "counting sampler", "hub", "hub, stateful loader"])
-def test_after_an_epoch_that_was_cut_short(name, tmp_path):
+def test_data_resumes_after_an_epoch_that_was_cut_short(name, tmp_path):
     options = {"make": DATA[name][0], "length": 4, "cut": True}
     first = run(folder=tmp_path, stop=Events.EPOCH_COMPLETED, **options)
     assert first + run(folder=tmp_path, **options) == run(**options)
 
 
-def test_a_stream_of_hugging_face_reads_no_finished_shard_again(tmp_path):
-    for name in ("hub", "hub, stateful loader"):
-        first = run(DATA[name][0], tmp_path / name, after(3), length=1000)
-        second = run(DATA[name][0], tmp_path / name, after(4), length=1000)
-        assert (first + second, min(READ)) == ([[0, 1], [2, 3], [4, 5], [6, 7]], 4)
+@pytest.mark.parametrize("name", ["hub", "hub, stateful loader"])
+def test_a_stream_of_hugging_face_reads_no_finished_shard_again(name, tmp_path):
+    first = run(DATA[name][0], tmp_path, after(3), length=1000)
+    second = run(DATA[name][0], tmp_path, after(4), length=1000)
+    assert first + second == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert min(READ) == 4
 
 
 @pytest.mark.parametrize(
@@ -267,31 +266,33 @@ def test_random_numbers_in_persistent_workers_go_on_after_an_epoch_that_was_cut_
     assert first + run(folder=tmp_path, **options) == run(**options)
 
 
-def test_a_state_that_nobody_asked_for_does_not_spoil_the_checkpoint(tmp_path):
+@pytest.mark.parametrize("get_state", [lambda: {"it": Counting()}, lambda: 1 / 0], ids=["unloadable", "raising"])
+def test_a_state_that_nobody_asked_for_does_not_spoil_the_checkpoint(get_state, tmp_path):
     class Odd(Rows):
-        def __init__(self, state_dict):
-            self.get = state_dict
-
         def state_dict(self):
-            return self.get()
+            return get_state()
 
         load_state_dict = state_dict
 
-    for name, get in {"unloadable": lambda: {"it": Counting()}, "raising": lambda: 1 / 0}.items():
-        options = {"make": lambda get=get: DataLoader(Odd(get), 2, shuffle=True)}
-        first = run(folder=tmp_path / name, stop=after(6), **options)
-        assert first + run(folder=tmp_path / name, **options) == run(**options)
+    def make():
+        return DataLoader(Odd(), 2, shuffle=True)
+
+    first = run(make, tmp_path, stop=after(6))
+    assert first + run(make, tmp_path) == run(make)
 
 
-def stop_on_two_ranks(folder):
-    for name, stop in {"inside": after(6), "at the end": Events.EPOCH_COMPLETED(once=2)}.items():
-        run(DATA["once"][0], folder / name, stop, listed=True)
-        listing(folder)
+def save_the_stream(folder, inside):
+    run(DATA["once"][0], folder, after(6) if inside else Events.EPOCH_COMPLETED(once=2), listed=True)
+    barrier()
 
 
-def test_another_number_of_ranks_is_refused_inside_a_stream_and_resumes_at_its_end(ranks, tmp_path):
-    ranks(2).run(stop_on_two_ranks, tmp_path)
+def test_another_number_of_ranks_is_refused_inside_a_stream(ranks, tmp_path):
+    ranks(2).run(save_the_stream, tmp_path, inside=True)
     with pytest.raises(ValueError, match="world size 2 in the middle of a stream.* without 'trainer' and the data"):
-        run(DATA["once"][0], tmp_path / "inside", listed=True)
+        run(DATA["once"][0], tmp_path, listed=True)
+
+
+def test_another_number_of_ranks_resumes_at_the_end_of_a_stream(ranks, tmp_path):
+    ranks(2).run(save_the_stream, tmp_path, inside=False)
     with pytest.warns(UserWarning, match="world size"):
-        assert run(DATA["once"][0], tmp_path / "at the end", listed=True) == run(DATA["once"][0])[8:]
+        assert run(DATA["once"][0], tmp_path, listed=True) == run(DATA["once"][0])[8:]

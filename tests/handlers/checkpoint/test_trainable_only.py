@@ -65,7 +65,7 @@ def resumes(kind, folder, stage):
 
 @all_savers
 @pytest.mark.parametrize("stage", [2, 3])
-def test_it_resumes_bit_for_bit_and_holds_the_crc_of_each_frozen_weight(kind, stage, ranks, tmp_path):
+def test_a_run_resumes_bit_for_bit_and_the_checkpoint_has_the_crc_of_each_frozen_weight(kind, stage, ranks, tmp_path):
     trained = ranks(2).run(resumes, kind, tmp_path, stage)[0]
     opened = open_checkpoint(tmp_path / "checkpoint_6.pt")
     plain = Adapted()
@@ -131,26 +131,29 @@ def test_a_base_in_16_bits_is_known_at_any_precision(tmp_path):
 
     checkpoint = zero.Checkpoint({"model": job(model(), precision="bf16")["model"]}, tmp_path, trainable_only=True)
     zero.Checkpoint.load_objects({"model": model()}, save(checkpoint, 1))
+
+
+def test_trainable_only_must_be_a_bool(tmp_path):
     with pytest.raises(ValueError, match="True or False"):
-        zero.Checkpoint({"model": model()}, tmp_path, trainable_only="yes")
+        zero.Checkpoint({"model": Adapted()}, tmp_path, trainable_only="yes")
 
 
-def test_a_quantised_base_is_known_whether_it_is_sharded_or_not(tmp_path):
+@pytest.mark.parametrize("saves_sharded", [False, True])
+def test_a_quantised_base_is_known_whether_it_is_sharded_or_not(saves_sharded, tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    def model(sharded, scale=1):
-        made = Adapted(32)
-        made.base = nn.Sequential(made.base[0])
-        made.base[0].weight[3] *= scale
-        quantize_(made.base, Int8WeightOnlyConfig())
-        return {"model": job(made)["model"] if sharded else made}
+    def objects(sharded, scale=1):
+        model = Adapted(32)
+        model.base = nn.Sequential(model.base[0])
+        model.base[0].weight[3] *= scale
+        quantize_(model.base, Int8WeightOnlyConfig())
+        return {"model": job(model)["model"] if sharded else model}
 
-    for sharded in (False, True):
-        path = save(zero.Checkpoint(model(sharded), tmp_path / str(sharded), trainable_only=True), 1)
-        assert not any(name.startswith("base") for name in torch.load(path))
-        zero.Checkpoint.load_objects(model(not sharded), path)
-        with pytest.raises(ValueError, match="another base"):
-            zero.Checkpoint.load_objects(model(not sharded, 2), path)
+    path = save(zero.Checkpoint(objects(saves_sharded), tmp_path, trainable_only=True), 1)
+    assert not any(name.startswith("base") for name in torch.load(path))
+    zero.Checkpoint.load_objects(objects(not saves_sharded), path)
+    with pytest.raises(ValueError, match="another base"):
+        zero.Checkpoint.load_objects(objects(not saves_sharded, scale=2), path)
 
 
 def beside_a_large_base(kind, folder):
