@@ -17,7 +17,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 def run(tmp_path):
     def run(command, as_text=False):
         script, *arguments = command.split()
-        command = [sys.executable, FOLDER / script, *arguments, *["--json"] * (not as_text)]
+        command = [sys.executable, FOLDER / script, *arguments]
+        if not as_text:
+            command.append("--json")
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr
         if as_text:
@@ -28,7 +30,7 @@ def run(tmp_path):
 
 
 @pytest.mark.long
-def test_step(run):
+def test_the_step_benchmark_matches_ddps_loss_and_counts_the_traffic(run):
     [(ddp, ours)] = run("step.py ddp stage-3-sockets --width 64 --depth 1 --steps 2")
     assert ours["loss"] == pytest.approx(ddp["loss"], rel=1e-5)
     assert ddp["ratio"] == 1
@@ -40,7 +42,7 @@ def test_step(run):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.long
-def test_gpu(run, device):
+def test_the_gpu_benchmark_trains_every_system_to_one_loss(run, device):
     sizes = "--width 64 --depth 1 --tokens 8 --steps 1 --largest-width 64 --largest-depths 2 1 --largest-tokens 8"
     rows = run(f"gpu.py --device {device} --systems plain fsdp2-offload ours {sizes}")
     assert [row["system"] for row in rows] == ["plain", "fsdp2-offload", "ours", "largest"]
@@ -51,8 +53,10 @@ def test_gpu(run, device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.long
-def test_llama(run, device):
-    systems = ["ddp", "fsdp2", "stage-3"] + ["fsdp2-kept", "stage-2"] * (device == "cuda")
+def test_the_llama_benchmark_trains_every_system_to_one_loss(run, device):
+    systems = ["ddp", "fsdp2", "stage-3"]
+    if device == "cuda":
+        systems += ["fsdp2-kept", "stage-2"]
     sizes = "--size tiny --sequence 32 --recompute --warm-up 1 --steps 15"
     conditions, *rows = run(f"llama.py --device {device} {sizes} --systems {' '.join(systems)}")
     assert torch.__version__ in conditions["Versions"]
@@ -73,7 +77,7 @@ def test_llama_reports_a_system_that_runs_out_of_memory(run):
 
 
 @pytest.mark.long
-def test_disk(run, tmp_path):
+def test_the_disk_benchmark_resumes_and_leaves_nothing(run, tmp_path):
     [figures] = run("disk.py --width 64 --depth 2 --steps 1 --checkpoint")
     assert figures["resumed_loss"] == figures["loss"]
     assert figures["resumed_steps"] == 1
@@ -82,7 +86,7 @@ def test_disk(run, tmp_path):
 
 
 @pytest.mark.long
-def test_70b_parameters_on_1024_ranks(run):
+def test_70b_parameters_on_1024_ranks_take_the_predicted_memory_and_few_meetings(run):
     default, figures = run("scale.py ranks")
     assert figures["parameters"] > 70e9
     assert figures["ratio"] == pytest.approx(1, abs=0.02)
@@ -93,7 +97,7 @@ def test_70b_parameters_on_1024_ranks(run):
 
 
 @pytest.mark.long
-def test_growth_and_steady_memory(run):
+def test_memory_is_steady_over_many_steps(run):
     growth, steady = run(
         "scale.py growth steady --ranks 1 --stages 3 --layers 2 --hidden 20 --timed-steps 1 --steps 30"
     )

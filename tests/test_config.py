@@ -39,20 +39,37 @@ def test_a_bad_setting_is_named_with_its_cure(settings, message):
     ("text", "size"),
     [("20GiB", 20 << 30), (" 1.5 gb ", 1_500_000_000), ("512Mi", 512 << 20), ("1e9", 10**9), (2e3, 2000)],
 )
-def test_sizes(text, size):
+def test_a_size_may_be_spelt_in_many_ways(text, size):
     assert zero.ZeroConfig(device_memory=text).device_memory == size
 
 
-def test_settings_override_a_frozen_config():
+def model_and_optimizer():
     model = torch.nn.Linear(2, 2)
+    return model, torch.optim.SGD(model.parameters())
+
+
+def test_settings_override_a_config():
     config = zero.ZeroConfig(stage=1, chunk_size=1e3)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = zero.ZeroOptimizer(*model_and_optimizer(), config, stage=3)
+    assert optimizer.config == zero.ZeroConfig(stage=3, chunk_size=1000)
+
+
+def test_a_config_is_frozen():
+    config = zero.ZeroConfig(stage=1)
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.stage = 2
+
+
+def test_a_misspelt_setting_gets_a_suggestion():
     with pytest.raises(TypeError, match="Did you mean 'chunk_size'"):
-        zero.ZeroOptimizer(model, optimizer, chunksize=10)
+        zero.ZeroOptimizer(*model_and_optimizer(), chunksize=10)
+
+
+def test_a_dict_for_a_config_points_to_from_deepspeed():
     with pytest.raises(TypeError, match="from_deepspeed"):
-        zero.ZeroOptimizer(model, optimizer, {"stage": 3})
+        zero.ZeroOptimizer(*model_and_optimizer(), {"stage": 3})
+
+
+def test_shard_needs_stage_3():
     with pytest.raises(ValueError, match="Set stage=3"):
-        zero.shard(model, config)
-    assert zero.ZeroOptimizer(model, optimizer, config, stage=3).config == zero.ZeroConfig(stage=3, chunk_size=1000)
+        zero.shard(torch.nn.Linear(2, 2), zero.ZeroConfig(stage=1))

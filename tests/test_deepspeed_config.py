@@ -193,8 +193,9 @@ def test_a_refusal_names_the_key(source, key):
         TEXT.replace('"stage": 3', '/* "stage": 2,\n */ "stage": 3'),
         TEXT.replace("}\n  }\n", "}, // last\n  },\n"),
     ],
+    ids=["plain", "UTF-8 with a mark", "UTF-16", "// comments", "# comments", "/* comments */", "trailing commas"],
 )
-def test_files_as_people_save_them(saved, content):
+def test_files_are_read_as_people_save_them(saved, content):
     assert read(saved(content)) == (FROM_TEXT, "")
 
 
@@ -217,9 +218,12 @@ def test_a_bad_file_is_refused_by_name(saved, content, problem):
         read(saved(content))
 
 
-def test_a_source_that_is_no_file(tmp_path):
+def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent.json"):
         read(tmp_path / "absent.json")
+
+
+def test_a_source_that_is_no_path_or_dict_is_refused():
     with pytest.raises(TypeError, match="path"):
         read(3)
 

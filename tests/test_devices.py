@@ -3,6 +3,7 @@
 Nothing here may depend on the number of ranks. The first two places run a few of the cases, and GPUs run all.
 """
 
+import contextlib
 import functools
 import itertools
 import random
@@ -44,8 +45,10 @@ CASES = {f"stage-{stage}": settings for stage, settings in STAGES.items()} | {
 
 def everywhere(cpu, sim, **choices):
     """Parametrize a test: every combination of ``choices`` on GPUs, and those that are listed elsewhere."""
-    listed = {"cpu": cpu, "sim": sim}
-    rows = [(place, *(values if len(choices) > 1 else [values])) for place in listed for values in listed[place]]
+    rows = []
+    for place, listed in {"cpu": cpu, "sim": sim}.items():
+        for values in listed:
+            rows.append((place, *values) if len(choices) > 1 else (place, values))
     on_gpus = itertools.product(("nccl", "gloo-cuda"), *choices.values())
     rows += [pytest.param(*values, marks=pytest.mark.gpu) for values in on_gpus]
     return pytest.mark.parametrize(("run", *choices), rows, indirect=["run"])
@@ -68,14 +71,12 @@ def run(request, ranks):
         device = "cuda"
     else:
         pytest.skip("this host has enough GPUs for transfers over NCCL")
-    return functools.partial(pool.run, without_races, device)
+    return functools.partial(pool.run, on_device, device)
 
 
-def without_races(device, function, *args):
-    if device == "sim":
-        simulated.reset()
-    function(device, *args)
-    assert device != "sim" or simulated.races() == []
+def on_device(device, function, *args):
+    with simulated.without_races() if device == "sim" else contextlib.nullcontext():
+        function(device, *args)
 
 
 def settings_of(case, device, folder):

@@ -59,7 +59,7 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-def test_quickstart(tmp_path):
+def test_quickstart_learns_and_saves_whole_weights(tmp_path):
     output = run("quickstart.py", 3, folder=tmp_path)
     assert numbers("epoch 3: loss #", output)[0] < numbers("epoch 1: loss #", output)[0]
     (saved,) = tmp_path.glob("runs/quickstart/*.pt")
@@ -68,13 +68,13 @@ def test_quickstart(tmp_path):
 
 
 @pytest.mark.long
-def test_vision(tmp_path):
+def test_vision_learns_and_loads_into_a_plain_model(tmp_path):
     output = run("vision.py", "--epochs", 2, folder=tmp_path)
     assert numbers("in a plain model: accuracy #", output)[0] > 0.7  # Chance is 0.25.
 
 
 @pytest.mark.long
-def test_dpo(tiny_model, tmp_path):
+def test_dpo_learns_within_the_cap(tiny_model, tmp_path):
     output = run("dpo.py", "--model", tiny_model, "--steps", 3, "--max-live-parameters", 700_000, folder=tmp_path)
     assert numbers("step 1: loss #", output) == [pytest.approx(math.log(2), abs=1e-4)]  # The two models start equal.
     assert numbers("gained # nats", output)[0] > 0

@@ -67,11 +67,13 @@ def load(kind, folder):
 
 
 def stored_bits(model):
-    state = model.state_dict()
-    parts = {
-        (key, name): part for key, tensor in state.items() for name, part in (parts_of(tensor) or {"": tensor}).items()
-    }
-    return {key: part.reshape(-1).view(torch.uint8) for key, part in parts.items() if "lora" not in key[0]}
+    """Return the bytes of each inner tensor of the base's weights."""
+    bits = {}
+    for key, value in model.state_dict().items():
+        if "lora" not in key:
+            for name, part in (parts_of(value) or {"": value}).items():
+                bits[key, name] = part.reshape(-1).view(torch.uint8)
+    return bits
 
 
 @pytest.fixture(scope="module")
@@ -124,40 +126,67 @@ def test_a_four_bit_layer_may_compute_in_another_dtype_than_its_bias(compute_dty
     torch.testing.assert_close(pair.model(inputs).float(), pair.plain(inputs), atol=0.03, rtol=0)
 
 
-def test_formats_that_cannot_be_served_are_refused_by_name():
-    layer = bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
-    with pytest.raises(ValueError, match="'weight' is an Int8Params"):
-        zero.shard(layer)
-    with pytest.raises(ValueError, match="'weight' is a Params4bit that is not quantised yet"):
-        zero.shard(bitsandbytes.nn.Linear4bit(64, 64))
+def trainable_nf4():
     layer = nn.Linear(64, 64)
     layer.weight = nn.Parameter(to_nf4(layer.weight.data, 64, 16))
-    with pytest.raises(ValueError, match="'weight' is a NF4Tensor that is trainable"):
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("build", "found"),
+    [
+        (lambda: bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False), "an Int8Params"),
+        (lambda: bitsandbytes.nn.Linear4bit(64, 64), "a Params4bit that is not quantised yet"),
+        (trainable_nf4, "a NF4Tensor that is trainable"),
+    ],
+    ids=["int8", "not quantised", "trainable"],
+)
+def test_a_format_that_cannot_be_served_is_refused_by_name(build, found):
+    layer = build()
+    with pytest.raises(ValueError, match=f"'weight' is {found}"):
         zero.shard(layer)
+
+
+def trained_lora():
+    settings = SHARDED | {"param_persistence_threshold": 512, "timeout": 20}
+    return Pair(lambda: lora(llama(tie_word_embeddings=True)), sgd, trainable, **settings).train(2, lm_loss)
 
 
 @on_ranks(2)
-def test_peft_works_as_written(tmp_path):
-    settings = SHARDED | {"param_persistence_threshold": 512, "timeout": 20}
-    pair = Pair(lambda: lora(llama(tie_word_embeddings=True)), sgd, trainable, **settings).train(2, lm_loss)
-    if rank() == 0:  # nothing of the base is fetched, or this would wait for the rank in the barrier
+def test_rank_0_alone_saves_an_adapter(tmp_path):
+    pair = trained_lora()
+    if rank() == 0:
         pair.model.save_pretrained(tmp_path)
     dist.barrier()
     torch.testing.assert_close(peft.load_peft_weights(str(tmp_path)), peft.get_peft_model_state_dict(pair.plain))
-    with_embeddings = pair.both(lambda model, _: peft.get_peft_model_state_dict(model, save_embedding_layers=True))
-    assert {type(tensor) for tensor in with_embeddings[1].values()} == {torch.Tensor}
-    torch.testing.assert_close(*with_embeddings)
     pair.check(state=False)
 
+
+@on_ranks(2)
+def test_an_adapters_state_with_the_embeddings_has_ordinary_tensors():
+    pair = trained_lora()
+    theirs, ours = pair.both(lambda model, _: peft.get_peft_model_state_dict(model, save_embedding_layers=True))
+    assert {type(tensor) for tensor in ours.values()} == {torch.Tensor}
+    torch.testing.assert_close(theirs, ours)
+    pair.check(state=False)
+
+
+@on_ranks(2)
+def test_training_goes_on_after_generating_and_after_disabling_the_adapter():
     def generate(model, _):
         with zero.join(model):
             return model.generate(input_ids=tokens(0, rank()), max_new_tokens=2 + rank(), do_sample=False)
 
+    pair = trained_lora()
     torch.testing.assert_close(*pair.both(generate))
     with pair.plain.disable_adapter(), pair.model.disable_adapter():
         torch.testing.assert_close(logits(pair.model), logits(pair.plain))
     pair.train(1, lm_loss, start=2).check(state=False)
-    plain, merged = pair.both(lambda model, _: model.merge_and_unload())
+
+
+@on_ranks(2)
+def test_a_merged_adapter_gives_the_plain_weights_and_keeps_the_tie():
+    plain, merged = trained_lora().both(lambda model, _: model.merge_and_unload())
     assert merged.config.tie_word_embeddings
     torch.testing.assert_close(merged.state_dict(), plain.state_dict())
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ignite_zero as zero
-from tests.support import simulated
+from tests.support.marks import on_ranks
 from tests.support.ranks import Ranks, rank, world
 from tests.support.truth import TIGHT, Net, Pair, adamw, seeded
 
@@ -17,23 +17,20 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 
 
 def train_where_the_weights_are(device):
-    pair = Pair.__new__(Pair)
-    pair.plain = seeded(Net)
-    pair.model = seeded(Net).to(device)
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), **TIGHT)
+    pair = Pair.of(seeded(Net), seeded(Net).to(device), **TIGHT)
     assert {parameter.device for parameter in pair.model.parameters()} == {torch.device(device)}
     pair.train().check(atol=1e-4)
 
 
-def test_a_model_stays_on_the_accelerator_that_it_was_moved_to(ranks):
-    ranks(2, simulated.BACKEND, simulated.install).run(train_where_the_weights_are, "sim:0")
+@on_ranks(2, devices=["sim"])
+def test_a_model_stays_on_the_accelerator_that_it_was_moved_to():
+    train_where_the_weights_are("sim:0")
 
 
-@pytest.mark.gpu
 @needs_two_gpus
-def test_a_lone_model_stays_on_the_second_gpu(ranks):
-    ranks(1, "nccl").run(train_where_the_weights_are, "cuda:1")
+@on_ranks(1, devices=["cuda"])
+def test_a_lone_model_stays_on_the_second_gpu():
+    train_where_the_weights_are("cuda:1")
 
 
 def restart_without_set_device(folder, **options):
@@ -63,14 +60,10 @@ def test_ranks_need_not_call_set_device_but_must_not_share_a_gpu(tmp_path):
         ranks.run(gpus_chosen_without_set_device, tmp_path)
 
 
-def shard_under_srun_torchrun():
+@on_ranks(2, fresh=True)  # Ignite looks at the process group only once in a process.
+def test_sharding_leaves_local_rank_as_torchrun_has_set_it():
     with mock.patch.dict(os.environ, SLURM_JOB_ID="1", SLURM_LOCALID="0"):
         with zero.Init():
             model = Net()
         zero.ZeroOptimizer(model, adamw(model.parameters()))
-        return os.environ["LOCAL_RANK"]
-
-
-def test_sharding_leaves_local_rank_as_torchrun_has_set_it():
-    with Ranks(2) as ranks:  # new ones, in which Ignite has yet to look at the process group
-        assert ranks.run(shard_under_srun_torchrun) == ["0", "1"]
+        assert os.environ["LOCAL_RANK"] == str(rank())

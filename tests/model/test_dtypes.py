@@ -32,19 +32,19 @@ def held_bytes(model):
 # Outside a call
 
 
+@pytest.mark.parametrize("built", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @on_ranks(1, 2)
-def test_a_parameter_and_its_gradient_have_the_dtype_that_they_were_built_with(settings):
-    for built in (torch.float32, torch.bfloat16, torch.float16):
-        model = seeded(Net).to(built)
-        seen = []
-        optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), **settings, **BF16)
-        model.last.register_forward_pre_hook(lambda layer, _, seen=seen: seen.append(layer.weight.dtype))
-        net_loss(model, 0, rank()).backward()
-        optimizer.step()
-        assert seen == [torch.bfloat16]
-        for name, parameter in model.named_parameters():
-            assert parameter.dtype == parameter.grad.dtype == parameter.grad.clone().dtype == built
-            assert torch.equal(parameter, model.state_dict()[name].to(built))
+def test_a_parameter_and_its_gradient_have_the_dtype_that_they_were_built_with(settings, built):
+    model = seeded(Net).to(built)
+    seen = []
+    optimizer = zero.ZeroOptimizer(model, sgd(model.parameters()), **settings, **BF16)
+    model.last.register_forward_pre_hook(lambda layer, _: seen.append(layer.weight.dtype))
+    net_loss(model, 0, rank()).backward()
+    optimizer.step()
+    assert seen == [torch.bfloat16]
+    for name, parameter in model.named_parameters():
+        assert parameter.dtype == parameter.grad.dtype == parameter.grad.clone().dtype == built
+        assert torch.equal(parameter, model.state_dict()[name].to(built))
 
 
 EDITS = {
@@ -58,15 +58,16 @@ EDITS = {
 }
 
 
+@pytest.mark.parametrize("edit", EDITS)
 @on_ranks(1, 2)
-def test_edits_are_exact_and_the_next_call_computes_with_them(settings):
+def test_an_edit_is_exact_and_the_next_call_computes_with_it(settings, edit):
     pair = trained(settings)
-    for name, edit in EDITS.items():
+    inputs = batch(0, 0).bfloat16()
+    for _ in range(2):  # after a step, and after a call
         with torch.no_grad():
-            edit(pair.plain.last.weight)
-            edit(pair.model.last.weight)
-        torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), **EXACT, msg=name)
-        inputs = batch(0, 0).bfloat16()
+            EDITS[edit](pair.plain.last.weight)
+            EDITS[edit](pair.model.last.weight)
+        torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), **EXACT)
         torch.testing.assert_close(pair.model(inputs), copy.deepcopy(pair.plain).bfloat16()(inputs), **EXACT)
 
 
@@ -226,11 +227,11 @@ class RecomputesAMethod(Net):
         return self.last(checkpoint(self.middle, self.first(x), use_reentrant=self.reentrant))
 
 
+@pytest.mark.parametrize("reentrant", [False, True], ids=["not reentrant", "reentrant"])
 @on_ranks(2, stages=[2, 3])
-def test_code_that_a_checkpoint_runs_again_finds_16_bits_again(settings):
-    for reentrant in (False, True):
-        pair = Pair(lambda reentrant=reentrant: RecomputesAMethod(reentrant), sgd, **settings, **BF16)
-        pair.train().check(atol=0.01, state=False)
+def test_code_that_a_checkpoint_runs_again_finds_16_bits_again(settings, reentrant):
+    pair = Pair(lambda: RecomputesAMethod(reentrant), sgd, **settings, **BF16)
+    pair.train().check(atol=0.01, state=False)
 
 
 @on_ranks(2, stages=[2, 3])
@@ -325,13 +326,17 @@ class Declares(Mixture):
     _keep_in_fp32_modules_strict = ["router.0.weight"]
 
 
+@pytest.mark.parametrize(
+    ("build", "choice"),
+    [(Mixture, ["router"]), (Mixture, nn.Sequential), (Mixture, "rou*.0"), (Declares, None)],
+    ids=["by name", "by class", "by pattern", "declared by the model"],
+)
 @on_ranks(2, stages=[2, 3])
-def test_chosen_modules_compute_in_fp32(settings):
-    for build, choice in ((Mixture, ["router"]), (Mixture, nn.Sequential), (Mixture, "rou*.0"), (Declares, None)):
-        pair = Pair(build, sgd, fp32_modules=choice, **settings, **BF16)
-        assert pair.model(batch(0, 0)).dtype == torch.bfloat16
-        assert torch.equal(pair.model.scores[0], torch.tensor([1.0, 1.001]))
-        pair.train(2).check(atol=0.05, state=False)
+def test_chosen_modules_compute_in_fp32(settings, build, choice):
+    pair = Pair(build, sgd, fp32_modules=choice, **settings, **BF16)
+    assert pair.model(batch(0, 0)).dtype == torch.bfloat16
+    assert torch.equal(pair.model.scores[0], torch.tensor([1.0, 1.001]))
+    pair.train(2).check(atol=0.05, state=False)
 
 
 def test_a_module_that_was_built_in_16_bits_can_compute_in_fp32():
@@ -347,10 +352,16 @@ def test_an_empty_choice_overrides_what_the_model_declares():
     assert model.scores.dtype == torch.bfloat16
 
 
-def test_a_choice_that_can_have_no_effect_is_refused():
+def test_a_choice_of_a_module_that_the_model_lacks_is_refused():
     with pytest.raises(ValueError, match="fp32_modules has 'gate', and the model has no such module"):
         zero.shard(Mixture(), fp32_modules=["gate"], **BF16)
+
+
+def test_a_choice_without_precision_is_refused():
     with pytest.raises(ValueError, match="Set precision"):
         zero.ZeroConfig(fp32_modules=["router"])
+
+
+def test_a_choice_of_a_module_object_is_refused():
     with pytest.raises(ValueError, match="fp32_modules has a Linear"):
         zero.ZeroConfig(fp32_modules=[nn.Linear(2, 2)], **BF16)

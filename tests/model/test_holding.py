@@ -8,12 +8,12 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from ignite.engine import Engine
 from torch import nn
 from torch.utils.data import DataLoader
 
 import ignite_zero as zero
 from ignite_zero._tensors.handles import resident_parameters
+from tests.support.checkpoints import save
 from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, net_loss, seeded, sgd
@@ -220,6 +220,10 @@ def test_an_edit_through_numpy_takes_effect_or_raises(settings):
         pair.model.first.weight.data.numpy()[:] = 0.5
     with pytest.raises(ValueError, match="'first.weight'.*edited on some ranks only"):
         pair.train(1, start=2)
+
+
+@on_ranks(2)
+def test_numpy_may_edit_a_weight_under_precision_only_inside_gathered():
     model = zero.shard(Net(), precision="fp16")
     with pytest.raises(ValueError, match="read-only"):
         model.first.weight.detach().numpy()[:] = 0.25
@@ -249,28 +253,34 @@ def with_a_head_of_its_own():
     return model
 
 
+def shared_parameters(model):
+    return [parameter for name, parameter in model.named_parameters() if not name.startswith("last")]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-5), ("bf16", 0.01)], ids=["fp32", "bf16"])
 @on_ranks(2, stages=[2, 3])
-def test_weights_on_ddps_ignore_list_stay_each_ranks_own(settings):
+def test_weights_on_ddps_ignore_list_stay_each_ranks_own(settings, precision, tolerance):
     def train(model, shared_optimizer, head):
-        optimizers = shared_optimizer, sgd(head.parameters())
+        head_optimizer = sgd(head.parameters())
         for step in range(3):
             model.zero_grad()
             net_loss(model, step, rank()).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-
-    def shared(model):
-        return [parameter for name, parameter in model.named_parameters() if not name.startswith("last")]
+            shared_optimizer.step()
+            head_optimizer.step()
 
     plain = with_a_head_of_its_own()
-    train(nn.parallel.DistributedDataParallel(plain), sgd(shared(plain)), plain.last)
-    for precision, tolerance in ((None, 2e-5), ("bf16", 0.01)):
-        model = with_a_head_of_its_own()
-        train(model, zero.ZeroOptimizer(model, sgd(shared(model)), **settings, precision=precision), model.last)
-        assert_same_weights(model, plain, tolerance)
+    train(nn.parallel.DistributedDataParallel(plain), sgd(shared_parameters(plain)), plain.last)
+    model = with_a_head_of_its_own()
+    optimizer = zero.ZeroOptimizer(model, sgd(shared_parameters(model)), **settings, precision=precision)
+    train(model, optimizer, model.last)
+    assert_same_weights(model, plain, tolerance)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_weights_on_ddps_ignore_list_are_refused_under_a_loss_scale(settings):
+    model = with_a_head_of_its_own()
     with pytest.raises(ValueError, match="'last.weight' is in _ddp_params.*loss scale"):
-        model = with_a_head_of_its_own()
-        zero.ZeroOptimizer(model, sgd(shared(model)), **settings, precision="fp16")
+        zero.ZeroOptimizer(model, sgd(shared_parameters(model)), **settings, precision="fp16")
 
 
 # The weight inside its module's call
@@ -341,6 +351,10 @@ class Recomputed(nn.Module):
 @on_ranks(2, stages=[3])
 def test_a_custom_backward_may_ask_for_the_gradient_of_its_weight(settings):
     Pair(with_layers(Recomputed), **settings).train().check()
+
+
+@on_ranks(2, stages=[3])
+def test_a_custom_backward_that_asks_for_the_gradient_of_a_saved_weight_is_refused(settings):
     with pytest.raises(RuntimeError, match="ran the module of 'layers.1.inner.weight' again"):
         Pair(with_layers(lambda: Recomputed(saves=True)), **settings).train(1)
 
@@ -387,9 +401,13 @@ class Transforms(Square):
 
 
 @on_ranks(2, stages=[3])
-def test_transforms_that_cannot_work_name_the_cure(settings):
+def test_a_gradient_transform_inside_a_block_names_the_cure(settings):
     with pytest.raises(RuntimeError, match="create_graph=True inside a block.*stage=2"):
         net_loss(zero.shard(with_layers(Transforms)(), **settings), 0, 0)
+
+
+@on_ranks(2, stages=[3])
+def test_tracing_names_the_cure(settings):
     with pytest.raises(RuntimeError, match="cannot be traced.*unshard"):
         torch.jit.trace(zero.shard(Net(), **settings), batch(0, 0))
 
@@ -447,10 +465,10 @@ class SavesOtherwise(Square):
 def test_a_modules_own_way_of_saving_is_kept(settings, tmp_path):
     pair = Pair(with_layers(SavesOtherwise), **settings)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path))
-    checkpoint(Engine(lambda *_: None))
-    ours, theirs = (with_layers(Square)() for _ in range(2))
-    zero.Checkpoint.load_objects({"model": ours}, checkpoint.last_checkpoint)
+    path = save(zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path)), 0)
+    ours = with_layers(Square)()
+    theirs = with_layers(Square)()
+    zero.Checkpoint.load_objects({"model": ours}, path)
     theirs.load_state_dict(pair.plain.state_dict())
     assert_same_weights(ours, theirs, atol=0)
 
@@ -468,10 +486,9 @@ def test_a_parameter_that_has_moved_to_a_new_module_is_saved_from_its_master(set
     pair = Pair(**settings, precision="bf16")
     pair.both(move_into_new_modules)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-    checkpoint = zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path))
-    checkpoint(Engine(lambda *_: None))
+    path = save(zero.Checkpoint({"model": pair.model}, zero.ShardedSaver(tmp_path)), 0)
     halve(pair.model)
-    zero.Checkpoint.load_objects({"model": pair.model}, checkpoint.last_checkpoint)
+    zero.Checkpoint.load_objects({"model": pair.model}, path)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
 
 
@@ -511,7 +528,12 @@ def normed():
     return model
 
 
-def buffers(settings, broadcast):
+@pytest.mark.parametrize("broadcast", [None, True, False])
+@pytest.mark.parametrize(
+    "settings", [STAGES[3], {"stage": 2, "shard_size": 1, "shared_memory": False}], ids=["stage 3", "replicated"]
+)
+@on_ranks(2, stages=())
+def test_buffers_follow_rank_0_as_asked(settings, broadcast):
     pair = Pair(normed, broadcast_buffers=broadcast, **settings)
     pair.model.seen += rank() + 2**40
     pair.train(2)
@@ -523,12 +545,6 @@ def buffers(settings, broadcast):
             dist.all_gather_object(everyone, (pair.model.norm.running_var.tolist(), pair.model.seen.tolist()))
         assert (everyone[0][0] == everyone[1][0]) == (broadcast is not False)
         assert everyone[1][1] == [2**40 + (broadcast is not True)] * 3
-
-
-@pytest.mark.parametrize("broadcast", [None, True, False])
-def test_buffers_follow_rank_0_as_asked(ranks, broadcast):
-    for settings in (STAGES[3], {"stage": 2, "shard_size": 1, "shared_memory": False}):
-        ranks(2).run(buffers, settings, broadcast)
 
 
 def test_a_weight_that_is_no_longer_whole_is_not_known_by_its_old_address():

@@ -47,35 +47,32 @@ class Fussy(Net):
 
 @on_ranks(1, 2, 3, stages=[3])
 def test_init_builds_rank_0s_model(settings):
-    pair = Pair.__new__(Pair)
-    pair.plain = seeded(Fussy)
-    after = torch.rand(1) if rank() == 0 else seeded(lambda: torch.rand(1), rank())
+    plain = seeded(Fussy)
+    next_number = torch.rand(1) if rank() == 0 else seeded(lambda: torch.rand(1), rank())
     torch.manual_seed(rank())
     with zero.Init(**settings):
-        pair.model = Fussy()
-    assert torch.equal(torch.rand(1), after)  # the ranks' random numbers are their own again
-    assert_same_weights(pair.model, pair.plain, atol=0)
-    assert torch.equal(pair.model.noise, pair.plain.noise)
-    assert pair.model.layers[4].weight is pair.model.layers[3].weight
-    assert not any("__deepcopy__" in vars(parameter) for parameter in pair.model.parameters())
+        model = Fussy()
+    assert torch.equal(torch.rand(1), next_number)  # The ranks' random numbers are their own again.
+    assert_same_weights(model, plain, atol=0)
+    assert torch.equal(model.noise, plain.noise)
+    assert model.layers[4].weight is model.layers[3].weight
+    assert not any("__deepcopy__" in vars(parameter) for parameter in model.parameters())
 
-    pair.plain.last, pair.model.last = (seeded(lambda: nn.Linear(16, 2), seed) for seed in (7, 7 + rank()))
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
-    pair.train().check(atol=1e-4)
+    plain.last = seeded(lambda: nn.Linear(16, 2), 7)
+    model.last = seeded(lambda: nn.Linear(16, 2), 7 + rank())
+    Pair.of(plain, model).train().check(atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "changes", [{"stage": 2}, {"chunk_size": 100}, {"offload_optimizer": "cpu", "max_grad_norm": 1e3}], ids=str
+)
 @on_ranks(2, stages=[3])
-def test_settings_can_change_after_init(settings):
-    for changes in ({"stage": 2}, {"chunk_size": 100}, {"offload_optimizer": "cpu", "max_grad_norm": 1e3}):
-        pair = Pair.__new__(Pair)
-        pair.plain = seeded(Net)
-        with zero.Init(**settings):
-            pair.model = seeded(Net)
-        pair.plain_optimizer = adamw(pair.plain.parameters())
-        pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), **changes)
-        assert pair.optimizer.config == zero.ZeroConfig(**settings | changes)
-        pair.train().check()
+def test_settings_can_change_after_init(settings, changes):
+    with zero.Init(**settings):
+        model = seeded(Net)
+    pair = Pair.of(seeded(Net), model, **changes)
+    assert pair.optimizer.config == zero.ZeroConfig(**settings | changes)
+    pair.train().check()
 
 
 @on_ranks(2, stages=[3])
@@ -215,8 +212,7 @@ def test_dropping_the_optimizer_keeps_the_weights(settings):
         stats = zero.memory_stats(pair.model)["device"]
         assert stats["total"]["current"] == stats["weights"]["current"] > 0
     assert_same_weights(pair.model, pair.plain)
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()), stage=settings["stage"] % 3 + 1)
+    pair.new_optimizers(stage=settings["stage"] % 3 + 1)
     pair.train().check()
 
 
@@ -246,18 +242,14 @@ def test_memory_returns_without_the_collector(settings):
 
 @on_ranks(2, stages=[3])
 def test_parts_that_were_built_apart_share_one_cap(settings):
-    def build(context):
-        parts = []
-        for _ in range(4):
-            with context():
-                parts.append(nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)))
-        return nn.Sequential(*parts)
+    def part():
+        return nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8))
 
-    pair = Pair.__new__(Pair)
-    pair.plain, pair.model = (
-        seeded(partial(build, context)) for context in (torch.enable_grad, partial(zero.Init, **settings))
-    )
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
-    pair.train().check()
+    def sharded_part():
+        with zero.Init(**settings):
+            return part()
+
+    plain = seeded(lambda: nn.Sequential(*(part() for _ in range(4))))
+    model = seeded(lambda: nn.Sequential(*(sharded_part() for _ in range(4))))
+    pair = Pair.of(plain, model).train().check()
     assert zero.memory_stats(pair.model)["gathered_parameters"]["peak"] <= settings["max_live_parameters"]

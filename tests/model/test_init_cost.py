@@ -49,18 +49,15 @@ def counting_received_bytes():
         yield sizes
 
 
-def share_received(build):
+@pytest.mark.parametrize("build", [stack, initialised_by_its_parent])
+@on_ranks(3)
+def test_a_rank_receives_no_more_than_its_shards(build):
     plain = seeded(build)
     torch.manual_seed(rank())
     with counting_received_bytes() as sizes, zero.Init(**SMALL_CHUNKS):
         model = build()
     assert_same_weights(model, plain, atol=0)
-    return sum(sizes) / sum(parameter.nbytes for parameter in plain.parameters())
-
-
-@pytest.mark.parametrize("build", [stack, initialised_by_its_parent])
-def test_a_rank_receives_no_more_than_its_shards(ranks, build):
-    assert max(ranks(3).run(share_received, build)) < 1.1 / 3
+    assert sum(sizes) / sum(parameter.nbytes for parameter in plain.parameters()) < 1.1 / 3
 
 
 @on_ranks(3)

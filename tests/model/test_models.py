@@ -10,7 +10,7 @@ from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import Pair, assert_same_weights, batch, seeded, sgd
 
-TIGHT = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 1500, "max_live_parameters": 8000}
+CAPPED = {"stage": 3, "param_persistence_threshold": 0, "chunk_size": 1500, "max_live_parameters": 8000}
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 
 
@@ -119,47 +119,55 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("settings", [CAPPED, {"stage": 2}], ids=["stage 3", "stage 2"])
 @pytest.mark.parametrize("name", MODELS)
-@on_ranks(2)
-def test_training_gives_the_plain_weights(name):
+@on_ranks(2, stages=())
+def test_training_gives_the_plain_weights(name, settings):
     build, loss = MODELS[name]
-    for settings in (TIGHT, {"stage": 2}):
-        pair = Pair(build, sgd, **settings).train(3, loss).check(atol=1e-4)
-        gathered = zero.memory_stats(pair.model)["gathered_parameters"]
-        assert gathered["peak"] <= TIGHT["max_live_parameters"]
-        assert gathered["current"] == 0
-        if name != "resnet":  # whose running statistics are each rank's own
-            with torch.inference_mode():
-                torch.testing.assert_close(*pair.both(lambda model, _: loss(model.eval(), 7, rank())))
-        pair.optimizer.destroy()
-        assert_same_weights(pair.model, pair.plain, atol=1e-4)
-        loss(pair.model, 0, 0).backward()
+    pair = Pair(build, sgd, **settings).train(3, loss).check(atol=1e-4)
+    gathered = zero.memory_stats(pair.model)["gathered_parameters"]
+    assert gathered["peak"] <= CAPPED["max_live_parameters"]
+    assert gathered["current"] == 0
+    if name != "resnet":  # whose running statistics are each rank's own
+        with torch.inference_mode():
+            torch.testing.assert_close(*pair.both(lambda model, _: loss(model.eval(), 7, rank())))
+    pair.optimizer.destroy()
+    assert_same_weights(pair.model, pair.plain, atol=1e-4)
+    loss(pair.model, 0, 0).backward()
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name])
 @on_ranks(2)
 def test_init_gives_the_weights_of_an_ordinary_build(name):
     build, loss = MODELS[name]
-    pair = Pair.__new__(Pair)
-    pair.plain = seeded(build)
-    with zero.Init(**TIGHT):
-        pair.model = seeded(build, rank())
-    torch.testing.assert_close(pair.model.state_dict(), pair.plain.state_dict(), atol=0, rtol=0)
-    torch.testing.assert_close(dict(pair.model.named_buffers()), dict(pair.plain.named_buffers()), atol=0, rtol=0)
-    pair.plain_optimizer = sgd(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()))
-    assert pair.optimizer.config == zero.ZeroConfig(**TIGHT)
+    plain = seeded(build)
+    with zero.Init(**CAPPED):
+        model = seeded(build, rank())
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=0, rtol=0)
+    pair = Pair.of(plain, model, sgd)
+    assert pair.optimizer.config == zero.ZeroConfig(**CAPPED)
     pair.train(2, loss).check(atol=1e-4)
+
+
+@on_ranks(2)
+def test_embeddings_can_be_resized_after_init():
+    plain = seeded(gpt2)
+    with zero.Init(**CAPPED):
+        model = seeded(gpt2)
+    seeded(lambda: plain.resize_token_embeddings(60, mean_resizing=False))
+    seeded(lambda: model.resize_token_embeddings(60, mean_resizing=False))
+    Pair.of(plain, model, sgd).train(2, language_loss).check(atol=1e-4)
 
 
 @pytest.mark.parametrize("build", [gpt2, t5, mixtral])
 @on_ranks(2)
-def test_from_pretrained_generate_and_save_pretrained(tmp_path, build):
+def test_from_pretrained_generate_and_save_pretrained_give_the_plain_results(tmp_path, build):
     plain = seeded(build).eval()
     if rank() == 0:
         plain.save_pretrained(tmp_path / "before")
     dist.barrier()
-    with zero.Init(**TIGHT):
+    with zero.Init(**CAPPED):
         model = type(plain).from_pretrained(tmp_path / "before")
     assert_same_weights(model, plain, atol=0)
     assert len(list(model.parameters())) == len(list(plain.parameters()))
@@ -175,16 +183,3 @@ def test_from_pretrained_generate_and_save_pretrained(tmp_path, build):
         if rank() == 0:
             model.save_pretrained(tmp_path / "after")
     assert_same_weights(type(plain).from_pretrained(tmp_path / "after"), plain, atol=0)
-
-
-@on_ranks(2)
-def test_embeddings_can_be_resized_after_init():
-    pair = Pair.__new__(Pair)
-    pair.plain = seeded(gpt2)
-    with zero.Init(**TIGHT):
-        pair.model = seeded(gpt2)
-    for model in (pair.plain, pair.model):
-        seeded(lambda: model.resize_token_embeddings(60, mean_resizing=False))  # noqa: B023
-    pair.plain_optimizer = sgd(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()))
-    pair.train(2, language_loss).check(atol=1e-4)

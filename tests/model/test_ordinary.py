@@ -17,26 +17,27 @@ from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, seeded, sgd
 
-WAYS = [STAGES[2], STAGES[2] | {"precision": "bf16"}, TIGHT]
+PRECISION_AND_STAGE_3 = {"precision": STAGES[2] | {"precision": "bf16"}, "stage 3": TIGHT}
+WAYS = {"stage 2": STAGES[2], **PRECISION_AND_STAGE_3}
 
 
 # Edits through a state dict
 
 
-@on_ranks(2, stages=[3])
-def test_an_average_may_be_updated_through_its_state_dict(settings):
-    for way in WAYS[1:]:
-        pair = Pair(make=sgd, **way)
-        average = copy.deepcopy(pair.model)
-        expected = copy.deepcopy(pair.plain)
-        kept = average.state_dict()
-        for step in range(4):
-            pair.train(1, start=step)
-            for target in (kept if step < 2 else average.state_dict(), expected.state_dict()):
-                for mean, value in zip(target.values(), pair.model.state_dict().values()):
-                    mean.lerp_(value, 0.5)
-            torch.testing.assert_close(average(batch(0, 0)).float(), expected(batch(0, 0)), atol=0.05, rtol=0)
-        assert_same_weights(average, expected, atol=0)
+@pytest.mark.parametrize("way", PRECISION_AND_STAGE_3)
+@on_ranks(2)
+def test_an_average_may_be_updated_through_its_state_dict(way):
+    pair = Pair(make=sgd, **WAYS[way])
+    average = copy.deepcopy(pair.model)
+    expected = copy.deepcopy(pair.plain)
+    kept = average.state_dict()
+    for step in range(4):
+        pair.train(1, start=step)
+        for target in (kept if step < 2 else average.state_dict(), expected.state_dict()):
+            for mean, value in zip(target.values(), pair.model.state_dict().values()):
+                mean.lerp_(value, 0.5)
+        torch.testing.assert_close(average(batch(0, 0)).float(), expected(batch(0, 0)), atol=0.05, rtol=0)
+    assert_same_weights(average, expected, atol=0)
 
 
 @on_ranks(2, stages=[3])
@@ -85,25 +86,26 @@ def with_statistics():
 
 
 def saved(value):
+    """Return the bytes that ``torch.save`` writes."""
     file = io.BytesIO()
     torch.save(value, file)
     return file.getvalue()
 
 
-@on_ranks(2, stages=[3])
-def test_a_saved_model_is_an_ordinary_one(settings):
-    for way in WAYS:
-        pair = Pair(with_statistics, **way).train(1)
-        pair.plain.load_state_dict(pair.model.state_dict())
-        pair.plain.zero_grad()
-        for model in (pair.model, copy.deepcopy(pair.model)):
-            data = saved(model)
-            assert b"ignite_zero" not in data
-            assert b"_zero" not in data
-            assert len(data) < 1.1 * len(saved(pair.plain))
-            loaded = torch.load(io.BytesIO(data), weights_only=False)
-            assert torch.equal(loaded(batch(0, 0)), copy.deepcopy(pair.plain)(batch(0, 0)))
-        pair.train(1)  # the model itself has kept its hooks
+@pytest.mark.parametrize("way", WAYS)
+@on_ranks(2)
+def test_a_saved_model_is_an_ordinary_one(way):
+    pair = Pair(with_statistics, **WAYS[way]).train(1)
+    pair.plain.load_state_dict(pair.model.state_dict())
+    pair.plain.zero_grad()
+    for model in (pair.model, copy.deepcopy(pair.model)):
+        data = saved(model)
+        assert b"ignite_zero" not in data
+        assert b"_zero" not in data
+        assert len(data) < 1.1 * len(saved(pair.plain))
+        loaded = torch.load(io.BytesIO(data), weights_only=False)
+        assert torch.equal(loaded(batch(0, 0)), copy.deepcopy(pair.plain)(batch(0, 0)))
+    pair.train(1)  # The model itself has kept its hooks.
 
 
 @on_ranks(2)
@@ -124,14 +126,17 @@ def small():
     return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
 
 
-@pytest.mark.parametrize("settings", WAYS[1:], ids=["precision", "stage 3"])
-def test_scripting_and_exporting_name_the_cure(settings):
+@pytest.mark.parametrize(
+    "convert",
+    [torch.export.export, torch.jit.trace, lambda model, _: torch.jit.script(model)],
+    ids=["export", "trace", "script"],
+)
+@pytest.mark.parametrize("way", PRECISION_AND_STAGE_3)
+def test_scripting_and_exporting_name_the_cure(way, convert):
     model = small()
     inputs = (batch(0, 0),)
-    with zero.ZeroOptimizer(model, sgd(model.parameters()), **settings):
-        for convert in (torch.export.export, torch.jit.trace, lambda model, _: torch.jit.script(model)):
-            with pytest.raises(RuntimeError, match="unshard"):
-                convert(model, inputs)
+    with zero.ZeroOptimizer(model, sgd(model.parameters()), **WAYS[way]), pytest.raises(RuntimeError, match="unshard"):
+        convert(model, inputs)
     assert torch.equal(torch.jit.script(model)(*inputs), model(*inputs))
 
 
@@ -208,6 +213,10 @@ def test_a_kernel_may_take_the_address_of_a_weight_outside_its_module(settings):
 
     pair = Pair(FusedHead, **settings).train(3).train(3, loss_outside).check()
     assert zero.memory_stats(pair.model)["gathered_parameters"]["current"] == 0
+
+
+@on_ranks(2, stages=[3])
+def test_a_kernel_may_take_the_address_of_a_weight_under_precision(settings):
     Pair(FusedHead, sgd, **settings, precision="bf16").train(3).check(atol=0.01, state=False)
 
 
@@ -221,13 +230,20 @@ def test_gathered_takes_parameters_and_lists(settings):
     with zero.gathered(weight):
         assert torch.equal(through_its_address(weight), pair.plain.last.weight)
     with zero.gathered([pair.model.first, weight], write=True):
-        for model in (pair.plain, pair.model) if rank() == 0 else (pair.plain,):
+        edited_here = [pair.plain, pair.model] if rank() == 0 else [pair.plain]
+        for model in edited_here:
             model.first.bias.data.zero_()
             model.last.weight.data.mul_(2)
     pair.train(1).check()
-    for wrong in (weight.data, "last"):
-        with pytest.raises(TypeError, match=r"gathered\(\)"), zero.gathered(wrong):
-            pass
+
+
+@pytest.mark.parametrize("wrong", ["data", "name"])
+@on_ranks(2, stages=[3])
+def test_gathered_refuses_what_is_no_module_or_parameter(settings, wrong):
+    pair = Pair(**settings)
+    target = pair.model.last.weight.data if wrong == "data" else "last"
+    with pytest.raises(TypeError, match=r"gathered\(\)"), zero.gathered(target):
+        pass
 
 
 # The collector

@@ -14,9 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
-from tests.support.marks import on_ranks
+from tests.support.checkpoints import Crash, crash
+from tests.support.marks import every_transport, on_ranks
 from tests.support.ranks import rank, world
-from tests.support.transports import TRANSPORTS, using
+from tests.support.transports import using
 from tests.support.truth import TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded, sgd
 
 
@@ -33,33 +34,37 @@ def check_cap(model, cap=TIGHT["max_live_parameters"]):
     assert gathered_now(model) == 0
 
 
+def no_grad_first(model, *key):
+    with torch.no_grad():
+        reference = model(batch(*key) + 1)
+    return (model(batch(*key)) - reference).square().mean()
+
+
+def no_grad_last(model, *key):
+    output = model(batch(*key))
+    with torch.inference_mode():
+        reference = model(batch(*key) + 1)
+    return (output - reference.clone()).square().mean()
+
+
+def dropped_graph(model, *key):
+    model(batch(*key) * 2)
+    return net_loss(model, *key)
+
+
+def both_train(model, *key):
+    return (model(batch(*key)) * model(batch(*key) + 1)).mean()
+
+
+@every_transport
 @stage_3(2)
-def test_several_forwards_stay_under_the_cap(settings):
-    def no_grad_first(model, *key):
-        with torch.no_grad():
-            reference = model(batch(*key) + 1)
-        return (model(batch(*key)) - reference).square().mean()
-
-    def no_grad_last(model, *key):
-        output = model(batch(*key))
-        with torch.inference_mode():
-            reference = model(batch(*key) + 1)
-        return (output - reference.clone()).square().mean()
-
-    def dropped_graph(model, *key):
-        model(batch(*key) * 2)
-        return net_loss(model, *key)
-
-    def both_train(model, *key):
-        return (model(batch(*key)) * model(batch(*key) + 1)).mean()
-
-    for transport in TRANSPORTS:
-        with using(transport) as choice:
-            pair = Pair(**settings, **choice)
-        for loss in (no_grad_first, no_grad_last, dropped_graph, both_train):
-            pair.train(3, loss)
-            check_cap(pair.model)
-        pair.check()
+def test_several_forwards_stay_under_the_cap(settings, transport):
+    with using(transport) as choice:
+        pair = Pair(**settings, **choice)
+    for loss in (no_grad_first, no_grad_last, dropped_graph, both_train):  # Each departs from the last one's plan.
+        pair.train(3, loss)
+        check_cap(pair.model)
+    pair.check()
 
 
 @stage_3(2)
@@ -94,7 +99,7 @@ class Stray(Net):
 
 
 @stage_3(1, 3)
-def test_weights_read_outside_their_module(settings):
+def test_weights_may_be_read_outside_their_module(settings):
     def loss(model, *key):
         penalty = sum(parameter.square().sum() for parameter in model.parameters())
         flat = nn.utils.parameters_to_vector(model.parameters())
@@ -104,43 +109,75 @@ def test_weights_read_outside_their_module(settings):
     check_cap(Pair(Stray, **settings).train(3, loss).check().model)
 
 
+READS = {
+    "tolist": lambda weight: torch.tensor(weight.tolist()),
+    "as_tensor": lambda weight: torch.as_tensor(weight.detach(), dtype=torch.float64),
+    "numpy": lambda weight: torch.from_numpy(numpy.array(weight.detach())),
+    "clone": lambda weight: weight.data.cpu().float().contiguous().clone(),
+    "unbind": lambda weight: torch.stack(weight.t().unbind()),
+    "bits": lambda weight: weight.detach().view(torch.int32) + 0,
+    "deepcopy": lambda weight: copy.deepcopy(weight.detach()),
+    "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
+    "zeros_like": torch.zeros_like,
+    "new": lambda weight: weight.new([1, 2]) + weight.new_tensor([3, 4]) + weight.new_ones(2),
+    "item": lambda weight: torch.tensor(weight[1, 2].item()),
+}
+
+
+@pytest.mark.parametrize("name", READS)
 @stage_3(2)
-def test_no_placeholder_passes_for_a_value(settings):
+def test_a_read_of_a_sharded_weight_gives_its_values(settings, name):
+    read = READS[name]
     pair = Pair(**settings)
-    ours = pair.model.last.weight
-    theirs = pair.plain.last.weight
-    reads = [
-        lambda weight: torch.tensor(weight.tolist()),
-        lambda weight: torch.as_tensor(weight.detach(), dtype=torch.float64),
-        lambda weight: torch.from_numpy(numpy.array(weight.detach())),
-        lambda weight: weight.data.cpu().float().contiguous().clone(),
-        lambda weight: torch.stack(weight.t().unbind()),
-        lambda weight: weight.detach().view(torch.int32) + 0,
-        lambda weight: copy.deepcopy(weight.detach()),
-        lambda weight: pickle.loads(pickle.dumps(weight)),
-        lambda weight: torch.zeros_like(weight),
-        lambda weight: weight.new([1, 2]) + weight.new_tensor([3, 4]) + weight.new_ones(2),
-        lambda weight: torch.tensor(weight[1, 2].item()),
-    ]
-    for read in reads:
-        assert torch.equal(read(ours), read(theirs))
-        with torch.inference_mode():
-            assert torch.equal(read(ours), read(theirs))
+    assert torch.equal(read(pair.model.last.weight), read(pair.plain.last.weight))
+    with torch.inference_mode():
+        assert torch.equal(read(pair.model.last.weight), read(pair.plain.last.weight))
+    pair.train().check()
+
+
+@stage_3(2)
+def test_inference_under_autocast_gives_the_plain_output_and_leaves_autocast_on(settings):
+    pair = Pair(**settings)
     with torch.autocast("cpu"), torch.inference_mode():
         assert torch.equal(pair.model(batch(0, 0)), pair.plain(batch(0, 0)))
         assert torch.is_autocast_enabled("cpu")
-    with pytest.raises(ValueError, match="read-only"):
-        ours.detach().numpy()[0] = 1
-    with pytest.raises(RuntimeError, match="gathered"):
-        ours.data_ptr()
-    with pytest.raises(RuntimeError, match="fixed once"):
-        pair.model.double()
-    for misuse in (lambda: setattr(torch.zeros(3, 16), "data", ours.data), pair.model.share_memory):
-        with pytest.raises(RuntimeError, match="no memory here"):
-            misuse()
+    pair.train().check()
+
+
+def write_through_numpy(model):
+    model.last.weight.detach().numpy()[0] = 1
+
+
+def assign_as_data(model):
+    torch.zeros(3, 16).data = model.last.weight.data
+
+
+MISUSES = {
+    "a write through numpy": (write_through_numpy, ValueError, "read-only"),
+    "an address": (lambda model: model.last.weight.data_ptr(), RuntimeError, "gathered"),
+    "another dtype": (lambda model: model.double(), RuntimeError, "fixed once"),
+    "data for another tensor": (assign_as_data, RuntimeError, "no memory here"),
+    "share_memory": (lambda model: model.share_memory(), RuntimeError, "no memory here"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+@stage_3(2)
+def test_no_placeholder_passes_for_a_value(settings, name):
+    misuse, error, message = MISUSES[name]
+    pair = Pair(**settings)
+    with pytest.raises(error, match=message):
+        misuse(pair.model)
+    pair.train().check()
+
+
+@stage_3(2)
+def test_one_rank_alone_reads_a_model_that_was_moved_to_its_own_device(settings):
+    pair = Pair(**settings)
+    weight = pair.model.last.weight
     pair.model.to("cpu")
     if rank() == 1:  # served when the others next meet
-        assert torch.equal(ours, theirs)
+        assert torch.equal(weight, pair.plain.last.weight)
         assert_same_weights(pair.model, pair.plain)
     pair.train().check()
 
@@ -153,7 +190,7 @@ class Tied(Net):
 
 
 @stage_3()
-def test_ties(settings):
+def test_tied_weights_and_modules_stay_tied(settings):
     pair = Pair(Tied, **settings).train().check()
     state = pair.model.state_dict()
     assert state["layers.4.weight"] is state["layers.0.weight"]
@@ -194,24 +231,24 @@ class Checkpointed(Net):
         return self.last(x)
 
 
+@pytest.mark.parametrize("span", [1, 5], ids=["each layer", "all layers"])
+@pytest.mark.parametrize("reentrant", [False, True], ids=["not reentrant", "reentrant"])
 @on_ranks(1, 2, stages=[2, 3], map_too=True)
-def test_activation_checkpointing(settings):
-    def uneven(model, step, rank):
-        return model(batch(step, rank), order=[(0, 1, 2, 3), (3, 1)][rank]).square().mean()
+def test_activation_checkpointing_recomputes_and_gives_the_plain_result(settings, reentrant, span):
+    def uneven(model, step, of_rank):
+        return model(batch(step, of_rank), order=[(0, 1, 2, 3), (3, 1)][of_rank]).square().mean()
 
-    for reentrant in (False, True):
-        for span in (1, 5):
-            pair = Pair(lambda: Checkpointed(reentrant, span), **settings).train(2)  # noqa: B023
-            assert pair.model.runs * world() == pair.plain.runs  # it does recompute
-            for step in range(2):
-                pair.train(1, uneven, start=step)
-                dist.barrier()
-            pair.check()
-            assert gathered_now(pair.model) == 0
+    pair = Pair(lambda: Checkpointed(reentrant, span), **settings).train(2)
+    assert pair.model.runs * world() == pair.plain.runs
+    for step in range(2):
+        pair.train(1, uneven, start=step)
+        dist.barrier()
+    pair.check()
+    assert gathered_now(pair.model) == 0
 
 
 @on_ranks(2, stages=[2, 3], map_too=True)
-def test_freezing_and_thawing(settings):
+def test_layers_may_be_frozen_and_thawed_during_a_run(settings):
     def build():
         model = Net()
         model.first.requires_grad_(False)
@@ -255,7 +292,7 @@ class Leaks(Net):
 
 
 @stage_3()
-def test_weights_and_graphs_that_outlive_the_call(settings):
+def test_weights_and_graphs_may_outlive_the_call(settings):
     pair = Pair(Leaks, **settings).train().check()
     check_cap(pair.model)
     torch.testing.assert_close(pair.model.layers[0].cached + 0, pair.plain.layers[0].weight.t())
@@ -285,18 +322,18 @@ class OddGradients(nn.Linear):
         return IntoWorkspace.apply(x, self.weight).tanh() if self.bias is None else x @ self.sign(self.weight)
 
 
+@every_transport
 @on_ranks(2, stages=[2, 3])
-def test_gradients_that_are_not_the_librarys_to_keep(settings):
-    """That of ``sgn`` is a tensor of zeros with no memory."""
+def test_gradients_that_are_not_the_librarys_to_keep_are_reduced_correctly(settings, transport):
+    """Some lie in a workspace, and that of ``sgn`` is a tensor of zeros with no memory."""
 
     def build():
         return nn.Sequential(nn.Linear(8, 16), *(OddGradients(16, 16, bias=index == 4) for index in range(5)))
 
-    for transport in TRANSPORTS:
-        with using(transport) as choice:
-            pair = Pair(build, **settings, **choice)
-        pair.plain[-1].sign = torch.sign  # plain PyTorch cannot add to those zeros
-        pair.train().check()
+    with using(transport) as choice:
+        pair = Pair(build, **settings, **choice)
+    pair.plain[-1].sign = torch.sign  # Plain PyTorch cannot add to those zeros.
+    pair.train().check()
 
 
 class Clamping(nn.Linear):
@@ -308,7 +345,7 @@ class Clamping(nn.Linear):
 
 
 @on_ranks(1, 2, stages=[2, 3], map_too=True)
-def test_edits_inside_forward(settings):
+def test_a_forward_may_edit_its_weights(settings):
     def loss(model, step, rank):
         return model(batch(step, rank)).square().mean()
 
@@ -316,7 +353,7 @@ def test_edits_inside_forward(settings):
 
 
 @on_ranks(1, 2, stages=[2, 3], map_too=True)
-def test_a_gan_with_a_gradient_penalty(settings):
+def test_a_gan_with_a_gradient_penalty_gives_the_plain_result(settings):
     def critic():
         return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), *(nn.Linear(16, 16) for _ in range(4)), nn.Linear(16, 1))
 
@@ -348,21 +385,30 @@ def test_a_gan_with_a_gradient_penalty(settings):
 
 
 @on_ranks(2, stages=[2, 3], map_too=True)
-def test_autograd_by_hand(settings):
+def test_autograd_grad_returns_this_ranks_gradients_and_stores_none(settings):
     pair = Pair(make=sgd, **settings)
-    seen = []
-    grads = pair.both(lambda model, _: torch.autograd.grad(net_loss(model, 0, rank()), list(model.parameters())))
-    torch.testing.assert_close(*grads)
+    gradients = pair.both(lambda model, _: torch.autograd.grad(net_loss(model, 0, rank()), list(model.parameters())))
+    torch.testing.assert_close(*gradients)
     assert all(parameter.grad is None for parameter in pair.model.parameters())
+    pair.train(1).check()
 
+
+@on_ranks(2, stages=[2, 3], map_too=True)
+def test_a_backward_with_inputs_reaches_only_those_weights(settings):
+    pair = Pair(make=sgd, **settings)
     for of_rank in range(world()):
         (net_loss(pair.plain, 0, of_rank) / world()).backward(inputs=[pair.plain.layers[1].weight])
     net_loss(pair.model, 0, rank()).backward(inputs=[pair.model.layers[1].weight])
-    assert [parameter.grad is None for parameter in pair.model.parameters()] == [
-        parameter.grad is None for parameter in pair.plain.parameters()
-    ]
+    expected, found = pair.both(lambda model, _: [parameter.grad is None for parameter in model.parameters()])
+    assert found == expected
     pair.step()
+    pair.train(1).check()
 
+
+@on_ranks(2, stages=[2, 3], map_too=True)
+def test_hooks_on_a_weight_run_until_they_are_removed(settings):
+    pair = Pair(make=sgd, **settings).train(1)
+    seen = []
     handles = pair.both(lambda model, _: model.last.weight.register_hook(lambda gradient: 3 * gradient))
     pair.model.first.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.shape))
     pair.train(2)
@@ -382,47 +428,43 @@ def test_an_edit_of_a_saved_activation_is_still_caught(settings):
         net_loss(Pair(lambda: Careless(8, 8), **settings).model, 0, 0).backward()
 
 
+@pytest.mark.parametrize("trouble", ["in forward, in another layer on each rank", "in backward", "an interrupt"])
 @on_ranks(2, stages=[2, 3], map_too=True)
-def test_an_exception_leaves_the_next_step_right(settings):
-    class Fail(Exception):
-        pass
-
-    def fail(*_):
-        raise Fail
-
-    def fail_in_backward(module, args, output):
-        output.register_hook(fail)
-
+def test_an_exception_leaves_the_next_step_right(settings, trouble):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    def fail_in_backward(module, args, output):
+        output.register_hook(lambda _: crash())
+
     pair = Pair(**settings).train(1)
-    layer = pair.model.layers[1]
-    for register, hook in [
-        (pair.model.layers[rank()].register_forward_pre_hook, fail),
-        (layer.register_forward_hook, fail_in_backward),
-        (layer.register_forward_pre_hook, interrupt),
-    ]:
-        with register(hook), pytest.raises((Fail, KeyboardInterrupt)):
+    for _ in range(2):  # The second time, the ranks have a plan to replay.
+        if trouble == "in backward":
+            hook = pair.model.layers[1].register_forward_hook(fail_in_backward)
+        elif trouble == "an interrupt":
+            hook = pair.model.layers[1].register_forward_pre_hook(interrupt)
+        else:
+            hook = pair.model.layers[rank()].register_forward_pre_hook(lambda *_: crash())
+        with hook, pytest.raises((Crash, KeyboardInterrupt)):
             net_loss(pair.model, 9, rank()).backward()
         dist.barrier()
         pair.train(2).check()
         assert gathered_now(pair.model) == 0
 
 
+@pytest.mark.parametrize("lockstep", [False, True], ids=["free", "lockstep"])
 @stage_3(3)
-def test_join_covers_different_numbers_of_calls(settings):
-    for lockstep in (False, True):
-        pair = Pair(lockstep=lockstep, **settings).train(1)
-        with zero.join(pair.model), torch.no_grad():
-            for step in range(2 * rank()):
-                torch.testing.assert_close(pair.model(batch(step, 0)), pair.plain(batch(step, 0)))
-        dist.barrier()
-        pair.train().check()
+def test_join_covers_different_numbers_of_calls(settings, lockstep):
+    pair = Pair(lockstep=lockstep, **settings).train(1)
+    with zero.join(pair.model), torch.no_grad():
+        for step in range(2 * rank()):
+            torch.testing.assert_close(pair.model(batch(step, 0)), pair.plain(batch(step, 0)))
+    dist.barrier()
+    pair.train().check()
 
 
 @on_ranks(1, 2, stages=[2, 3], map_too=True)
-def test_gathered(settings):
+def test_inside_gathered_the_weights_are_whole_and_training_goes_on(settings):
     pair = Pair(**settings).train(1)
     weight = pair.model.layers[0].weight
     with zero.gathered(pair.model):
@@ -435,13 +477,24 @@ def test_gathered(settings):
         with zero.gathered(pair.model.last):
             pair.train(1, start=1)
     assert gathered_now(pair.model) == 0
+    pair.train().check()
+
+
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
+def test_rank_0s_write_inside_gathered_counts(settings):
+    pair = Pair(**settings).train(2)
     with zero.gathered(pair.model.layers[0], write=True):
-        weight.data.numpy()[2] = 0.5 + rank()
+        pair.model.layers[0].weight.data.numpy()[2] = 0.5 + rank()
     pair.plain.layers[0].weight.data[2] = 0.5
     pair.train().check()
+
+
+@on_ranks(1, 2, stages=[2, 3], map_too=True)
+def test_a_write_inside_gathered_needs_write_true(settings):
+    pair = Pair(**settings).train()
     with pytest.raises(RuntimeError, match="write=True"), zero.gathered(pair.model):
         if rank() == world() - 1:
-            weight.data.zero_()
+            pair.model.layers[0].weight.data.zero_()
     if world() > 1:
         pair.train().check()
 
@@ -482,55 +535,43 @@ def test_a_copy_is_sharded_and_independent(settings):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     torch.testing.assert_close(loaded(batch(0, 0)), copies[0](batch(0, 0)))
     pair.plain, pair.model = copies
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
+    pair.new_optimizers()
     pair.train().check()
 
 
-@on_ranks(2, stages=[2, 3])
-def test_compiled_blocks(settings):
-    def build():
-        return nn.Sequential(
-            nn.Linear(8, 12), *(nn.Sequential(nn.Linear(12, 8), nn.GELU(), nn.Linear(8, 12)) for _ in range(6))
-        )
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(12, 8), nn.GELU(), nn.Linear(8, 12))
 
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+@pytest.mark.parametrize("style", ["method", "forward", "wrapper"])
+@on_ranks(2, stages=[2, 3])
+def test_compiled_blocks_share_an_unbroken_graph_and_give_the_plain_result(settings, style):
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    class Block(nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner = inner
-
-        def forward(self, x):
-            return x + self.inner(x)
-
-    def blocks():
-        first, *rest = build()
-        return nn.Sequential(first, *map(Block, rest))
-
-    for style in ("method", "forward", "wrapper"):
-        torch._dynamo.reset()
-        graphs.clear()
-        pair = Pair(blocks, **settings)
-        for index, block in list(enumerate(pair.model))[1:]:
-            if style == "method":
-                block.compile(backend=backend)
-            elif style == "forward":
-                block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
-            else:
-                pair.model[index] = torch.compile(block, backend=backend)
-        pair.train()
-        if settings["stage"] == 3:
-            check_cap(pair.model)
-        torch.testing.assert_close(
-            [parameter + 0 for parameter in pair.model.parameters()], list(pair.plain.parameters())
-        )
-        assert 1 <= len(graphs) <= 2
-        assert sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2  # no break inside a block
+    torch._dynamo.reset()
+    pair = Pair(lambda: nn.Sequential(nn.Linear(8, 12), *(Residual() for _ in range(6))), **settings)
+    for index, block in list(enumerate(pair.model))[1:]:
+        if style == "method":
+            block.compile(backend=backend)
+        elif style == "forward":
+            block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+        else:
+            pair.model[index] = torch.compile(block, backend=backend)
+    pair.train()
+    if settings["stage"] == 3:
+        check_cap(pair.model)
+    torch.testing.assert_close([parameter + 0 for parameter in pair.model.parameters()], list(pair.plain.parameters()))
+    assert 1 <= len(graphs) <= 2
+    assert sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2  # no break inside a block
 
 
 @stage_3(2)
@@ -570,14 +611,14 @@ class Restless(nn.Module):
 
 
 @stage_3(2)
-def test_a_forward_that_ties_weights_and_checkpoints_by_hand(settings):
+def test_a_forward_may_tie_weights_and_checkpoint_by_hand(settings):
     pair = Pair(lambda: nn.Sequential(*(Restless() for _ in range(5))), **settings).train().check()
     assert pair.model[0].second.weight is pair.model[0].first.weight
     check_cap(pair.model)
 
 
 @stage_3(2)
-def test_functional_transforms(settings):
+def test_vmap_and_grad_around_the_model_give_the_plain_result(settings):
     pair = Pair(**settings)
     torch.testing.assert_close(*pair.both(lambda model, _: torch.vmap(model)(batch(0, 0))))
     torch.testing.assert_close(*pair.both(lambda model, _: torch.func.grad(lambda x: model(x).sum())(batch(0, 0))))

@@ -16,35 +16,52 @@ from tests.support.ranks import rank
 from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, batch, net_loss, seeded, sgd
 
 
+@pytest.mark.parametrize("asks", [{"max_grad_norm": 0.01}, {"skip_nonfinite": True}, {}], ids=str)
 @on_ranks(2, stages=[1, 3])
-def test_the_norm_is_that_before_clipping(settings):
-    for asks in ({"max_grad_norm": 0.01}, {"skip_nonfinite": True}, {}):
-        pair = Pair(make=sgd, **settings, **asks)
-        pair.backward(0)
-        expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 1e9).item()
-        pair.optimizer.step()
-        assert pair.optimizer.grad_norm == (pytest.approx(expected) if asks else None)
+def test_the_norm_is_that_before_clipping_if_a_setting_needs_it(settings, asks):
+    pair = Pair(make=sgd, **settings, **asks)
+    pair.backward(0)
+    expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 1e9).item()
+    pair.optimizer.step()
+    assert pair.optimizer.grad_norm == (pytest.approx(expected) if asks else None)
+
+
+@on_ranks(2, stages=[1, 3])
+def test_the_norm_of_a_clipping_by_hand_lasts_until_the_next_step(settings):
+    pair = Pair(make=sgd, **settings)
+    pair.backward(0)
+    expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), 1e9).item()
+    pair.optimizer.step()
     pair.optimizer.clip_grad_norm_(0.01)
     pair.optimizer.step()
     pair.optimizer.zero_grad()
-    if rank() == 0:
+    if rank() == 0:  # Reading it needs no other rank.
         assert type(pair.optimizer.grad_norm) is float
         assert pair.optimizer.grad_norm == pytest.approx(expected)
     pair.optimizer.step()
     assert pair.optimizer.grad_norm is None
 
 
+def skipping_pair(settings):
+    return Pair(make=functools.partial(torch.optim.Rprop, lr=1e-3), skip_nonfinite=True, **settings).train(1)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @on_ranks(2, stages=[1, 3])
-def test_a_gradient_that_is_not_finite_skips_the_step(settings):
-    pair = Pair(make=functools.partial(torch.optim.Rprop, lr=1e-3), skip_nonfinite=True, **settings).train(1)
-    for poison in (torch.nan, torch.inf):
-        pair.optimizer.zero_grad()
-        (net_loss(pair.model, 0, 0) + pair.model.last.bias[0] * (poison if rank() else 0)).backward()
-        pair.optimizer.step()
-    pair.check()
-    pair.train(
-        1, lambda model, *key: net_loss(model, *key) + 1e25 * model.last.bias.sum()
-    ).check()  # only its norm is not
+def test_a_gradient_that_is_not_finite_skips_the_step(settings, poison):
+    pair = skipping_pair(settings)
+    pair.optimizer.zero_grad()
+    (net_loss(pair.model, 0, 0) + pair.model.last.bias[0] * (poison if rank() else 0)).backward()
+    pair.optimizer.step()
+    pair.check().train(1).check()
+
+
+@on_ranks(2, stages=[1, 3])
+def test_a_finite_gradient_whose_norm_overflows_skips_nothing(settings):
+    def loss(model, *key):
+        return net_loss(model, *key) + 1e25 * model.last.bias.sum()
+
+    skipping_pair(settings).train(1, loss).check()
 
 
 def test_shard_refuses_the_settings_of_a_step():
@@ -80,9 +97,8 @@ def test_offloaded_frees_the_device_and_changes_nothing(settings, make):
             before = generate()
             with optimizer.offloaded() if offloads else contextlib.nullcontext():
                 weights = ELEMENTS * (2 if "precision" in settings else 4) / (2 if settings["stage"] == 3 else 1)
-                assert not offloads or torch.sim.memory_allocated() - start < 1.05 * weights + 4096, zero.memory_stats(
-                    model
-                )
+                if offloads:
+                    assert torch.sim.memory_allocated() - start < 1.05 * weights + 4096, zero.memory_stats(model)
                 assert torch.equal(generate(), before)
                 if clear:
                     optimizer.zero_grad()
@@ -103,9 +119,7 @@ def test_offloaded_frees_the_device_and_changes_nothing(settings, make):
         optimizer.destroy(keep_weights=False)
         return state
 
-    simulated.reset()
     torch.testing.assert_close(train(True), train(False), atol=0, rtol=0)
-    assert simulated.races() == []
 
 
 @on_ranks(1, devices=["sim"], check_races=False)
@@ -120,7 +134,7 @@ def test_the_norm_costs_a_wait_only_when_it_is_read():
     assert optimizer.grad_norm > 0
 
 
-def test_no_step_while_offloaded():
+def test_a_step_while_offloaded_is_refused():
     pair = Pair(**TIGHT).train(1)
     with pytest.raises(RuntimeError, match="offloaded"), pair.optimizer.offloaded():
         pair.optimizer.step()

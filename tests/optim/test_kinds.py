@@ -1,25 +1,18 @@
 """Each optimizer is sharded as far as its steps allow, and no further."""
 
 import functools
-import warnings
+import itertools
 
 import pytest
 import torch
 from torch import nn
 
 from tests.optim import sweep
-from tests.support import simulated
 from tests.support.checkpoints import resumed
+from tests.support.logs import ignoring, no_warnings
 from tests.support.marks import on_ranks
 from tests.support.optimizers import Joint, Momentum, Normalised, joint_norm, kind_of, state_bytes
-from tests.support.ranks import world
 from tests.support.truth import TIGHT, Net, Pair, adamw, batch, small_net
-
-
-def quietly(function, *args, **kwargs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return function(*args, **kwargs)
 
 
 class ByShape(Momentum):
@@ -65,14 +58,14 @@ def one_large_parameter():
     return nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 500, bias=False))
 
 
+@pytest.mark.parametrize("make", [Momentum, ByShape, Rebinds, ByPosition])
 @on_ranks(2)
-def test_elementwise_optimizers_are_cut_into_pieces(settings):
-    for make in (Momentum, ByShape, Rebinds, ByPosition):
-        pair = Pair(one_large_parameter, make, **settings | {"max_live_parameters": None}).train()
-        assert kind_of(pair.check()) == "recorded"
-        whole = 4 * 2036 * (3 if make is Rebinds else 1)
-        assert 0.45 * whole < state_bytes(pair.model) < 0.55 * whole
-        torch.testing.assert_close(pair.model[1].weight.grad.clone(), pair.plain[1].weight.grad)
+def test_an_elementwise_optimizer_is_cut_into_pieces(settings, make):
+    pair = Pair(one_large_parameter, make, **settings | {"max_live_parameters": None}).train()
+    assert kind_of(pair.check()) == "recorded"
+    whole = 4 * 2036 * (3 if make is Rebinds else 1)
+    assert 0.45 * whole < state_bytes(pair.model) < 0.55 * whole
+    torch.testing.assert_close(pair.model[1].weight.grad.clone(), pair.plain[1].weight.grad)
 
 
 class PositionAndNorm(ByPosition):
@@ -81,21 +74,21 @@ class PositionAndNorm(ByPosition):
         return super().direction(velocity, parameter, group) / velocity.norm()
 
 
-@on_ranks(2, stages=[1, 3])
-def test_an_optimizer_that_is_stated_to_be_per_tensor_is_divided_by_tensor(settings):
-    def groups(model):  # one rank has nothing of the second
-        return [
-            {"params": [parameter for parameter in model.parameters() if parameter is not model.last.bias]},
-            {"params": model.last.bias},
-        ]
+def two_groups(model):
+    """Return groups such that one rank has nothing of the second."""
+    others = [parameter for parameter in model.parameters() if parameter is not model.last.bias]
+    return [{"params": others}, {"params": model.last.bias}]
 
-    for make, select in ((Normalised, groups), (PositionAndNorm, nn.Module.parameters)):
-        pair = Pair(make=make, select=select, optimizer_sharding="per_tensor", **settings).train(2)
-        torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
-        pair.train(2, lambda model, *key: model(batch(*key), order=[0]).mean()).check()
-        whole = 4 * sum(parameter.numel() for parameter in pair.plain.parameters())
-        assert kind_of(pair) == "per_tensor"
-        assert state_bytes(pair.model) < 0.6 * whole
+
+@pytest.mark.parametrize(("make", "select"), [(Normalised, two_groups), (PositionAndNorm, nn.Module.parameters)])
+@on_ranks(2, stages=[1, 3])
+def test_an_optimizer_that_is_stated_to_be_per_tensor_is_divided_by_tensor(settings, make, select):
+    pair = Pair(make=make, select=select, optimizer_sharding="per_tensor", **settings).train(2)
+    torch.testing.assert_close(pair.model.last.weight.grad.clone(), pair.plain.last.weight.grad)
+    pair.train(2, lambda model, *key: model(batch(*key), order=[0]).mean()).check()
+    whole = 4 * sum(parameter.numel() for parameter in pair.plain.parameters())
+    assert kind_of(pair) == "per_tensor"
+    assert state_bytes(pair.model) < 0.6 * whole
 
 
 class Late(Momentum):
@@ -116,16 +109,18 @@ class LateByState(Normalised):
         return 1 / joint_norm(group) if any(state["count"] > 5 for state in used) else 1
 
 
+@pytest.mark.parametrize(("make", "first_kind"), [(Late, "recorded"), (LateByState, "replicated")])
 @on_ranks(2, stages=[2, 3])
-def test_behaviour_that_starts_at_a_later_step(settings, tmp_path):
-    for make, first in ((Late, "recorded"), (LateByState, "replicated")):
-        pair = quietly(Pair(small_net, make, **settings).train, 2)
-        assert kind_of(pair) == first
-        pair = resumed(quietly(pair.train, 2, start=2), Pair(small_net, make, **settings), tmp_path / first, "sharded")
-        with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
-            pair.train(4, start=4)
-        assert len(caught) == 1
-        assert kind_of(pair.check()) == "replicated"
+def test_a_coupling_that_starts_after_a_resume_is_noticed_and_warned_of_once(settings, make, first_kind, tmp_path):
+    pair = Pair(small_net, make, **settings)
+    with ignoring():
+        assert kind_of(pair.train(2)) == first_kind
+        pair.train(2, start=2)
+    pair = resumed(pair, Pair(small_net, make, **settings), tmp_path, "sharded")
+    with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding") as caught:
+        pair.train(4, start=4)
+    assert len(caught) == 1
+    assert kind_of(pair.check()) == "replicated"
 
 
 class ClipsRarely(Momentum):
@@ -189,9 +184,11 @@ class CouplesLarge(Normalised):
         return 1 / joint_norm({"params": large}) if large else 1
 
 
-def test_a_coupling_of_some_parameters_only():
-    for build, make in ((Net, CouplesTwo), (functools.partial(Net, 1, 256), CouplesLarge)):
-        assert kind_of(Pair(build, make, stage=2).train(1).check()) == "replicated"
+@pytest.mark.parametrize(
+    ("build", "make"), [(Net, CouplesTwo), (functools.partial(Net, 1, 256), CouplesLarge)], ids=["two", "the large"]
+)
+def test_a_coupling_of_some_parameters_only_is_noticed(build, make):
+    assert kind_of(Pair(build, make, stage=2).train(1).check()) == "replicated"
 
 
 def partly_frozen():
@@ -200,29 +197,40 @@ def partly_frozen():
     return model
 
 
+@pytest.mark.parametrize("make", [ClipsRarely, Carries, CountsElements, KeepsAList, DecaysAll, ReadsFrozen])
 @on_ranks(2, stages=[3])
-def test_couplings_that_are_easy_to_miss(settings):
+def test_a_coupling_that_is_easy_to_miss_is_noticed(settings, make):
     def loss(model, *key):
         return model(batch(*key), order=[0]).square().mean()
 
-    for make in (ClipsRarely, Carries, CountsElements, KeepsAList, DecaysAll, ReadsFrozen):
-        pair = quietly(lambda: Pair(partly_frozen, make, **settings).train(3, loss))  # noqa: B023
-        assert kind_of(pair.check()) == "replicated", make
+    with ignoring():
+        pair = Pair(partly_frozen, make, **settings).train(3, loss)
+    assert kind_of(pair.check()) == "replicated"
 
-    pair = quietly(Pair, small_net, functools.partial(Joint, lr=0.0), **settings).train(1)
+
+@on_ranks(2, stages=[3])
+def test_a_coupling_is_noticed_though_the_first_step_has_a_rate_of_zero(settings):
+    with ignoring():
+        pair = Pair(small_net, functools.partial(Joint, lr=0.0), **settings).train(1)
     pair.both(lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05))
     pair.train().check()
 
 
+@pytest.mark.parametrize(
+    ("make", "stated"),
+    [
+        *itertools.product([adamw, ByPosition], ["elementwise", "per_tensor", "replicated"]),
+        (Rebinds, "elementwise"),
+        (Normalised, "per_tensor"),
+        (Joint, "replicated"),
+    ],
+)
 @on_ranks(1, 3, stages=[3])
-def test_a_stated_kind_is_used(settings):
-    cases = [(make, word) for make in (adamw, ByPosition) for word in ("elementwise", "per_tensor", "replicated")]
-    for make, word in [*cases, (Rebinds, "elementwise"), (Normalised, "per_tensor"), (Joint, "replicated")]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            pair = Pair(small_net, make, optimizer_sharding=word, **settings).train(2).check()
-        pair.optimizer.load_state_dict(pair.optimizer.state_dict())
-        assert kind_of(pair.train(1).check()) == word
+def test_a_stated_kind_is_used(settings, make, stated):
+    with no_warnings():
+        pair = Pair(small_net, make, optimizer_sharding=stated, **settings).train(2).check()
+    pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+    assert kind_of(pair.train(1).check()) == stated
 
 
 def test_a_kind_that_does_not_exist_raises():
@@ -236,19 +244,18 @@ def test_a_stated_kind_that_is_seen_to_be_wrong_raises(settings):
         Pair(make=Carries, optimizer_sharding="per_tensor", **settings).train(1)
 
 
+@pytest.mark.parametrize("offload", [None, "cpu", "disk"])
+@pytest.mark.parametrize(("make", "stated"), [(Rebinds, "auto"), (Late, "auto"), (Normalised, "per_tensor")])
 @on_ranks(2, devices=["sim"])
-def test_on_a_device_and_offloaded(tmp_path):
-    simulated.reset()
-    placements = [{}, {"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": tmp_path}]
-    for placement in placements:
-        for make, stated in ((Rebinds, "auto"), (Late, "auto"), (Normalised, "per_tensor")):
-            pair = Pair(small_net, make, device="sim", optimizer_sharding=stated, **placement, **TIGHT)
-            quietly(pair.train, 4)
-            if make is Late:
-                pair.optimizer.load_state_dict(pair.optimizer.state_dict())
-            quietly(pair.train, 3).check()
-    assert simulated.races() == []
-    assert world() == 2
+def test_each_kind_gives_the_plain_result_on_a_device_and_offloaded(make, stated, offload, tmp_path):
+    placement = {"device": "sim", "offload_optimizer": offload, "offload_dir": tmp_path if offload == "disk" else None}
+    pair = Pair(small_net, make, optimizer_sharding=stated, **placement, **TIGHT)
+    with ignoring():
+        pair.train(4)
+        if make is Late:
+            pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+        pair.train(3)
+    pair.check()
 
 
 SAMPLE = {
@@ -267,6 +274,6 @@ SAMPLE = {
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_a_sample_of_the_sweep(ranks, tmp_path, name):
+def test_a_published_optimizer_gets_its_kind(ranks, tmp_path, name):
     stage = 1 + list(SAMPLE).index(name) % 3
     assert [outcome for outcome, _ in ranks(2).run(sweep.try_one, name, tmp_path, [stage])] == [SAMPLE[name]] * 2

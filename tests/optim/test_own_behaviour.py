@@ -10,24 +10,21 @@ import torch
 import torch.distributed as dist
 
 import ignite_zero as zero
-from tests.support.checkpoints import SAVERS, resumed, save_pair
-from tests.support.marks import on_ranks
+from tests.support.checkpoints import resumed, save_pair
+from tests.support.marks import both_savers, on_ranks
 from tests.support.optimizers import Joint, Momentum, Normalised, kind_for, kind_of, state_bytes
 from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, net_loss, seeded, sgd, small_net
 
 BASES = (Momentum, Normalised, Joint)  # one of each kind
 
-
-@pytest.fixture(autouse=True)
-def _no_warning_of_replication():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*saves no memory")
-        yield
+pytestmark = pytest.mark.filterwarnings("ignore:.*saves no memory")
+every_base = pytest.mark.parametrize("base", BASES)
 
 
-def each_kind(habit):
-    return [type(f"{habit.__name__}{base.__name__}", (habit, base), {}) for base in BASES]
+def with_habit(habit, base):
+    """Return an optimizer class that is ``base`` with the methods of ``habit``."""
+    return type(f"{habit.__name__}{base.__name__}", (habit, base), {})
 
 
 class KeepsMore:
@@ -79,34 +76,36 @@ class SavesOtherValues(Momentum):
         super().load_state_dict(saved | {"state": state})
 
 
+@pytest.mark.parametrize(("base", "kind"), list(zip(BASES, ["recorded", "per_tensor", "replicated"])))
 @on_ranks(2)
-def test_its_own_state_survives_checkpoints(tmp_path):
-    warnings.filterwarnings("ignore", ".*saves no memory")
-    for make, kind in zip(each_kind(KeepsMore), ("recorded", "per_tensor", "replicated")):
-        first = Pair(small_net, make, **kind_for(make), **TIGHT).train(2)
-        second = Pair(small_net, make, **kind_for(make), **STAGES[1])
-        pair = resumed(first, second, tmp_path / kind, "sharded").train(2, start=2)
-        assert kind_of(pair.check(atol=1e-3, state=False)) == kind
-        ours = pair.optimizer.state_dict()
-        theirs = pair.plain_optimizer.state_dict()
-        assert (ours["count"], ours["state"]["k"], pair.optimizer.state["k"], pair.optimizer.count) == (4, 6, 6, 4)
-        torch.testing.assert_close(ours["state"], theirs["state"], atol=1e-2, rtol=2e-2)
-        model = small_net()
-        plain = make(model.parameters())
-        zero.Checkpoint.load_objects(
-            {"model": model, "optimizer": plain}, save_pair(pair, tmp_path / f"{kind}-2", "sharded")
-        )
-        torch.testing.assert_close(plain.state_dict()["state"], ours["state"], atol=0, rtol=0)
-    for make in (Narrow, SavesOtherValues):
-        for saver in SAVERS:
-            first = Pair(small_net, make, **TIGHT).train(2)
-            where = tmp_path / f"{make.__name__}-{saver}"
-            pair = resumed(first, Pair(small_net, make, **STAGES[2]), where, saver).train(2, start=2)
-            pair.check(atol=1e-2 if make is Narrow else 2e-5)
+def test_state_of_an_optimizers_own_survives_checkpoints(base, kind, tmp_path):
+    make = with_habit(KeepsMore, base)
+    first = Pair(small_net, make, **kind_for(make), **TIGHT).train(2)
+    second = Pair(small_net, make, **kind_for(make), **STAGES[1])
+    pair = resumed(first, second, tmp_path / "first", "sharded").train(2, start=2)
+    assert kind_of(pair.check(atol=1e-3, state=False)) == kind
+    ours = pair.optimizer.state_dict()
+    theirs = pair.plain_optimizer.state_dict()
+    assert ours["count"] == pair.optimizer.count == 4
+    assert ours["state"]["k"] == pair.optimizer.state["k"] == 6
+    torch.testing.assert_close(ours["state"], theirs["state"], atol=1e-2, rtol=2e-2)
+
+    model = small_net()
+    plain = make(model.parameters())
+    zero.Checkpoint.load_objects({"model": model, "optimizer": plain}, save_pair(pair, tmp_path / "second", "sharded"))
+    torch.testing.assert_close(plain.state_dict()["state"], ours["state"], atol=0, rtol=0)
+
+
+@both_savers
+@pytest.mark.parametrize(("make", "atol"), [(Narrow, 1e-2), (SavesOtherValues, 2e-5)])
+@on_ranks(2)
+def test_state_in_another_dtype_or_form_survives_checkpoints(make, atol, kind, tmp_path):
+    first = Pair(small_net, make, **TIGHT).train(2)
+    resumed(first, Pair(small_net, make, **STAGES[2]), tmp_path, kind).train(2, start=2).check(atol=atol)
 
 
 def test_a_state_without_the_additions_loads_with_a_warning():
-    pair = Pair(small_net, each_kind(KeepsMore)[0]).train(2)
+    pair = Pair(small_net, with_habit(KeepsMore, Momentum)).train(2)
     state = {key: value for key, value in pair.optimizer.state_dict().items() if key != "count"}
     with pytest.warns(UserWarning, match="lacks .'count'"):
         pair.optimizer.load_state_dict(state)
@@ -138,7 +137,9 @@ class LooksAhead:
 
     @torch.no_grad()
     def look(self, ahead):
-        for parameter in self.param_groups[0]["params"] if ahead != self.ahead else ():
+        if ahead == self.ahead:
+            return
+        for parameter in self.param_groups[0]["params"]:
             for name in self.state[parameter].keys() & {"velocity", "exp_avg"}:
                 parameter.add_(self.state[parameter][name], alpha=0.5 if ahead else -0.5)
         self.ahead = ahead
@@ -150,21 +151,22 @@ class LooksAhead:
         return sum(tensor.norm() for state in self.state.values() for tensor in state.values()).item()
 
 
+@pytest.mark.parametrize("base", [*BASES, torch.optim.AdamW])
 @on_ranks(2, stages=[2, 3])
-def test_its_own_methods(settings):
-    warnings.filterwarnings("ignore", ".*saves no memory")
-    adam = type("Adam", (LooksAhead, torch.optim.AdamW), {})
-    for make in (*each_kind(LooksAhead), functools.partial(adam, eps=1e-4)):
-        pair = Pair(small_net, make, **kind_for(make), **settings).train(2)
-        kind = kind_of(pair)
-        if rank() == 0:  # it uses no tensors, so it needs no other rank
-            assert pair.optimizer.rate() == pair.plain_optimizer.rate()
-        pair.both(lambda _, optimizer: optimizer.look(True))
-        pair.check()
-        torch.testing.assert_close(*pair.both(lambda _, optimizer: optimizer.total()), rtol=1e-4, atol=0)
-        pair.inner.look(False)
-        pair.plain_optimizer.look(ahead=False)
-        assert kind_of(pair.train(1).check()) == kind
+def test_methods_of_an_optimizers_own_work_on_its_tensors(settings, base):
+    make = with_habit(LooksAhead, base)
+    if base is torch.optim.AdamW:
+        make = functools.partial(make, eps=1e-4)
+    pair = Pair(small_net, make, **kind_for(make), **settings).train(2)
+    kind = kind_of(pair)
+    if rank() == 0:  # It uses no tensors, so it needs no other rank.
+        assert pair.optimizer.rate() == pair.plain_optimizer.rate()
+    pair.both(lambda _, optimizer: optimizer.look(True))
+    pair.check()
+    torch.testing.assert_close(*pair.both(lambda _, optimizer: optimizer.total()), rtol=1e-4, atol=0)
+    pair.inner.look(False)
+    pair.plain_optimizer.look(ahead=False)
+    assert kind_of(pair.train(1).check()) == kind
     pair.optimizer.destroy()
     assert "look" not in vars(pair.inner)
 
@@ -186,58 +188,74 @@ class Probes(Momentum):
         super().step()
 
 
+def step_with_closure(model, optimizer):
+    """Take a step whose closure has this rank's loss, or for a plain optimizer the mean over all ranks."""
+    of_ranks = [rank()] if isinstance(optimizer, zero.ZeroOptimizer) else range(world())
+
+    def closure():
+        optimizer.zero_grad()
+        loss = sum(net_loss(model, 0, of_rank) for of_rank in of_ranks) / len(of_ranks)
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(closure)
+
+
+@every_base
 @on_ranks(2, stages=[3])
-def test_a_closure_gives_the_mean_loss_or_is_refused(settings):
-    warnings.filterwarnings("ignore", ".*saves no memory")
+def test_a_closure_gives_the_mean_loss(settings, base):
+    make = with_habit(UsesTheLoss, base)
+    pair = Pair(small_net, make, **kind_for(make), **settings)
+    for _ in range(2):
+        pair.both(step_with_closure)
+    pair.check()
 
-    def step(model, optimizer):
-        def closure():
-            optimizer.zero_grad()
-            ranks = range(world()) if model is pair.plain else [rank()]
-            loss = sum(net_loss(model, 0, of_rank) for of_rank in ranks) / len(ranks)
-            loss.backward()
-            return loss.detach()
 
-        optimizer.step(closure)
-
-    for make in each_kind(UsesTheLoss):
-        pair = Pair(small_net, make, **kind_for(make), **settings)
-        pair.both(step)
-        pair.both(step)
-        pair.check()
+@on_ranks(2, stages=[3])
+def test_a_closure_at_other_weights_is_refused_and_changes_nothing(settings):
     pair = Pair(small_net, Probes, **settings)
     with pytest.raises(ValueError, match="Probes calls its closure again, or at other weights"):
-        step(pair.model, pair.optimizer)
+        step_with_closure(pair.model, pair.optimizer)
     pair.train(2).check()
 
 
+def two_groups(model):
+    return [{"params": model.first.parameters(), "lr": 0.01}, {"params": model.layers.parameters()}]
+
+
+@pytest.mark.parametrize("make", [sgd, Normalised])
 @on_ranks(2, stages=[1, 3])
-def test_edits_of_the_groups_and_resets_of_the_state(settings):
-    def select(model):
-        return [{"params": model.first.parameters(), "lr": 0.01}, {"params": model.layers.parameters()}]
+def test_the_groups_may_be_edited_and_the_state_reset_between_steps(settings, make):
+    def members(optimizer, index):
+        return optimizer.param_groups[index]["params"]
 
-    def lists(optimizer):
-        return [group["params"] for group in optimizer.param_groups]
+    def replace_the_groups(model, optimizer):
+        optimizer.param_groups = [group | {"lr": 0.02} for group in optimizer.param_groups]
 
-    edits = [
-        lambda model, optimizer: setattr(
-            optimizer, "param_groups", [group | {"lr": 0.02} for group in optimizer.param_groups]
-        ),
-        lambda model, optimizer: lists(optimizer)[0].append(lists(optimizer)[1].pop(0)),
-        lambda model, optimizer: lists(optimizer)[1].extend(model.last.parameters()),
-        lambda model, optimizer: lists(optimizer)[0].pop(0),
-        lambda model, optimizer: lists(optimizer)[1].insert(0, model.first.weight),
+    def drop_the_first_weight(model, optimizer):
+        members(optimizer, 0).pop(0)
+
+    edits_in_turn = [
+        replace_the_groups,
+        lambda model, optimizer: members(optimizer, 0).append(members(optimizer, 1).pop(0)),
+        lambda model, optimizer: members(optimizer, 1).extend(model.last.parameters()),
+        drop_the_first_weight,
+        lambda model, optimizer: members(optimizer, 1).insert(0, model.first.weight),
         lambda model, optimizer: optimizer.state.__delitem__(model.last.bias),
         lambda model, optimizer: optimizer.state.clear(),
         lambda model, optimizer: setattr(optimizer, "state", collections.defaultdict(dict)),
     ]
-    for make in (sgd, Normalised):
-        pair = Pair(small_net, make, select, **kind_for(make), **settings).train(2)
-        for edit in edits:
-            pair.both(edit)
-            pair.both(lambda model, _: model.zero_grad())
-            pair.train(1).check(state=edit is not edits[3])
-    lists(pair.optimizer)[0].append(torch.nn.Parameter(torch.ones(2)))
+    pair = Pair(small_net, make, two_groups, **kind_for(make), **settings).train(2)
+    for edit in edits_in_turn:
+        pair.both(edit)
+        pair.both(lambda model, _: model.zero_grad())
+        pair.train(1).check(state=edit is not drop_the_first_weight)
+
+
+@on_ranks(2, stages=[1, 3])
+def test_a_new_parameter_that_is_appended_to_a_group_is_refused(settings):
+    pair = Pair(small_net, Normalised, two_groups, **kind_for(Normalised), **settings).train(1)
+    pair.optimizer.param_groups[0]["params"].append(torch.nn.Parameter(torch.ones(2)))
     with pytest.raises(ValueError, match="add_param_group"):
         pair.optimizer.step()
 
@@ -255,21 +273,23 @@ def test_a_group_that_is_added_gets_its_own_set_up(settings):
     pair.train(2).check()
 
 
+CHANGES = {
+    "a load": lambda pair: pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict()),
+    "a reset": lambda pair: pair.optimizer.state.clear(),
+    "a parameter fewer": lambda pair: pair.optimizer.param_groups[0]["params"].pop(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 @on_ranks(2, stages=[2])
-def test_a_change_on_one_rank_raises(settings):
-    changes = [
-        lambda: pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict()),
-        lambda: pair.optimizer.state.clear(),
-        lambda: pair.optimizer.param_groups[0]["params"].pop(),
-    ]
-    for change in changes:
-        pair = Pair(small_net, **settings).train(1)
-        if not rank():
-            change()
-        with pytest.raises(RuntimeError, match="load_state_dict"):
-            pair.optimizer.state_dict()
-        with pytest.raises(ValueError, match="load_state_dict"):
-            pair.optimizer.step()
+def test_a_change_on_one_rank_raises(settings, change):
+    pair = Pair(small_net, **settings).train(1)
+    if rank() == 0:
+        CHANGES[change](pair)
+    with pytest.raises(RuntimeError, match="load_state_dict"):
+        pair.optimizer.state_dict()
+    with pytest.raises(ValueError, match="load_state_dict"):
+        pair.optimizer.step()
 
 
 @on_ranks(2, stages=[3])
@@ -302,8 +322,7 @@ class MustBeStarted(Momentum):
 
 
 @on_ranks(1, 2, stages=[3])
-def test_a_step_that_raises(settings):
-    warnings.filterwarnings("ignore", ".*saves no memory")
+def test_a_step_that_raises_on_its_gradients_changes_nothing(settings):
     pair = Pair(small_net, ChecksFirst, **settings)
     net_loss(pair.model, 0, 0).backward()
     pair.model.last.weight.grad.fill_(torch.inf)
@@ -311,6 +330,9 @@ def test_a_step_that_raises(settings):
         pair.optimizer.step()
     pair.train(2).check()
 
+
+@on_ranks(1, 2, stages=[3])
+def test_a_first_step_that_raises_at_once_does_not_cost_the_sharding(settings):
     pair = Pair(small_net, MustBeStarted, **settings)
     with pytest.raises(AssertionError):
         pair.optimizer.step()
@@ -357,7 +379,7 @@ def test_a_gradient_cannot_be_differentiated(stage, clear):
         penalty.backward()
 
 
-def test_a_compiled_step():
+def test_a_compiled_step_gives_the_plain_result():
     pair = Pair(small_net, **TIGHT)
     pair.optimizer.step = torch.compile(pair.optimizer.step, backend="eager")
     pair.train().check()
@@ -386,11 +408,9 @@ def test_8_bit_state_stays_8_bit_and_is_sharded(tmp_path, library):
     with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():  # torchao would compile for a minute
         warnings.filterwarnings("error", ".*AdamW8bit")
         pair = Pair(wide, make, stage=3, **settings).train(2)
-        for sharded in (True, False):
-            pair = resumed(
-                pair, Pair(wide, make, stage=2 + sharded, **settings), tmp_path / str(sharded), SAVERS[sharded]
-            )
-            pair.train(1, start=2 + sharded).check(state=False)
+        for stage, kind in ((3, "sharded"), (2, "disk")):
+            pair = resumed(pair, Pair(wide, make, stage=stage, **settings), tmp_path / kind, kind)
+            pair.train(1, start=stage).check(state=False)
             per_parameter = state_bytes(pair.model) / sum(parameter.numel() for parameter in pair.plain.parameters())
             assert 0.95 < per_parameter < 1.25, per_parameter
         model = wide()
@@ -403,7 +423,8 @@ def test_8_bit_state_stays_8_bit_and_is_sharded(tmp_path, library):
         pair.train(1).check(state=False)
 
 
-def test_a_quantised_weight_may_stay_in_the_groups():
+@pytest.mark.parametrize("make", [adamw, *BASES])
+def test_a_quantised_weight_may_stay_in_the_groups(make):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     def build():
@@ -411,8 +432,7 @@ def test_a_quantised_weight_may_stay_in_the_groups():
         quantize_(model.layers, Int8WeightOnlyConfig())
         return model
 
-    for make in (adamw, *BASES):
-        pair = Pair(build, make, **kind_for(make), **TIGHT).train(2)
-        pair.optimizer.load_state_dict(pair.optimizer.state_dict())
-        pair.train(1)
-        torch.testing.assert_close(pair.optimizer.state_dict()["state"], pair.plain_optimizer.state_dict()["state"])
+    pair = Pair(build, make, **kind_for(make), **TIGHT).train(2)
+    pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+    pair.train(1)
+    torch.testing.assert_close(pair.optimizer.state_dict()["state"], pair.plain_optimizer.state_dict()["state"])

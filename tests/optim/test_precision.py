@@ -13,20 +13,20 @@ from tests.support.truth import Net, Pair, assert_same_weights, backward_by_hand
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+@pytest.mark.parametrize(("precision", "extra"), [("bf16", {}), ("fp16", {"loss_scale": 128})], ids=["bf16", "fp16"])
 @on_ranks(1, 2)
-def test_training_follows_masters_kept_by_hand(settings):
-    for precision, extra in (("bf16", {}), ("fp16", {"loss_scale": 128})):
-        pair = Pair(make=sgd, precision=precision, **settings, **extra)
-        assert pair.model.first.weight.dtype == torch.float32
-        assert pair.model(batch(0, 0)).dtype == DTYPES[precision]
-        assert_same_weights(pair.model, pair.plain, atol=0)  # the masters are not rounded
-        for step in range(3):
-            pair.zero_grad()
-            backward_by_hand(pair.plain, DTYPES[precision], step, extra.get("loss_scale", 1))
-            pair.optimizer.backward(net_loss(pair.model, step, rank()))
-            pair.step()
-        pair.check().optimizer.destroy()
-        assert_same_weights(pair.model, pair.plain)
+def test_training_follows_masters_kept_by_hand(settings, precision, extra):
+    pair = Pair(make=sgd, precision=precision, **settings, **extra)
+    assert pair.model.first.weight.dtype == torch.float32
+    assert pair.model(batch(0, 0)).dtype == DTYPES[precision]
+    assert_same_weights(pair.model, pair.plain, atol=0)  # the masters are not rounded
+    for step in range(3):
+        pair.zero_grad()
+        backward_by_hand(pair.plain, DTYPES[precision], step, extra.get("loss_scale", 1))
+        pair.optimizer.backward(net_loss(pair.model, step, rank()))
+        pair.step()
+    pair.check().optimizer.destroy()
+    assert_same_weights(pair.model, pair.plain)
 
 
 @on_ranks(2)
@@ -110,7 +110,7 @@ def test_an_overflow_on_one_rank_skips_on_all(settings):
 
 
 @on_ranks(2)
-def test_autocast_with_a_stock_scaler(settings):
+def test_autocast_with_a_stock_scaler_gives_the_plain_result(settings):
     pair = Pair(make=sgd, **settings)
     scalers = [torch.amp.GradScaler("cpu", init_scale=256, growth_interval=2) for _ in range(2)]
     sides = zip(scalers, (pair.plain, pair.model), (pair.plain_optimizer, pair.optimizer), (range(world()), [rank()]))
@@ -133,7 +133,7 @@ def test_autocast_with_a_stock_scaler(settings):
 
 
 @on_ranks(2)
-def test_a_model_that_is_16_bit_already(settings):
+def test_a_model_that_is_16_bit_already_trains_in_16_bits(settings):
     def loss(model, *key):
         return model(batch(*key).bfloat16()).float().square().mean()
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_zero as zero
+from tests.support.logs import ignoring
 from tests.support.marks import on_ranks
 from tests.support.optimizers import state_bytes
 from tests.support.ranks import rank
@@ -93,8 +93,7 @@ def test_a_list_that_is_not_of_models_is_refused(models, error):
 def test_a_new_optimizer_replaces_the_old_one(settings):
     pair = Pair(small_net, adamw, **STAGES[2]).train(2)
     first = pair.optimizer
-    pair.plain_optimizer = sgd(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, sgd(pair.model.parameters()), **settings)
+    pair.new_optimizers(sgd, **settings)
     assert state_bytes(pair.model) == 0
     pair.step()  # on the gradients that the first phase has left
     pair.train(2, start=2).check()
@@ -129,8 +128,7 @@ def test_a_new_optimizer_fits_a_budget_that_has_room_for_one():
     build = functools.partial(Net, 16, 128)
     weights = 4 * sum(parameter.numel() for parameter in build().parameters())
     pair = Pair(build, stage=2, chunk_size=17_000, device_memory=5 * weights).train(1)
-    pair.plain_optimizer = adamw(pair.plain.parameters())
-    pair.optimizer = zero.ZeroOptimizer(pair.model, adamw(pair.model.parameters()))
+    pair.new_optimizers()
     pair.train(1, start=1).check()
 
 
@@ -182,8 +180,7 @@ def test_the_cures_for_fp16_work_under_monai(cure):
     optimizer = zero.ZeroOptimizer(
         model, sgd(model.parameters()), precision="bf16" if cure == "bf16" else None, **TIGHT
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # MONAI's autocast and scaler are for CUDA
+    with ignoring():  # MONAI's autocast and scaler are for CUDA
         trainer = monai_trainer(model, optimizer, amp=cure == "amp")
         if cure == "amp":
             trainer.scaler = torch.amp.GradScaler("cpu")

@@ -1,7 +1,9 @@
 """The training step, at every stage, against plain PyTorch."""
 
 import copy
+import functools
 import io
+import itertools
 
 import pytest
 import torch
@@ -9,39 +11,51 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
-from tests.support.marks import on_ranks
+from tests.support.marks import every_stage, every_transport, on_ranks
 from tests.support.ranks import rank, world
 from tests.support.transports import TRANSPORTS, using
 from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded, sgd
 
 
+@pytest.mark.parametrize("make", [adamw, sgd])
+@every_transport
 @on_ranks(1, 2, 3)
-def test_every_transport_gives_the_plain_result(settings):
-    for transport in TRANSPORTS:
-        for make in (adamw, sgd):
-            with using(transport) as choice:
-                pair = Pair(make=make, **settings, **choice)
-            kind = type(pair.optimizer._core.sharded_models[0].context.transport).__name__
-            expected = {"sockets": "Sockets", "collectives": "Collectives"}.get(transport, "SharedMemory")
-            assert kind == (expected if world() > 1 else "Alone")
-            pair.train(4).check()
+def test_every_transport_gives_the_plain_result(settings, transport, make):
+    with using(transport) as choice:
+        pair = Pair(make=make, **settings, **choice)
+    kind = type(pair.optimizer._core.sharded_models[0].context.transport).__name__
+    expected = {"sockets": "Sockets", "collectives": "Collectives"}.get(transport, "SharedMemory")
+    assert kind == (expected if world() > 1 else "Alone")
+    pair.train(4).check()
 
 
 @on_ranks(1, 2)
-def test_default_settings(settings):
+def test_the_default_settings_give_the_plain_result(settings):
     Pair(lambda: Net(width=400), stage=settings["stage"]).train().check(atol=2e-4)
 
 
+TORCHS_OPTIMIZERS = {
+    "Adadelta": {"eps": 1e-4},
+    "Adagrad": {"eps": 1e-4, "initial_accumulator_value": 0.1},
+    "Adam": {"eps": 1e-4, "amsgrad": True},
+    "Adamax": {"eps": 1e-4},
+    "ASGD": {},
+    "NAdam": {"eps": 1e-4},
+    "RAdam": {"eps": 1e-4},
+    "RMSprop": {"eps": 1e-4},
+    "Rprop": {},
+}
+
+
+@pytest.mark.parametrize("name", TORCHS_OPTIMIZERS)
 @on_ranks(2)
-def test_every_optimizer_of_torch(settings):
-    for name in "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop".split():  # noqa: SIM905
-        options = {"eps": 1e-4} if name not in ("ASGD", "Rprop") else {}
-        options |= {"Adagrad": {"initial_accumulator_value": 0.1}, "Adam": {"amsgrad": True}}.get(name, {})
-        Pair(make=lambda ps: getattr(torch.optim, name)(ps, **options), **settings).train().check()  # noqa: B023
+def test_every_elementwise_optimizer_of_torch_gives_the_plain_result(settings, name):
+    make = functools.partial(getattr(torch.optim, name), **TORCHS_OPTIMIZERS[name])
+    Pair(make=make, **settings).train().check()
 
 
 @on_ranks(2)
-def test_momentum_turned_on_during_a_run(settings):
+def test_momentum_may_be_turned_on_during_a_run(settings):
     pair = Pair(make=lambda parameters: torch.optim.SGD(parameters, lr=0.05), **settings).train()
     pair.both(lambda _, optimizer: optimizer.param_groups[0].update(momentum=0.9))
     pair.train(start=3).check()
@@ -67,7 +81,7 @@ def test_backward_adds_until_cleared(settings):
 
 
 @on_ranks(2)
-def test_no_sync(settings):
+def test_gradients_add_up_under_no_sync_and_stage_1_sends_none(settings):
     pair = Pair(**settings)
     for step in range(3):
         pair.zero_grad()
@@ -93,23 +107,23 @@ def test_an_unused_layer_stands_still(settings):
     assert torch.equal(pair.model.layers[1].weight, before)
 
 
+@every_transport
 @on_ranks(2, 3)
-def test_ranks_take_different_paths(settings):
-    def loss(model, step, rank):
-        order = [[0, 1, 2, 3], [3, 2, 1, 0], [1, 1, 1], []][(step + rank) % 4]
-        value = model(batch(step, rank), order=order).square().mean()
+def test_ranks_may_take_different_paths(settings, transport):
+    def loss(model, step, of_rank):
+        order = [[0, 1, 2, 3], [3, 2, 1, 0], [1, 1, 1], []][(step + of_rank) % 4]
+        value = model(batch(step, of_rank), order=order).square().mean()
         if model is pair.model:
             dist.all_reduce(value.detach().clone())  # a collective of the user's own, between forward and backward
         return value
 
-    for transport in TRANSPORTS:
-        with using(transport) as choice:
-            pair = Pair(**settings, **choice)
-        pair.train(5, loss).check()
+    with using(transport) as choice:
+        pair = Pair(**settings, **choice)
+    pair.train(5, loss).check()
 
 
 @on_ranks(2)
-def test_ranks_run_different_numbers_of_micro_batches(settings):
+def test_ranks_may_run_different_numbers_of_micro_batches(settings):
     pair = Pair(**settings)
     for step in range(3):
         pair.zero_grad()
@@ -124,25 +138,35 @@ def test_ranks_run_different_numbers_of_micro_batches(settings):
     pair.check()
 
 
+CLIPPINGS = {
+    "norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    "foreach": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True),
+    "largest element": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, norm_type="inf"),
+    "some layers": lambda model: nn.utils.clip_grad_norm_(model.layers.parameters(), 0.3, norm_type=1),
+    "value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+}
+
+
+@pytest.mark.parametrize("name", CLIPPINGS)
 @on_ranks(1, 3)
-def test_clipping(settings):
-    clips = [
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True),
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, norm_type="inf"),
-        lambda model: nn.utils.clip_grad_norm_(model.layers.parameters(), 0.3, norm_type=1),
-        lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
-    ]
+def test_torchs_clipping_gives_the_plain_norm_and_result(settings, name):
+    clip = CLIPPINGS[name]
     pair = Pair(make=sgd, **settings)
-    for step, clip in enumerate(clips):
+    for step in range(2):
         pair.zero_grad()
         pair.backward(step)
         torch.testing.assert_close(clip(pair.model), clip(pair.plain))
         pair.step()
     pair.check()
 
+
+@on_ranks(1, 3)
+def test_max_grad_norm_clips_as_torch_does(settings):
+    def clip_the_plain_model(*_):
+        nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.1)
+
     pair = Pair(make=sgd, max_grad_norm=0.1, **settings)
-    pair.plain_optimizer.register_step_pre_hook(lambda *_: clips[0](pair.plain) and None)
+    pair.plain_optimizer.register_step_pre_hook(clip_the_plain_model)
     pair.train().check()
 
 
@@ -167,7 +191,7 @@ def test_gradients_are_true_or_refused(settings):
 
 
 @on_ranks(2)
-def test_groups_and_schedulers(settings):
+def test_groups_and_schedulers_work_as_in_plain_pytorch(settings):
     def select(model):
         return [{"params": model.first.parameters(), "lr": 0.03}, {"params": []}, {"params": model.last.parameters()}]
 
@@ -191,6 +215,11 @@ def test_groups_and_schedulers(settings):
         for scheduler in schedulers:
             scheduler.step()
     pair.check()
+
+
+@on_ranks(2)
+def test_the_inner_optimizer_cannot_step_and_the_state_cannot_be_indexed(settings):
+    pair = Pair(**settings).train(1)
     with pytest.raises(RuntimeError, match="inside a ZeroOptimizer"):
         pair.inner.step()
     with pytest.raises(RuntimeError, match="state_dict"):
@@ -220,25 +249,36 @@ class Lamb(torch.optim.Optimizer):
 
 
 @on_ranks(1, 3)
-def test_optimizers_that_need_whole_tensors(settings):
+def test_adafactor_gives_the_plain_result(settings):
+    Pair(make=torch.optim.Adafactor, **settings).train().check()
+
+
+@on_ranks(1, 3)
+def test_muon_gives_the_plain_result(settings):
     def matrices(model):
         return [parameter for parameter in model.parameters() if parameter.dim() == 2]
 
-    Pair(make=torch.optim.Adafactor, **settings).train().check()
-    Pair(make=torch.optim.Muon, select=matrices, **settings).train().check(atol=2e-4)  # it works in bf16
+    Pair(make=torch.optim.Muon, select=matrices, **settings).train().check(atol=2e-4)  # Muon works in bf16.
+
+
+@on_ranks(1, 3)
+def test_a_per_tensor_optimizer_holds_its_share_of_the_state_and_loads_a_plain_one(settings):
     pair = Pair(make=Lamb, optimizer_sharding="per_tensor", **settings).train().check()
     total = 4 * sum(parameter.numel() for parameter in pair.plain.parameters())
     assert zero.memory_stats(pair.model)["device"]["optimizer"]["current"] < 1.5 * total / world()
     pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
     pair.train().check()
-    if world() > 1:
-        with pytest.warns(UserWarning, match="saves no memory"):
-            pair = Pair(make=lambda parameters: Lamb(parameters, shared=True), **settings).train()
-        pair.check()
+
+
+@on_ranks(3)
+def test_an_optimizer_with_a_global_norm_warns_and_gives_the_plain_result(settings):
+    with pytest.warns(UserWarning, match="saves no memory"):
+        pair = Pair(make=functools.partial(Lamb, shared=True), **settings).train()
+    pair.check()
 
 
 @on_ranks(2)
-def test_edits_after_wrapping(settings):
+def test_weights_may_be_edited_and_loaded_after_wrapping(settings):
     def edit(model, _):
         model.first.weight.data.clamp_(-0.1, 0.1)
         model.first.bias.data = torch.linspace(0, 1, 16)
@@ -282,37 +322,36 @@ class Odd(nn.Module):
         return x * self.pair.square().sum().float() + self.turn.abs().sum()
 
 
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "sockets"])
 @on_ranks(1, 3)
-def test_odd_parameters(settings):
-    Pair(Odd, shared_memory=False, **settings).train().check()
-    pair = Pair(Odd, **settings).train().check()
+def test_odd_parameters_train_and_keep_their_memory_order(settings, shared_memory):
+    pair = Pair(Odd, shared_memory=shared_memory, **settings).train().check()
     assert pair.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
     pair.optimizer.load_state_dict(copy.deepcopy(pair.plain_optimizer.state_dict()))
     pair.train().check()
 
 
 @on_ranks(2)
-def test_two_optimizers_and_a_parameter_outside_the_model(settings):
-    runs = []
-    for model in (seeded(Net), seeded(Net, rank())):
+def test_two_optimizers_may_share_a_model_and_train_a_parameter_outside_it(settings):
+    def train(model, of_ranks, wrap):
         outside = nn.Parameter(torch.tensor([2.0, 1.0, 0.5]))
-        optimizers = [
-            adamw([parameter for parameter in model.parameters() if parameter.dim() == 2]),
-            sgd([outside, *(parameter for parameter in model.parameters() if parameter.dim() < 2)]),
-        ]
-        mine = range(world())
-        if runs:
-            optimizers = [zero.ZeroOptimizer(model, inner, **settings) for inner in optimizers]
-            mine = [rank()]
+        matrices = [parameter for parameter in model.parameters() if parameter.dim() == 2]
+        vectors = [parameter for parameter in model.parameters() if parameter.dim() < 2]
+        optimizers = [wrap(inner) for inner in (adamw(matrices), sgd([outside, *vectors]))]
         for step in range(3):
-            for of_rank in mine:
-                ((model(batch(step, of_rank)) * outside).square().mean() / len(mine)).backward()
+            for of_rank in of_ranks:
+                ((model(batch(step, of_rank)) * outside).square().mean() / len(of_ranks)).backward()
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        runs.append((model, outside))
-    assert_same_weights(runs[1][0], runs[0][0])
-    torch.testing.assert_close(runs[1][1], runs[0][1])
+        return outside, optimizers
+
+    plain = seeded(Net)
+    model = seeded(Net, rank())
+    expected, _ = train(plain, range(world()), lambda inner: inner)
+    found, _optimizers = train(model, [rank()], lambda inner: zero.ZeroOptimizer(model, inner, **settings))
+    assert_same_weights(model, plain)
+    torch.testing.assert_close(found, expected)
 
 
 @on_ranks(3)
@@ -361,33 +400,37 @@ def test_an_edit_of_a_state_dict_is_not_lost(settings):
         pair.train().check()
 
 
+@every_transport
 @on_ranks(2)
-def test_lockstep_saves_the_meetings(settings):
-    for transport in TRANSPORTS:
-        with using(transport) as choice:
-            pair = Pair(lockstep=True, **settings, **choice).train(1)
-        before = zero.memory_stats(pair.model)["meetings"]
-        pair.train(3, start=1)
-        assert zero.memory_stats(pair.model)["meetings"] - before <= 3 * 2
-        pair.check()
+def test_lockstep_saves_the_meetings(settings, transport):
+    with using(transport) as choice:
+        pair = Pair(lockstep=True, **settings, **choice).train(1)
+    before = zero.memory_stats(pair.model)["meetings"]
+    pair.train(3, start=1)
+    assert zero.memory_stats(pair.model)["meetings"] - before <= 3 * 2
+    pair.check()
+
+
+@pytest.mark.parametrize(("transport", "shard_size"), [*itertools.product(TRANSPORTS, [2]), ("shared", 1)])
+@on_ranks(4)
+def test_groups_of_shards_replicate_each_other(settings, transport, shard_size):
+    def loss(model, step, of_rank):
+        return model(batch(step, of_rank), order=range(of_rank + 1)).square().mean()
+
+    with using(transport) as choice:
+        pair = Pair(shard_size=shard_size, max_grad_norm=1e3, **settings, **choice)
+    pair.train(3, loss).check()
+    total = 8 * sum(parameter.numel() for parameter in pair.plain.parameters())
+    assert 0.8 < zero.memory_stats(pair.model)["device"]["optimizer"]["current"] * shard_size / total < 1.3
 
 
 @on_ranks(4)
-def test_groups_of_shards_replicate_each_other(settings):
-    def loss(model, step, rank):
-        return model(batch(step, rank), order=range(rank + 1)).square().mean()
-
-    for transport, size in [*((name, 2) for name in TRANSPORTS), ("shared", 1)]:
-        with using(transport) as choice:
-            pair = Pair(shard_size=size, max_grad_norm=1e3, **settings, **choice)
-        pair.train(3, loss).check()
-        total = 8 * sum(parameter.numel() for parameter in pair.plain.parameters())
-        assert 0.8 < zero.memory_stats(pair.model)["device"]["optimizer"]["current"] * size / total < 1.3
+def test_a_per_tensor_optimizer_works_in_groups_of_shards(settings):
     Pair(make=torch.optim.Adafactor, shard_size=2, **settings).train().check()
 
 
 @on_ranks(3)
-def test_a_process_group_of_some_ranks(settings):
+def test_a_process_group_of_some_ranks_trains_by_itself(settings):
     group = dist.new_group([1, 2])
     if rank() == 0:
         return
@@ -403,9 +446,9 @@ def test_a_process_group_of_some_ranks(settings):
     assert_same_weights(model, plain)
 
 
-def test_no_process_group_is_one_rank():
-    for settings in STAGES.values():
-        Pair(**settings).train().check()
+@every_stage
+def test_no_process_group_is_one_rank(stage):
+    Pair(**STAGES[stage]).train().check()
 
 
 @on_ranks(2)
@@ -422,23 +465,22 @@ def test_swapping_data_keeps_both_sides(settings):
     pair.train().check()
 
 
+@pytest.mark.parametrize("edit", ["zeros on rank 0", "another constant on each rank"])
 @on_ranks(2)
-def test_constant_edits_that_differ_by_rank_raise(settings):
-    def build():
-        return nn.Sequential(nn.Linear(8, 128, bias=False))
-
-    for edit in (
-        lambda weight: rank() or weight.zero_(),
-        lambda weight: weight.copy_(torch.full((128, 8), rank() + 1.0)),
-    ):
-        pair = Pair(build, **settings | {"max_live_parameters": None})
-        edit(pair.model[0].weight.data)
-        with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
-            pair.train(1)
+def test_constant_edits_that_differ_by_rank_raise(settings, edit):
+    pair = Pair(lambda: nn.Sequential(nn.Linear(8, 128, bias=False)), **settings | {"max_live_parameters": None})
+    weight = pair.model[0].weight.data
+    if edit == "another constant on each rank":
+        weight.copy_(torch.full((128, 8), rank() + 1.0))
+    elif rank() == 0:
+        weight.zero_()
+    del weight
+    with pytest.raises((RuntimeError, ValueError), match="some ranks only"):
+        pair.train(1)
 
 
 @on_ranks(2)
-def test_collectives_of_the_user_on_weights_and_gradients(settings):
+def test_the_user_may_run_collectives_on_weights_and_gradients(settings):
     pair = Pair(make=sgd, **settings)
     pair.backward(0)
     for parameter in pair.model.parameters():
@@ -477,7 +519,7 @@ class Choosy(torch.optim.Optimizer):
 
 
 @on_ranks(2)
-def test_an_optimizer_that_knows_its_parameters(settings):
+def test_an_optimizer_may_know_its_parameters_by_name_and_identity(settings):
     Pair(make=Choosy, select=lambda model: model.named_parameters(), **settings).train().check()
 
 

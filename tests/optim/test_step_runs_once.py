@@ -144,19 +144,15 @@ def last_bias_frozen():
     return model
 
 
-def goes_on_with_real_tensors(make, settings):
+@pytest.mark.parametrize("make", Late.__subclasses__())
+@on_ranks(2, stages=[2, 3])
+def test_a_step_goes_on_with_real_tensors(settings, make):
     pair = Pair(last_bias_frozen, make, **settings).train(1)
     assert kind_of(pair) == "recorded"
     with pytest.warns(UserWarning, match=f"{make.__name__}.*saves no memory.*optimizer_sharding"):
         pair.train(1, start=1)
     torch.testing.assert_close(pair.model.layers[0].weight.grad.clone(), pair.plain.layers[0].weight.grad)
     assert kind_of(pair.train(2, start=2).check()) == "replicated"
-
-
-@pytest.mark.parametrize("make", Late.__subclasses__())
-def test_a_step_goes_on_with_real_tensors(ranks, make):
-    for stage in (2, 3):
-        ranks(2).run(goes_on_with_real_tensors, make, STAGES[stage])
 
 
 @pytest.mark.parametrize(

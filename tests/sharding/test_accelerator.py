@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 from unittest import mock
 
 import pytest
@@ -17,21 +16,6 @@ from tests.support.layered import AUTO, LAYERED, WEIGHTS, WIDTH, stack, stack_lo
 from tests.support.marks import on_ranks
 from tests.support.ranks import rank, world
 from tests.support.truth import STAGES, Net, Pair, adamw, batch, net_loss, seeded, sgd
-
-
-@pytest.fixture
-def on_sim(ranks):
-    return lambda size, *call: ranks(size, simulated.BACKEND, simulated.install).run(without_races, *call)
-
-
-def without_races(function, *args):
-    gc.collect()
-    simulated.reset()
-    try:
-        function(*args)
-        assert simulated.races() == []
-    finally:
-        simulated.set_limit(None)
 
 
 def moved_by(model, route, action):
@@ -64,15 +48,25 @@ class TwoStreams(nn.Module):
         return y + z
 
 
-@on_ranks(1, 2, devices=["sim"])
-def test_a_block_or_a_whole_step_may_run_on_another_stream():
+SHARDED = {"stage": 3, "param_persistence_threshold": 0}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"stage": 2}, SHARDED, SHARDED | {"offload_optimizer": "cpu", "offload_params": "cpu"}],
+    ids=["stage 2", "stage 3", "offloaded"],
+)
+@on_ranks(1, 2, stages=(), devices=["sim"])
+def test_a_block_may_run_on_another_stream(settings):
     def loss(model, *key):
         return model(batch(*key, 4, 23).to(model.a.weight.device)).square().mean()
 
-    sharded = {"stage": 3, "param_persistence_threshold": 0}
-    for settings in ({"stage": 2}, sharded, sharded | {"offload_optimizer": "cpu", "offload_params": "cpu"}):
-        Pair(TwoStreams, device="sim", chunk_size=600, **settings).train(4, loss).check()
-    pair = Pair(device="sim", **STAGES[3])
+    Pair(TwoStreams, device="sim", chunk_size=600, **settings).train(4, loss).check()
+
+
+@on_ranks(1, 2, stages=[3], devices=["sim"])
+def test_a_whole_step_may_run_on_another_stream(settings):
+    pair = Pair(device="sim", **settings)
     main = torch.sim.current_stream()
     side = torch.sim.Stream()
     side.wait_stream(main)
@@ -82,17 +76,17 @@ def test_a_block_or_a_whole_step_may_run_on_another_stream():
     pair.check()
 
 
-@on_ranks(2, devices=["sim"])
-def test_one_backward_may_reach_models_on_two_devices():
-    for settings in (STAGES[2], STAGES[3]):
-        pairs = [Pair(functools.partial(Net, 12), device=device, **settings) for device in ("cpu", "sim")]
-        for step in range(6):
-            sum(net_loss(pair.model, step, rank()).cpu() for pair in pairs).backward()
-            for pair in pairs:
-                (sum(net_loss(pair.plain, step, of_rank) for of_rank in range(world())) / world()).backward()
-                pair.both(lambda _, optimizer: (optimizer.step(), optimizer.zero_grad()))
+@on_ranks(2, stages=[2, 3], devices=["sim"])
+def test_one_backward_may_reach_models_on_two_devices(settings):
+    pairs = [Pair(functools.partial(Net, 12), device=device, **settings) for device in ("cpu", "sim")]
+    for step in range(6):
+        sum(net_loss(pair.model, step, rank()).cpu() for pair in pairs).backward()
         for pair in pairs:
-            pair.check(atol=1e-4)
+            (sum(net_loss(pair.plain, step, of_rank) for of_rank in range(world())) / world()).backward()
+            pair.step()
+            pair.zero_grad()
+    for pair in pairs:
+        pair.check(atol=1e-4)
 
 
 # Reduces
@@ -109,7 +103,7 @@ class Scaled(nn.Module):
         return (self.weight * x).sum()
 
 
-def sum_in_fp32(shard_size):
+def assert_summed_in_fp32(shard_size):
     """Values so far apart that a sum in bf16 would lose the smaller."""
 
     def values(of_rank, use):
@@ -129,17 +123,20 @@ def sum_in_fp32(shard_size):
         assert twice or sent == 96 * world() // shards * (shards - 1) * itemsize
 
 
-@pytest.mark.parametrize(("size", "shard_size"), [(2, None), (4, None), (4, 2)])
-def test_gradients_travel_in_16_bits_and_are_summed_in_fp32(on_sim, size, shard_size):
-    on_sim(size, sum_in_fp32, shard_size)
+@on_ranks(2, 4, devices=["sim"])
+def test_gradients_travel_in_16_bits_and_are_summed_in_fp32():
+    assert_summed_in_fp32(shard_size=None)
 
 
-LARGE = {"stage": 3, "precision": "bf16", "device": "sim", "chunk_size": 1024**2}
+@on_ranks(4, devices=["sim"])
+def test_gradients_are_summed_in_fp32_across_groups_of_shards():
+    assert_summed_in_fp32(shard_size=2)
 
 
 @on_ranks(2, devices=["sim"])
 def test_only_masters_and_optimizer_state_stay_on_the_device_between_steps():
-    model, optimizer = wrapped(lambda: nn.Sequential(*(nn.Linear(1024, 1024, False) for _ in range(4))), **LARGE)
+    settings = {"stage": 3, "precision": "bf16", "device": "sim", "chunk_size": 1024**2}
+    model, optimizer = wrapped(lambda: nn.Sequential(*(nn.Linear(1024, 1024, False) for _ in range(4))), **settings)
     base = torch.sim.memory_allocated() - zero.memory_stats(model)["device"]["total"]["current"]
     for step in range(3):
         take_step(model, optimizer, step, lambda model, *key: model(batch(*key, 2, 1024).to("sim")).mean())
@@ -205,50 +202,50 @@ def frozen_bytes(model, tier):
     return sum(buffer.nbytes for buffer in buffers) * world() / sum(chunk.full_length for chunk in chunks)
 
 
-def frozen_masters(device):
-    settings = {"stage": 3, "param_persistence_threshold": 0, "precision": "bf16", "device": device}
-    for dtype in (torch.bfloat16, torch.float32):
-        plain = seeded(functools.partial(with_frozen_layers, dtype)).float()
-        model, optimizer = wrapped(functools.partial(with_frozen_layers, dtype), **settings)
-        model.load_state_dict(model.state_dict())
-        take_step(model, optimizer, 0, net_loss)
-        masters = 4 * (dtype == torch.float32)
-        expected = (2, masters) if device == "sim" else (2 + masters, 0)
-        assert (frozen_bytes(model, "device"), frozen_bytes(model, "host")) == expected
-        for side in (model, copy.deepcopy(model)):
-            torch.testing.assert_close(side.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@on_ranks(2, devices=["sim", "cpu"])
+def test_frozen_weights_have_a_master_only_where_16_bits_are_not_exact(device, dtype):
+    settings = SHARDED | {"precision": "bf16", "device": device}
+    plain = seeded(functools.partial(with_frozen_layers, dtype)).float()
+    model, optimizer = wrapped(functools.partial(with_frozen_layers, dtype), **settings)
+    model.load_state_dict(model.state_dict())
+    take_step(model, optimizer, 0, net_loss)
+    masters = 4 if dtype == torch.float32 else 0
+    expected = (2, masters) if device == "sim" else (2 + masters, 0)
+    assert (frozen_bytes(model, "device"), frozen_bytes(model, "host")) == expected
+    for version in (model, copy.deepcopy(model)):
+        torch.testing.assert_close(version.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+    for side in (model, plain):  # an edit that 16 bits cannot hold
+        side.layers[1].weight.mul_(1.0001)
+    torch.testing.assert_close(model.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
 
-        for side in (model, plain):  # an edit that 16 bits cannot hold
-            side.layers[1].weight.mul_(1.0001)
-        torch.testing.assert_close(model.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
+    # Thawed, they train as if they had never been frozen.
+    weights = model.state_dict()
+    other, other_optimizer = wrapped(functools.partial(Net, width=32), **settings)
+    other.load_state_dict(weights)
+    other_optimizer.load_state_dict(optimizer.state_dict())
+    model.requires_grad_(True)
+    for step in range(1, 3):
+        take_step(model, optimizer, step, net_loss)
+        take_step(other, other_optimizer, step, net_loss)
+    torch.testing.assert_close(model.state_dict(), other.state_dict())
+    assert frozen_bytes(model, "host") == 0
 
-        # Thawed, they train as if they had never been frozen.
-        weights = model.state_dict()
-        other, other_optimizer = wrapped(functools.partial(Net, width=32), **settings)
-        other.load_state_dict(weights)
-        other_optimizer.load_state_dict(optimizer.state_dict())
-        model.requires_grad_(True)
-        for step in range(1, 3):
-            take_step(model, optimizer, step, net_loss)
-            take_step(other, other_optimizer, step, net_loss)
-        torch.testing.assert_close(model.state_dict(), other.state_dict())
-        assert frozen_bytes(model, "host") == 0
 
-    model = zero.shard(seeded(lambda: Net(width=32).bfloat16()), **settings)
-    model.layers.requires_grad_(False)  # after sharding, as an adapter library does
-    optimizer = zero.ZeroOptimizer(model, adamw(model.last.parameters()))
+@on_ranks(2, devices=["sim", "cpu"])
+def test_16_bit_weights_that_are_frozen_after_sharding_get_no_master(device):
+    model = zero.shard(seeded(lambda: Net(width=32).bfloat16()), precision="bf16", device=device, **SHARDED)
+    model.layers.requires_grad_(False)  # as an adapter library does
+    _optimizer = zero.ZeroOptimizer(model, adamw(model.last.parameters()))
     assert frozen_bytes(model, "device") == 2
-
-
-def test_frozen_weights_have_a_master_only_where_16_bits_are_not_exact(ranks, on_sim):
-    on_sim(2, frozen_masters, "sim")
-    ranks(2).run(frozen_masters, "cpu")
 
 
 # Keeping gathered weights
 
 
-def keep_weights(device, cap):
+@pytest.mark.parametrize("cap", ["auto", 10**9])
+@on_ranks(2, devices=["sim", "cpu"])
+def test_a_large_cap_keeps_weights_over_a_window_and_frozen_ones_over_steps(device, cap):
     def build():
         model = stack()
         model[:24].requires_grad_(False)
@@ -260,7 +257,8 @@ def keep_weights(device, cap):
     def window(step):
         for micro in range(3):
             pair.backward(10 * step + micro, stack_loss)
-        pair.both(lambda _, optimizer: (optimizer.step(), optimizer.zero_grad()))
+        pair.step()
+        pair.zero_grad()
 
     gathered = [moved_by(pair.model, "gathered", functools.partial(window, step)) for step in range(4)]
     assert gathered[-1] == pytest.approx(9 / 32 * WEIGHTS / 2, rel=0.01)  # the trainable layers, once
@@ -268,12 +266,6 @@ def keep_weights(device, cap):
         model[5][0].weight.mul_(-1)
     window(4)
     pair.check(atol=1e-4)
-
-
-@pytest.mark.parametrize("cap", ["auto", 10**9])
-def test_a_large_cap_keeps_weights_over_a_window_and_frozen_ones_over_steps(ranks, on_sim, cap):
-    on_sim(2, keep_weights, "sim", cap)
-    ranks(2).run(keep_weights, "cpu", cap)
 
 
 AUTO_CAP = LAYERED | {"device": "sim", "max_live_parameters": "auto"}
@@ -321,6 +313,9 @@ def test_auto_sees_a_spike_below_the_peak_so_far(earlier):
 def test_auto_is_refused_under_lockstep():
     with pytest.raises(ValueError, match="Give a number, or leave lockstep off"):
         zero.ZeroConfig(stage=3, max_live_parameters="auto", lockstep=True)
+
+
+def test_auto_is_the_only_word_for_the_cap():
     with pytest.raises(ValueError, match="'all' is not allowed.* or 'auto'"):
         zero.ZeroConfig(stage=3, max_live_parameters="all")
 

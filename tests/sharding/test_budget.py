@@ -35,9 +35,9 @@ def test_the_smallest_budget_is_the_estimate(settings):
 
     config = zero.ZeroConfig(device="sim", chunk_size=4200, param_persistence_threshold=0, **settings)
     state, buffers, _ = predict(network(), config, ranks=2, states=2)
-    optional = (
-        4 * sum(parameter.numel() for parameter in network().parameters()) * (config.stage == 1)
-    )  # no_sync's gradient
+    optional = 0
+    if config.stage == 1:  # the gradient that no_sync() would keep
+        optional = 4 * sum(parameter.numel() for parameter in network().parameters())
     for tier, needed in ((state + buffers) - type(state)(device=optional)).items():
         wrap(**{f"{tier}_memory": needed})
         with pytest.raises(MemoryError, match=f"{needed:,} bytes"):

@@ -15,9 +15,11 @@ from ignite_zero._cpu import mapped
 from tests.support import simulated
 from tests.support.checkpoints import SAVERS
 from tests.support.ranks import Ranks
+from tests.support.transports import TRANSPORTS
 from tests.support.truth import STAGES
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
+every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 both_savers = pytest.mark.parametrize("kind", SAVERS)
 all_savers = pytest.mark.parametrize("kind", (*SAVERS, "async"))
 

@@ -341,7 +341,7 @@ def run_collectives(sim, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_collectives(races_of, dtype):
+def test_collectives_give_their_results_without_a_wait_on_the_host(races_of, dtype):
     assert not races_of(run_collectives, dtype, size=2)
 
 
