@@ -15,7 +15,8 @@ import ignite_zero as zero
 from ignite_zero._cli import main
 from ignite_zero._sharding.planner import Machine, ModelSizes, choose
 from tests.support import simulated
-from tests.support.truth import Pair, adamw, assert_same_weights, batch, rank, seeded
+from tests.support.ranks import rank
+from tests.support.truth import Pair, adamw, assert_same_weights, batch, seeded
 
 GB = 10**9
 MIB = 1 << 20

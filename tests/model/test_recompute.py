@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ignite_zero as zero
 from ignite_zero._model.recompute.selection import select_blocks
-from tests.support.truth import TIGHT, adamw, batch, rank, seeded, world
+from tests.support.ranks import rank, world
+from tests.support.truth import TIGHT, adamw, batch, seeded
 
 WIDTH = 8
 STAGES = {"stage 2": {"stage": 2}, "stage 3": TIGHT | {"max_live_parameters": None}}
