@@ -259,7 +259,8 @@ def test_the_loss_is_found_and_the_output_is_detached(form):
 
 
 def _two_optimizers(stage):
-    model, trainer = make_model(), Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
+    model = make_model()
+    trainer = Engine(lambda engine, batch: criterion(model(batch[0]), batch[1]))
     for dimensions in (1, 2):
         inner = torch.optim.SGD([p for p in model.parameters() if p.ndim == dimensions], lr=0.1, momentum=0.9)
         zero.ZeroUpdate(zero.ZeroOptimizer(model, inner, stage=stage), 2).attach(trainer)
@@ -345,7 +346,9 @@ def test_an_engine_that_cannot_be_updated_is_refused(make_engine, error, message
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_an_overflow_in_a_second_optimizer_lowers_the_scale_of_both(by_hand):
     model = torch.nn.ParameterList([torch.ones(4), torch.ones(4)])
-    first, second = (zero.ZeroOptimizer(model, torch.optim.SGD([each], lr=1e-3), precision="fp16") for each in model)
+    first, second = (
+        zero.ZeroOptimizer(model, torch.optim.SGD([weight], lr=1e-3), precision="fp16") for weight in model
+    )
 
     def step(engine, batch):
         loss = 0.1 * model[0].float().sum() + 3 * model[1].float().sum()  # 3 x 16,384 is the first to fit
@@ -357,8 +360,9 @@ def test_an_overflow_in_a_second_optimizer_lowers_the_scale_of_both(by_hand):
         return loss
 
     trainer = Engine(step)
-    for optimizer in () if by_hand else (first, second):
-        zero.ZeroUpdate(optimizer).attach(trainer)
+    if not by_hand:
+        zero.ZeroUpdate(first).attach(trainer)
+        zero.ZeroUpdate(second).attach(trainer)
     trainer.run(range(5))
     state = model.state_dict()
     torch.testing.assert_close(state["0"], torch.ones(4) - 1e-4 * (5 if by_hand else 2))

@@ -11,7 +11,7 @@ from tests.optim import sweep
 from tests.support.checkpoints import resumed
 from tests.support.logs import ignoring, no_warnings
 from tests.support.marks import on_ranks
-from tests.support.optimizers import Joint, Momentum, Normalised, joint_norm, kind_of, state_bytes
+from tests.support.optimizers import Joint, Momentum, Normalised, joint_norm, kind_of, state_bytes, with_gradients
 from tests.support.truth import TIGHT, Net, Pair, adamw, batch, small_net
 
 
@@ -30,7 +30,7 @@ class Rebinds(torch.optim.Optimizer):
         super().__init__(parameters, {})
 
     def step(self, closure=None):
-        used = [parameter for parameter in self.param_groups[0]["params"] if parameter.grad is not None]
+        used = with_gradients(self.param_groups[0])
         if used:
             torch._foreach_mul_([parameter.grad for parameter in used], 0.5)
         for parameter in used:
@@ -160,8 +160,9 @@ class DecaysAll(Normalised):
     """Also the parameters that have no gradient."""
 
     def factor(self, group):
-        for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
-            parameter.mul_(0.99)
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                parameter.mul_(0.99)
         return 1
 
 
