@@ -1,6 +1,8 @@
 """Every private torch API that the package uses. All are looked up on import, so a missing one fails at once."""
 
 import contextlib
+import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,9 +39,10 @@ try:
     _TensorBase = torch._C.TensorBase
     _make_wrapper = Tensor._make_wrapper_subclass
     _swap_impl = torch._C._swap_tensor_impl
+    _has_storage = torch._C._has_storage
     _is_zeros = Tensor._is_zerotensor
     _use_count = torch._C._storage_Use_Count
-    _storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+    id_of_storage = torch._C._storage_address  # type: ignore[attr-defined]
     _forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
     _will_execute = torch._C._will_engine_execute_node
     _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -47,9 +50,9 @@ try:
     _NoFunctionModes = torch._C.DisableTorchFunction
     _NoAutocast = torch._C._DisableAutocast
     _any_autocast = torch._C._is_any_autocast_enabled
-    _set_grad_enabled = torch._C._set_grad_enabled
+    set_grad_enabled = torch._C._set_grad_enabled
     is_profiling = torch._C._autograd._profiler_enabled
-    _dispatch_modes = torch._C._len_torch_dispatch_stack
+    count_dispatch_modes = torch._C._len_torch_dispatch_stack
     _without_modes = torch.utils._python_dispatch._disable_current_modes
     default_store = dist.distributed_c10d._get_default_store
     _new_group: Callable[..., Any] = dist.distributed_c10d._new_process_group_helper
@@ -62,11 +65,13 @@ try:
     saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
     unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
     foreach_norm = torch._foreach_norm
+    foreach_multiply = torch._foreach_mul_
     _PlainLoaderIterator = torch.utils.data.dataloader._SingleProcessDataLoaderIter
     _DatasetKind = torch.utils.data.dataloader._DatasetKind
     _create_fetcher = _DatasetKind.create_fetcher
     next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
-    _set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
+    is_tracing = torch._C._is_tracing
+    set_node_number = torch._C._FunctionBase._set_sequence_nr  # type: ignore[attr-defined]
     function_modes = torch.overrides._get_current_function_mode_stack
     _tensor_use_count = _TensorBase._use_count  # type: ignore[attr-defined]
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
@@ -118,7 +123,24 @@ SOLE_USER = 2  # the ``storage_users`` of a new tensor: itself, and the storage'
 MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers"}  # attributes that hold no tensor
 raw_grad: GetSetDescriptorType = vars(_TensorBase)["grad"]
 raw_data: GetSetDescriptorType = vars(_TensorBase)["data"]
-_RUNS_AT_ONCE = 2**63 - 1  # as a node's number. Of the nodes that are ready, autograd runs the highest first.
+RUNS_AT_ONCE = 2**63 - 1  # as a node's number. Of the nodes that are ready, autograd runs the highest first.
+
+# A step uses these for every module or tensor, so they run no Python.
+own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
+"""The table behind a module's own parameters. Writing to it runs no registration hook."""
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""Like ``version``, but it raises for an inference tensor."""
+top_saved_hooks: Callable[[], SavedHooks | None] = functools.partial(_top_hooks, True)
+current_stream: Callable[[int], torch.Stream] = getattr(
+    torch._C, "_accelerator_getStream", torch.accelerator.current_stream
+)
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Have torch's clipping give tensors of this class to the ``foreach`` operators, and not take them one by one."""
+    with contextlib.suppress(AttributeError):
+        torch.utils._foreach_utils._foreach_supported_types.append(kind)
 
 
 def without_storage(
@@ -166,7 +188,7 @@ def never_compiled(function: F) -> F:
 def storage_id(tensor: Tensor) -> int:
     """The same for all tensors over one storage; 0 for a tensor that has none."""
     try:
-        return _storage_id(tensor)
+        return id_of_storage(tensor)
     except RuntimeError:
         return 0
 
@@ -186,7 +208,9 @@ def holders(tensor: Tensor) -> tuple[bool, int]:
     base, count = tensor._base, _tensor_use_count(tensor) + sys.getrefcount(tensor)
     if base is not None:
         count += _tensor_use_count(base) + sys.getrefcount(base)
-    return base is not None, count + (_use_count(storage) if (storage := storage_id(tensor)) else 0)
+    if _has_storage(tensor):
+        count += _use_count(id_of_storage(tensor))
+    return base is not None, count
 
 
 def holds_its_values(tensor: Tensor) -> bool:
@@ -203,10 +227,6 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def top_saved_hooks() -> SavedHooks | None:
-    return _top_hooks(True)
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 
@@ -220,22 +240,23 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
-def run_at_once(node: torch.autograd.graph.Node | None) -> None:
-    """Have a custom function's backward run as soon as its gradients are there, as a leaf's does."""
-    _set_node_number(node, _RUNS_AT_ONCE)
-
-
 def bare_apply(function: type[torch.autograd.Function]) -> Hook:
     """``function.apply`` without the Python around it, which serves torch.func and doubles the cost."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def accumulates(node: torch.autograd.graph.Node) -> bool | None:
-    """Whether this backward adds to the ``.grad`` behind ``node``; ``None`` if ``autograd.grad`` asks for it."""
+def only_accumulates(leaf: Any) -> bool:
+    """Return whether this backward adds to the ``.grad`` behind the node ``leaf``, and runs no hook but one after that.
+
+    That is not so under ``autograd.grad``, or once the user has registered hooks on the parameter.
+    """
+    parameter = leaf.variable
+    if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) != 1:
+        return False
     try:
-        return _will_execute(node)
+        return _will_execute(leaf)
     except RuntimeError:
-        return None
+        return False
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Hook], list[Hook]]:
@@ -256,11 +277,6 @@ def remove_gradient_hook(tensor: Tensor, hook: Hook) -> None:
     _remove(tensor._post_accumulate_grad_hooks or {}, lambda each: each is hook)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
-    """The table behind a module's own parameters. Writing to it runs no registration hook."""
-    return module._parameters  # type: ignore[return-value]
-
-
 def set_own_parameters(module: nn.Module, table: dict[str, Tensor | None]) -> None:
     vars(module)["_parameters"] = table
 
@@ -274,10 +290,6 @@ def all_modules(module: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(child)
     return found
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
 
 
 def copy_first_recurrent_weight(module: nn.RNNBase) -> None:
@@ -559,25 +571,24 @@ class internal_ops:
         self._guards: list[contextlib.AbstractContextManager[object]] = []
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
-        if _dispatch_modes():
+        if count_dispatch_modes():
             self._enter(_without_modes())
-        self._enter(_NoFunctionModes())
+        no_function_modes = _NoFunctionModes()
+        no_function_modes.__enter__()
+        self._guards.append(no_function_modes)
         if _any_autocast():
             self._enter(_NoAutocast())
         self._grad = torch.is_grad_enabled()
-        _set_grad_enabled(False)
+        set_grad_enabled(False)
 
     def _enter(self, guard: contextlib.AbstractContextManager[object]) -> None:
         guard.__enter__()
         self._guards.append(guard)
 
     def __exit__(self, *_: object) -> None:
-        _set_grad_enabled(self._grad)
+        set_grad_enabled(self._grad)
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
-
-
-_NOT_PROFILED = contextlib.nullcontext()
 
 
 def profiled(name: str, subject: str | None = None) -> contextlib.AbstractContextManager[object]:
@@ -586,7 +597,7 @@ def profiled(name: str, subject: str | None = None) -> contextlib.AbstractContex
     Ranges are not free, so there are none while nothing records.
     """
     if not is_profiling():
-        return _NOT_PROFILED
+        return memoryview(b"")  # the cheapest context that does nothing
     return _ranges([name, f"{name} {subject}"] if subject else [name])
 
 

@@ -146,7 +146,7 @@ class Communicator:
     def _launch(
         self, collective: Callable[..., dist.Work | None], target: Tensor, source: Tensor, group: RankGroup, label: str
     ) -> Transfer:
-        with group.waiting_for(label):
+        with group.connection.waiting_for(label, group.timeout):
             try:
                 work = collective(target, source, group=self._process_group, async_op=True)
             except dist.DistError as error:
@@ -158,7 +158,7 @@ class Communicator:
         return Transfer(functools.partial(self._wait, work, group, label))
 
     def _wait(self, work: dist.Work, group: RankGroup, label: str) -> None:
-        with group.waiting_for(label):
+        with group.connection.waiting_for(label, group.timeout):
             watched = None
             if not self._reports_completion:  # then the watchdog can only watch this wait
                 watched = self._watchdog.watch(lambda: False, label, group.timeout)

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from typing import NamedTuple, Protocol
 
@@ -163,33 +163,13 @@ class Connection:
             self.aborts = []
             futures.wait([in_background(abort) for abort in aborts], _ABORT_SECONDS)
 
-    @contextlib.contextmanager
-    def waiting_for(self, label: str, timeout: float) -> Iterator[float]:
+    def waiting_for(self, label: str, timeout: float) -> contextlib.AbstractContextManager[float]:
         """Surround a wait for another rank. It yields the seconds to wait, which leave time to find who is missing."""
-        self.raise_if_failed()
-        outer_wait = self.wait
-        self.wait = Wait(label, time.monotonic())
-        try:
-            yield seconds_to_wait(timeout)
-        except PeerLost as lost:
-            message = self.give_up(lost, label, timeout)
-            self.abort()
-            raise RuntimeError(message) from lost.__cause__
-        except KeyboardInterrupt:
-            self.fail(f"This rank was interrupted at {label}.")
-            raise
-        finally:
-            self.wait = outer_wait
+        return _Waiting(self, label, timeout)
 
-    @contextlib.contextmanager
-    def transferring(self) -> Iterator[None]:
+    def transferring(self) -> contextlib.AbstractContextManager[None]:
         """Surround transfers that the ranks have agreed on. A rank that leaves early could never match them again."""
-        try:
-            yield
-        except BaseException as error:
-            if not self.failure:
-                self.fail(f"This rank broke off a transfer with {type(error).__name__}: {error}")
-            raise
+        return _Transferring(self)
 
     def _close(self, reason: str) -> None:
         self.failure = reason
@@ -248,3 +228,45 @@ class Connection:
             f"The ranks did not meet within timeout={timeout:g} s: {labels}. Either some came after the others had "
             "given up, or they ran different layers under lockstep=True. Raise timeout, or leave lockstep off."
         )
+
+
+# Every transfer enters these two contexts, and a generator would take twice as long.
+
+
+class _Waiting:
+    def __init__(self, connection: Connection, label: str, timeout: float) -> None:
+        self._connection = connection
+        self._label = label
+        self._timeout = timeout
+        self._outer_wait = connection.wait
+
+    def __enter__(self) -> float:
+        connection = self._connection
+        if connection.failure:
+            connection.raise_if_failed()
+        connection.wait = Wait(self._label, time.monotonic())
+        return seconds_to_wait(self._timeout)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        connection = self._connection
+        try:
+            if isinstance(error, PeerLost):
+                message = connection.give_up(error, self._label, self._timeout)
+                connection.abort()
+                raise RuntimeError(message) from error.__cause__
+            if isinstance(error, KeyboardInterrupt):
+                connection.fail(f"This rank was interrupted at {self._label}.")
+        finally:
+            connection.wait = self._outer_wait
+
+
+class _Transferring:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and not self._connection.failure:
+            self._connection.fail(f"This rank broke off a transfer with {type(error).__name__}: {error}")

@@ -57,7 +57,7 @@ class Contribution:
         """The unweighted values of ``span``, if they are in memory just as they are wanted."""
         index = bisect.bisect_right(self.offsets, span.start) - 1
         flat, offset = self.tensors.get(index), self.offsets[index]
-        if flat is None or self.earlier is not None or self.scale != 1 or span.stop > offset + len(flat):
+        if flat is None or self.earlier is not None or self.scale != 1 or span.stop > offset + flat.numel():
             return None
         if flat.dtype != dtype or not _torch.holds_its_values(flat) or index not in self._keepable:
             return None
@@ -100,7 +100,7 @@ def _write(runs: list[Tensor | int], factor: float, target: Tensor, plus: Tensor
         elif values is not place:
             place.copy_(values)
 
-    dense = (run < _SHORT_GAP if isinstance(run, int) else run.dtype == target.dtype for run in runs)
+    dense = [run < _SHORT_GAP if isinstance(run, int) else run.dtype == target.dtype for run in runs]
     if len(runs) > _FEW and all(dense):
         zeros = target.new_zeros(_SHORT_GAP)
         scale(torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target), target, plus)

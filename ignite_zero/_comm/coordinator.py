@@ -229,9 +229,8 @@ class Coordinator:
             mine = covers(decision, request)
             service = self.services.get(decision.service)
             if isinstance(service, Replayable) and service.alive:
-                self._replay.log.append((decision, service.state_digest(decision)))
                 with _torch.internal_ops(), self.connection.transferring():
-                    service.serve(decision._replace(replay=1), mine)
+                    self._replay.log.append((decision, service.replay(decision, mine)))
             else:  # a collective, or a model that is gone. If other ranks still serve that, the logs will differ.
                 self._replay.log.append((decision, 0))
             if mine:

@@ -34,6 +34,10 @@ class Replayable(abc.ABC):
         """Whether it can still serve."""
 
     @abc.abstractmethod
+    def replay(self, decision: Request, mine: bool) -> int:
+        """Carry out a decision of a plan, and return the digest of the state that a meeting would have compared."""
+
+    @abc.abstractmethod
     def layout(self) -> int:
         """A digest of what it can serve."""
 
@@ -161,7 +165,7 @@ class Replay:
             notes |= Note.EXACT
         if self._served:
             notes |= Note.SERVED
-        return request._replace(replay=hash(tuple(state for _, state in self.log)), notes=notes)
+        return request._replace(replay=hash(tuple([state for _, state in self.log])), notes=notes)
 
     def after_meeting(self, decision: Request) -> None:
         """Open, continue or close a pass."""

@@ -27,7 +27,10 @@ class Phase(enum.IntEnum):
     END = 9  # of the script
 
 
-class Collective(enum.IntFlag):
+# The next three are bits. They are no ``IntFlag``, whose every operator runs several functions in Python.
+
+
+class Collective(enum.IntEnum):
     """The ``bits`` of a request in the phase ``COLLECTIVE``. Each is set if it holds for any rank."""
 
     OUTSIDE = 1  # it is no part of a pass
@@ -35,7 +38,7 @@ class Collective(enum.IntFlag):
     NO_MODEL = 4  # the rank has no sharded model left
 
 
-class Differs(enum.IntFlag):
+class Differs(enum.IntEnum):
     """The fields in which the ranks' requests were not all equal."""
 
     KEY = 1
@@ -43,7 +46,7 @@ class Differs(enum.IntFlag):
     AHEAD = 4
 
 
-class Note(enum.IntFlag):
+class Note(enum.IntEnum):
     """What any rank has to say about a replay, whatever it asks for. See Note [A plan binds every rank]."""
 
     REPLAY_DIFFERS = 1  # set by the merge
@@ -63,7 +66,7 @@ class Request(NamedTuple):
     argument: int = 0
     state: int = 0  # a digest of what must be equal on all ranks
     ahead: int = 0  # things to prefetch, if all ranks name the same
-    replay: int = 0  # a digest of the plan that is offered, or of the state that a replay has read; 1 if replayed
+    replay: int = 0  # a digest of the plan that is offered, or of the state that a replay has read
     waited: int = 0  # the least time that any rank has waited in this step, with that rank in its lowest bits
     wants: int = 0  # which of those ahead some rank has room for
     needs: int = 0  # the service's own flags, for work that must be done if any rank needs it

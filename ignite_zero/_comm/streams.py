@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.accelerator import current_stream, set_stream
+from torch.accelerator import set_stream
+
+from ignite_zero._torch import current_stream
 
 
 class Transfer:
@@ -86,6 +88,10 @@ class Streams:
                 stream.wait_stream(self._compute)
             set_stream(self._left)
             self._left = None
+
+    def is_only_stream(self) -> bool:
+        """Return whether the model has run on the compute stream alone in this step, and is on it now."""
+        return not self._users and current_stream(self._index) == self._compute
 
     def end_step(self) -> None:
         """Forget the user's streams, since code that makes new ones in every step would add to them for ever."""

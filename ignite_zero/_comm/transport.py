@@ -77,13 +77,13 @@ class Collectives(Transport):
         lease = None
         if full is None:
             lease = job.scratch(self.size * shard.nbytes)
-            full = lease.view(shard.dtype, self.size * len(shard))
+            full = lease.view(shard.dtype, self.size * shard.numel())
         transfer = self._communicator.all_gather(full, shard, self.group, job.label)
         return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         """A reduce-scatter sums in the dtype that it sends. So 16-bit values go by an all-to-all, to be summed here."""
-        dtype, numel, leases = mine.narrow or out.dtype, self.size * len(out), []
+        dtype, numel, leases = mine.narrow or out.dtype, self.size * out.numel(), []
         weight = mine.weight * self.size if mine.narrow else mine.weight
 
         def scratch() -> Tensor:

@@ -67,7 +67,8 @@ class Lease:
     def __del__(self) -> None:
         pool, allocation = self.pool, self.allocation
         pool.count(allocation.tier, self.kind, -allocation.nbytes)
-        if self.cached and (allocation.busy or not pool.is_large(allocation.tier, allocation.nbytes)):
+        is_busy = allocation.writers or allocation.readers
+        if self.cached and (is_busy or allocation.nbytes < pool.large_bytes[allocation.tier]):
             pool.idle[allocation.tier].append(allocation)
             pool.count(allocation.tier, "buffers", allocation.nbytes)
 
@@ -107,6 +108,7 @@ class MemoryPool:
         is_automatic: whether the user has asked for ``stage="auto"``.
 
     Attributes:
+        large_bytes: by tier, the size from which a buffer is cached only while a transfer uses it.
         spills: whether state that no setting offloads may leave the device all the same.
         spilled: the buffers that have done so, and have not come back.
     """
@@ -120,6 +122,7 @@ class MemoryPool:
         self.peak: Counter[tuple[str, str]] = Counter()
         self.moved: Counter[str] = Counter()
         self.waiting = Stopwatch()  # for transfers and for other ranks
+        self.large_bytes = {DEVICE: math.inf if self.in_host_memory else _LARGE_BYTES, HOST: math.inf}
         self.allocations = 0
         self.timeline: MutableSequence[Moment] | None = None
         self.idle: dict[str, list[Allocation]] = {DEVICE: [], HOST: []}
@@ -148,7 +151,8 @@ class MemoryPool:
         weakref.finalize(self, _sharing.cache_clear)
 
     def count(self, tier: str, kind: str, nbytes: int) -> None:
-        self._sample(tier, max(nbytes, 0))
+        if self.headroom is not None:
+            self._sample(tier, max(nbytes, 0))
         for key in ((tier, kind), (tier, "total")):
             held = self.held[key] = self.held[key] + nbytes
             if held > self.peak[key]:
@@ -174,12 +178,9 @@ class MemoryPool:
             while idle:
                 self._take(idle[0])
 
-    def is_large(self, tier: str, nbytes: int) -> bool:
-        return nbytes >= _LARGE_BYTES and tier == DEVICE and not self.in_host_memory
-
     def drop_large(self, keep: int = 0) -> None:
         """Free the large buffers that transfers still read, but for the newest. The compute stream waits for those."""
-        large = [each for each in self.idle[DEVICE] if self.is_large(DEVICE, each.nbytes)]
+        large = [each for each in self.idle[DEVICE] if each.nbytes >= self.large_bytes[DEVICE]]
         while len(large) > keep:
             self._take(large.pop(0))
 
@@ -257,7 +258,8 @@ class MemoryPool:
     def try_lease(self, tier: str, kind: str, nbytes: int, horizon: float = -1, lasting: bool = False) -> Lease | None:
         """The same, or ``None``. Nothing is evicted that is needed within ``horizon`` moments."""
         nbytes = max(nbytes, 1)
-        if large := self.is_large(tier, nbytes):
+        large = nbytes >= self.large_bytes[tier]
+        if large:
             self.drop_large(keep=_LARGE_IN_FLIGHT)
         while True:
             allocation = None if lasting or large else self._reuse(tier, nbytes)
@@ -333,23 +335,35 @@ class MemoryPool:
         slack = 1.125 if self.given[tier] or (self.headroom and tier == DEVICE) else 4
         tiers = (DEVICE, HOST) if self.in_host_memory and not self.given[DEVICE] else (tier,)
         while True:
-            idle = [allocation for each in tiers for allocation in self.idle[each]]
-            fitting = [allocation for allocation in idle if nbytes <= allocation.nbytes <= slack * nbytes]
+            fitting = []  # each with its rank as a choice: one that no transfer uses, and then the smallest
+            bytes_in_flight = 0
+            smaller = None
+            for cached_in in tiers:
+                for cached in self.idle[cached_in]:
+                    is_busy = bool(cached.writers or cached.readers)
+                    if is_busy:
+                        bytes_in_flight += cached.nbytes
+                    if nbytes <= cached.nbytes <= slack * nbytes:
+                        fitting.append((is_busy, cached.nbytes, len(fitting), cached))
+                    elif smaller is None and not is_busy and cached.nbytes < nbytes <= slack * cached.nbytes:
+                        smaller = cached
             if not fitting:
                 break
-            allocation = min(fitting, key=lambda allocation: (allocation.busy, allocation.nbytes))
-            being_read = sum(each.nbytes for each in idle if each.busy) if tier == HOST or self.in_host_memory else 0
-            few = len(fitting) < _IN_FLIGHT and being_read < _BYTES_IN_FLIGHT
-            if allocation.busy and few and not self._is_short(tier, nbytes):
-                return None
-            with self.waiting:
-                self._take(allocation).wait(to_write=True)
+            is_busy, _, _, allocation = min(fitting)
+            if is_busy:
+                in_host_memory = tier == HOST or self.in_host_memory
+                few = len(fitting) < _IN_FLIGHT and not (in_host_memory and bytes_in_flight >= _BYTES_IN_FLIGHT)
+                if few and not self._is_short(tier, nbytes):
+                    return None
+            self._take(allocation)
+            if is_busy:
+                with self.waiting:
+                    allocation.wait(to_write=True)
             if not allocation.outside_users():  # see Note [No reuse under a tensor]
                 allocation.tier = tier
                 return allocation
-        smaller = [each for each in idle if each.nbytes < nbytes <= slack * each.nbytes and not each.busy]
-        if smaller:  # the new allocation will serve its users too
-            self._take(smaller[0])
+        if smaller is not None:  # the new allocation will serve its users too
+            self._take(smaller)
         return None
 
     def _take(self, allocation: Allocation) -> Allocation:

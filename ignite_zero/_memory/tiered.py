@@ -64,8 +64,13 @@ class TieredBuffer:
 
     def open(self, tier: str, read: bool = True, write: bool = False) -> Tensor:
         """The tensor in ``tier``, where it stays until ``close``."""
-        self.hold(tier, read)
-        return self.held(tier, write)
+        tier = self.near(tier)
+        if tier not in self._valid:
+            with self._pinned():
+                self._load(tier, read)
+        self._pins += 1
+        self.leases[tier].wait(write)
+        return self._view(tier)
 
     def hold(self, tier: str, read: bool) -> None:
         """The first half of ``open``, which allocates and starts a copy, and does not wait."""

@@ -33,31 +33,33 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, handle: ParamHandle, views: list[Tensor]) -> Tensor:
         ctx.handle = handle
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         return views.pop()
 
     @staticmethod
     @_torch.never_compiled
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        handle, leaf = ctx.handle, ctx.next_functions[0][0]
-        if not hasattr(leaf, "variable"):  # a lasting alias lies between
-            leaf = leaf.next_functions[0][0]
-        handle.chunk.context.check_alive()
+        handle = ctx.handle
+        schedule = handle.sharded.schedule
+        if not schedule.context.alive:
+            schedule.context.check_alive()
         if gradient is None:
-            if vars(ctx).get("arrivals_at_repeat") == handle.sharded.schedule.reducer.arrivals:
+            if vars(ctx).get("arrivals_at_repeat") == schedule.reducer.arrivals:
                 raise RuntimeError(
                     f"A custom backward ran the module of {handle.member.name!r} again, and gave it no gradient. At "
                     "stage 3 a weight from ctx.saved_tensors is not the one that the module uses then. Keep the "
                     "weights as an attribute of ctx, or take them from module.parameters()."
                 )
             return None, None, None
-        before, after = _torch.gradient_hooks(parameter := leaf.variable)
-        if before or len(after) != 1 or not _torch.accumulates(leaf):  # autograd.grad, or the user's own hooks
+        leaf = ctx.next_functions[0][0]
+        if not hasattr(leaf, "variable"):  # a lasting alias lies between
+            leaf = leaf.next_functions[0][0]
+        if not _torch.only_accumulates(leaf):
             return gradient, None, None
-        if parameter.requires_grad:
+        if leaf.variable.requires_grad:
             is_view, holders = _torch.holders(gradient)
             own = gradient if holders <= _unshared.get(is_view, 0) else gradient.clone()
-            handle.sharded.schedule.on_gradient(handle.chunk, handle.index, own)
+            schedule.on_gradient(handle.chunk, handle.index, own)
         return None, None, None
 
 
@@ -85,7 +87,7 @@ def _as_alias(tensor: Tensor, parameter: Tensor, handle: ParamHandle, kind: type
     """Link ``tensor`` to ``parameter`` in the graph, and give it that one's attributes. Gradients must be on."""
     if parameter.requires_grad:
         tensor = _apply_alias(parameter, handle, [tensor])  # in a list, or autograd would return a view of it
-        _torch.run_at_once(tensor.grad_fn)
+        _torch.set_node_number(tensor.grad_fn, _torch.RUNS_AT_ONCE)
     tensor.__dict__ = parameter.__dict__
     tensor.__class__ = class_for(kind, type(parameter))
     return tensor
@@ -94,11 +96,12 @@ def _as_alias(tensor: Tensor, parameter: Tensor, handle: ParamHandle, kind: type
 _apply_alias = _torch.bare_apply(_Alias)
 
 
-def make_alias(parameter: Tensor, handle: ParamHandle, view: Tensor) -> Tensor:
-    """Turn a view of the full buffer into an alias for one call. Gradients must be on."""
-    alias = _as_alias(view, parameter, handle, RecastAlias if handle.member.recast else ParamAlias)
-    handle.member.alias = weakref.ref(alias)
-    handle.member.alias_edits.seen = 0
+def make_alias(parameter: Tensor, handle: ParamHandle) -> Tensor:
+    """Return an alias for one call. The chunk must be in use, and gradients must be on."""
+    member = handle.member
+    alias = _as_alias(handle.chunk.view_of(member), parameter, handle, RecastAlias if member.recast else ParamAlias)
+    member.alias = weakref.ref(alias)
+    member.alias_edits.seen = 0
     return alias
 
 

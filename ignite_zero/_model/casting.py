@@ -29,10 +29,19 @@ _STRICT |= {"scaled_dot_product_attention", "huber_loss"}
 
 
 def _floats(value: object) -> set[torch.dtype]:
-    if isinstance(value, Tensor):
-        return {value.dtype} if value.dtype.is_floating_point else set()
-    inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
-    return {dtype for each in inside for dtype in _floats(each)}
+    """Return the floating-point dtypes of the tensors in nested containers."""
+    dtypes = set()
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, Tensor):
+            if item.dtype.is_floating_point:
+                dtypes.add(item.dtype)
+        elif isinstance(item, (list, tuple)):
+            waiting.extend(item)
+        elif isinstance(item, (dict, Mapping)):
+            waiting.extend(item.values())
+    return dtypes
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -47,9 +56,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
-def cast_inputs(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor) and args[0].dtype == dtype:  # nearly every call
-        return None
+def cast_inputs(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return _cast(args, dtype), _cast(kwargs, dtype)
 
 

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._config import PRECISIONS, ZeroConfig
@@ -28,11 +28,18 @@ _ATTRIBUTES = (
 )
 
 
+# Stored pickles name the next two hooks. Their first test spares nearly every call a further function.
+
+
 def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor) and args[0].dtype == torch.bfloat16:
+        return None
     return casting.cast_inputs(torch.bfloat16, args, kwargs)
 
 
 def cast_to_fp16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor) and args[0].dtype == torch.float16:
+        return None
     return casting.cast_inputs(torch.float16, args, kwargs)
 
 

@@ -153,6 +153,9 @@ class InitShard:
             return target
         return NotImplemented
 
+    def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+        return NotImplemented
+
     def _meet(self, state: int = 0) -> bool:
         """Wait until all ranks use the parameter, and return whether their ``state`` differs."""
         if self.moved:

@@ -40,7 +40,7 @@ class Lowering:
 
     def apply(self, root: nn.Module) -> None:
         """Put the aliases in place."""
-        lasts = not _torch.in_functional_transform()  # there, each operator rounds the weights that it needs
+        in_transform = _torch.in_functional_transform()  # there, each operator rounds the weights that it needs
         for module in _torch.all_modules(root):
             attributes = module.__dict__
             if attributes.get(LOWERED) is False:
@@ -52,10 +52,20 @@ class Lowering:
                 if entry is None:
                     continue
                 handle = entry.__dict__.get("_zero")
-                if type(handle) is ParamHandle and handle.member.parameter() is entry:
-                    alias = self._lasting_alias(entry, handle) if lasts and handle.member.recast else entry
-                else:
+                if type(handle) is not ParamHandle or handle.member.parameter() is not entry:
                     alias = _cast(entry, attributes.get(COMPUTE_DTYPES, {}).get(name))
+                elif handle.member.recast and not in_transform:
+                    member = handle.member
+                    if member.whole:  # inside gathered(), where an edit of the parameter is not seen at once
+                        handle.chunk.notice_edits()
+                    lasting = member.lasting()
+                    if lasting is None or lasting.tensor is None or lasting.tensor.requires_grad != entry.requires_grad:
+                        lasting = make_lasting_alias(entry, handle)
+                    self._members.append((member, entry, lasting))
+                    assert lasting.tensor is not None
+                    alias = lasting.tensor
+                else:
+                    continue
                 if alias is not entry:
                     table[name] = alias
                     self._hidden[id(alias)] = alias, entry
@@ -63,22 +73,11 @@ class Lowering:
             root.__dict__[OWNED] = _Owned([lasting for _, _, lasting in self._members])
         self._follow_versions()
 
-    def _lasting_alias(self, parameter: Tensor, handle: ParamHandle) -> Tensor:
-        member = handle.member
-        if member.whole:  # inside gathered(), where an edit of the parameter is not seen at once
-            handle.chunk.notice_edits()
-        lasting = member.lasting()
-        if lasting is None or lasting.tensor is None or lasting.tensor.requires_grad != parameter.requires_grad:
-            lasting = make_lasting_alias(parameter, handle)
-        self._members.append((member, parameter, lasting))
-        assert lasting.tensor is not None
-        return lasting.tensor
-
     def _follow_versions(self) -> None:
         """Count steps and edits on the aliases too, so that autograd refuses a backward through an earlier graph."""
         changed = []
         for member, parameter, lasting in self._members:
-            version = _torch.version(parameter)
+            version = _torch.version_of(parameter)
             if version != lasting.version and lasting.tensor is not None:
                 lasting.version = version
                 changed.append(lasting.tensor)
@@ -97,7 +96,7 @@ class Lowering:
         self._hidden.clear()
         while self._members:  # an edit during the call has counted on the alias as it was made
             _, parameter, lasting = self._members.pop()
-            lasting.version = _torch.version(parameter)
+            lasting.version = _torch.version_of(parameter)
 
     __call__ = __del__ = undo  # as the callback at the end of a backward, which autograd only drops if that fails
 

@@ -15,24 +15,38 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._model.activations import ActivationOffload
 from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
+from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import assembler, is_wrapper_class, own_parts, parts_of
 from ignite_zero._tensors.handles import ComputeHandle, ParamHandle, resident_parameters
 from ignite_zero._tensors.proxy import Geometry, ProxyTensor, view_in
 
-_Saved = tuple[Any, ...]  # a function that returns the tensor, and its arguments
+# A function that returns the tensor, and its arguments. For a tensor that is simply kept, which most are: ``None``, the
+# tensor and its version.
+_Saved = tuple[Any, ...]
 
 
 def locate(tensor: Tensor) -> tuple[ParamHandle, Geometry] | None:
-    """If ``tensor`` is gathered weights: whose, and where within them."""
-    chunk = reference() if (reference := gathered_chunks.get(_torch.storage_id(tensor))) else None
-    if chunk is None or not tensor.numel() or tensor.is_conj():
+    """Return whose gathered weights ``tensor`` is a view of, and where it lies in them. ``None`` for other tensors."""
+    reference = gathered_chunks.get(_torch.storage_id(tensor))
+    chunk = reference() if reference else None
+    place = None if chunk is None else _place_in(chunk, tensor)
+    if chunk is None or place is None:
         return None
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    index = bisect.bisect_right(chunk.gradients.offsets, start // chunk.dtype.itemsize) - 1
-    offset = (start - chunk.members[index].offset * chunk.dtype.itemsize) // tensor.element_size()
-    kind = ComputeHandle if chunk.members[index].recast else ParamHandle
-    return kind(ShardedModel.of(chunk), chunk, index), (tensor.shape, tensor.stride(), offset)
+    index, geometry = place
+    handle_class = ComputeHandle if chunk.members[index].recast else ParamHandle
+    return handle_class(ShardedModel.of(chunk), chunk, index), geometry
+
+
+def _place_in(chunk: ShardedChunk, tensor: Tensor) -> tuple[int, Geometry] | None:
+    """Return the index of the member that a view of the chunk's full buffer begins in, and its geometry there."""
+    if not tensor.numel() or tensor.is_conj():
+        return None
+    itemsize = chunk.dtype.itemsize
+    start = int(tensor.storage_offset()) * tensor.element_size()  # in bytes, since the view may have another dtype
+    index = bisect.bisect_right(chunk.gradients.offsets, start // itemsize) - 1
+    offset = (start - chunk.members[index].offset * itemsize) // tensor.element_size()
+    return index, (tensor.shape, tensor.stride(), offset)
 
 
 def innermost_foreign_hooks() -> _torch.SavedHooks | None:
@@ -44,22 +58,23 @@ def innermost_foreign_hooks() -> _torch.SavedHooks | None:
 
 
 class SavedTensorHooks:
-    """Saved-tensor hooks. They pass all but weights on to the hooks they cover, such as a checkpoint's."""
+    """Saved-tensor hooks that take the weights, and pass all else on to the hooks around them, if there are any."""
 
     def __init__(self, outer: _torch.SavedHooks | None, offload: ActivationOffload | None) -> None:
-        self._outer, self._offload = outer, offload
+        self._outer = outer
+        self._offload = offload
 
     @staticmethod
     def is_active() -> bool:
-        """Whether these hooks are the innermost, or none are needed."""
-        if not (torch.is_grad_enabled() and _torch.saved_hooks_allowed()):
-            return True
+        """Return whether these hooks are the innermost, or none are needed."""
         top = _torch.top_saved_hooks()
-        return top is not None and top[1] is _unpack
+        if top is not None and top[1] is _unpack:
+            return True
+        return not (torch.is_grad_enabled() and _torch.saved_hooks_allowed())
 
     @classmethod
     def push(cls, offload: ActivationOffload | None) -> bool:
-        """Say whether hooks were pushed, and must be popped."""
+        """Push new hooks unless some are active, and return whether the caller must pop them."""
         if cls.is_active():
             return False
         _torch.push_saved_hooks(cls(_torch.top_saved_hooks(), offload).pack, _unpack)
@@ -67,46 +82,71 @@ class SavedTensorHooks:
 
     @_torch.never_compiled
     def pack(self, tensor: Tensor) -> _Saved:
-        if not isinstance(tensor, ProxyTensor):
-            storage = _torch.storage_id(tensor)
-            if storage in gathered_chunks and (found := locate(tensor)):
-                return _weights, *found, tensor.dtype, found[0].member.version()
-            if is_wrapper_class(type(tensor)) and any(map(locate, parts_of(tensor).values())):
-                return _wrapper, assembler(tensor), {name: self.pack(each) for name, each in own_parts(tensor).items()}
-            if self._outer:
-                return self._outer[1], self._outer[0](tensor)
-            if self._offload and storage not in resident_parameters and (offloaded := self._offload.offload(tensor)):
-                return (offloaded,)
-        return _kept, tensor.detach(), _torch.version(tensor)  # detached, or a saved output would hold its own graph
+        kind = type(tensor)
+        if issubclass(kind, ProxyTensor):
+            return None, tensor.detach(), _torch.version(tensor)
+        try:
+            storage = _torch.id_of_storage(tensor)
+        except RuntimeError:  # a sparse tensor has none
+            storage = 0
+
+        chunk = gathered_chunks[storage]() if storage in gathered_chunks else None
+        place = None if chunk is None else _place_in(chunk, tensor)
+        if chunk is not None and place is not None:
+            member = chunk.members[place[0]]
+            return _weights, chunk.context.owner(), chunk, member, place[1], tensor.dtype, member.version()
+        if is_wrapper_class(kind) and any(map(locate, parts_of(tensor).values())):
+            parts = {name: self.pack(part) for name, part in own_parts(tensor).items()}
+            return _wrapper, assembler(tensor), parts
+        if self._outer:
+            outer_pack, outer_unpack = self._outer
+            return outer_unpack, outer_pack(tensor)
+        if self._offload and storage not in resident_parameters:
+            fetch = self._offload.offload(tensor)
+            if fetch is not None:
+                return (fetch,)
+        kept = tensor.detach()  # or a saved output would hold its own graph
+        try:
+            return None, kept, _torch.version_of(kept)
+        except RuntimeError:  # an inference tensor, as an input of a recomputed block, has no version
+            return Tensor.detach, kept
 
 
 @_torch.never_compiled
 def _unpack(saved: _Saved) -> Tensor:
-    return saved[0](*saved[1:])
+    if saved[0] is not None:
+        return saved[0](*saved[1:])
+    _, tensor, version = saved
+    if _torch.version_of(tensor) != version:  # any hooks turn autograd's own check off
+        raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
+    return tensor
 
 
 def _wrapper(assemble: Callable[[dict[str, Tensor]], Tensor], parts: dict[str, _Saved]) -> Tensor:
     return assemble({name: _unpack(saved) for name, saved in parts.items()})
 
 
-def _kept(tensor: Tensor, version: int) -> Tensor:
-    if _torch.version(tensor) != version:  # any hooks turn autograd's own check off
-        raise _modified(f"a tensor of shape {tuple(tensor.shape)}")
-    return tensor
-
-
-def _weights(handle: ParamHandle, geometry: Geometry, dtype: torch.dtype, version: int) -> Tensor:
-    if handle.member.version() != version:
-        raise _modified(f"{handle.member.name!r}, by a step or an edit since the forward")
-    chunk, schedule, in_graph = handle.chunk, handle.sharded.schedule, torch.is_grad_enabled()
+def _weights(
+    sharded: ShardedModel, chunk: ShardedChunk, member: Member, geometry: Geometry, dtype: torch.dtype, version: int
+) -> Tensor:
+    """Return the view of a weight that was saved by its address, gathering the chunk if need be."""
+    if member.version() != version:
+        raise _modified(f"{member.name!r}, by a step or an edit since the forward")
+    builds_graph = torch.is_grad_enabled()
+    flat = chunk.flat
+    if flat is not None and not builds_graph and sharded.schedule.is_still_ready(chunk):
+        chunk.viewed = True
+        return view_in(flat, geometry, dtype, member.offset)
+    del flat  # it would count as a use of the buffer
     with _torch.internal_ops():
-        schedule.before_use(chunk)
+        sharded.schedule.before_use(chunk)
         try:
-            assert isinstance(chunk, ShardedChunk) and chunk.flat is not None
-            chunk.viewed, chunk.in_graph = True, chunk.in_graph or in_graph
-            return view_in(chunk.flat, geometry, dtype, handle.member.offset)
+            assert chunk.flat is not None
+            chunk.viewed = True
+            chunk.in_graph = chunk.in_graph or builds_graph
+            return view_in(chunk.flat, geometry, dtype, member.offset)
         finally:
-            schedule.after_use(chunk)
+            sharded.schedule.after_use(chunk)
 
 
 def _modified(what: str) -> RuntimeError:

@@ -94,6 +94,7 @@ class Chunk(abc.ABC):
         if self.weights.dtype != self.master_dtype and not self.frozen:
             self.master = self._allocate_master()
         self.job = functools.partial(context.job, index, self.name)
+        self._gather_job = self.job("gather")
         self.gradients = Gradients(context, members, kind, self.job("reduce"))
 
     def __del__(self) -> None:
@@ -116,12 +117,12 @@ class Chunk(abc.ABC):
 
     def gather(self, take: bool, in_call: bool = False) -> None:
         """Called on all ranks at once. A rank that does not ``take`` the result only sends its shard."""
-        transport, job = self.context.transport, self.job("gather")
+        transport = self.context.transport
         self.pins += 1  # or the upload of its shard could evict it
         try:
             with _torch.profiled("ignite_zero::gather", self.block_name):
                 lease, full = (self.lease, self.flat) if take else (None, None)
-                transfer = self.weights.gather(transport, lease, full, job, in_call)
+                transfer = self.weights.gather(transport, lease, full, self._gather_job, in_call)
         finally:
             self.pins -= 1
         self.context.pool.moved["gathered"] += (transport.size - 1) * self.length * self.dtype.itemsize
@@ -327,7 +328,8 @@ class Chunk(abc.ABC):
 
     def state_digest(self) -> int:
         """A digest of the user's edits. If it differs between ranks, their shards do not belong together."""
-        self.notice_edits()
+        if self.resident or self.held_by_all:
+            self.notice_edits()
         if self._digest is None:
             digests = [member.edits.digest for member in self.members]
             self._digest = digest(digests) if any(digests) else 0
@@ -400,8 +402,10 @@ class ShardedChunk(Chunk):
         return not (self.pins or self.in_graph) and self.has_views
 
     def view_of(self, member: Member) -> Tensor:
+        assert self.flat is not None
         self.viewed = True
-        return super().view_of(member)
+        start = self.flat.storage_offset() + member.offset
+        return self.flat.as_strided(member.shape, member.strides, start).data  # to autograd it is no view
 
     def reserve(self, horizon: float | None, on_release: Callable[[], object]) -> bool:
         """Get a full buffer. With a ``horizon``, say no rather than evict something that is needed before then."""

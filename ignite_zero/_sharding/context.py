@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -40,6 +41,7 @@ class ChunkContext:
         number: the model's, among the services of its process group.
         primary: whether this rank is in the first of the sharding groups that replicate each other.
         chunk_size: the elements that its chunks aim at.
+        owner: a weak reference to the ``ShardedModel``.
         alive: false once the model is an ordinary one again.
     """
 
@@ -52,18 +54,24 @@ class ChunkContext:
         self.transport = backend.transport
         self.primary = group.rank < self.transport.size
         self.pool = MemoryPool(choice.config, device, group.neighbours, choice.is_automatic)
-        self.chunk_size, self.alive = 0, True
+        self.chunk_size = 0
+        self.alive = True
+        self.owner: Callable[[], Any] = lambda: None
+        self._lock = group.coordinator.lock
+        self._streams = self.pool.streams
 
     def __enter__(self) -> None:
         """Act on the model from one thread at a time, and on the compute stream."""
-        self.group.coordinator.lock.acquire()
-        self.pool.streams.__enter__()
+        self._lock.acquire()
+        if self._streams.real:
+            self._streams.__enter__()
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.pool.streams.__exit__()
+            if self._streams.real:
+                self._streams.__exit__()
         finally:
-            self.group.coordinator.lock.release()
+            self._lock.release()
 
     def job(self, index: int, name: str, verb: str) -> Job:
         """The description of a transfer for the chunk with that index and name."""

@@ -57,7 +57,9 @@ class EditTracker:
 
     def edited(self, whole: Tensor) -> bool:
         """Whether ``whole``, the parameter's weights, has been written to since this was last asked."""
-        version = _torch.version(whole) + (0 if self.data is None else _torch.version(self.data))
+        version = _torch.version_of(whole)
+        if self.data is not None:
+            version += _torch.version(self.data)
         changed, self.seen = version != self.seen, version
         if self.exposed is not None:
             changed, self.exposed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole)), None

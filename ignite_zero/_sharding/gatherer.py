@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ignite_zero._config import ZeroConfig
-from ignite_zero._memory.policy import choose_victim
 from ignite_zero._memory.tiers import HOST
 from ignite_zero._sharding.chunk import ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
@@ -91,13 +90,23 @@ class Gatherer:
         """Release cached chunks until ``numel`` more fit, but none that is needed within ``horizon`` moments."""
         if self.live + numel <= self.cap or self.is_lifted:
             return True
-        counted = self._counted()
-        excess = sum(chunk.numel for chunk in counted) + numel - self.cap
-        spare = [chunk for chunk in counted if not chunk.pins and chunk.next_use() > horizon and not chunk.in_use]
-        if horizon >= 0 and sum(chunk.numel for chunk in spare) < excess:  # evict nothing in vain
+        excess = numel - self.cap
+        spare: list[ShardedChunk] = []
+        next_uses: dict[ShardedChunk, float] = {}
+        spare_numel = 0
+        for chunk in self._counted():
+            excess += chunk.numel
+            if chunk.pins:
+                continue
+            next_uses[chunk] = chunk.context.pool.trace.next_use(chunk.index)
+            if next_uses[chunk] > horizon and not chunk.has_views:
+                spare.append(chunk)
+                spare_numel += chunk.numel
+        if horizon >= 0 and spare_numel < excess:  # evict nothing in vain
             return False
-        while excess > 0 and (victim := choose_victim(spare)):
-            spare.remove(victim)
+        for victim in sorted(spare, key=next_uses.__getitem__, reverse=True):  # the one that is needed last goes first
+            if excess <= 0:
+                break
             victim.release()
             excess -= victim.numel
         return excess <= 0
@@ -121,7 +130,13 @@ class Gatherer:
         self.live -= numel
 
     def _counted(self) -> list[ShardedChunk]:
-        return [chunk for chunk in self.held() if not (chunk.uncounted or (chunk.in_graph and chunk.has_views))]
+        """Return the gathered chunks that count against the cap."""
+        counted = []
+        for reference in list(self._chunks.values()):
+            chunk = reference()
+            if chunk is not None and not (chunk.uncounted or (chunk.in_graph and chunk.has_views)):
+                counted.append(chunk)
+        return counted
 
     def held(self) -> list[ShardedChunk]:
         return [chunk for reference in list(self._chunks.values()) if (chunk := reference())]

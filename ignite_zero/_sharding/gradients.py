@@ -61,13 +61,13 @@ class Gradients:
     @property
     def is_wide(self) -> bool:
         """Whether this rank's contribution needs more than 16 bits: a sum of several gradients, or a scaled one."""
-        if self._narrow is None or not self.unreduced:
+        if self._narrow is None or not (self.arrived or self.deferred):
             return False
-        narrow = all(flat.dtype == self._narrow for flat in self._pending.values())
-        return not (narrow and self._sums is None and self._scale == 1)
+        dtypes = {flat.dtype for flat in self._pending.values()}
+        return not (dtypes <= {self._narrow} and self._sums is None and self._scale == 1)
 
     def exists(self, index: int) -> bool:
-        return bool((self.reduced | self.unreduced | self.elsewhere) >> index & 1)
+        return bool((self.reduced | self.arrived | self.deferred | self.elsewhere) >> index & 1)
 
     def state_digest(self) -> int:
         return hash((self.reduced, self.edit_digest)) >> 1
@@ -88,9 +88,11 @@ class Gradients:
     # Before the reduce
 
     def add(self, index: int, gradient: Tensor, scale: float) -> None:
+        member = self.members[index]
         if gradient.requires_grad:
-            self.members[index].had_graph = self.members[index].cleared
-        flat = self.members[index].flatten(gradient).detach()  # also from its base, which would count as a user
+            member.had_graph = member.cleared
+        flat = gradient.flatten() if member.is_contiguous else member.flatten(gradient)
+        flat = flat.detach()  # also from its base, which would count as a user
         if self._pending:
             if scale != self._scale:  # left by a backward that failed
                 self._pending = {key: each * (scale / self._scale) for key, each in self._pending.items()}
@@ -111,7 +113,7 @@ class Gradients:
         sums = self._sums.view(self._wire, size)
         while self._pending:
             index, flat = self._pending.popitem()
-            sums.narrow(0, self.offsets[index], len(flat)).add_(flat, alpha=1 / self._scale)
+            sums.narrow(0, self.offsets[index], flat.numel()).add_(flat, alpha=1 / self._scale)
         return True
 
     def move_sums(self, tier: str) -> None:
@@ -250,6 +252,20 @@ class Gradients:
         self.unconfirmed &= ~(1 << index)
         self.note_edit(index, edit_digest)
 
+    def multiply(self, members: int, factor: Tensor, edit_digest: int) -> None:
+        """Multiply this rank's pieces of the gradients of ``members`` by one number."""
+        assert self.shard is not None
+        tier = self.shard.work_tier
+        flat = self.shard.open(tier, write=True)
+        try:
+            pieces = list(self._pieces_of(flat, members).values())
+            if pieces:
+                _torch.foreach_multiply(pieces, factor.to(flat.device))
+        finally:
+            self.shard.close(tier, wrote=True)
+        self.unconfirmed &= ~members
+        self.note_edit(members, edit_digest)
+
     def note_edit(self, index: int, edit_digest: int) -> None:
         self.edit_digest = (self.edit_digest + hash((index, edit_digest))) % (1 << 56)
         self._norms = None
@@ -265,8 +281,11 @@ class Gradients:
             yield self._pieces_of(shard, members & self.reduced)
 
     def _pieces_of(self, shard: Tensor, members: int) -> dict[int, Tensor]:
-        wanted = ((index, each) for index, each in enumerate(self.members) if members >> index & 1 and each.span)
-        return {index: shard[member.low : member.high] for index, member in wanted}
+        pieces = {}
+        for index, member in enumerate(self.members):
+            if members >> index & 1 and member.span:
+                pieces[index] = shard[member.low : member.high]
+        return pieces
 
     def _all_pieces_of(self, shard: Tensor) -> list[Tensor | None]:
         pieces = self._pieces_of(shard, self.reduced)

@@ -27,7 +27,7 @@ class ParamLayout:
         self.name, self.shape, self.numel, self.offset = name, like.shape, like.numel(), offset
         self.strides = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
         self.order = memory_order(self.shape, self.strides)
-        self._contiguous = list(self.order) == sorted(self.order)
+        self.is_contiguous = list(self.order) == sorted(self.order)
         self.original_dtype = like.dtype
         self.shard_length = len(shard)
         self.span = self.span_in(shard)  # this rank's piece, counted in the parameter
@@ -47,12 +47,12 @@ class ParamLayout:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset).data
 
     def flatten(self, whole: Tensor) -> Tensor:
-        return (whole if self._contiguous else whole.permute(self.order)).flatten()
+        return (whole if self.is_contiguous else whole.permute(self.order)).flatten()
 
     def piece_of(self, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""
         if isinstance(whole, FileTensor):
-            if whole.shape == self.shape and self._contiguous:
+            if whole.shape == self.shape and self.is_contiguous:
                 return whole.read(self.span.start, self.span.stop) if self.span else torch.empty(0, dtype=whole.dtype)
             whole = whole.whole()
         return self.flatten(whole.expand(self.shape))[self.span.start : self.span.stop]
@@ -116,7 +116,7 @@ class Member(ParamLayout):
     def version(self) -> int:
         """Return a count that rises with each step and each edit in place, as a plain parameter's version does."""
         parameter = self.parameter()
-        return 0 if parameter is None else self.edits.earlier_versions + _torch.version(parameter)
+        return 0 if parameter is None else self.edits.earlier_versions + _torch.version_of(parameter)
 
     def drop_lasting_alias(self) -> None:
         if (lasting := self.lasting()) is not None:

@@ -74,11 +74,12 @@ class ShardedModel:
         self.sources: dict[Member, list[tuple[Tensor, int]]] = {}
         self.kept: list[Callable[[], None]] = []
         self.replace_kept: Callable[[ShardedModel], None] = lambda _: None
+        self.context.owner = weakref.ref(self)
         _by_context[id(self.context)] = self
 
     @staticmethod
     def of(chunk: Chunk) -> ShardedModel:
-        return _by_context[id(chunk.context)]
+        return chunk.context.owner()
 
     @staticmethod
     def devices() -> list[torch.device]:

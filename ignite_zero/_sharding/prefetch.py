@@ -7,25 +7,26 @@ from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 
 DEPTH = 3  # chunks that may be gathered ahead
+_PHASE_NAMES = {phase: phase.name.lower() for phase in Phase}
 
 
 class Prefetcher:
     def __init__(self, context: ChunkContext, chunks: Chunks, gatherer: Gatherer) -> None:
         self._context, self._chunks, self._gatherer = context, chunks, gatherer
         self._recent: list[tuple[int, Phase]] = []  # the last two uses that were no repeats
-        self._last: tuple[int, Phase] | None = None
+        self.last_use: tuple[int, Phase] | None = None
         self._uploading: set[int] = set()
 
     def record(self, chunk: ShardedChunk, phase: Phase) -> bool:
         """Note a use of a chunk, and say whether it is news. A block with two chunks uses them in turn."""
         use, pool = (chunk.index, phase), self._context.pool
-        if use != self._last:
+        if use != self.last_use:
             pool.trace.visit(chunk.index, phase == Phase.BACKWARD)
-        self._last = use
+        self.last_use = use
         if use in self._recent:
             return False
         self._recent = [*self._recent[-1:], use]
-        pool.moment(f"{phase.name.lower()} {chunk.members[0].name}")
+        pool.moment(f"{_PHASE_NAMES[phase]} {chunk.members[0].name}")
         return True
 
     def reserve_ahead(self, current: ShardedChunk) -> list[ShardedChunk]:
@@ -54,10 +55,13 @@ class Prefetcher:
         while self._uploading:
             if (unused := self._chunks.get(self._uploading.pop())) is not None:
                 unused.weights.return_home()
-        self._last, self._recent = None, []
+        self.last_use, self._recent = None, []
 
     def _upcoming(self, current: ShardedChunk, count: int) -> dict[ShardedChunk, int]:
         """The chunks that come next, each with its distance in moments."""
-        distances = self._context.pool.trace.upcoming(count, other_than=current.index)
-        found = ((self._chunks.get(index), distance) for index, distance in distances.items())
-        return {chunk: distance for chunk, distance in found if isinstance(chunk, ShardedChunk)}
+        upcoming = {}
+        for index, distance in self._context.pool.trace.upcoming(count, other_than=current.index).items():
+            chunk = self._chunks.get(index)
+            if isinstance(chunk, ShardedChunk):
+                upcoming[chunk] = distance
+        return upcoming

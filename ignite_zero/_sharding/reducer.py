@@ -96,8 +96,10 @@ class Reducer:
 
     def complete(self, other_than: Chunk) -> Chunk | None:
         """A chunk that has all of its gradients, whose reduce can share a gather's meeting."""
-        ready = (index for index, missing in self._waiting.items() if not missing and index != other_than.index)
-        return self._chunks.get(next(ready, -1))
+        for index, missing in self._waiting.items():
+            if not missing and index != other_than.index:
+                return self._chunks.get(index)
+        return None
 
     def remaining(self) -> Iterator[Chunk]:
         return self._take(sorted(self._waiting, reverse=True))
@@ -107,10 +109,11 @@ class Reducer:
         yield from self._take([index for index, missing in self._waiting.items() if not missing])
         waiting = []
         for index in self._waiting:
-            if not self._chunks[index].persistent:
+            chunk = self._chunks[index]
+            if not chunk.persistent:
                 waiting.append(index)
             elif self._context.backend.sums_small_gradients:
-                self._chunks[index].gradients.sum_locally()
+                chunk.gradients.sum_locally()
         yield from self._take(waiting[: max(len(waiting) + 1 - _MOST_WAITING, 0)])
 
     def _take(self, indices: list[int]) -> Iterator[Chunk]:

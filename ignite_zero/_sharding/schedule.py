@@ -45,6 +45,7 @@ class Schedule:
 
     Attributes:
         history: a digest of the requests that were carried out without a meeting, under ``lockstep=True``.
+        has_optimizer: whether it had one at its last forward. Otherwise its step ends with its backward.
     """
 
     def __init__(self, context: ChunkContext, chunks: Chunks) -> None:
@@ -54,6 +55,7 @@ class Schedule:
         self.reducer = Reducer(context, chunks)
         self.server = server.Server(context, chunks, self.gatherer, self.reducer)
         self._generation = Generation(context, chunks, self.gatherer)
+        self.has_optimizer = True
         self.clock = StepClock(context.pool, self._coordinator)
         self.history = self._uneven = self._refusals = 0
         self._backward = -1  # the id of the last backward that this model took part in
@@ -102,6 +104,18 @@ class Schedule:
                 self.after_use(chunk)
                 raise
 
+    def is_still_ready(self, chunk: ShardedChunk) -> bool:
+        """Return whether this backward has just used the chunk, so that ``before_use`` would have nothing to do."""
+        context = self.context
+        use = (chunk.index, Phase.BACKWARD)
+        if self.prefetcher.last_use != use or self._backward != _torch.backward_id() or not context.alive:
+            return False
+        if not chunk.present or chunk.lease is None or chunk.lease.allocation.writers:
+            return False
+        if (context.number, *use) not in self._coordinator.agreed or _torch.count_dispatch_modes():
+            return False
+        return not context.pool.streams.real or context.pool.streams.is_only_stream()
+
     def _gather(self, chunk: ShardedChunk, phase: Phase) -> None:
         """Gather a chunk and those that come next. In backward, the same request reduces the one before it."""
         if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
@@ -140,9 +154,11 @@ class Schedule:
 
     def on_gradient(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Autograd has computed one parameter's gradient."""
-        self.reducer.check(chunk.members[index].name, gradient)
+        if gradient.layout != torch.strided or self.context.config.precision == "fp16":
+            self.reducer.check(chunk.members[index].name, gradient)
         with self.context:
-            self.join_backward()
+            if self._backward != _torch.backward_id():
+                self.join_backward()
             for due in self.reducer.add(chunk, index, gradient):
                 request = server.reduce(due)
                 if self._coordinator.must_put_off(request):
@@ -164,6 +180,8 @@ class Schedule:
             schedule.reducer.finish_reduces()
             schedule.release_weights()
             schedule.clock.stop("backward")
+            if not schedule.has_optimizer:
+                schedule._end_step()
 
     # The optimizer's step
 
@@ -270,11 +288,14 @@ class Schedule:
     def _in_lockstep(self) -> bool:
         return self.context.config.lockstep and not self._uneven
 
+    def _needs_no_meeting(self, request: Request) -> bool:
+        return self._in_lockstep and request.phase in (Phase.FORWARD, Phase.BACKWARD)
+
     def _request(self, request: Request, label: str) -> Tensor | None:
         group = self.context.group
-        if group.size > 1 and not (self._in_lockstep and request.phase in (Phase.FORWARD, Phase.BACKWARD)):
+        if group.size > 1 and not (self.context.config.lockstep and self._needs_no_meeting(request)):
             with self.context.pool.waiting:
-                return group.ask(request, label)
+                return self._coordinator.ask(request, label, group.timeout)
         self.history = hash((self.history, request)) if group.size > 1 else 0
         with _torch.internal_ops(), group.connection.transferring():
             return self.server.serve(request, mine=True)

@@ -35,17 +35,24 @@ class Action(enum.IntEnum):
 
 def gather(chunk: Chunk, phase: Phase, ahead: Sequence[Chunk], reduce: Chunk | None) -> Request:
     """Gather a chunk if any rank lacks it. The same meeting may prefetch some chunks and reduce another."""
-    return Request(
-        phase,
-        -2 * chunk.index if phase == Phase.BACKWARD else chunk.index,
-        chunk.context.number,
-        Action.GATHER,
-        chunk.index | (reduce.index + 1 if reduce else 0) << 32,
-        ahead=sum(each.index + 1 << place * _INDEX_BITS for place, each in enumerate(ahead)),
-        wants=sum(_awaits_gather(each) << place for place, each in enumerate(ahead)),
-        needs=_WEIGHTS * (not chunk.present) | _WIDE * bool(reduce and reduce.gradients.is_wide),
-        bits=reduce.gradients.unreduced if reduce else 0,
-    )
+    chunks_ahead = 0
+    wanted_ahead = 0
+    for place, later in enumerate(ahead):
+        chunks_ahead |= (later.index + 1) << (place * _INDEX_BITS)
+        if later.lease is not None and not later.present:
+            wanted_ahead |= 1 << place
+
+    argument = chunk.index
+    needs = 0 if chunk.present else _WEIGHTS
+    members = 0
+    if reduce is not None:
+        argument |= (reduce.index + 1) << 32
+        members = reduce.gradients.unreduced
+        if reduce.gradients.is_wide:
+            needs |= _WIDE
+    position = -2 * chunk.index if phase == Phase.BACKWARD else chunk.index
+    key = (phase, position, chunk.context.number, Action.GATHER, argument)
+    return Request(*key, ahead=chunks_ahead, wants=wanted_ahead, needs=needs, bits=members)
 
 
 def reduce(chunk: Chunk) -> Request:
@@ -88,6 +95,16 @@ def _awaits_gather(chunk: Chunk) -> bool:
     return chunk.lease is not None and not chunk.present
 
 
+def _digest_of(weights: Sequence[Chunk], gradients: Sequence[Chunk]) -> int:
+    """Return a digest of the user's edits to the weights of some chunks, and to the gradients of others."""
+    digests = []
+    for chunk in weights:
+        digests.append(chunk.state_digest())
+    for chunk in gradients:
+        digests.append(chunk.gradients.state_digest())
+    return hash(tuple(digests)) >> 1
+
+
 class Server(Replayable):
     """One model's ``Service``.
 
@@ -102,9 +119,7 @@ class Server(Replayable):
         context.group.coordinator.services[context.number] = self
 
     def state_digest(self, request: Request) -> int:
-        weights, gradients = self._subjects(request)
-        digests = [chunk.state_digest() for chunk in weights] + [chunk.gradients.state_digest() for chunk in gradients]
-        return hash(tuple(digests)) >> 1
+        return _digest_of(*self._subjects(request))
 
     def conflict(self, request: Request) -> str:
         weights, gradients = self._subjects(request)
@@ -115,10 +130,12 @@ class Server(Replayable):
 
     def serve(self, decision: Request, mine: bool) -> Tensor | None:
         with self._context:
-            return self._serve(decision, mine)
+            return self._serve(decision, mine, *self._subjects(decision), is_replayed=False)
 
-    def _serve(self, decision: Request, mine: bool) -> Tensor | None:
-        (weights, gradients), group = self._subjects(decision), self._context.group
+    def _serve(
+        self, decision: Request, mine: bool, weights: list[Chunk], gradients: list[Chunk], is_replayed: bool
+    ) -> Tensor | None:
+        group = self._context.group
         self.unanimous = decision.unanimous
         match decision.action:
             case Action.GATHER | Action.REDUCE:
@@ -127,7 +144,7 @@ class Server(Replayable):
                 for chunk in weights:
                     self._gather(chunk, decision)
                 for chunk in gradients:
-                    if decision.replay:
+                    if is_replayed:
                         self._replayed.add(chunk.index)
                         chunk.gradients.note_replayed(decision.bits, contribute=mine)
                     self._reducer.reduce(chunk, decision.bits, contribute=mine, wide=bool(decision.needs & _WIDE))
@@ -152,7 +169,7 @@ class Server(Replayable):
     def _gather(self, chunk: Chunk, decision: Request) -> None:
         if decision.needs & _WEIGHTS:
             chunk.gather(take=_awaits_gather(chunk), in_call=decision.phase != Phase.READ)
-        if not decision.unanimous:
+        if not self.unanimous:
             if self._context.config.lockstep:  # where the ranks' caches must not stay different
                 self._gatherer.release_cached()
             return
@@ -194,13 +211,19 @@ class Server(Replayable):
     def alive(self) -> bool:
         return self._context.alive
 
+    def replay(self, decision: Request, mine: bool) -> int:
+        weights, gradients = self._subjects(decision)
+        state = _digest_of(weights, gradients)
+        with self._context:
+            self._serve(decision, mine, weights, gradients, is_replayed=True)
+        return state
+
     def layout(self) -> int:
         return hash((self.alive, *sorted(self._chunks)))
 
     def hold(self) -> tuple[object, int]:
         chunks = self._chunks.in_order()
-        weights = (chunk.state_digest() for chunk in chunks if not chunk.resident)
-        return chunks, hash((*weights, *(chunk.gradients.state_digest() for chunk in chunks)))
+        return chunks, _digest_of([chunk for chunk in chunks if not chunk.resident], chunks)
 
     def contributed(self) -> Masks:
         return {index: self._chunks[index].gradients.contributed for index in self._replayed}

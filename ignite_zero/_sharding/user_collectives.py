@@ -90,7 +90,7 @@ class _Attendant:
         if (in_backward or module_call) and servers and all(server.in_lockstep for server in servers):
             return
 
-        flags = Collective(0)
+        flags = 0
         if not servers:
             flags |= Collective.NO_MODEL
         if any(server.may_gather for server in servers):

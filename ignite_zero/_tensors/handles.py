@@ -1,9 +1,7 @@
-"""Handles: how a parameter and its gradient reach their values, which are spread over the ranks."""
+"""Handles: how a parameter reaches its values, which are spread over the ranks."""
 
 import contextlib
 import copy
-import dataclasses
-import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,9 +14,7 @@ from ignite_zero import _torch
 from ignite_zero._comm.request import digest
 from ignite_zero._memory.pool import MemoryPool
 from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.edits import checksum, merged
 from ignite_zero._sharding.lazy import LocalShard
-from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import stored
 from ignite_zero._tensors import addresses
@@ -27,11 +23,6 @@ from ignite_zero._torch import Args, Kwargs, Result
 
 resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
-
-NO_GRAPH = (
-    "A sharded .grad keeps no graph, even after backward(create_graph=True). For a penalty on gradients, take them "
-    "from torch.autograd.grad(loss, parameters, create_graph=True), which gives this rank's own."
-)
 
 
 def handle_of(tensor: Tensor) -> "ParamHandle | None":
@@ -44,15 +35,25 @@ def sharded_models_of(parameters: nn.Module | Iterable[Tensor]) -> list[ShardedM
     return list(dict.fromkeys(handle.sharded for handle in handles if handle))
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Handle:
-    sharded: ShardedModel
-    chunk: Chunk
-    index: int
-    member: Member = dataclasses.field(init=False, compare=False)
+class Handle:
+    """One member of a chunk. Handles of one class are equal if they stand for the same member."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "member", self.chunk.members[self.index])
+    __slots__ = ("sharded", "chunk", "index", "member")
+
+    def __init__(self, sharded: ShardedModel, chunk: Chunk, index: int) -> None:
+        self.sharded = sharded
+        self.chunk = chunk
+        self.index = index
+        self.member = chunk.members[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and type(other) is type(self) and other._identity() == self._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.chunk, self.index
 
     def piece_for(self, operand: Tensor) -> Tensor:
         return self.member.piece_of(operand)
@@ -66,8 +67,11 @@ class _Handle:
     def with_address(self) -> Tensor | None:
         return None
 
+    def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+        return NotImplemented
 
-class ParamHandle(_Handle):
+
+class ParamHandle(Handle):
     """One parameter's weights, in the dtype that it was built with."""
 
     @property
@@ -228,7 +232,7 @@ def _is_plain(tensor: Tensor | None, dtype: torch.dtype) -> bool:
     return tensor is not None and tensor.dtype == dtype and not isinstance(tensor, ProxyTensor)
 
 
-class MasterHandle(_Handle):
+class MasterHandle(Handle):
     """One parameter's weights in full precision, as an entry of a state dict that is only fetched if it is used."""
 
     @property
@@ -252,75 +256,3 @@ class MasterHandle(_Handle):
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         return NotImplemented
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class GradHandle(_Handle):
-    """One parameter's gradient, from one clearing to the next."""
-
-    cleared: int
-
-    def _check(self) -> None:
-        self.chunk.context.check_alive()
-        if self.cleared != self.member.cleared and self.cleared == self.member.had_graph and _torch.backward_id() != -1:
-            raise RuntimeError(NO_GRAPH)
-        if self.cleared != self.member.cleared:
-            raise RuntimeError(
-                f"This gradient of {self.member.name!r} has been cleared since it was taken, and its memory is in "
-                "use again. To keep a gradient, take p.grad.clone()."
-            )
-
-    @contextlib.contextmanager
-    def whole(self, write: bool) -> Iterator[Tensor]:
-        self._check()
-        member = self.member
-        with _torch.internal_ops():
-            exact = member.flatten(self.sharded.schedule.read_gradient(self.chunk, self.index)).to(self.sharded.device)
-            flat = exact.to(member.original_dtype)
-        yield flat
-        if write:
-            with _torch.internal_ops(), self.edit(checksum(flat), overwrite=True) as piece:
-                piece.copy_(merged(exact, flat)[member.span.start : member.span.stop])
-
-    def has_piece(self) -> bool:
-        self._check()
-        self.sharded.schedule.sync_gradients()
-        return True
-
-    def piece(self) -> Tensor:
-        assert self.chunk.gradients.shard is not None
-        return self.chunk.gradients.shard.read(self.member.low, self.member.high)
-
-    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
-        self.sharded.schedule.reducer.before_change()
-        return self.chunk.gradients.edit(self.index, edit_digest, read=not overwrite)
-
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        """What torch's clipping and its ``GradScaler`` do to gradients, done on the pieces."""
-        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
-            _unscale(*args)
-            return None
-        listed = func is aten._foreach_norm.Scalar
-        if (listed or func is aten.linalg_vector_norm.default) and not any(map(bool, args[2:])):
-            tensor, order = args[0][0] if listed else args[0], float(args[1]) if len(args) > 1 else 2.0
-            if 0 < order <= math.inf and is_whole(tensor) and kwargs.keys() <= {"dtype"}:
-                self._check()
-                norm = self.sharded.schedule.gradient_norms(order)[self.chunk.index][self.index]
-                norm = norm.to(kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
-                return [norm] if listed else norm
-        return NotImplemented
-
-
-def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """Unscale this rank's pieces. An overflow in any is reported on all ranks, so that their scalers stay equal."""
-    found: dict[torch.device, tuple[Tensor, Tensor]] = {}
-    for gradient in gradients:
-        source = gradient._zero if isinstance(gradient, ProxyTensor) and gradient._zero.has_piece() else None
-        with source.edit(1, overwrite=False) if source else contextlib.nullcontext(gradient) as piece:
-            if piece.device not in found:
-                found[piece.device] = torch.zeros_like(found_inf, device=piece.device), inverse_scale.to(piece.device)
-            _torch.unscale_and_check([piece], *found[piece.device])
-    sharded = vars(gradients[0])["_zero"].sharded
-    overflow = any(flag.item() for flag, _ in found.values())
-    if sharded.group.vote("GradScaler.unscale_()", overflow):
-        found_inf.fill_(1)

@@ -14,7 +14,8 @@ from ignite_zero._sharding.edits import checksum
 from ignite_zero._sharding.lazy import FileTensor
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import this_thread
-from ignite_zero._tensors.handles import NO_GRAPH, GradHandle, ParamHandle, handle_of, resident_parameters
+from ignite_zero._tensors.grad_handle import NO_GRAPH, gradient_proxy
+from ignite_zero._tensors.handles import ParamHandle, handle_of, resident_parameters
 from ignite_zero._tensors.proxy import ProxyTensor, assign
 
 P = TypeVar("P", bound="ManagedParameter")
@@ -54,24 +55,26 @@ class ManagedParameter(nn.Parameter):
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        handle = handle_of(self)
-        if handle is None:
+        attributes = self.__dict__
+        handle = attributes.get("_zero")
+        if not isinstance(handle, ParamHandle):
             return None
-        if self.is_leaf:
+        if self.is_leaf and _torch.raw_grad.__get__(self) is not None:
             take_gradient(self)
-        if self.requires_grad and not handle.chunk.gradients.exists(handle.index):
-            handle.sharded.schedule.catch_up(handle.member)
-        if not handle.chunk.gradients.exists(handle.index):
-            return None
-        gradient = vars(self).get("_zero_grad")
-        if gradient is None or gradient._zero.cleared != handle.member.cleared:
-            source = GradHandle(handle.sharded, handle.chunk, handle.index, handle.member.cleared)
-            with _torch.internal_ops():
-                gradient = ProxyTensor.over(source, handle.member.original_dtype, self.device)
-            vars(self)["_zero_grad"] = gradient
-        if handle.member.had_graph == handle.member.cleared and not gradient.requires_grad:
+        member = handle.member
+        gradients = handle.chunk.gradients
+        is_reduced = gradients.reduced >> handle.index & 1
+        if not (is_reduced or gradients.exists(handle.index)):
+            if self.requires_grad:
+                handle.sharded.schedule.catch_up(member)
+            if not gradients.exists(handle.index):
+                return None
+        gradient = attributes.get("_zero_grad")
+        if gradient is None or gradient._zero.cleared != member.cleared:
+            gradient = attributes["_zero_grad"] = gradient_proxy(handle)
+        if member.had_graph == member.cleared and not gradient.requires_grad:
             with torch.enable_grad():
-                gradient = vars(self)["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
+                gradient = attributes["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
         return gradient
 
     @grad.setter

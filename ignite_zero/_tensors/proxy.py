@@ -63,6 +63,9 @@ class ProxySource(Protocol):
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """The result of an operator that needs no whole tensor, or ``NotImplemented``."""
 
+    def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+        """The same for a ``foreach`` operator, all of whose tensors it takes at once."""
+
 
 class ProxyTensor(Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
@@ -160,6 +163,9 @@ class ProxyTensor(Tensor):
         return _in_one_dtype(func, args, kwargs) if result is NotImplemented else result
 
 
+_torch.allow_foreach(ProxyTensor)
+
+
 def assign(tensor: Tensor, value: Tensor) -> None:
     """``tensor.data = value``, for a tensor whose memory is not its own to give up."""
     if value is tensor:
@@ -207,6 +213,10 @@ def _kind(func: _torch.Operator) -> str:
 def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     kind = _kind(func)
     first = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
+    if kind == "foreach" and isinstance(first, ProxyTensor):
+        result = first._zero.shortcut_for_list(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
     if kind == "foreach" and len(args[0]) > 1 and not any(isinstance(each, Tensor) and each.dim() for each in args):
         rows = ([[each[i]] if isinstance(each, list | tuple) else each for each in args] for i in range(len(args[0])))
         results = [func(*row, **kwargs) for row in rows]
