@@ -76,7 +76,8 @@ def _largest_layer(model: nn.Module) -> int:
 
 
 def is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    forward = getattr(type(module), "forward", None)  # the class of a scripted module has none
+    return forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> bool:

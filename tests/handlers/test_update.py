@@ -351,7 +351,8 @@ def test_an_overflow_in_a_second_optimizer_lowers_the_scale_of_both(by_hand):
     )
 
     def step(engine, batch):
-        loss = 0.1 * model[0].float().sum() + 3 * model[1].float().sum()  # 3 x 16,384 is the first to fit
+        weights = [weight.half().float() for weight in model]
+        loss = 0.1 * weights[0].sum() + 3 * weights[1].sum()  # 3 x 16,384 is the first to fit
         if by_hand:
             first.backward(loss)
             for optimizer in (first, second):

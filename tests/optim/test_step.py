@@ -393,11 +393,7 @@ def test_wrapping_keeps_the_state_and_gradients_so_far(settings):
 def test_an_edit_of_a_state_dict_is_not_lost(settings):
     pair = Pair(**settings)
     pair.both(lambda model, _: model.state_dict()["last.weight"].zero_())
-    if settings["stage"] == 3:
-        with pytest.raises(RuntimeError, match="load_state_dict"):
-            pair.model(batch(0, 0))
-    else:
-        pair.train().check()
+    pair.train().check()
 
 
 @every_transport

@@ -215,8 +215,9 @@ def test_frozen_weights_have_a_master_only_where_16_bits_are_not_exact(device, d
     assert (frozen_bytes(model, "device"), frozen_bytes(model, "host")) == expected
     for version in (model, copy.deepcopy(model)):
         torch.testing.assert_close(version.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
-    for side in (model, plain):  # an edit that 16 bits cannot hold
-        side.layers[1].weight.mul_(1.0001)
+    # An edit that 16 bits cannot hold. It is made in the dtype that the Parameter was built with.
+    model.layers[1].weight.mul_(1.0001)
+    plain.layers[1].weight.copy_(plain.layers[1].weight.to(dtype) * 1.0001)
     torch.testing.assert_close(model.layers.state_dict(), plain.layers.state_dict(), atol=0, rtol=0)
 
     # Thawed, they train as if they had never been frozen.
