@@ -9,6 +9,7 @@ from tests.support import seaweed
 from tests.support.ranks import Ranks
 
 POOLS = {}
+MOST_THREADS = 40  # each process group that a test has made leaves three, which keep waking up
 
 
 @pytest.fixture(scope="session")
@@ -25,14 +26,16 @@ def ranks():
 
 @pytest.fixture(scope="module", autouse=True)
 def no_models_from_other_files():
-    """Budgets count every model of a rank, so ranks on which one has outlived its file are started anew."""
+    """Budgets count every model of a rank, so ranks with leftovers from a file are started anew."""
     yield
     for group in POOLS.values():
-        if group.processes and any(group.run(has_models)):
+        if group.processes and any(group.run(has_leftovers)):
             group.close()
 
 
-def has_models():
+def has_leftovers():
+    if len(os.listdir("/proc/self/task")) > MOST_THREADS:
+        return True
     if pool._pools:
         gc.collect()
     return bool(pool._pools)
