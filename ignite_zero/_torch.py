@@ -227,6 +227,11 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def bare_backward(tensor: Tensor, gradient: Tensor) -> None:
+    """Run ``tensor.backward(gradient)`` without the checks in Python, which take several times as long."""
+    _engine.run_backward((tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 

@@ -4,7 +4,10 @@ No hook runs in such a backward, so the rank does not know that the others have 
 all backwards of a process, and a backward through one number tells how many there have been.
 """
 
+import functools
+
 import torch
+from torch import Tensor
 
 from ignite_zero import _torch
 
@@ -13,6 +16,7 @@ class _Backwards:
     """The backwards of this process."""
 
     accounted_for = 0  # those that reached a sharded model, and those that were run here to count
+    number_of_probe = 0  # autograd's number for the last of the latter
 
 
 def note_backward() -> None:
@@ -20,33 +24,33 @@ def note_backward() -> None:
     _Backwards.accounted_for += 1
 
 
+@functools.cache
+def _probe() -> tuple[Tensor, Tensor]:
+    """Return a leaf that notes the number of each backward through it, and a gradient for it."""
+
+    def note_number(gradient: Tensor) -> None:
+        _Backwards.number_of_probe = _torch.backward_id()
+
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(note_number)
+    return leaf, torch.zeros((), device="cpu")
+
+
 def _count_idle_backwards() -> int:
-    numbers = []
     with _torch.internal_ops():
-        leaf = torch.zeros((), device="cpu", requires_grad=True)
-        leaf.register_hook(lambda _: numbers.append(_torch.backward_id()))
-        leaf.backward()
+        _torch.bare_backward(*_probe())
     note_backward()
-    return numbers[0] - _Backwards.accounted_for
+    return _Backwards.number_of_probe - _Backwards.accounted_for
 
 
 class IdleBackwards:
     """Counts such backwards since one model's gradients were last cleared."""
 
     def __init__(self) -> None:
-        self._before = 0
-        self._asked: set[object] = set()  # the parameters whose gradients have been looked for since the last count
-        self.restart()
-
-    def restart(self) -> None:
         self._before = _count_idle_backwards()
-        self._asked.clear()
 
-    def take(self, parameter: object) -> int:
-        """Return how many there have been since the last call. A loop over all parameters has them counted once."""
-        is_same_loop = bool(self._asked) and parameter not in self._asked
+    def take(self) -> int:
+        """Return how many there have been since the last call."""
         before = self._before
-        if not is_same_loop:
-            self.restart()
-        self._asked.add(parameter)
+        self._before = _count_idle_backwards()
         return self._before - before

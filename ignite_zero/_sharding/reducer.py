@@ -194,14 +194,14 @@ class Reducer:
             self._with_gradients.remove(chunk.index)
             if self._idle and not self._with_gradients:
                 self._stepped = False
-                self._idle.restart()
+                self._idle.take()
 
     def note_step(self) -> None:
         self._stepped = bool(self._with_gradients)
 
-    def take_idle_backwards(self, parameter: object) -> int:
+    def take_idle_backwards(self) -> int:
         """Return how many backwards this rank has run without reaching the model, since the last clearing.
 
         One that comes between a step and the clearing belongs to something else, such as a saliency map.
         """
-        return self._idle.take(parameter) if self._idle and not self._stepped else 0
+        return self._idle.take() if self._idle and not self._stepped else 0

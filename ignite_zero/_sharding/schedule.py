@@ -223,10 +223,10 @@ class Schedule:
         assert whole is not None
         return whole
 
-    def catch_up(self, parameter: object) -> None:
-        """A gradient was looked for in vain. Serve the others' backwards that have reached nothing on this rank."""
+    def catch_up(self) -> None:
+        """Serve the backwards that have reached nothing on this rank. Called before gradients are read or edited."""
         if _torch.backward_id() == -1:
-            for _ in range(self.reducer.take_idle_backwards(parameter)):
+            for _ in range(self.reducer.take_idle_backwards()):
                 with self.context, _torch.internal_ops():
                     Schedule.after_backward([self])
 
@@ -237,6 +237,8 @@ class Schedule:
 
     def sync_gradients(self) -> None:
         """Before an edit: have every rank's gradients in the shards, also those of one with more micro-batches."""
+        if self.reducer.synced:
+            self.catch_up()
         self._reduce(self.reducer.remaining())
         if not self.reducer.synced and (self.reducer.has_deferred() or not self._in_lockstep):
             self._request_after_backward(server.sync(self.context), "an edit of the gradients")

@@ -66,7 +66,7 @@ class ManagedParameter(nn.Parameter):
         is_reduced = gradients.reduced >> handle.index & 1
         if not (is_reduced or gradients.exists(handle.index)):
             if self.requires_grad:
-                handle.sharded.schedule.catch_up(member)
+                handle.sharded.schedule.catch_up()
             if not gradients.exists(handle.index):
                 return None
         gradient = attributes.get("_zero_grad")

@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -13,6 +14,7 @@ from pickle import dumps, loads
 import torch
 import torch.distributed as dist
 
+SHOW_STACKS = signal.SIGRTMIN  # has a rank print where its threads are
 # Ranks are forked from a server that has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "ignite.engine", "ignite.handlers", "pytest"])
@@ -47,6 +49,7 @@ def _serve(rank, size, port, pipe, backend, prepare):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     faulthandler.enable()
+    faulthandler.register(SHOW_STACKS)
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
     if prepare:
@@ -103,7 +106,11 @@ class Ranks:
                 else:
                     failures.append(f"rank {rank}: {value}")
                     end = min(end, time.monotonic() + 2)
-        failures += [f"rank {self.pipes.index(pipe)} did not finish" for pipe in waiting]
+        for pipe in waiting:
+            rank = self.pipes.index(pipe)
+            failures.append(f"rank {rank} did not finish; its stacks are in the captured stderr")
+            os.kill(self.processes[rank].pid, SHOW_STACKS)
+            time.sleep(0.2)
         if failures or dying:
             self.close()
         assert not failures, "\n".join(failures)
