@@ -119,7 +119,7 @@ def _run_on_one_rank(function, arguments, setup, check_races):
     """Call the body of a test, with the patches and checks that its setup asks for."""
     with contextlib.ExitStack() as stack:
         if setup.maps_small_chunks:
-            stack.enter_context(mock.patch.multiple(mapped, _SMALLEST_BYTES=0, _PAUSE=1))
+            stack.enter_context(mock.patch.multiple(mapped, _SMALLEST_BYTES=0, _PAUSE_GATHERS=1))
         if setup.device == "sim" and check_races:
             stack.enter_context(simulated.without_races())
         function(**arguments)
