@@ -30,6 +30,7 @@ from ignite_zero._comm.waits import WaitMonitor
 _MICROSECOND = 1e-6
 _LONGEST_WAIT = 1 << 38  # microseconds, so that they fit a request's field beside a rank
 _MOST_RANKS = 1 << 24
+_MOST_AGREED = 4  # gathers that are remembered
 _NO_MODEL = (
     "A rank needs a sharded model that another rank does not have. Build, copy and drop sharded models on every rank."
 )
@@ -113,6 +114,14 @@ class Coordinator:
     def note_other_collective(self) -> None:
         """The user has started a collective that not all of these ranks take part in."""
         self._activity.events += 1
+
+    def note_agreed(self, service: int, chunk: int, phase: int) -> None:
+        """Note a gather that all ranks have asked for. The same use of the chunk then needs no further meeting."""
+        self.agreed = [*self.agreed, (service, chunk, phase)][-_MOST_AGREED:]
+
+    def forget_agreed(self) -> None:
+        """Have the next use of any chunk take a meeting, since some rank may no longer hold the chunk."""
+        self.agreed = []
 
     @property
     def in_a_pass(self) -> bool:

@@ -321,7 +321,7 @@ class Schedule:
     def _fence(self, phase: Phase, label: str) -> None:
         if self.context.group.size > 1 and not self._in_lockstep:
             self._request(Request(phase), label)
-        self._coordinator.agreed = []
+        self._coordinator.forget_agreed()
 
     def _end_step(self) -> None:
         self.context.pool.end_step()

@@ -19,7 +19,6 @@ from ignite_zero._sharding.reducer import Reducer
 
 _WEIGHTS, _WIDE = 1, 2  # what a rank needs: the weights that it asks for, and a reduce in more than 16 bits
 _INDEX_BITS = 21  # for each chunk ahead
-_MOST_AGREED = 4
 
 
 class Action(enum.IntEnum):
@@ -91,10 +90,6 @@ def deferred(context: ChunkContext) -> Request:
     return Request(Phase.BACKWARD_END, -1, context.number, Action.DEFERRED)
 
 
-def _awaits_gather(chunk: Chunk) -> bool:
-    return chunk.lease is not None and not chunk.present
-
-
 def _digest_of(weights: Sequence[Chunk], gradients: Sequence[Chunk]) -> int:
     """Return a digest of the user's edits to the weights of some chunks, and to the gradients of others."""
     digests = []
@@ -140,7 +135,7 @@ class Server(Replayable):
         match decision.action:
             case Action.GATHER | Action.REDUCE:
                 if gradients or decision.wants or decision.needs:  # the buffers of a transfer may evict other chunks
-                    group.coordinator.agreed = []
+                    group.coordinator.forget_agreed()
                 for chunk in weights:
                     self._gather(chunk, decision)
                 for chunk in gradients:
@@ -168,17 +163,16 @@ class Server(Replayable):
 
     def _gather(self, chunk: Chunk, decision: Request) -> None:
         if decision.needs & _WEIGHTS:
-            chunk.gather(take=_awaits_gather(chunk), in_call=decision.phase != Phase.READ)
+            chunk.gather(take=chunk.lease is not None and not chunk.present, in_call=decision.phase != Phase.READ)
         if not self.unanimous:
             if self._context.config.lockstep:  # where the ranks' caches must not stay different
                 self._gatherer.release_cached()
             return
-        coordinator = self._context.group.coordinator
-        coordinator.agreed = [*coordinator.agreed, (self._context.number, chunk.index, decision.phase)][-_MOST_AGREED:]
+        self._context.group.coordinator.note_agreed(self._context.number, chunk.index, decision.phase)
         for place in range(decision.wants.bit_length()) if not decision.differs & Differs.AHEAD else ():
             if decision.wants >> place & 1:
                 ahead = self._chunks[(decision.ahead >> place * _INDEX_BITS) % (1 << _INDEX_BITS) - 1]
-                ahead.gather(take=_awaits_gather(ahead))
+                ahead.gather(take=ahead.lease is not None and not ahead.present)
 
     def _subjects(self, request: Request) -> tuple[list[Chunk], list[Chunk]]:
         """The chunks whose weights a request reads, and those whose gradients it uses."""
