@@ -22,15 +22,26 @@ Handler = Callable[..., Any]
 
 
 def _require(owner: type | ModuleType, name: str, attribute: bool = False) -> str:
-    """Return ``name`` if the owner has it. An instance's ``attribute`` is looked for in the code of the methods."""
-    classes = owner.__mro__ if attribute and isinstance(owner, type) else ()
-    methods = [method for cls in classes for _, method in inspect.getmembers(cls, inspect.isfunction)]
-    if not (hasattr(owner, name) or any(name in inspect.unwrap(method).__code__.co_names for method in methods)):
-        raise ImportError(
-            f"ignite_zero does not support pytorch-ignite {ignite.__version__}: {owner.__name__} has no {name}. "
-            "Install pytorch-ignite 0.5.5, which it is tested with, or a newer release of ignite_zero."
-        )
-    return name
+    """Return ``name`` if the class or module has it, and raise otherwise.
+
+    Args:
+        attribute: the name is that of an attribute of the class's instances.
+    """
+    if hasattr(owner, name) or (attribute and isinstance(owner, type) and _methods_mention(owner, name)):
+        return name
+    raise ImportError(
+        f"ignite_zero does not support pytorch-ignite {ignite.__version__}: {owner.__name__} has no {name}. "
+        "Install pytorch-ignite 0.5.5, which it is tested with, or a newer release of ignite_zero."
+    )
+
+
+def _methods_mention(owner: type, name: str) -> bool:
+    """Return whether the code of a method uses ``name``. That finds an attribute without making an instance."""
+    for base in owner.__mro__:
+        for _, method in inspect.getmembers(base, inspect.isfunction):
+            if name in inspect.unwrap(method).__code__.co_names:
+                return True
+    return False
 
 
 class _Attribute(Generic[T]):
@@ -47,7 +58,7 @@ class _Attribute(Generic[T]):
 
 
 def _method(owner: type, name: str) -> Handler:
-    """A function that calls a private method of its first argument, so that a subclass's version counts."""
+    """Return a function that calls a private method of its first argument, so that a subclass's version counts."""
     _require(owner, name)
     return lambda obj, *args, **kwargs: getattr(obj, name)(*args, **kwargs)
 
@@ -60,15 +71,16 @@ first_iteration = _Attribute[int | None](Engine, "_init_iter")
 run_loop = _Attribute[Generator[State | None, None, State] | None](Engine, "_internal_run_generator")
 new_run_loop: Callable[[Engine], Generator[State | None, None, State]] = _method(Engine, "_internal_run_as_gen")
 data_length: Callable[[Engine, Data], int | None] = _method(Engine, "_get_data_length")
-IS_DONE = _require(Engine, "_is_done")
-MAKE_ITERATOR = _require(Engine, "_setup_dataloader_iter")
-WRAPPED_HANDLER = _require(Engine, "_parent", attribute=True)  # on a wrapper, a function that gives the user's handler
-FIRE_EVENT = _require(Engine, "_fire_event")
+make_iterator: Callable[[Engine], None] = _method(Engine, "_setup_dataloader_iter")
+_is_done: Callable[[Engine, State], bool] = _method(Engine, "_is_done")
+_require(Engine, "_fire_event")
+# The attribute of a handler's wrapper that holds a function which returns the user's handler.
+WRAPPED_HANDLER = _require(Engine, "_parent", attribute=True)
 
 # DeterministicEngine
 known_data_length = _Attribute[int | None](DeterministicEngine, "_dataloader_len")
 set_seed = _method(DeterministicEngine, "_setup_seed")
-ITERATOR_FROM = _require(DeterministicEngine, "_from_iteration")
+_require(DeterministicEngine, "_from_iteration")
 
 # Checkpoint and DiskSaver. ``saved`` is sorted by priority, the lowest first.
 saved = _Attribute[list[Checkpoint.Item]](Checkpoint, "_saved")
@@ -83,7 +95,7 @@ WRITE_FILE = _require(DiskSaver, "_save_func")
 WarmRestarts: type = getattr(param_scheduler, _require(param_scheduler, "_CosineAnnealingWarmRestarts"))
 wrapped_scheduler = _Attribute[LRScheduler](WarmRestarts, "_lr_scheduler")
 
-# Metrics. A metric's state is a list under one key, with an item for each rank.
+# Metrics. ``LEARNED_FROM_DATA`` names what a classification metric notes from its first batch.
 metric_device = _Attribute[device](Metric, "_device")
 metric_state_keys = _Attribute[tuple[str, ...]](Metric, "_state_dict_all_req_keys")
 predictions = _Attribute[list[Tensor]](EpochMetric, "_predictions")
@@ -92,41 +104,81 @@ LEARNED_FROM_DATA = [_require(Precision, name, attribute=True) for name in ("_up
 
 
 class HookedEngine(Engine):
-    """An engine whose events pass through ``zero_fire``, and which takes empty data for data of unknown length."""
+    """An engine whose private methods call hooks. It goes before the user's class among the bases of a subclass."""
 
     def zero_fire(self, event: Event, run_handlers: Callable[[], None]) -> None:
+        """Fire an event."""
+        raise NotImplementedError
+
+    def zero_make_iterator(self, data: Data | None, make_iterator: Callable[[], None]) -> None:
+        """Have the engine begin to iterate over ``data``."""
+        raise NotImplementedError
+
+    def zero_iterator_from(self, iteration: int, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any] | None:
+        """Return the iterator with which a ``DeterministicEngine`` begins a run at ``iteration``."""
+        raise NotImplementedError
+
+    def zero_data_length(self, length: int | None) -> int | None:
+        """Return what the engine is to take for the length of data that has this ``length``."""
+        raise NotImplementedError
+
+    def zero_state_for_limits(self, state: State) -> State:
+        """Return the state by which the engine is to judge whether its run is done."""
         raise NotImplementedError
 
     def _fire_event(self, event_name: Any, *event_args: Any, **event_kwargs: Any) -> None:
         self.zero_fire(event_name, functools.partial(super()._fire_event, event_name, *event_args, **event_kwargs))
 
+    def _setup_dataloader_iter(self) -> None:
+        self.zero_make_iterator(self.state.dataloader, super()._setup_dataloader_iter)
+
+    def _from_iteration(self, iteration: int) -> Iterator[Any] | None:
+        from_iteration = super()._from_iteration  # type: ignore[misc]  # Only a DeterministicEngine comes here.
+        return self.zero_iterator_from(iteration, functools.partial(from_iteration, iteration))
+
     def _get_data_length(self, data: Data) -> int | None:
-        # Ignite refuses a length of 0, and finds an unknown one by running out, which takes this rank to the others.
-        return length_of(data) or None
+        return self.zero_data_length(super()._get_data_length(data))
+
+    def _is_done(self, state: State) -> bool:  # type: ignore[override]
+        return super()._is_done(self.zero_state_for_limits(state))
 
 
 class HookedCheckpoint(Checkpoint):
-    """A checkpoint whose state is taken beforehand, and then passes through the hook that subclasses override."""
+    """A checkpoint whose state is captured beforehand, and then goes through the method that subclasses override."""
 
-    _taken: Mapping[str, Any] | None = None
+    _captured: Mapping[str, Any] | None = None
 
     def zero_edit(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        self._taken = state
+        """Return the state as a subclass wants it saved. Its call of the base's method gets ``state``."""
+        self._captured = state
         try:
             return self._setup_checkpoint()
         finally:
-            self._taken = None
+            self._captured = None
 
     def _setup_checkpoint(self) -> dict[str, Any]:
-        return super()._setup_checkpoint() if self._taken is None else dict(self._taken)
+        return super()._setup_checkpoint() if self._captured is None else dict(self._captured)
 
     @classmethod
-    def zero_has_hook(cls) -> bool:
+    def zero_edits_state(cls) -> bool:
+        """Return whether a subclass overrides the method, and may so change the checkpoint's keys."""
         return cls._setup_checkpoint is not HookedCheckpoint._setup_checkpoint
 
 
 def is_done(engine: Engine) -> bool:
-    return getattr(engine, IS_DONE)(engine.state)
+    """Return whether the engine has reached ``max_epochs`` or ``max_iters``."""
+    return _is_done(engine, engine.state)
+
+
+def owner_of(handler: Handler) -> object:
+    """Return the object whose method a handler is, also behind an event's filter. For a function, return ``None``."""
+    return getattr(inspect.unwrap(handler, stop=inspect.ismethod), "__self__", None)
+
+
+def owners_of_handlers(engine: Engine, event: Event) -> list[object]:
+    """Return the result of ``owner_of`` for the handlers of an event, each object once."""
+    owners = [owner_of(handler) for handler, _, _ in handlers.get(engine)[event]]
+    return list({id(owner): owner for owner in owners}.values())
 
 
 def set_up_distributed() -> None:
@@ -145,6 +197,7 @@ def set_up_distributed() -> None:
 
 
 def length_of(data: Data | None) -> int | None:
+    """Return the number of batches, or ``None`` if the data has no length."""
     try:
         return len(data)  # type: ignore[arg-type]
     except TypeError:

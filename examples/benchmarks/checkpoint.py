@@ -107,7 +107,7 @@ def ours(args: argparse.Namespace, folder: Path) -> tuple[Times, dict[str, int]]
     times = race(sharded, args.repeats, lambda: empty(folder))
 
     def finish_write() -> None:
-        background._join_write()  # Unlike wait(), this keeps the buffer, as the next save in a run does.
+        background._writer.finish_pending()  # Unlike wait(), this keeps the buffer, as the next save in a run does.
         empty(folder)
 
     times |= race({"first pause": saving(background)}, 1, finish_write)

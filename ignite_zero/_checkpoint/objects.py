@@ -1,6 +1,5 @@
 """The objects that a checkpoint holds: the modules inside wrappers, the sharded models, and their ranks."""
 
-import functools
 from typing import Any
 
 from torch import nn
@@ -44,14 +43,3 @@ def group_for(objects: StateDict) -> RankGroup:
     """Return the ranks of the sharded objects, or the world if none is sharded."""
     error_if_several = "These objects are sharded over different process groups. Give each its own Checkpoint."
     return group_of(sharded_models_in(objects), error_if_several)
-
-
-def is_from(obj: object, package: str, name: str) -> bool:
-    """Return whether ``obj`` is an instance of a class of an optional package, without importing the package."""
-    return (package, name) in _ancestors(type(obj))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=256)
-def _ancestors(kind: type) -> frozenset[tuple[str, str]]:
-    """Return the package and the name of a class and of each of its bases."""
-    return frozenset((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)

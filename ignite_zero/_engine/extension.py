@@ -1,74 +1,95 @@
 """What this package adds to an engine where ordinary handlers cannot reach. No other file changes an engine's methods.
 
-Handlers run in the order in which they were added, and ``run([])`` raises before any event. ``ZeroJoin`` has to act
-after the last handler of an event and ``ZeroUpdate`` before the first, whatever is added later. So an engine that
-takes either becomes an instance of a subclass of its own class, whose methods run inside those of the user's class.
+Handlers run in the order in which they were added, and ``run([])`` raises before any event. But ``ZeroUpdate`` has to
+act before the first handler of an event and ``ZeroJoin`` after the last, whatever is added later. ``Checkpoint`` has to
+see each iterator that the engine makes over its data, and the whole of ``run``.
 
-``Checkpoint`` has to see each iterator that the engine ends up with, and the whole of ``run``. So it patches the
-instance, and its patches run outside the user's methods.
+So ``extend`` gives the engine a new class with the bases ``(_Outer, the user's class, _Inner)``. The methods of
+``_Outer`` run around those of the user's class, such as MONAI's ``SupervisedTrainer``. The methods of ``_Inner`` run
+between the user's class and Ignite's ``Engine``. Both keep their state in the engine's ``Extension``.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ignite.engine import DeterministicEngine, Engine, Events, State
+from ignite.engine import Engine, Events, State
 
 from ignite_zero import _ignite
 from ignite_zero._engine.sync import EngineSync
 from ignite_zero._tree import StateDict
 
-STATE_KEY = "ignite_zero"
+STATE_KEY = "ignite_zero"  # the key of this package's entries in an engine's state dict
+_ATTRIBUTE = "_zero"  # the engine's attribute that holds its Extension
 
 
 class Windows(Protocol):
-    """What ``ZeroUpdate`` keeps on a trainer. ``done`` counts the backwards of the open accumulation window."""
+    """The accumulation windows that ``ZeroUpdate`` keeps on a trainer. See ``AccumulationWindows``."""
 
-    done: int
-
-    def before(self, engine: Engine, event: _ignite.Event, sync: EngineSync) -> None: ...
+    @property
+    def is_open(self) -> bool: ...
+    def before_handlers(self, engine: Engine, event: Events, sync: EngineSync) -> None: ...
     def abandon(self) -> None: ...
-    def state_dict(self, state: State) -> dict[str, int]: ...
+    def counts(self) -> StateDict: ...
+    def reopen(self, counts: StateDict) -> None: ...
+    def state_dict(self, state: State) -> dict[str, Any]: ...
     def load_state_dict(self, state: State, saved: StateDict) -> None: ...
 
 
 class Tracker(Protocol):
-    """What ``Checkpoint`` keeps on an engine."""
+    """The follower of an engine's position that ``Checkpoint`` keeps on the engine. See ``PositionTracker``."""
 
     resized: bool
     given_epoch_length: int | None
 
-    def new_pass(self, engine: Engine, data: _ignite.Data | None, make_iterator: Callable[[], None]) -> None: ...
+    def begin_traversal(self, engine: Engine, data: _ignite.Data | None, make_iterator: Callable[[], None]) -> None: ...
+
+
+class Watch(Protocol):
+    """The watch for signals that ``Checkpoint.attach`` keeps on a trainer. See ``SignalWatch``."""
+
+    def around_run(self, trainer: Engine) -> contextlib.AbstractContextManager[None]: ...
+    def after_event(self, trainer: Engine, event: Events) -> None: ...
 
 
 @dataclasses.dataclass
 class Extension:
-    """All that is kept on an engine: by ``ZeroJoin``, by ``ZeroUpdate`` and by ``Checkpoint``.
+    """All that this package keeps on one engine.
 
     Attributes:
-        event: the last of Ignite's own events to have begun.
-        in_handlers: whether the handlers of that event are running.
-        after_handlers: called when they have all run, before the ranks vote.
-        after_vote: called after that, just before the engine looks at its stop flags.
+        event: the last of Ignite's own events to have begun. Custom events, such as ``ZeroEvents``, do not count.
+        in_handlers: whether the handlers of ``event`` are running.
+        after_handlers: functions to call when all handlers of an event have run, before the ranks vote.
     """
 
     sync: EngineSync | None = None
     windows: Windows | None = None
     tracker: Tracker | None = None
+    watch: Watch | None = None
     event: Events | None = None
     in_handlers: bool = False
     after_handlers: list[Callable[[Engine, Events], None]] = dataclasses.field(default_factory=list)
-    after_vote: list[Callable[[Engine, Events], None]] = dataclasses.field(default_factory=list)
 
-    def fire(self, engine: Engine, event: _ignite.Event, run_handlers: Callable[[], None]) -> None:
-        if not isinstance(event, Events):
-            run_handlers()
-            return
+    def fire(self, engine: Engine, event: Events, run_handlers: Callable[[], None]) -> None:
+        """Run the handlers of one of Ignite's own events, with this package's work before and after them."""
+        sync = self.sync
+        if sync is None:
+            self._run_handlers(engine, event, run_handlers)
+        elif sync.before_handlers(engine, event):
+            if self.windows:
+                self.windows.before_handlers(engine, event, sync)
+            with sync.around_handlers(engine, event):
+                self._run_handlers(engine, event, run_handlers)
+            sync.after_handlers(engine, event)
+        if self.watch:
+            self.watch.after_event(engine, event)
+
+    def _run_handlers(self, engine: Engine, event: Events, run_handlers: Callable[[], None]) -> None:
         self.event = event
         self.in_handlers = True
         try:
@@ -80,10 +101,91 @@ class Extension:
 
 
 def extension_of(engine: Engine) -> Extension:
-    return vars(engine).get("_zero") or vars(engine).setdefault("_zero", Extension())
+    """Return the engine's ``Extension``. It stays empty, and sees no event, until ``extend`` has been called."""
+    attributes = vars(engine)
+    if _ATTRIBUTE not in attributes:
+        attributes[_ATTRIBUTE] = Extension()
+    return attributes[_ATTRIBUTE]
 
 
-class JoinedEngine(_ignite.HookedEngine):
+def extend(engine: Engine) -> Extension:
+    """Give the engine its extended class, if it has not got that yet, and return its ``Extension``."""
+    if not isinstance(engine, Engine):
+        raise TypeError(f"attach needs an ignite.engine.Engine, not {type(engine).__name__}.")
+    if not isinstance(engine, _Outer):
+        engine.__class__ = _extended_class(type(engine))  # type: ignore[arg-type]
+    return extension_of(engine)
+
+
+def sync_of(engine: Engine) -> EngineSync:
+    """Return the engine's ``EngineSync``. From the first call on, the engine votes with the other ranks."""
+    extension = extend(engine)
+    if extension.sync is None:
+        extension.sync = EngineSync(trains=is_stock_trainer(engine))
+    return extension.sync
+
+
+@functools.cache
+def _extended_class(users_class: type[Engine]) -> type[Engine]:
+    @functools.wraps(users_class.run)  # Ignite reads the signature if ``run`` is itself added as a handler.
+    def run(engine: _Outer, *args: Any, **kwargs: Any) -> State:
+        return _Outer.run(engine, *args, **kwargs)
+
+    bases = (_Outer, _Inner) if users_class is Engine else (_Outer, users_class, _Inner)
+    return type(users_class.__name__, bases, {"__module__": users_class.__module__, "run": run})
+
+
+class _Outer(_ignite.HookedEngine):
+    """The methods that run around those of the user's class, so that no override can hide anything from them."""
+
+    def run(self, *args: Any, **kwargs: Any) -> State:  # type: ignore[override]
+        watch = extension_of(self).watch
+        # No event could end the watch, because none is sure to fire when a run returns or fails.
+        with watch.around_run(self) if watch else contextlib.nullcontext():
+            return super().run(*args, **kwargs)
+
+    def set_data(self, data: _ignite.Data) -> None:
+        self.zero_make_iterator(data, functools.partial(super().set_data, data))
+
+    def zero_fire(self, event: _ignite.Event, run_handlers: Callable[[], None]) -> None:
+        if isinstance(event, Events):
+            extension_of(self).fire(self, event, run_handlers)
+        else:
+            run_handlers()
+
+    def zero_make_iterator(self, data: _ignite.Data | None, make_iterator: Callable[[], None]) -> None:
+        tracker = extension_of(self).tracker
+        if tracker:
+            tracker.begin_traversal(self, data, make_iterator)
+        else:
+            make_iterator()
+
+    def zero_iterator_from(self, iteration: int, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any] | None:
+        if iteration or not extension_of(self).tracker:
+            return make_iterator()
+        # DeterministicEngine's own way to its first iterator would bypass the tracker. This way gives the same one.
+        _ignite.set_seed(self, iteration=0)
+        _ignite.make_iterator(self)
+        return _ignite.data_iterator.get(self)
+
+    def zero_data_length(self, length: int | None) -> int | None:
+        # Ignite refuses a length of 0. It finds an unknown length by running out of data, and a rank that runs out
+        # goes on to serve the others.
+        if length == 0 and extension_of(self).sync:
+            return None
+        return length
+
+    def zero_state_for_limits(self, state: State) -> State:
+        tracker = extension_of(self).tracker
+        if tracker and tracker.resized:  # Ignite would end the run after max_epochs * epoch_length iterations.
+            state = copy.copy(state)
+            state.epoch_length = None
+        return state
+
+
+class _Inner(Engine):
+    """The methods that the user's class reaches through ``super()``. They get the arguments that Ignite would get."""
+
     def run(  # type: ignore[override]
         self,
         data: _ignite.Data | None = None,
@@ -91,143 +193,63 @@ class JoinedEngine(_ignite.HookedEngine):
         max_iters: int | None = None,
         epoch_length: int | None = None,
     ) -> State:
-        epoch_length = sync_of(self).note_arguments(data, epoch_length)
+        extension = extension_of(self)
+        if extension.tracker:
+            extension.tracker.given_epoch_length = epoch_length
+        if extension.sync is None:
+            return super().run(data, max_epochs, max_iters, epoch_length)
+        epoch_length = extension.sync.lengths.note_arguments(data, epoch_length)
         try:
-            with sync_of(self).running():
+            with extension.sync.around_run():
                 return super().run(data, max_epochs, max_iters, epoch_length)
         except BaseException:
-            if getattr(_ignite.run_loop.get(self), "gi_frame", None) is None:
-                _ignite.run_loop.set(self, None)  # Ignite would go back into the finished loop, and run nothing.
-                if windows := extension_of(self).windows:
-                    windows.abandon()
+            _forget_failed_run(self)
             raise
-
-    def zero_fire(self, event: _ignite.Event, run_handlers: Callable[[], None]) -> None:
-        sync = sync_of(self)
-        if not sync.before(self, event):
-            return
-        if windows := extension_of(self).windows:
-            windows.before(self, event, sync)
-        with sync.around(self, event):
-            extension_of(self).fire(self, event, run_handlers)
-        sync.after(self, event)
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state = super().state_dict()
-        windows = extension_of(self).windows
-        extra = windows.state_dict(self.state) if windows else {}
-        if sync_of(self).uneven:
-            extra["uneven"] = True
-        if extra:
-            state[STATE_KEY] = extra
+        extension = extension_of(self)
+        entries = extension.windows.state_dict(self.state) if extension.windows else {}
+        if extension.sync and extension.sync.lengths.uneven:
+            entries["uneven"] = True
+        if entries:
+            state[STATE_KEY] = entries
         return state
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         super().load_state_dict(state_dict)
-        extra = state_dict.get(STATE_KEY, {})
-        sync_of(self).uneven = extra.get("uneven", False)
-        if windows := extension_of(self).windows:
-            windows.load_state_dict(self.state, extra)
+        extension = extension_of(self)
+        entries = state_dict.get(STATE_KEY, {})
+        if extension.sync:
+            extension.sync.lengths.uneven = entries.get("uneven", False)
+        if extension.windows:
+            extension.windows.load_state_dict(self.state, entries)
 
 
-def sync_of(engine: Engine) -> EngineSync:
-    """Return the engine's ``EngineSync``. The first call makes the engine a ``JoinedEngine``."""
-    if not isinstance(engine, Engine):
-        raise TypeError(f"attach needs an ignite.engine.Engine, not {type(engine).__name__}.")
-    extension = extension_of(engine)
-    if extension.sync is None:
-        extension.sync = EngineSync(trains=is_stock_trainer(engine))
-        if not isinstance(engine, JoinedEngine):
-            engine.__class__ = _subclass(type(engine))  # type: ignore[arg-type]
-    return extension.sync
-
-
-@functools.cache
-def _subclass(cls: type) -> type:
-    # The user's class comes first, so that its own run() keeps its signature and reaches ours through super().
-    return type(cls.__name__, (JoinedEngine,) if cls is Engine else (cls, JoinedEngine), {"__module__": cls.__module__})
+def _forget_failed_run(engine: Engine) -> None:
+    """Drop the loop and the open window of a run that has raised. Ignite would reenter the loop, and run nothing."""
+    can_go_on = getattr(_ignite.run_loop.get(engine), "gi_frame", None) is not None
+    if can_go_on:  # as when run() has refused its arguments after an interrupt()
+        return
+    _ignite.run_loop.set(engine, None)
+    windows = extension_of(engine).windows
+    if windows:
+        windows.abandon()
 
 
 def is_stock_trainer(engine: Engine) -> bool:
-    return getattr(_ignite.process_function.get(engine), "__qualname__", "").startswith("supervised_training_step")
-
-
-def add_first(engine: Engine, event: _ignite.Event, handler: Callable[[Engine], None]) -> None:
-    """Add a handler before all others. The list is replaced, not changed, since the engine may be going through it."""
-    table = _ignite.handlers.get(engine)
-    table[event] = [(handler, (weakref.ref(engine),), {}), *table[event]]
+    """Return whether the engine was made by ``create_supervised_trainer``."""
+    name = getattr(_ignite.process_function.get(engine), "__qualname__", "")
+    return name.startswith("supervised_training_step")
 
 
 def is_running(engine: Engine) -> bool:
+    """Return whether the caller is inside the engine's ``run``."""
     return getattr(_ignite.run_loop.get(engine), "gi_running", False)
 
 
-def _patch(engine: Engine, name: str, method: _ignite.Handler) -> None:
-    reference = weakref.ref(engine)
-    vars(engine)[name] = lambda *args, **kwargs: method(reference(), *args, **kwargs)
-
-
-def follow_events(engine: Engine) -> Extension:
-    """Return the engine's extension, whose ``event``, ``after_handlers`` and ``after_vote`` work from now on."""
-
-    def fire(engine: Engine, event: _ignite.Event, *args: Any, **kwargs: Any) -> None:
-        extension = extension_of(engine)
-        run = functools.partial(getattr(type(engine), _ignite.FIRE_EVENT), engine, event, *args, **kwargs)
-        if extension.sync:
-            run()
-        else:
-            extension.fire(engine, event, run)
-        if isinstance(event, Events):
-            for hook in extension.after_vote:
-                hook(engine, event)
-
-    _patch(engine, _ignite.FIRE_EVENT, fire)
-    return extension_of(engine)
-
-
-def surround_runs(engine: Engine, context: Callable[[Engine], AbstractContextManager[object]]) -> None:
-    """Enter ``context`` in each call of ``run``. No event is sure to fire as a run returns or fails."""
-    earlier = vars(engine).get("run")
-
-    def run(engine: Engine, *args: Any, **kwargs: Any) -> State:
-        with context(engine):
-            return earlier(*args, **kwargs) if earlier else type(engine).run(engine, *args, **kwargs)
-
-    _patch(engine, "run", run)
-
-
-def track(engine: Engine, tracker: Tracker) -> None:
-    """Show the tracker what no event does: the arguments of ``run``, and each making of an iterator over the data."""
-    follow_events(engine).tracker = tracker
-    earlier_run = vars(engine).get("run")
-
-    def run(engine: Engine, *args: Any, **kwargs: Any) -> State:
-        tracker.given_epoch_length = args[3] if len(args) > 3 else kwargs.get("epoch_length")
-        return earlier_run(*args, **kwargs) if earlier_run else type(engine).run(engine, *args, **kwargs)
-
-    def is_done(engine: Engine, state: State) -> bool:
-        if tracker.resized:  # Ignite would end the run after max_epochs * epoch_length iterations.
-            state = copy.copy(state)
-            state.epoch_length = None
-        return getattr(type(engine), _ignite.IS_DONE)(state)
-
-    def set_data(engine: Engine, data: _ignite.Data) -> None:
-        tracker.new_pass(engine, data, lambda: type(engine).set_data(engine, data))
-
-    def make_iterator(engine: Engine) -> None:
-        tracker.new_pass(engine, engine.state.dataloader, lambda: getattr(type(engine), _ignite.MAKE_ITERATOR)(engine))
-
-    def iterator_from(engine: Engine, iteration: int) -> Iterator | None:
-        if iteration:
-            return getattr(type(engine), _ignite.ITERATOR_FROM)(engine, iteration)
-        # DeterministicEngine makes its first iterator in a way of its own, which comes to the same as this.
-        _ignite.set_seed(engine, iteration=0)
-        make_iterator(engine)
-        return _ignite.data_iterator.get(engine)
-
-    _patch(engine, "run", run)
-    _patch(engine, _ignite.IS_DONE, is_done)
-    _patch(engine, "set_data", set_data)
-    _patch(engine, _ignite.MAKE_ITERATOR, make_iterator)
-    if isinstance(engine, DeterministicEngine):
-        _patch(engine, _ignite.ITERATOR_FROM, iterator_from)
+def add_first(engine: Engine, event: _ignite.Event, handler: Callable[[Engine], None]) -> None:
+    """Add a handler before all others of the event."""
+    table = _ignite.handlers.get(engine)
+    entry: tuple[_ignite.Handler, tuple, dict] = (handler, (weakref.ref(engine),), {})
+    table[event] = [entry, *table[event]]  # a new list, since the engine may be going through the old one

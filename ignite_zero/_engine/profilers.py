@@ -1,7 +1,6 @@
 """Showing Ignite's time profilers a save that runs after an event's handlers, where they do not look."""
 
 import contextlib
-import inspect
 import time
 from collections.abc import Iterator
 
@@ -19,17 +18,11 @@ def profiled(engine: Engine, event: Events) -> Iterator[None]:
     start = time.perf_counter()
     yield
     seconds = time.perf_counter() - start
-    for profiler in _owners_of_handlers(engine):
+    for profiler in _ignite.owners_of_handlers(engine, Events.STARTED):
         if isinstance(profiler, HandlersTimeProfiler) and event in profiler.event_handlers_times:
             profiler.event_handlers_times[event].setdefault(_ROW, []).append(seconds)
         elif isinstance(profiler, BasicTimeProfiler) and event in profiler.event_handlers_times:
-            times = profiler.event_handlers_times[event]
-            count = 1 if event in (Events.STARTED, Events.COMPLETED) else engine.state.get_event_attrib_value(event)
-            times[count - 1 : count] += seconds
-
-
-def _owners_of_handlers(engine: Engine) -> list[object]:
-    """Return the objects whose methods handle ``STARTED``, each once."""
-    entries = _ignite.handlers.get(engine)[Events.STARTED]
-    owners = [getattr(inspect.unwrap(handler, stop=inspect.ismethod), "__self__", None) for handler, _, _ in entries]
-    return list({id(owner): owner for owner in owners}.values())
+            times = profiler.event_handlers_times[event]  # a tensor with an element for each firing of the event
+            fires_once = event in (Events.STARTED, Events.COMPLETED)
+            firings = 1 if fires_once else engine.state.get_event_attrib_value(event)
+            times[firings - 1 : firings] += seconds

@@ -1,1 +1,1 @@
-"""Ignite handlers."""
+"""The handlers that users attach to Ignite's engines."""

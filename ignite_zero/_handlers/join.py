@@ -1,4 +1,4 @@
-"""The handler for ranks whose data, or whose reasons to stop, differ."""
+"""``ZeroJoin``: the handler for ranks whose data, or whose reasons to stop, differ."""
 
 from ignite.engine import Engine
 from torch import nn

@@ -1,6 +1,7 @@
 """Sending named numbers to any of Ignite's loggers. Each has its own calls, but all can log an engine's metrics."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import FBResearchLogger, ProgressBar, TensorboardLogger
@@ -10,10 +11,10 @@ Logger = BaseLogger | FBResearchLogger
 
 
 class Outlet:
-    """One logger, with the numbers as the metrics of an engine that never runs.
+    """The way to one logger. The numbers become the metrics of an engine that never runs, and only fires an event.
 
     Attributes:
-        writer: TensorBoard's, which also takes pictures and histograms; ``None`` for any other logger.
+        writer: TensorBoard's writer, which also takes pictures and histograms; ``None`` for any other logger.
     """
 
     def __init__(self, logger: Logger, tag: str) -> None:
@@ -23,27 +24,43 @@ class Outlet:
                 f"{type(logger).__name__}. Derive a logger of your own from Ignite's BaseLogger."
             )
         self.writer = logger.writer if isinstance(logger, TensorboardLogger) else None
-        self._logger = logger
+        self._logger = logger  # Outlets are looked up by the logger's id, which must not be used again.
         self._tag = tag
-        self._engine = Engine(lambda *_: None)
-        self._print: Callable[[str], None] | None = None
-        if isinstance(logger, FBResearchLogger | ProgressBar):
-            self._print = logger.log_message if isinstance(logger, ProgressBar) else logger.logger.info
+        self._engine = Engine(lambda engine, batch: None)
+        self._print: Callable[[str], None] | None = None  # for the loggers that write lines of text
+        if isinstance(logger, ProgressBar):
+            self._print = logger.log_message
+        elif isinstance(logger, FBResearchLogger):
+            self._print = logger.logger.info
         else:
-            options = {"metric_names": "all", "global_step_transform": lambda engine, _: engine.state.iteration}
-            logger.attach_output_handler(self._engine, Events.COMPLETED, tag=tag, **options)
+            logger.attach_output_handler(
+                self._engine,
+                Events.COMPLETED,
+                tag=tag,
+                metric_names="all",
+                global_step_transform=lambda engine, event: engine.state.iteration,
+            )
 
     def log(self, numbers: Mapping[str, float], step: int) -> None:
-        """What comes before the first slash of a name is its group, for the loggers that have groups."""
-        if numbers and self._print:
-            self._print(f"{self._tag} [{step}] " + "  ".join(f"{name}: {it:.4g}" for name, it in numbers.items()))
-        elif numbers:
-            state = self._engine.state
-            state.metrics, state.iteration = {}, int(step)
-            for name, value in numbers.items():
-                group, _, rest = name.partition("/")
-                if rest:
-                    state.metrics.setdefault(group, {})[rest] = value
-                else:
-                    state.metrics[group] = value
+        """Log the numbers at a step."""
+        if not numbers:
+            return
+        if self._print:
+            text = "  ".join(f"{name}: {value:.4g}" for name, value in numbers.items())
+            self._print(f"{self._tag} [{step}] {text}")
+        else:
+            self._engine.state.metrics = _grouped(numbers)
+            self._engine.state.iteration = int(step)
             self._engine.fire_event(Events.COMPLETED)
+
+
+def _grouped(numbers: Mapping[str, float]) -> dict[str, Any]:
+    """Return the numbers as metrics. What comes before a name's first slash becomes its group in the logger."""
+    metrics: dict[str, Any] = {}
+    for name, value in numbers.items():
+        group, _, name_in_group = name.partition("/")
+        if name_in_group:
+            metrics.setdefault(group, {})[name_in_group] = value
+        else:
+            metrics[name] = value
+    return metrics

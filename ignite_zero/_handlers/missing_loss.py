@@ -7,15 +7,15 @@ _LABEL = "a batch without a loss"
 
 
 class MissingLosses:
-    """A service of the ranks' coordinator, made on every rank.
+    """Counts the ranks that have no loss. It is a ``Service`` of the ranks' coordinator, and is made on every rank.
 
-    A rank without a loss asks for it. The others hear of that at the meetings which their backward has anyway.
+    A rank without a loss asks for the service. The others hear of that at the meetings which their backward has anyway.
     """
 
     def __init__(self, group: RankGroup) -> None:
         self._group = group
         self._number = next(group.coordinator.numbers)
-        self._announced = False
+        self._announced = False  # whether some rank has asked since the last count
         group.coordinator.services[self._number] = self
 
     def count(self, has_loss: bool) -> int:
@@ -27,6 +27,8 @@ class MissingLosses:
         everyone = self._group.share(_LABEL, has_loss)
         self._announced = False
         return everyone.count(False)
+
+    # The methods of a ``Service``
 
     def state_digest(self, request: Request) -> int:
         return 0

@@ -1,4 +1,4 @@
-"""The handler for Ignite's loggers. It never asks the other ranks to have a handler of their own."""
+"""``ZeroStatsHandler``: the handler for Ignite's loggers. The other ranks need no handler of their own."""
 
 import collections
 import functools
@@ -68,29 +68,35 @@ class ZeroStatsHandler(BaseHandler):
         self.global_step_transform = global_step_transform
         self.parameter_norms = parameter_norms
         self.histograms = histograms
-        self._prefixes = _prefixes(optimizer._core.model, whitelist, parameter_norms or histograms)
-        self._recorder = _Recorder(optimizer) if timeline else None
-        self._calls = 0
-        self._outlets: dict[int, Outlet] = {}
+        self._prefixes = _checked_prefixes(optimizer._core.model, whitelist, parameter_norms or histograms)
+        self._recorder = _TimelineRecorder(optimizer) if timeline else None
+        self._timeline_calls = 0  # those with a logger that takes pictures
+        self._outlets: dict[int, Outlet] = {}  # by the logger's id
         optimizer._core.report_norm()
 
     def __call__(self, engine: Engine, logger: Logger, event_name: str | Events) -> None:
         if id(logger) not in self._outlets:
             self._outlets[id(logger)] = Outlet(logger, self.tag)
         outlet = self._outlets[id(logger)]
-        transform = self.global_step_transform
-        step = transform(engine, event_name) if transform else engine.state.get_event_attrib_value(event_name)
+        if self.global_step_transform:
+            step = self.global_step_transform(engine, event_name)
+        else:
+            step = engine.state.get_event_attrib_value(event_name)
         outlet.log(dict(self._scalars()), step)
         self._draw(outlet, step)
         if self.parameter_norms or self.histograms:
             self._when_served(engine, functools.partial(self._log_parameters, outlet, step))
 
     def _when_served(self, engine: Engine, read: Callable[[], None]) -> None:
-        """Read before the next vote. Until then a handler such as RunningAverage may keep others in a collective."""
+        """Call ``read`` just before the engine's next vote, at which the other ranks hand out their shards.
+
+        Until then, a handler such as ``RunningAverage`` may keep them in a collective.
+        """
+        sync = extension_of(engine).sync
         if self.optimizer._core.group.size == 1:
             read()
-        elif sync := extension_of(engine).sync:
-            sync.before_vote.append(read)
+        elif sync:
+            sync.votes.defer(read)
         else:
             raise RuntimeError(
                 "ZeroStatsHandler needs the other ranks' shards for parameter_norms and histograms, and nothing makes "
@@ -98,7 +104,9 @@ class ZeroStatsHandler(BaseHandler):
             )
 
     def _scalars(self) -> Iterator[tuple[str, float]]:
-        stats = memory_stats(self.optimizer._core.model)
+        """Yield the name and value of each number that this rank knows by itself."""
+        core = self.optimizer._core
+        stats = memory_stats(core.model)
         for tier in TIERS:
             for kind, held in stats[tier].items():
                 if held["peak"] or (tier, kind) == ("device", "total"):
@@ -108,25 +116,26 @@ class ZeroStatsHandler(BaseHandler):
             if size or route in ("gathered", "reduced"):
                 yield f"moved_MiB/{route}", size / _MIB
         yield "wait_seconds", stats["wait_seconds"]
-        if self.optimizer._core.last_step.grad_norm is not None:
-            yield "grad_norm", float(self.optimizer._core.last_step.grad_norm)
-        if self.optimizer._core.loss_scale is not None:
-            yield "loss_scale", self.optimizer._core.loss_scale
+        if core.last_step.grad_norm is not None:
+            yield "grad_norm", float(core.last_step.grad_norm)
+        if core.loss_scale is not None:
+            yield "loss_scale", core.loss_scale
 
     def _draw(self, outlet: Outlet, step: int) -> None:
+        """Draw the last step's memory if this is the first call, the second, the fourth and so on."""
         if self._recorder is None or not self._recorder.has_stepped:
             return
         if outlet.writer is None:
             if not any(other.writer for other in self._outlets.values()):
                 self._recorder.record(False)
             return
-        self._calls += 1
-        if self._recorder.moments and self._calls.bit_count() == 1:
+        self._timeline_calls += 1
+        if self._recorder.moments and _is_power_of_two(self._timeline_calls):
             from ignite_zero._handlers.timeline import draw_timeline  # matplotlib is slow to import.
 
             picture = draw_timeline(self._recorder.moments, int(self.optimizer.config.host_memory or 0))
             outlet.writer.add_image(f"{self.tag}/memory_timeline", picture, step, dataformats="HWC")
-        self._recorder.record((self._calls + 1).bit_count() == 1)
+        self._recorder.record(_is_power_of_two(self._timeline_calls + 1))  # only if the next call draws
 
     def _log_parameters(self, outlet: Outlet, step: int) -> None:
         numbers: dict[str, float] = {}
@@ -145,23 +154,31 @@ class ZeroStatsHandler(BaseHandler):
         whole = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
         name = name.replace(".", "/")
         numbers = {f"{kind}_norm/{name}": whole.norm().item()} if self.parameter_norms else {}
+        if not self.histograms:
+            return numbers
         # TensorBoard refuses a histogram of NaNs, and an overflowed step must not end the run.
-        if self.histograms and (finite := whole[whole.isfinite()]).numel():
-            if outlet.writer:
-                outlet.writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
-            else:
-                values = numpy.quantile(finite.real.numpy(), list(_QUARTILES.values())).tolist()
-                numbers |= {f"{kind}/{name}/{label}": value for label, value in zip(_QUARTILES, values)}
+        finite = whole[whole.isfinite()]
+        if not finite.numel():
+            return numbers
+        if outlet.writer:
+            outlet.writer.add_histogram(f"{self.tag}/{kind}/{name}", finite, step)
+        else:
+            values = numpy.quantile(finite.real.numpy(), list(_QUARTILES.values())).tolist()
+            numbers |= {f"{kind}/{name}/{label}": value for label, value in zip(_QUARTILES, values)}
         return numbers
 
 
-class _Recorder:
-    """Keeps the moments between the last two steps. It does not refer to the optimizer, which refers to it."""
+class _TimelineRecorder:
+    """Keeps the moments that the memory pool of the largest model has recorded between the last two steps.
+
+    The optimizer refers to this object through a hook, so this object must not refer to the optimizer.
+    """
 
     def __init__(self, optimizer: ZeroOptimizer) -> None:
         self.pool = max(optimizer._core.sharded_models, key=lambda sharded: len(sharded.chunks)).pool
         self.moments: list[Moment] = []
-        self.has_stepped = self.recording = False
+        self.has_stepped = False
+        self.recording = False
         self.record(True)
         optimizer.register_step_post_hook(self._after_step)
 
@@ -180,10 +197,15 @@ class _Recorder:
         self.pool.timeline = collections.deque(maxlen=_MOST_MOMENTS) if self.recording else None
 
 
-def _prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, used: bool) -> tuple[str, ...]:
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
+def _checked_prefixes(model: torch.nn.Module, whitelist: Sequence[str] | None, is_used: bool) -> tuple[str, ...]:
+    """Return the prefixes of the parameter names to log, or raise if the ``whitelist`` would have no effect."""
     if whitelist is None:
         return ("",)
-    if not used:
+    if not is_used:
         raise ValueError("whitelist chooses among parameters, and none are logged. Set parameter_norms or histograms.")
     prefixes = (whitelist,) if isinstance(whitelist, str) else tuple(whitelist)
     names = [name for name, _ in model.named_parameters()]

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint.objects import is_from
 from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._libraries import datasets
 from ignite_zero._resume.data_objects import Pipeline
 
 _MOST_PARTS = 32  # of the dataset, the nearest first
 _SAMPLED_ITEMS = 16  # of each sequence that the data holds
-_MOST_VALUES = 1024  # in one such item, and in each array or text of it
+_MOST_VALUES = 1024  # of each array or text in such an item
+_MOST_ITEMS_AT_DEPTH = (1024, 256, 64)  # of the lists in such an item, from the outermost inwards
+_SEQUENCES = (list, tuple, range, Tensor, numpy.ndarray, numpy.memmap)
 
 
 class DataSize(TypedDict):
@@ -24,10 +26,11 @@ class DataSize(TypedDict):
     batches: int | None
     samples: int | None
     batch_size: int | None
-    ranks: int  # those among which a DistributedSampler deals the samples out, or else 1
+    ranks: int  # the number of ranks among which a DistributedSampler deals the samples out, or else 1
 
 
 def size_of(data: _ignite.Data | None) -> DataSize:
+    """Return what can be told of the data's size without reading it."""
     batches = _ignite.length_of(data)
     if not isinstance(data, DataLoader):
         return DataSize(batches=batches, samples=None, batch_size=None, ranks=1)
@@ -54,35 +57,42 @@ def describe(size: DataSize) -> str:
 
 
 def batches_used(count: int, saved: DataSize, now: DataSize) -> int | None:
-    """Return how many of today's batches the first ``count`` saved ones cover, or ``None`` if that cannot be told."""
+    """Return how many present batches the first ``count`` saved ones cover, or ``None`` if that cannot be told."""
     if saved["samples"] != now["samples"] or saved["batch_size"] is None or now["batch_size"] is None:
         return None
-    return count * saved["batch_size"] * saved["ranks"] // (now["batch_size"] * now["ranks"])
+    samples_used = count * saved["batch_size"] * saved["ranks"]
+    return samples_used // (now["batch_size"] * now["ranks"])
 
 
 def digest_of(data: _ignite.Data | None) -> int:
-    """Return a number for the samples, whatever their batches. It covers a few items of each sequence in the dataset.
-
-    A stream seldom holds its samples, so its texts and paths count too.
-    """
+    """Return a number for the samples, whatever their batches, from a few items of each sequence in the dataset."""
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
     length = _length_of(dataset)
-    found: list[object] = [length]
     # A stream's state is no part of its samples.
-    parts = [part for name, part in Pipeline([dataset]).items() if "state" not in name]
+    parts = [part for name, part in Pipeline([dataset]).parts.items() if "state" not in name]
+    summaries: list[object] = [length]
     for part in parts[:_MOST_PARTS]:
-        if is_from(part, "datasets", "Dataset"):
-            # A selection or a shuffle shares its table, and has a second one with its rows' numbers.
-            found += [_sampled(part.data), _sampled(vars(part).get("_indices"))]
-            continue
-        values = part.values() if type(part) is dict else getattr(part, "__dict__", {}).values()
-        for value in (part, *values):
-            # A subclass of these might load its items.
-            if type(value) in (list, tuple, range, Tensor, numpy.ndarray, numpy.memmap):
-                found.append(_sampled(value))
-            elif length is None and isinstance(value, str | os.PathLike):
-                found.append(str(value))
-    return fingerprint(repr(found))
+        summaries.extend(_summaries_of(part, with_texts=length is None))
+    return fingerprint(repr(summaries))
+
+
+def _summaries_of(part: Any, with_texts: bool) -> list[object]:
+    """Return a summary of each sequence that a part of the dataset is or holds.
+
+    Args:
+        with_texts: add its texts and paths too. A stream seldom holds its samples, but it holds the names of its files.
+    """
+    tables = datasets.tables_of(part)
+    if tables is not None:
+        return [_sampled(table) for table in tables]
+    attributes = part if type(part) is dict else getattr(part, "__dict__", {})
+    summaries: list[object] = []
+    for value in (part, *attributes.values()):
+        if type(value) in _SEQUENCES:  # A subclass might load its items when they are indexed.
+            summaries.append(_sampled(value))
+        elif with_texts and isinstance(value, str | os.PathLike):
+            summaries.append(str(value))
+    return summaries
 
 
 def _sampled(items: Any) -> list[object]:
@@ -108,7 +118,7 @@ def _has_values(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_meta or tensor.is_quantized)
 
 
-def _summary(item: Any, depth: int = 3) -> object:
+def _summary(item: Any, depth: int = 0) -> object:
     """Return the start of the plain values in ``item``. Other objects count for nothing."""
     if isinstance(item, Tensor):
         return item.detach().flatten()[:_MOST_VALUES].tolist() if _has_values(item) else None
@@ -120,6 +130,6 @@ def _summary(item: Any, depth: int = 3) -> object:
         return str(item)
     if isinstance(item, dict):
         item = list(item.values())
-    if isinstance(item, list | tuple) and depth:
-        return [_summary(value, depth - 1) for value in item[: _MOST_VALUES >> 2 * (3 - depth)]]
+    if isinstance(item, list | tuple) and depth < len(_MOST_ITEMS_AT_DEPTH):
+        return [_summary(value, depth + 1) for value in item[: _MOST_ITEMS_AT_DEPTH[depth]]]
     return None

@@ -1,6 +1,7 @@
 """The objects behind an engine's data that decide which samples come next, found by following attributes.
 
-They are of three kinds: random generators, objects with ``set_epoch``, and objects with a ``state_dict``.
+They are of three kinds: random generators, objects with ``set_epoch``, and objects with a ``state_dict``. Each is a
+*part* of the data, and is named by the attributes that lead to it, such as ``"data.sampler.generator"``.
 """
 
 import collections
@@ -11,7 +12,7 @@ import logging
 import random
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy
 from ignite.engine import Engine
@@ -21,28 +22,28 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ignite_zero._checkpoint import rank_state
 from ignite_zero._checkpoint.capture import portable
-from ignite_zero._checkpoint.objects import is_from
 from ignite_zero._checkpoint.rank_state import fingerprint
 from ignite_zero._ignite import Data
+from ignite_zero._libraries import datasets, torchdata
 from ignite_zero._tree import StateDict, Stateful, leaves
 
 T = TypeVar("T")
-ROOT = "data"
+ROOT = "data"  # the name of the data itself
+_DATASET = "data.dataset"
 _MOST_ITEMS = 256  # A longer list is taken to hold samples.
 _MOST_BYTES = 64 << 20  # A larger state is taken to hold samples.
-_MOST_OBJECTS = 5000
-_NO_PARTS = (
-    *(str, bytes, int, float, type(None), Tensor, numpy.ndarray, type, types.ModuleType, types.FunctionType),
-    *(logging.Logger, nn.Module, Optimizer, Engine),
-)
+_MOST_PARTS = 5000
+# The search stops at plain values, and at objects that a dataset may refer to without owning them.
+_VALUES = (str, bytes, int, float, type(None), Tensor, numpy.ndarray, type, types.ModuleType, types.FunctionType)
+_NOT_PARTS = (*_VALUES, logging.Logger, nn.Module, Optimizer, Engine)
 # What format version 1 first called the only parts that it knew.
 _FIRST_NAMES = {ROOT: ["loader"], "data.sampler": ["inner_sampler", "sampler"], "data.batch_sampler": ["batch_sampler"]}
 
 
 class Order(TypedDict, total=False):
-    """What decides the next samples at one moment: the global generators, and the parts by their dotted names."""
+    """What decides the next samples at one moment. All but ``random`` are keyed by the names of parts."""
 
-    random: StateDict
+    random: StateDict  # the global generators
     generators: StateDict
     epochs: dict[str, int]
     states: StateDict
@@ -52,66 +53,68 @@ class Pipeline:
     """The parts of some data, as they are now.
 
     Attributes:
-        stateful: the outermost objects with a ``state_dict``, apart from those whose ``iter`` always starts afresh
-            unless a state was loaded: torchdata's loaders and Hugging Face's streams.
-        source: the name of the object whose state may say where a pass has got to, or ``None``.
+        parts: by name, the nearest to the data first.
+        stateful: the outermost parts with a ``state_dict``. torchdata's loaders and Hugging Face's streams are not
+            among them, because their ``iter`` always starts afresh unless a state was loaded.
+        workers: the number of the loader's worker processes.
+        source: the name of the part whose state may say where a traversal has got to, or ``None``.
         is_stream: whether samples are read in sequence from something with a state, and not by their index.
         loses_samples: whether the source's state leaves out samples that wait in a buffer.
     """
 
     def __init__(self, data: Data | None) -> None:
-        self.data = data
-        self._parts: dict[str, Any] = {}
+        self.parts: dict[str, Any] = {}
         self.stateful: dict[str, Stateful] = {}
-        self._inside: set[str] = set()  # the parts that the state of one of ``stateful`` may cover
-        for name, part, inside in _walk(data):
-            self._parts[name] = part
-            if inside:
-                self._inside.add(name)
-            elif _keeps_state(part):
-                self.stateful[name] = part
-        self._streams = [part for part in self._parts.values() if is_from(part, "datasets", "IterableDataset")]
-        self._loaders = [part for part in self._parts.values() if _is_torchdata(part)]
-        in_sequence = isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset)
-        self.is_stream = bool(self.stateful or self._streams or self._loaders)
-        self.is_stream &= in_sequence or not isinstance(data, DataLoader)
-        self.loses_samples = any(is_from(part, "datasets", "BufferShuffledExamplesIterable") for part in self)
-        self.source = ROOT if has_state(data) else None
-        if not self.source and in_sequence and not self.workers and has_state(self._parts.get("data.dataset")):
-            self.source = "data.dataset"
+        self._covered: set[str] = set()  # the parts inside one of ``stateful``, whose state may include theirs
+        for found in _walk(data):
+            self.parts[found.name] = found.part
+            if found.is_covered:
+                self._covered.add(found.name)
+            elif _keeps_state(found.part):
+                self.stateful[found.name] = found.part
+        self._hugging_face_streams = [part for part in self.parts.values() if datasets.is_stream(part)]
+        self._torchdata_loaders = [part for part in self.parts.values() if torchdata.is_loader(part)]
+        self.workers = worker_count(data)
+        has_any_state = bool(self.stateful or self._hugging_face_streams or self._torchdata_loaders)
+        self.is_stream = has_any_state and not is_indexed(data)
+        self.loses_samples = any(datasets.is_shuffle_buffer(part) for part in self.parts.values())
+        self.source = self._find_source(data)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._parts.values())
+    def _find_source(self, data: Data | None) -> str | None:
+        if has_state(data):
+            return ROOT
+        reads_dataset_in_this_process = isinstance(data, DataLoader) and not is_indexed(data) and not self.workers
+        if reads_dataset_in_this_process and has_state(self.parts.get(_DATASET)):
+            return _DATASET
+        return None
 
-    def items(self) -> Iterable[tuple[str, Any]]:
-        return self._parts.items()
+    # Reading the order
 
-    def __getitem__(self, name: str) -> Any:
-        return self._parts[name]
-
-    @property
-    def workers(self) -> int:
-        return worker_count(self.data)
-
-    def capture(self, states: bool = False) -> Order:
+    def capture(self, with_states: bool = False) -> Order:
+        """Return the present order."""
         generators = {name: rank_state.generator_state(generator) for name, generator in self.generators().items()}
         order = Order(random=rank_state.capture_random(), generators=generators, epochs=self.epochs())
-        return order | Order(states=self.states()) if states else order
+        if with_states:
+            order["states"] = self.states()
+        return order
 
     def generators(self) -> dict[str, rank_state.Generator]:
-        return {name: part for name, part in self._parts.items() if _is_generator(part)}
+        return {name: part for name, part in self.parts.items() if _is_generator(part)}
 
     @property
     def draws_in_workers(self) -> bool:
         """Whether the dataset has generators of its own, of which each worker uses a copy."""
-        names = () if self._streams or not self.workers else self.generators()
-        return any(name.startswith("data.dataset") for name in names)
+        if self._hugging_face_streams or not self.workers:
+            return False
+        return any(name.startswith(_DATASET) for name in self.generators())
 
     def epochs(self) -> dict[str, int]:
-        found = {name: _epoch_of(part) for name, part in self._parts.items() if hasattr(type(part), "set_epoch")}
+        """Return the epoch of each part that has ``set_epoch``."""
+        found = {name: _epoch_of(part) for name, part in self.parts.items() if hasattr(type(part), "set_epoch")}
         return {name: epoch for name, epoch in found.items() if isinstance(epoch, int)}
 
     def states(self) -> dict[str, StateDict]:
+        """Return a copy of the state of each of ``stateful``, apart from those that are too large or cannot be had."""
         found = {}
         for name, part in self.stateful.items():
             with contextlib.suppress(Exception):  # Nobody asked for this state, and the method may need arguments.
@@ -120,26 +123,37 @@ class Pipeline:
                     found[name] = copy.deepcopy(portable(state))
         return found
 
-    def restore(self, order: Order | None, inside: bool = True) -> None:
-        """Put back the generators and epochs. Without ``inside``, those that a loaded state may have set are left."""
+    # Putting an order back
+
+    def restore(self, order: Order | None, covered: bool = True) -> None:
+        """Put back the generators and the epochs.
+
+        Args:
+            covered: also put back the generators inside stateful parts, which a loaded state may have set already.
+        """
         order = order or Order()
         if "random" in order:
             rank_state.restore_random(order["random"])
         self.set_epochs(order.get("epochs", {}))
-        self.restore_generators(order, inside=False)
-        if inside:
-            self.restore_generators(order, inside=True)
+        self._restore_generators(order, self.parts.keys() - self._covered)
+        if covered:
+            self.restore_covered_generators(order)
 
-    def restore_generators(self, order: Order, inside: bool) -> None:
+    def restore_covered_generators(self, order: Order) -> None:
+        """Put back only the generators inside stateful parts."""
+        self._restore_generators(order, self._covered)
+
+    def _restore_generators(self, order: Order, names: set[str]) -> None:
         for name, generator in self.generators().items():
             state = _saved_for(name, order.get("generators", {}))
-            if state is not None and (name in self._inside) == inside:
+            if state is not None and name in names:
                 rank_state.set_generator_state(generator, state)
 
-    def set_epochs(self, epochs: dict[str, int], always: bool = False) -> None:
-        for name, now in self.epochs().items():
-            if (epoch := _saved_for(name, epochs)) is not None and (always or epoch != now):
-                self._parts[name].set_epoch(epoch)
+    def set_epochs(self, epochs: dict[str, int], even_if_equal: bool = False) -> None:
+        for name, present_epoch in self.epochs().items():
+            epoch = _saved_for(name, epochs)
+            if epoch is not None and (even_if_equal or epoch != present_epoch):
+                self.parts[name].set_epoch(epoch)
 
     def load_states(self, order: Order) -> None:
         for name, state in order.get("states", {}).items():
@@ -147,83 +161,77 @@ class Pipeline:
                 self.stateful[name].load_state_dict(copy.deepcopy(state))
 
     def adopt_states(self, order: Order) -> None:
-        """Load the states that differ from the present ones. An object that does not then report the loaded state has
-        kept it for its next pass, so it gets its own back."""
+        """Load those of the order's states that differ from the present ones and that take effect at once.
 
-        def differing() -> dict[str, StateDict]:
-            wanted = order.get("states", {})
-            now = self.states()
-            return {
-                name: now[name]
-                for name in now
-                if name in wanted and fingerprint(wanted[name]) != fingerprint(now[name])
-            }
+        A part that does not then report the loaded state has kept it for its next ``iter``, so it gets its own back.
+        """
+        wanted = order.get("states", {})
+        self.load_states(Order(states={name: wanted[name] for name in self._states_other_than(wanted)}))
+        self.load_states(Order(states=self._states_other_than(wanted)))
 
-        self.load_states(Order(states={name: order["states"][name] for name in differing()}))
-        self.load_states(Order(states=differing()))
+    def _states_other_than(self, wanted: StateDict) -> dict[str, StateDict]:
+        """Return the present state of each part for which ``wanted`` has a different one."""
+        present = {name: state for name, state in self.states().items() if name in wanted}
+        return {name: state for name, state in present.items() if fingerprint(state) != fingerprint(wanted[name])}
 
-    def forget_loaded(self) -> None:
-        """Have the next pass start from the beginning, even if a state was loaded."""
-        for part in (*self._loaders, *self._streams):
-            part.load_state_dict({} if isinstance(part, DataLoader) else None)
+    # Loaded states in torchdata's loaders and Hugging Face's streams
 
-    def end_resumed_pass(self) -> None:
-        """Clear the loaded state of Hugging Face's streams, which would start there in every pass of the epoch."""
-        if not self._streams:
+    def forget_loaded_states(self) -> None:
+        """Have the next traversal start from the beginning, even if a state was loaded."""
+        for loader in self._torchdata_loaders:
+            torchdata.forget_loaded_state(loader)
+        for stream in self._hugging_face_streams:
+            datasets.forget_loaded_state(stream)
+
+    def end_resumed_traversal(self) -> None:
+        """Clear the loaded state of Hugging Face's streams, which would start there in each traversal of the epoch."""
+        if not self._hugging_face_streams:
             return
-        for stream in self._streams:
-            stream.load_state_dict(None)
-        for loader in self._loaders:
-            if getattr(loader, "persistent_workers", False):  # They have copies of the stream.
+        for stream in self._hugging_face_streams:
+            datasets.forget_loaded_state(stream)
+        for loader in self._torchdata_loaders:
+            if has_persistent_workers(loader):  # The workers have copies of the stream, with the loaded state.
                 order = self.capture()
-                loader.load_state_dict({})
-                loader.state_dict()  # This starts new workers, which draws a seed that the unbroken run did not.
-                self.restore(order)
+                torchdata.restart_workers(loader)
+                self.restore(order)  # The unbroken run drew no seed for new workers.
 
     @contextlib.contextmanager
     def continuing(self) -> Iterator[None]:
-        """Surrounds the ``iter`` that goes on from a loaded state, and keeps it within the pass of that state.
-
-        Hugging Face would show workers the next epoch at once, and a ``Loader`` at its end would start the next pass.
-        """
-        changes = [
-            (stream, "_epoch", stream._epoch.clone())
-            for stream in self._streams
-            if isinstance(vars(stream).get("_epoch"), Tensor)
-        ]
-        changes += [
-            (loader, "restart_on_stop_iteration", False)
-            for loader in self._loaders
-            if not isinstance(loader, DataLoader)
-        ]
+        """Surround the ``iter`` that goes on from a loaded state, and keep it within the traversal of that state."""
         with contextlib.ExitStack() as stack:
-            for part, name, value in changes:
-                stack.callback(setattr, part, name, getattr(part, name))
-                setattr(part, name, value)
+            for stream in self._hugging_face_streams:
+                stack.enter_context(datasets.with_unshared_epoch(stream))
+            for loader in self._torchdata_loaders:
+                stack.enter_context(torchdata.without_restart(loader))
             yield
+
+
+def fingerprints_of(states: StateDict) -> dict[str, int]:
+    return {name: fingerprint(state) for name, state in states.items()}
 
 
 def worker_count(data: Data | None) -> int:
     return data.num_workers if isinstance(data, DataLoader) else 0
 
 
-def _bytes_in(state: StateDict) -> int:
-    return sum(leaf.nbytes for _, leaf in leaves(state) if isinstance(leaf, Tensor | numpy.ndarray))
+def has_persistent_workers(data: Data | None) -> bool:
+    return getattr(data, "persistent_workers", False)
+
+
+def is_indexed(data: Data | None) -> bool:
+    """Return whether the data is a loader that takes samples by their index, and not in sequence."""
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
 def has_state(part: object) -> bool:
     return hasattr(type(part), "state_dict") and hasattr(type(part), "load_state_dict")
 
 
-def _is_torchdata(part: object) -> bool:
-    return is_from(part, "torchdata", "StatefulDataLoader") or is_from(part, "torchdata", "Loader")
-
-
 def _keeps_state(part: object) -> bool:
-    from_datasets = is_from(part, "datasets", "IterableDataset") or is_from(part, "datasets", "_BaseExamplesIterable")
-    return (
-        has_state(part) and isinstance(part, Iterable | Sized | Dataset) and not (from_datasets or _is_torchdata(part))
-    )
+    """Return whether a part belongs in ``Pipeline.stateful``, unless it lies inside another such part."""
+    if datasets.is_stream(part) or datasets.is_stage_of_stream(part) or torchdata.is_loader(part):
+        return False
+    return has_state(part) and isinstance(part, Iterable | Sized | Dataset)
 
 
 def _is_generator(part: object) -> bool:
@@ -231,49 +239,73 @@ def _is_generator(part: object) -> bool:
 
 
 def _epoch_of(part: object) -> object:
-    return getattr(part, "epoch", getattr(part, "_epoch", None))
+    return getattr(part, "epoch", datasets.epoch_of(part))
+
+
+def _bytes_in(state: StateDict) -> int:
+    return sum(leaf.nbytes for _, leaf in leaves(state) if isinstance(leaf, Tensor | numpy.ndarray))
 
 
 def _saved_for(name: str, saved: Mapping[str, T]) -> T | None:
-    names = (name, *_FIRST_NAMES.get(name.removesuffix(".generator"), ()))
-    return next((saved[known] for known in names if known in saved), None)
+    """Return what was saved for a part, under its name or under the one that format version 1 first used."""
+    first_names = _FIRST_NAMES.get(name.removesuffix(".generator"), ())
+    for candidate in (name, *first_names):
+        if candidate in saved:
+            return saved[candidate]
+    return None
 
 
-def _walk(data: Data | None) -> Iterator[tuple[str, Any, bool]]:
-    """Yield each object once, the nearest first, with its name and whether it is inside one that keeps a state."""
-    waiting = collections.deque([(ROOT, data, False)])
+# The search
+
+
+class _Found(NamedTuple):
+    name: str
+    part: Any
+    is_covered: bool  # whether the part lies inside one that keeps a state
+
+
+def _walk(data: Data | None) -> Iterator[_Found]:
+    """Yield each part once, the nearest first."""
+    waiting = collections.deque([_Found(ROOT, data, is_covered=False)])
     seen = {id(data)}
-    while waiting and len(seen) < _MOST_OBJECTS + len(waiting):
-        name, part, inside = waiting.popleft()
-        yield name, part, inside
-        for key, child in _children(part).items():
-            if not isinstance(child, _NO_PARTS) and id(child) not in seen:
+    for _ in range(_MOST_PARTS):
+        if not waiting:
+            return
+        found = waiting.popleft()
+        yield found
+        for key, child in _children(found.part).items():
+            if not isinstance(child, _NOT_PARTS) and id(child) not in seen:
                 seen.add(id(child))
-                waiting.append((f"{name}.{key}", child, inside or _keeps_state(part)))
+                is_covered = found.is_covered or _keeps_state(found.part)
+                waiting.append(_Found(f"{found.name}.{key}", child, is_covered))
 
 
-def _children(part: object) -> dict[Any, Any]:
+def _children(part: Any) -> dict[Any, Any]:
+    """Return the objects that a part refers to, by attribute, key or index."""
     if type(part) in (list, tuple, dict):
-        items: Any = part
-        return {} if len(items) > _MOST_ITEMS else dict(items if type(part) is dict else enumerate(items))
+        if len(part) > _MOST_ITEMS:
+            return {}
+        return dict(part) if type(part) is dict else dict(enumerate(part))
     if isinstance(part, DataLoader):
-        sampler = getattr(part.batch_sampler, "sampler", part.sampler)
-        names = ("generator", "batch_sampler", "dataset", "collate_fn")
-        return {"sampler": sampler} | {name: getattr(part, name, None) for name in names}
+        children = {"sampler": getattr(part.batch_sampler, "sampler", part.sampler)}
+        for name in ("generator", "batch_sampler", "dataset", "collate_fn"):
+            children[name] = getattr(part, name, None)
+        return children
     if isinstance(part, types.MethodType):
         return {"self": part.__self__}
     if isinstance(part, functools.partial):
         return {"func": part.func, "args": part.args} | part.keywords
     attributes = getattr(part, "__dict__", None)
-    return _shared_generators(type(part)) | attributes if isinstance(attributes, dict) else {}
-
-
-def _shared_generators(kind: type) -> dict[str, rank_state.Generator]:
-    """Return the generators that are attributes of a class, as MONAI's transforms have until they are seeded."""
-    return {name: getattr(kind, name) for name in _generator_attributes(kind)}  # type: ignore[arg-type]
+    if not isinstance(attributes, dict):
+        return {}
+    cls: Any = type(part)
+    return {name: getattr(cls, name) for name in _generators_on_class(cls)} | attributes
 
 
 @functools.lru_cache(maxsize=256)
-def _generator_attributes(kind: type) -> list[str]:
-    found = ((name, value) for base in kind.__mro__ for name, value in vars(base).items())
-    return [name for name, value in found if issubclass(type(value), rank_state.Generator)]
+def _generators_on_class(cls: type) -> list[str]:
+    """Return the names of generators that are class attributes, as in MONAI's transforms until they are seeded."""
+    names: list[str] = []
+    for base in cls.__mro__:
+        names.extend(name for name, value in vars(base).items() if issubclass(type(value), rank_state.Generator))
+    return names

@@ -1,9 +1,14 @@
 """What the Ignite metrics on an engine have added up so far on this rank, so that they need not be in ``to_save``.
 
-A metric's own ``state_dict`` takes every rank, and a metric may be attached on one rank alone.
+A metric's own ``state_dict`` cannot be used for this. It takes every rank, and a metric may be attached on one alone.
+
+Ignite's metrics *declare* which attributes are their sums. A user's metric seldom does. Of such a metric all numbers,
+tensors and lists are saved, and one is put back only where ``reset`` has left 0 or nothing. So a setting such as a
+threshold stays as the script gives it.
 """
 
-import warnings
+import collections
+from typing import TypeVar
 
 import numpy
 from ignite.engine import Engine
@@ -11,56 +16,99 @@ from ignite.metrics import Metric, RunningAverage
 from torch import Tensor
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint.capture import portable
+from ignite_zero._checkpoint.capture import portable, why_not_loadable
 from ignite_zero._engine.metrics import attached_metrics
-from ignite_zero._tree import StateDict, Stateful, find, leaves, rebuild
+from ignite_zero._tree import StateDict, Stateful, leaves, rebuild
 
-MOST_BYTES = 16 << 20  # of one metric
-_PLAIN = (type(None), bool, int, float, str, Tensor)
-
-
-def capture(engine: Engine, in_epoch: bool) -> list[tuple[str, StateDict | None]]:
-    """Return each metric's class and sums. Sums that are too large, or that only code could load, are ``None``."""
-    # Between epochs, only a running average has anything to carry over.
-    return [
-        (type(metric).__name__, _sums_of(metric) if in_epoch or isinstance(metric, RunningAverage) else {})
-        for metric in attached_metrics(engine)
-    ]
+T = TypeVar("T")
+SavedSums = tuple[str, StateDict | None]  # a metric's class name and its sums, or None if only code could load them
 
 
-def restore(engine: Engine, saved: list[tuple[str, StateDict | None]], loaded: list[Stateful]) -> None:
-    """Put the sums back, if the engine has the same metrics. Those among ``loaded`` have had their state already."""
-    metrics = attached_metrics(engine)
-    if [type(metric).__name__ for metric in metrics] != [name for name, _ in saved]:
-        return
-    for metric, (name, sums) in zip(metrics, saved):
-        if any(metric is obj for obj in loaded):
+def capture(engine: Engine, in_epoch: bool) -> list[SavedSums]:
+    """Return the sums of each metric on the engine."""
+    saved: list[SavedSums] = []
+    for metric in attached_metrics(engine):
+        carries_over = in_epoch or isinstance(metric, RunningAverage)  # The others start afresh in each epoch.
+        saved.append((type(metric).__name__, _sums_of(metric) if carries_over else {}))
+    return saved
+
+
+def restore(engine: Engine, saved: list[SavedSums], loaded: list[Stateful]) -> None:
+    """Put the sums back. The metrics among ``loaded`` have had their state already.
+
+    Metrics are matched by class and order. If the script now has more or fewer of a class, those start afresh.
+    """
+    saved_by_class = _by_name(saved)
+    live_by_class = _by_name([(type(metric).__name__, metric) for metric in attached_metrics(engine)])
+    for class_name, metrics in live_by_class.items():
+        if len(metrics) != len(saved_by_class[class_name]):
             continue
-        if sums is None:
-            warnings.warn(
-                f"The {name} on this engine starts again in mid-epoch, because its state was too large or too unusual "
-                "to be saved unasked. Put the metric in to_save.",
-                stacklevel=2,
-            )
-        else:
-            vars(metric).update(_on_device_of(metric, sums))
+        for metric, sums in zip(metrics, saved_by_class[class_name]):
+            if not any(metric is obj for obj in loaded):
+                _load_sums(metric, sums)
+
+
+def _by_name(pairs: list[tuple[str, T]]) -> dict[str, list[T]]:
+    groups = collections.defaultdict(list)
+    for name, value in pairs:
+        groups[name].append(value)
+    return groups
 
 
 def _sums_of(metric: Metric) -> StateDict | None:
+    """Return a copy of the metric's sums, or ``None`` if only code could load them."""
     attributes = vars(metric)
+    if not _declares_sums(metric):
+        return portable({name: value for name, value in attributes.items() if _may_be_sum(value)})
     names = [*_ignite.metric_state_keys.get(metric), *_ignite.LEARNED_FROM_DATA]
-    # The metrics inside this one are among the engine's too.
+    # A metric inside this one is among the engine's metrics too, and is saved as such.
     sums = {name: attributes[name] for name in names if name in attributes and not _holds_metrics(attributes[name])}
-    is_plain = all(type(leaf) in _PLAIN or isinstance(leaf, numpy.number) for _, leaf in leaves(sums))
-    if not is_plain or sum(tensor.nbytes for tensor in find(sums, Tensor).values()) > MOST_BYTES:
-        return None
-    return portable(sums)
+    sums = dict(portable(sums))
+    return sums if _is_loadable(sums) else None
+
+
+def _declares_sums(metric: Metric) -> bool:
+    is_stock = type(metric).__module__.startswith(("ignite.", "monai."))
+    return is_stock or bool(_ignite.metric_state_keys.get(metric))
+
+
+def _may_be_sum(value: object) -> bool:
+    if type(value) is list:
+        return all(map(_may_be_sum, value))
+    return type(value) in (int, float, Tensor) or isinstance(value, numpy.number)
+
+
+def _is_blank(value: object) -> bool:
+    """Return whether a value is what ``reset`` typically leaves: ``None``, zeros or an empty list."""
+    if isinstance(value, Tensor):
+        return not value.any()
+    if isinstance(value, list):
+        return all(map(_is_blank, value))
+    return value is None or (isinstance(value, int | float | numpy.number) and value == 0)
 
 
 def _holds_metrics(value: object) -> bool:
     return any(isinstance(leaf, Metric) for _, leaf in leaves(value))
 
 
-def _on_device_of(metric: Metric, sums: StateDict) -> StateDict:
+def _is_loadable(sums: StateDict) -> bool:
+    if any(isinstance(leaf, Tensor) and type(leaf) is not Tensor for _, leaf in leaves(sums)):
+        return False
+    try:
+        return why_not_loadable(sums) is None
+    except Exception:  # The sums cannot even be pickled. The save must not fail for an object that was not listed.
+        return False
+
+
+def _load_sums(metric: Metric, sums: StateDict | None) -> None:
+    if sums is None:
+        raise ValueError(
+            f"The {type(metric).__name__} on this engine would report only a part of the epoch, because its state "
+            "holds objects that cannot be loaded without running code, and so is not in the checkpoint. Resume without "
+            "this metric. For later checkpoints, keep its state in tensors and numbers, or save at EPOCH_COMPLETED."
+        )
+    if not _declares_sums(metric):
+        sums = {name: value for name, value in sums.items() if _is_blank(vars(metric).get(name))}
     device = _ignite.metric_device.get(metric)
-    return rebuild(sums, lambda _, leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf)
+    on_device = rebuild(sums, lambda _, leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf)
+    vars(metric).update(on_device)

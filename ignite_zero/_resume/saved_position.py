@@ -4,26 +4,31 @@ import dataclasses
 
 from ignite.engine import Engine
 
-from ignite_zero._resume import data_pass as passes
+from ignite_zero._resume import traversal_record
 from ignite_zero._resume.data_identity import DataSize
 from ignite_zero._resume.data_objects import Order
+from ignite_zero._resume.traversal_record import TraversalRecord
 from ignite_zero._tree import StateDict
 
+TRAVERSAL_KEY = "pass"  # what a checkpoint calls the field ``traversal``
 # These fields are stored inside ``results``. Releases that do not know them would refuse them at the top.
 _ABOUT_THE_DATA = ("sizes", "digests", "resized", "same_ranks")
+_RESULTS_OF_ONE_RANK = ("rows", "sums")
 
 
 @dataclasses.dataclass
 class Position:
-    """Where an engine is. A checkpoint holds it under ``places``.
+    """Where an engine is. A checkpoint holds it for each rank, under ``places``.
 
     Attributes:
         done: the iterations of this epoch.
         closed: whether this epoch's ``EPOCH_COMPLETED`` has fired.
-        seed: that of a ``DeterministicEngine``.
-        results: see ``repeated_events.results_of``.
-        sizes: those of the data that ``run`` was given, and of the data at the save.
-        digests: for the samples of the same two.
+        traversal: the record of the present traversal of the data, if there is one.
+        order: the generators, epochs and states of the data at this position.
+        seed: the seed of a ``DeterministicEngine``.
+        results: see ``results.capture``.
+        sizes: the size of the data that ``run`` was given, and of the data at the save, which ``set_data`` may change.
+        digests: the digests of the samples of the same two.
         resized: whether earlier epochs had another length, so that the iteration does not tell the epoch.
         same_ranks: whether the position was reached on as many ranks as there are now.
     """
@@ -32,10 +37,10 @@ class Position:
     epoch: int
     done: int
     closed: bool
-    data_pass: passes.DataPass | None = None
+    traversal: TraversalRecord | None = None
     order: Order | None = None
     seed: int | None = None
-    results: StateDict | None = None
+    results: StateDict = dataclasses.field(default_factory=dict)
     sizes: list[DataSize] | None = None
     digests: list[int] = dataclasses.field(default_factory=list)
     resized: bool = False
@@ -45,32 +50,39 @@ class Position:
     def from_counters(cls, engine: Engine) -> "Position":
         """Return what the engine's counters alone say, for a checkpoint that says no more."""
         state = engine.state
-        epochs, done = divmod(state.iteration, state.epoch_length) if state.epoch_length else (0, state.iteration)
+        whole_epochs = state.iteration // state.epoch_length if state.epoch_length else 0
+        done = state.iteration - whole_epochs * (state.epoch_length or 0)
         if not done:
-            return cls(state.iteration, epochs, done=0, closed=True)
-        record = passes.new_record(None) | {"count": done, "dropped": False, "used_up": False}
-        return cls(state.iteration, epochs + 1, done, closed=False, data_pass=record)
+            return cls(state.iteration, whole_epochs, done=0, closed=True)
+        record = traversal_record.new_record(None) | TraversalRecord(count=done, dropped=False, used_up=False)
+        return cls(state.iteration, whole_epochs + 1, done, closed=False, traversal=record)
 
     @classmethod
     def from_dict(cls, saved: StateDict) -> "Position":
         fields = dict(saved)
-        fields["data_pass"] = fields.pop("pass", None)
+        fields["traversal"] = fields.pop(TRAVERSAL_KEY, None)
         fields["results"] = dict(fields.get("results") or {})
         about_the_data = fields["results"].pop("data", {})
         return cls(**fields, **about_the_data)
 
     def to_dict(self) -> StateDict:
         fields = dict(vars(self))
-        fields["pass"] = fields.pop("data_pass")
-        fields["results"] = {**(self.results or {}), "data": {name: fields.pop(name) for name in _ABOUT_THE_DATA}}
+        fields[TRAVERSAL_KEY] = fields.pop("traversal")
+        about_the_data = {name: fields.pop(name) for name in _ABOUT_THE_DATA}
+        fields["results"] = {**self.results, "data": about_the_data}
         return fields
 
     def for_another_size(self) -> "Position":
         """Return only the counts and the samplers' epochs, since nothing else applies on another number of ranks."""
-        record = self.data_pass and passes.for_another_size(self.data_pass)
-        order = passes.epochs_of(self.order)
-        results = {key: value for key, value in (self.results or {}).items() if key not in ("rows", "sums")}
-        return dataclasses.replace(self, data_pass=record, order=order, seed=None, results=results, same_ranks=False)
+        return dataclasses.replace(
+            self,
+            traversal=traversal_record.for_another_size(self.traversal) if self.traversal else None,
+            order=traversal_record.only_epochs(self.order),
+            seed=None,
+            results={key: value for key, value in self.results.items() if key not in _RESULTS_OF_ONE_RANK},
+            same_ranks=False,
+        )
 
     def at_epoch_end(self, engine: Engine) -> bool:
+        """Return whether the epoch has no iterations left. Its ``EPOCH_COMPLETED`` may still be to come."""
         return self.closed or self.done == engine.state.epoch_length

@@ -7,15 +7,15 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-Handler = Callable[[int, FrameType | None], object]
-_originals: dict[int, Handler | int] = {}  # for each signal that is handled here, what a fork gets
+SignalHandler = Callable[[int, FrameType | None], object]
+_originals: dict[int, SignalHandler | int] = {}  # for each signal that is handled here, the handler for a fork
 _forking = threading.local()
 
 
-def set_handler(number: int, handler: Handler) -> Handler | int:
+def set_handler(number: int, handler: SignalHandler) -> SignalHandler | int:
     """Handle a signal in this process, and return the earlier handler."""
     earlier = signal.getsignal(number)
-    if earlier is None:  # It was set outside Python.
+    if earlier is None:  # The earlier handler was set outside Python, and cannot be put back.
         earlier = signal.SIG_DFL
     _originals.setdefault(number, earlier)
     signal.signal(number, handler)
@@ -23,15 +23,15 @@ def set_handler(number: int, handler: Handler) -> Handler | int:
 
 
 @contextlib.contextmanager
-def handled(number: int, handler: Handler) -> Iterator[None]:
+def handled(number: int, handler: SignalHandler) -> Iterator[None]:
     """Handle a signal in this process until the block ends."""
-    outermost = number not in _originals
+    is_outermost = number not in _originals
     earlier = set_handler(number, handler)
     try:
         yield
     finally:
         signal.signal(number, earlier)
-        if outermost:
+        if is_outermost:
             _originals.pop(number, None)
 
 
@@ -46,7 +46,8 @@ def _release_signals() -> None:
 
 def _reset_in_fork() -> None:
     while _originals:
-        signal.signal(*_originals.popitem())
+        number, original = _originals.popitem()
+        signal.signal(number, original)
     _release_signals()
 
 

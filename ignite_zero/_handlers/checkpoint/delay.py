@@ -1,4 +1,4 @@
-"""When a save takes place. A run can go on only from between two accumulation windows, and between two events."""
+"""When a save takes place. A run is best resumed from between two accumulation windows, and between two events."""
 
 import functools
 import warnings
@@ -10,32 +10,33 @@ from ignite.handlers import Checkpoint
 
 from ignite_zero._checkpoint.capture import SAVING
 from ignite_zero._checkpoint.objects import group_for
-from ignite_zero._engine.extension import extension_of, follow_events, is_running
+from ignite_zero._engine.extension import extend, extension_of, is_running
 from ignite_zero._engine.profilers import profiled
 from ignite_zero._ignite import Event
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._resume.position import tracker_of
-from ignite_zero._resume.repeated_events import fingerprints, random_fingerprint
+from ignite_zero._resume.small_state import fingerprints, random_fingerprint
 from ignite_zero._tree import find
 
-Save = Callable[[Engine, Event], None]
-_RANDOM = "random state"
-_BREAKS = (Events.INTERRUPT, Events.EXCEPTION_RAISED)
-_IN_ITERATION = (Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
-_BETWEEN = (Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
-_CHANCES = (*_BETWEEN, Events.INTERRUPT, Events.TERMINATE, Events.COMPLETED)
+SaveFunction = Callable[[Engine, Event], None]
+_RANDOM_STATE = "random state"  # its name beside those of the objects
+_RUN_HAS_STOPPED = (Events.INTERRUPT, Events.EXCEPTION_RAISED)
+_INSIDE_ITERATION = (Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
+_BETWEEN_ITERATIONS = (Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
+# The events after whose handlers a postponed save may take place.
+_CHANCES = (*_BETWEEN_ITERATIONS, Events.INTERRUPT, Events.TERMINATE, Events.COMPLETED)
 
 
 class SaveDelay:
     """Postpones a handler's save until the trainers and optimizers in its ``to_save`` can go on from it.
 
     Attributes:
-        goes_last: the engines on which it also waits for the other handlers of its event.
+        goes_last_on: the engines on which a save also waits for the other handlers of its event.
     """
 
     def __init__(self, handler: Checkpoint) -> None:
+        self.goes_last_on: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._handler = handler
-        self.goes_last: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._postponed: Callable[[], None] | None = None
 
     @property
@@ -44,78 +45,87 @@ class SaveDelay:
 
     @property
     def in_window(self) -> bool:
+        """Whether ``ZeroUpdate`` has a window open on a trainer or an optimizer that is to be saved."""
         for trainer in self._trainers:
             windows = extension_of(trainer).windows
-            if windows and windows.done:
+            if windows and windows.is_open:
                 return True
-        return any(optimizer._core.in_window for optimizer in find(self._handler.to_save, ZeroOptimizer).values())
+        optimizers = find(self._handler.to_save, ZeroOptimizer).values()
+        return any(optimizer._core.in_window for optimizer in optimizers)
 
     @property
     def _must_wait(self) -> bool:
         """Whether a window is open, a batch is under way, or a resumed run is firing its first events again."""
         for trainer in filter(is_running, self._trainers):
-            if extension_of(trainer).event in _IN_ITERATION or tracker_of(trainer).is_resuming:
+            if extension_of(trainer).event in _INSIDE_ITERATION or tracker_of(trainer).is_resuming:
                 return True
         return self.in_window
 
-    def request(self, engine: Engine, save: Save) -> None:
-        """Call ``save`` now or later.
-
-        Waiting would lose the save of a run that has stopped, and would pair an evaluator's score with other weights.
-        """
+    def request(self, engine: Engine, save: SaveFunction) -> None:
+        """Call ``save`` now or later, with the engine that asks for it and that engine's present event."""
         engines = [engine, *self._trainers]
-        event = engine.last_event_name
-        extensions = [extension_of(involved) for involved in engines]
-        stopped = any(involved.last_event_name in _BREAKS for involved in engines)
-        trains = extension_of(engine).windows or engine in self._trainers
-        chance_follows = any(extension.in_handlers and extension.event in _CHANCES for extension in extensions)
-        if stopped or (self._handler.score_function and not trains):
-            save(engine, event)
-        elif self._must_wait or (engine in self.goes_last and chance_follows):
-            self._postpone(engines, functools.partial(save, engine, event))
-        elif self._handler.score_function or not any(map(self._is_between, self._trainers)):
-            save(engine, event)
+        save_now = functools.partial(save, engine, engine.last_event_name)
+        has_score = bool(self._handler.score_function)
+        run_has_stopped = any(involved.last_event_name in _RUN_HAS_STOPPED for involved in engines)
+        is_evaluator = not extension_of(engine).windows and engine not in self._trainers
+        chance_follows = any(_is_in_handlers_of(involved, _CHANCES) for involved in engines)
+        later_handlers_may_run = any(_is_in_handlers_of(trainer, _BETWEEN_ITERATIONS) for trainer in self._trainers)
+        if run_has_stopped or has_score and is_evaluator:  # No later chance is sure to come.
+            save_now()
+        elif self._must_wait or (engine in self.goes_last_on and chance_follows):
+            self._postpone(engines, save_now)
+        elif later_handlers_may_run and not has_score:
+            self._save_now_and_again_if_changed(engines, save_now)
         else:
-            before = fingerprints(self._handler.to_save)
-            save(engine, event)
-            before[_RANDOM] = random_fingerprint(self._trainers)  # A save handler may draw numbers of its own.
-            self._postpone(engines, functools.partial(self._save_if_changed, before, save, engine, event))
+            save_now()
 
-    @staticmethod
-    def _is_between(trainer: Engine) -> bool:
-        return extension_of(trainer).in_handlers and extension_of(trainer).event in _BETWEEN
+    def _save_now_and_again_if_changed(self, engines: list[Engine], save: Callable[[], None]) -> None:
+        """Save now, and again if the event's later handlers change anything. A resumed run does not call them."""
+        before = fingerprints(self._handler.to_save)
+        save()
+        before[_RANDOM_STATE] = random_fingerprint(self._trainers)  # A save handler may draw numbers of its own.
+        self._postpone(engines, functools.partial(self._save_if_changed, before, save))
 
-    def _save_if_changed(self, before: dict[str, int], save: Save, engine: Engine, event: Event) -> None:
-        """Save again if later handlers of the event have changed anything. A resumed run does not call them."""
-        now = fingerprints(self._handler.to_save) | {_RANDOM: random_fingerprint(self._trainers)}
-        mine = [name for name, value in now.items() if before.get(name) != value]
-        everyone = group_for(self._handler.to_save).share(SAVING, mine)
-        if changed := next((names[0] for names in everyone if names), None):
+    def _save_if_changed(self, before: dict[str, int], save: Callable[[], None]) -> None:
+        now = fingerprints(self._handler.to_save)
+        now[_RANDOM_STATE] = random_fingerprint(self._trainers)
+        changed_here = [name for name, fingerprint in now.items() if before.get(name) != fingerprint]
+        changed_by_rank = group_for(self._handler.to_save).share(SAVING, changed_here)
+        changed = [name for names in changed_by_rank for name in names]
+        if changed:
             warnings.warn(
-                f"A handler after the checkpoint has changed {changed!r}, so the checkpoint is written again. To write "
-                "it once, use checkpoint.attach(trainer, event), or add it after the other handlers of its event.",
+                f"A handler after the checkpoint has changed {changed[0]!r}, so the checkpoint is written again. To "
+                "write it once, use checkpoint.attach(trainer, event), or add it after the other handlers of its "
+                "event.",
                 stacklevel=2,
             )
-            save(engine, event)
+            save()
 
     def cancel(self) -> None:
+        """Drop a postponed save."""
         self._postponed = None
 
     def _postpone(self, engines: list[Engine], work: Callable[[], None]) -> None:
         self._postponed = work
         for engine in engines:
-            hooks = follow_events(engine).after_handlers
+            hooks = extend(engine).after_handlers
             if self._run_if_due not in hooks:
                 hooks.append(self._run_if_due)
 
     def _run_if_due(self, engine: Engine, event: Events) -> None:
-        if self._postponed is None or event not in _CHANCES:
+        work = self._postponed
+        if work is None or event not in _CHANCES:
             return
         # With no trainer among the objects, the end of the run that asked is the last chance.
-        last_chance = event is Events.INTERRUPT or (event is Events.COMPLETED and not self._trainers)
-        in_handlers = any(extension_of(trainer).in_handlers for trainer in self._trainers)
-        if last_chance or not (self._must_wait or in_handlers):
-            work = self._postponed
+        is_last_chance = event is Events.INTERRUPT or (event is Events.COMPLETED and not self._trainers)
+        # An evaluator's events come while the trainer is in the handler that runs the evaluator.
+        trainer_is_in_handlers = any(extension_of(trainer).in_handlers for trainer in self._trainers)
+        if is_last_chance or not (self._must_wait or trainer_is_in_handlers):
             self._postponed = None
             with profiled(engine, event):
                 work()
+
+
+def _is_in_handlers_of(engine: Engine, events: tuple[Events, ...]) -> bool:
+    extension = extension_of(engine)
+    return extension.in_handlers and extension.event in events

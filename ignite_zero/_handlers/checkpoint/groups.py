@@ -26,19 +26,22 @@ def is_partial(group: RankGroup) -> bool:
 
 
 def extras_of(group: RankGroup) -> Extras:
-    return Extras(group=sorted(group.ranks), world_size=dist.get_world_size()) if is_partial(group) else Extras()
+    """Return what a checkpoint records of its group. That is nothing if the group is the whole world."""
+    if not is_partial(group):
+        return Extras()
+    return Extras(group=sorted(group.ranks), world_size=dist.get_world_size())
 
 
 def choose_tag(untagged: Retention, folder: Location, group: RankGroup) -> str:
-    """On the saving rank of a partial group: return what goes in front of its names. That is nothing if it is first."""
+    """Return the tag of a partial group, which is empty for the first group. Call it on the group's saving rank."""
     folder = downloads.cached(folder)
     tag = f"ranks{min(group.ranks)}-{max(group.ranks)}_"
-    tags = untagged.tags_in(folder, _ANY_TAG)
-    if tag in tags:
+    tags_in_use = untagged.tags_in(folder, _ANY_TAG)
+    if tag in tags_in_use:
         return tag
     names = untagged.newest_first(folder)
     newest = _newest_extras(folder, names)
-    if newest.get("world_size") == dist.get_world_size():
+    if newest.get("world_size") == dist.get_world_size():  # The folder says which group has the untagged names.
         if newest["group"] == sorted(group.ranks):
             return ""
         message = (
@@ -47,7 +50,7 @@ def choose_tag(untagged: Retention, folder: Location, group: RankGroup) -> str:
         logging.getLogger("ignite_zero").warning(message, folder / names[0], newest["group"], tag)
         return tag
     is_first = _claim(f"{folder.resolve()}/{untagged.matcher().pattern}", group)
-    if names and (tags or not is_first):
+    if names and (tags_in_use or not is_first):
         raise ValueError(
             f"Several process groups use {folder}, and {names[0]} there was saved with other groups than this job has. "
             "Give each process_group its own folder or filename_prefix, and load its checkpoint with load_objects."
@@ -56,6 +59,7 @@ def choose_tag(untagged: Retention, folder: Location, group: RankGroup) -> str:
 
 
 def _newest_extras(folder: Location, names: list[str]) -> Extras:
+    """Return the extras of the first of the checkpoints that can be read."""
     for name in names:
         with contextlib.suppress(ValueError, FileNotFoundError):
             return read_extras(folder / name)

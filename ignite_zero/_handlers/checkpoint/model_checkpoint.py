@@ -14,7 +14,7 @@ from ignite_zero._tree import StateDict
 
 
 class _IgnitesModelCheckpoint(ignite.handlers.ModelCheckpoint):
-    """Makes ``isinstance`` hold, and passes the arguments of a ``Checkpoint`` on to Ignite's."""
+    """A base that makes ours an instance of Ignite's ``ModelCheckpoint``, but takes a ``Checkpoint``'s arguments."""
 
     __init__ = ignite.handlers.Checkpoint.__init__  # type: ignore[assignment]
 
@@ -53,8 +53,18 @@ class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc
             raise ValueError("ModelCheckpoint writes to a local folder. For a URL, use Checkpoint with a ShardedSaver.")
         _ignite.set_up_distributed()
         saver = DiskSaver(dirname, atomic, create_dir, require_empty, save_on_rank, **kwargs)
-        scoring = (score_function, score_name, n_saved, global_step_transform)
-        super().__init__({}, saver, filename_prefix, *scoring, filename_pattern, include_self, greater_or_equal)
+        super().__init__(
+            to_save={},
+            save_handler=saver,
+            filename_prefix=filename_prefix,
+            score_function=score_function,
+            score_name=score_name,
+            n_saved=n_saved,
+            global_step_transform=global_step_transform,
+            filename_pattern=filename_pattern,
+            include_self=include_self,
+            greater_or_equal=greater_or_equal,
+        )
 
     def __call__(self, engine: Engine, to_save: StateDict) -> None:  # type: ignore[override]
         if len(to_save) == 0:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import EMAHandler, ExpStateScheduler, LRScheduler, ReduceLROnPlateauScheduler
+from ignite.handlers.base_logger import BaseHandler
 from ignite.handlers.ema_handler import EMAWarmUp
 from ignite.metrics import Average, EpochMetric, Precision, RunningAverage
 
@@ -125,6 +126,14 @@ def test_a_metric_starts_afresh_at_another_world_size(ranks, tmp_path):
         assert [rate for rate, *_ in with_handlers_at_the_epochs_start(tmp_path)] == [0.005, 0.0025]
 
 
+class LogsLastItem(BaseHandler):
+    def __init__(self, items):
+        self.items = items
+
+    def __call__(self, engine):
+        engine.logger.info(self.items[-1])
+
+
 def with_handlers_at_the_epochs_end(folder, crash_at=None):
     trainer, optimizer, to_save = training()
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -132,7 +141,7 @@ def with_handlers_at_the_epochs_end(folder, crash_at=None):
     sizes = []
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: sizes.append(1))
     if rank() == 0:
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: sizes[-1])
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, LogsLastItem(sizes))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: reports.append(f"{trainer.state.output:.6f}"))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
     run(trainer, to_save | {"scheduler": scheduler}, folder, crash_at)
@@ -140,7 +149,7 @@ def with_handlers_at_the_epochs_end(folder, crash_at=None):
 
 
 @on_ranks(2)
-def test_a_handler_that_misses_the_epochs_results_stops_no_other(tmp_path):
+def test_a_logger_that_misses_the_epochs_results_stops_no_other_handler(tmp_path):
     with_handlers_at_the_epochs_end(tmp_path / "cut", crash_at=4)
     with pytest.warns(UserWarning, match="IndexError") if rank() == 0 else contextlib.nullcontext():
         resumed = with_handlers_at_the_epochs_end(tmp_path / "cut")
@@ -152,7 +161,7 @@ def test_a_run_that_is_interrupted_inside_a_window_is_saved(event, tmp_path):
     trainer, _, to_save = training(accumulation_steps=4)
     trainer.add_event_handler(event, zero.Checkpoint(to_save, tmp_path))
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: trainer.interrupt())
-    with pytest.warns(UserWarning, match="between a backward and its step"):
+    with no_warnings():
         trainer.run(range(8))
     assert listing(tmp_path) == ["checkpoint_2.pt"]
 
@@ -163,7 +172,7 @@ def test_an_evaluators_score_goes_with_the_weights_that_earned_it(tmp_path):
     best = zero.Checkpoint(to_save, tmp_path, score_function=lambda engine: engine.state.output)
     evaluator.add_event_handler(Events.COMPLETED, best)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=6), lambda: evaluator.run([0]))
-    with pytest.warns(UserWarning, match="between a backward and its step"):
+    with no_warnings():
         trainer.run(range(8))
     score = evaluator.state.output
     zero.Checkpoint.load_objects({"model": to_save["model"]}, best.last_checkpoint)

@@ -1,0 +1,56 @@
+"""What an engine has computed so far that its handlers are likely to read: its metrics and its last output."""
+
+from typing import Any
+
+import numpy
+from ignite.engine import Engine
+
+from ignite_zero._checkpoint.capture import portable
+from ignite_zero._engine.metrics import attached_metrics
+from ignite_zero._libraries import monai
+from ignite_zero._resume import metric_sums
+from ignite_zero._resume.small_state import MOST_ITEMS, is_small_and_plain
+from ignite_zero._tree import StateDict
+
+
+def capture(engine: Engine, in_epoch: bool) -> StateDict:
+    """Return the engine's results, as far as they load without running code.
+
+    The keys are ``"metrics"``, ``"output"`` and ``"sums"``. With MONAI there are also ``"best"`` and ``"rows"``.
+    """
+    results: dict[str, object] = {
+        "metrics": _plain_metrics(engine),
+        "output": _plain_parts(engine.state.output) if in_epoch else None,
+    }
+    best_score = monai.best_score_of(engine)
+    if best_score is not None:
+        results["best"] = best_score
+    rows = monai.rows_of(attached_metrics(engine)) if in_epoch else []
+    if rows:
+        results["rows"] = rows
+    return {**portable(results), "sums": metric_sums.capture(engine, in_epoch)}
+
+
+def restore(engine: Engine, results: StateDict) -> None:
+    """Put back the metrics' values, and what MONAI keeps. The sums and the output are put back where they are due."""
+    engine.state.metrics.update(results.get("metrics", {}))
+    vars(engine.state).update(results.get("best", {}))
+    monai.restore_rows(attached_metrics(engine), results.get("rows", []), getattr(engine.state, "device", None))
+
+
+def _plain_metrics(engine: Engine) -> StateDict:
+    metrics = {}
+    for name, result in engine.state.metrics.items():
+        value = result.item() if isinstance(result, numpy.generic) else result
+        if is_small_and_plain((name, value)):
+            metrics[name] = value
+    return metrics
+
+
+def _plain_parts(output: Any) -> Any:
+    """Return the output with ``None`` for each item that is large or not plain, such as the logits beside a loss."""
+    if type(output) is dict and is_small_and_plain(list(output)):
+        return {key: _plain_parts(value) for key, value in output.items()}
+    if type(output) in (list, tuple) and len(output) <= MOST_ITEMS:
+        return type(output)(_plain_parts(item) for item in output)
+    return output if is_small_and_plain(output) else None

@@ -1,0 +1,133 @@
+"""A checkpoint from between a backward and its step holds those gradients, so the resumed run loses no batch."""
+
+import contextlib
+
+import pytest
+import torch
+from ignite.engine import Engine, Events, create_supervised_trainer
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._cli import main
+from tests.support.checkpoints import Crash, crash, saver
+from tests.support.logs import no_warnings
+from tests.support.marks import on_ranks
+from tests.support.ranks import rank, world
+
+WINDOW = 4
+BATCHES = 6  # of an epoch
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 2))
+    model.register_parameter("unused", nn.Parameter(torch.ones(3)))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+def batches(rank=0, size=1):
+    """Return an epoch with the same samples in all at every world size."""
+    generator = torch.Generator().manual_seed(0)
+    samples = [torch.randn(6, 6, generator=generator)[rank::size] for _ in range(BATCHES)]
+    return [(batch[:, :4], batch[:, 4:]) for batch in samples]
+
+
+def assert_trained_on(windows, model):
+    """Compare with plain PyTorch, which takes one step for each list of batches' indices."""
+    plain, optimizer = build()
+    data = batches()
+    for window in windows:
+        optimizer.zero_grad()
+        losses = [nn.functional.mse_loss(plain(data[index][0]), data[index][1]) for index in window]
+        torch.stack(losses).mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+
+
+class Job:
+    def __init__(self, save_handler, stage, stock=False, name="model"):
+        self.model, optimizer = build()
+        self.optimizer = zero.ZeroOptimizer(self.model, optimizer, stage=stage, param_persistence_threshold=0)
+        loss = nn.MSELoss()
+        if stock:
+            self.trainer = create_supervised_trainer(
+                self.model, self.optimizer, loss, gradient_accumulation_steps=WINDOW
+            )
+        else:
+            self.trainer = Engine(lambda _, batch: loss(self.model(batch[0]), batch[1]))
+            zero.ZeroUpdate(self.optimizer, WINDOW).attach(self.trainer)
+        to_save = {name: self.model, "optimizer": self.optimizer, "trainer": self.trainer}
+        self.checkpoint = zero.Checkpoint(to_save, save_handler)
+
+    def run(self):
+        self.trainer.run(batches(rank(), world()), max_epochs=2)
+
+    def interrupt_and_save_at(self, iteration):
+        self.trainer.add_event_handler(Events.INTERRUPT, self.checkpoint)
+        self.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=iteration), lambda: self.trainer.interrupt())
+        self.run()
+
+
+WINDOWS_OF_ZERO_UPDATE = [[0, 1, 2, 3], [4, 5]] * 2
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("disk", 1), ("sharded", 2), ("async", 3), ("disk", 3)])
+@on_ranks(2)
+def test_a_run_that_is_interrupted_twice_in_one_window_ends_as_an_unbroken_one(kind, stage, tmp_path):
+    for iteration in (1, 3):
+        job = Job(saver(kind, tmp_path), stage)
+        job.checkpoint.resume()
+        with no_warnings():
+            job.interrupt_and_save_at(iteration)
+        if kind == "async":
+            job.checkpoint.save_handler.wait()
+    job = Job(saver(kind, tmp_path), stage)
+    job.checkpoint.resume()
+    job.run()
+    assert job.trainer.state.zero_steps == len(WINDOWS_OF_ZERO_UPDATE)
+    assert_trained_on(WINDOWS_OF_ZERO_UPDATE, job.model)
+
+
+@pytest.mark.parametrize("kind", ["disk", "sharded"])
+@on_ranks(2)
+def test_a_stock_trainers_window_may_span_the_end_of_an_epoch(kind, tmp_path):
+    job = Job(saver(kind, tmp_path), stage=3, stock=True)
+    job.trainer.add_event_handler(Events.EPOCH_COMPLETED, job.checkpoint)
+    job.trainer.add_event_handler(Events.EPOCH_STARTED(once=2), crash)
+    with no_warnings(), contextlib.suppress(Crash):
+        job.run()
+    job = Job(saver(kind, tmp_path), stage=3, stock=True)
+    job.checkpoint.resume()
+    job.run()
+    assert_trained_on([[0, 1, 2, 3], [4, 5, 0, 1], [2, 3, 4, 5]], job.model)
+
+
+def interrupt_in_second_epoch(folder):
+    Job(saver("sharded", folder), stage=3).interrupt_and_save_at(8)
+
+
+def test_the_window_goes_on_at_another_world_size_and_stage(ranks, tmp_path):
+    ranks(2).run(interrupt_in_second_epoch, tmp_path)
+    job = Job(saver("sharded", tmp_path), stage=1)
+    with pytest.warns(UserWarning, match="world size"):
+        job.checkpoint.resume()
+    job.run()
+    assert_trained_on(WINDOWS_OF_ZERO_UPDATE, job.model)
+
+
+def test_gradients_that_are_not_finite_do_not_spoil_the_checkpoint(tmp_path):
+    job = Job(tmp_path, stage=2)
+    job.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: job.model[0].bias.grad.fill_(torch.nan))
+    with pytest.warns(UserWarning, match="those gradients are not in it"):
+        job.interrupt_and_save_at(2)
+    job = Job(tmp_path, stage=2)
+    job.checkpoint.resume()
+    job.run()
+    assert_trained_on([[2, 3], [4, 5], [0, 1, 2, 3], [4, 5]], job.model)
+
+
+def test_export_does_not_take_the_gradients_for_a_second_model(tmp_path):
+    job = Job(tmp_path, stage=2, name="network")
+    job.interrupt_and_save_at(2)
+    main(["export", str(job.checkpoint.last_checkpoint), str(tmp_path / "weights.pt")])
+    torch.testing.assert_close(dict(torch.load(tmp_path / "weights.pt")), dict(build()[0].state_dict()))
