@@ -183,7 +183,7 @@ def test_an_overflow_does_not_break_histograms(tmp_path):
 
 
 def painted(picture, name):
-    colour = timeline._BUDGET if name == "budget" else timeline._COLOURS[name]
+    colour = timeline._BUDGET_COLOUR if name == "budget" else timeline._COLOURS[name]
     return (picture == ImageColor.getrgb(colour)).all(-1)
 
 
