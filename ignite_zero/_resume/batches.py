@@ -59,7 +59,7 @@ def open_traversal(traversal: Traversal[T], make_iterator: Callable[[], Iterator
     return _retried_if_workers_die(traversal.data, open_first, traversal.open_with_new_workers)
 
 
-def resume_traversal(traversal: Traversal[T], order: Order | None, run_is_finished: bool) -> Iterator[T]:
+def resume_traversal(traversal: Traversal[T], order: Order, run_is_finished: bool) -> Iterator[T]:
     """Return the batches that a saved traversal had left."""
     resume = functools.partial(traversal.resume, order, run_is_finished)
     return _retried_if_workers_die(traversal.data, resume, resume)

@@ -22,7 +22,7 @@ from ignite_zero._engine.extension import add_first, extend, extension_of, is_ru
 from ignite_zero._resume import changed_data, metric_sums, results
 from ignite_zero._resume.batches import Batches, open_traversal, resume_traversal
 from ignite_zero._resume.data_identity import DataSize, digest_of, size_of
-from ignite_zero._resume.data_objects import Pipeline
+from ignite_zero._resume.data_objects import Order, Pipeline
 from ignite_zero._resume.loader_start import Starter
 from ignite_zero._resume.repeated_events import complete_epoch
 from ignite_zero._resume.saved_position import Position
@@ -255,8 +255,9 @@ class PositionTracker:
         self._pending = None
         self._take_back_handlers(engine)
         results.restore(engine, position.results)
-        metric_sums.restore(engine, position.results.get("sums", []), self._loaded)
+        loaded = self._loaded
         self._loaded = []
+        metric_sums.restore(engine, position.results.get("sums", []), loaded)
         data = engine.state.dataloader
         is_deterministic = isinstance(engine, DeterministicEngine)
         # Without a seed the checkpoint is from elsewhere, and a DeterministicEngine then skips batches by itself.
@@ -268,7 +269,22 @@ class PositionTracker:
             _ignite.known_data_length.set(engine, _ignite.data_length(engine, data))
         run_is_finished = stopped_early or (position.at_epoch_end(engine) and _ignite.is_done(engine))
         traversal = Traversal(Starter(data), position.traversal.copy())
-        self._follow(engine, traversal, resume_traversal(traversal, position.order, run_is_finished))
+        order = _with_states(position.order or Order(), data, loaded)
+        self._follow(engine, traversal, resume_traversal(traversal, order, run_is_finished))
+
+
+def _with_states(order: Order, data: _ignite.Data, loaded: list[Stateful]) -> Order:
+    """Return the saved order. If it lacks the states of the data's parts, add those of the parts that were loaded.
+
+    Such an order is from an early release, or from another number of ranks. A part that was not loaded still has the
+    state that it was built with, and a stream that got that back after the seek would start over.
+    """
+    if "states" in order:
+        return order
+    pipeline = Pipeline(data)
+    loaded_ids = {id(obj) for obj in loaded}
+    states = {name: state for name, state in pipeline.states().items() if id(pipeline.parts[name]) in loaded_ids}
+    return order | Order(states=states)
 
 
 def _limits_to_keep(engine: Engine, saved: StateDict) -> dict[str, int]:

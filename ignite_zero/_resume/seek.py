@@ -44,13 +44,10 @@ class Seek(Generic[T]):
         self._record = record
         self._pipeline = Pipeline(starter.data)
 
-    def remaining_batches(self, saved_order: Order | None, run_is_finished: bool) -> Iterator[T]:
+    def remaining_batches(self, saved_order: Order, run_is_finished: bool) -> Iterator[T]:
         """Return the batches that the traversal had left at the save, and restore the order of that save."""
         pipeline = self._pipeline
-        saved_order = saved_order or Order()
-        # States are read only if none were saved. A loader that is asked for its state may begin a traversal, and then
-        # ignore the state that it is given.
-        order = pipeline.capture(with_states="states" not in saved_order) | saved_order
+        order = pipeline.capture() | saved_order  # What the checkpoint lacks is to be left as it is now.
         pipeline.forget_loaded_states()
         jumps = self._can_jump()
         if jumps:

@@ -79,7 +79,7 @@ class Traversal(Generic[T]):
         order = self.record["at_iter"] or Order()
         self._starter.replace_workers(worker_states, order, were_running=self.record["later"])
 
-    def resume(self, order: Order | None, run_is_finished: bool) -> Iterator[T]:
+    def resume(self, order: Order, run_is_finished: bool) -> Iterator[T]:
         """Return the batches that this traversal had left when it was saved, and restore the ``order`` of that save."""
         self._resumed_from = self.record.copy()
         seek = Seek(self._starter, self.record)
