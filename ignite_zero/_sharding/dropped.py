@@ -2,6 +2,10 @@
 
 A function often ends with rank 0 saving the model. The other ranks have returned from it by then, and their model is
 garbage. So a dropped chunk goes to ``Coordinator.dropped``, until all ranks have dropped the model or are at one place.
+
+A rank that drops a model waits briefly for the others to do the same, so that the memory returns at once. That wait is
+inside a finaliser, where the rank serves nobody. So the waits between two meetings are bounded in sum, and a garbage
+collection that Python starts by itself does not wait at all: the other ranks collect at other times.
 """
 
 import contextlib
@@ -10,36 +14,49 @@ import sys
 import time
 import weakref
 
+from ignite_zero._comm.coordinator import Coordinator
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._sharding.chunk import Chunk, Chunks
 from ignite_zero._sharding.server import Server
 
-_PATIENCE = 2.0  # seconds that a rank waits for the others to drop the model too, so that the memory returns at once
-_PAUSE = 0.001
+_PATIENCE_SECONDS = 2.0
+_POLL_SECONDS = 0.001
+
+_vain_waits: weakref.WeakKeyDictionary[Coordinator, tuple[int, int]] = weakref.WeakKeyDictionary()
+"""For each coordinator, the number of a meeting, and how many waits have run out since that meeting."""
 
 
 def keep_for_others(group: RankGroup, service: int, part: object, parts: int = 1) -> None:
     """Keep a part of a service alive from its ``__del__``. The service has been dropped once all ``parts`` are here."""
     connection = group.connection
+    coordinator = group.coordinator
     if connection.failure or connection.store is None or sys.is_finalizing():
         return
-    kept = group.coordinator.dropped.setdefault(service, [])
+    kept = coordinator.dropped.setdefault(service, [])
     kept.append(part)
     if len(kept) < parts:
         return
+
+    meeting, vain_waits = _vain_waits.get(coordinator, (0, 0))
+    if meeting != coordinator.meetings:
+        vain_waits = 0
+    # One collection may free dozens of models on this rank alone. So each wait in vain halves the next.
+    patience = 0.0 if _collector.runs_by_itself else _PATIENCE_SECONDS * 0.5**vain_waits
+    deadline = time.monotonic() + patience
     key = f"dropped/{service}"
-    deadline = time.monotonic() + (0 if _collector.runs_by_itself else _PATIENCE)
     with contextlib.suppress(RuntimeError):  # without the store, the parts stay until the ranks meet
-        ranks = connection.store.add(key, 1)
-        while ranks < connection.size and time.monotonic() < deadline:
-            time.sleep(_PAUSE)
-            ranks = connection.store.add(key, 0)
-        if ranks == connection.size:
-            group.coordinator.dropped.pop(service, None)
+        ranks_done = connection.store.add(key, 1)
+        while ranks_done < connection.size and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            ranks_done = connection.store.add(key, 0)
+        if ranks_done == connection.size:
+            coordinator.dropped.pop(service, None)
+        elif patience:
+            _vain_waits[coordinator] = (coordinator.meetings, vain_waits + 1)
 
 
 class ChunkKeeper:
-    """Takes in one model's chunks as their parameters go. Each holds it, and so the model's ``Server``."""
+    """The ``on_drop`` of one model's chunks. Each chunk holds the keeper, and through it the model's ``Server``."""
 
     def __init__(self, server: Server, chunks: Chunks) -> None:
         self._server = server
@@ -54,19 +71,29 @@ class ChunkKeeper:
 
 
 class _Collector:
-    """Holds all chunks during a run of the cyclic collector, which would clear the weak references to them."""
+    """A callback that holds all chunks while the cyclic collector runs, which would clear the weak references to them.
+
+    Attributes:
+        runs_by_itself: whether a collection is running that no call of ``gc.collect`` has asked for.
+    """
 
     def __init__(self) -> None:
         self.runs_by_itself = False
         self._held: list[Chunk] = []
 
     def __call__(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "start" and info["generation"]:
-            self.runs_by_itself = gc.get_count()[0] > gc.get_threshold()[0]
-            self._held.extend(chunk for keeper in list(_keepers) for chunk in keeper.chunks.values())
-        elif phase == "stop":
+        if phase == "stop":
             self._held.clear()
             self.runs_by_itself = False
+            return
+        # Python does not say why it collects. Its count of allocations is a hint, but may have fallen below the
+        # threshold again, as when another thread has freed objects since. So the interrupted code is looked at too.
+        is_due = gc.get_count()[0] > gc.get_threshold()[0]
+        interrupted = sys._getframe().f_back
+        self.runs_by_itself = is_due or interrupted is None or "collect" not in interrupted.f_code.co_names
+        if info["generation"] > 0:
+            for keeper in list(_keepers):
+                self._held.extend(keeper.chunks.values())
 
 
 _keepers: weakref.WeakSet[ChunkKeeper] = weakref.WeakSet()

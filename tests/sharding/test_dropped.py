@@ -1,0 +1,66 @@
+"""A rank that frees dropped models does not keep the other ranks waiting."""
+
+import gc
+import time
+from unittest import mock
+
+import torch
+from torch import nn
+
+import ignite_zero as zero
+from ignite_zero._sharding import dropped
+from tests.support.ranks import barrier, rank
+
+
+def collects_many_models_on_one_rank():
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(8):
+            model = nn.Linear(4, 4)
+            model.cycle = [model, zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3)]
+        del model
+        with mock.patch.object(dropped, "_PATIENCE_SECONDS", 0.2), mock.patch.object(dropped, "time") as clock:
+            clock.monotonic = time.monotonic
+            clock.sleep.side_effect = time.sleep
+            if rank() == 0:
+                gc.collect()
+        barrier()
+        gc.collect()
+    finally:
+        gc.enable()
+    return sum(call.args[0] for call in clock.sleep.call_args_list)
+
+
+def test_the_waits_of_one_collection_are_bounded_in_sum(ranks):
+    seconds_asleep = ranks(2).run(collects_many_models_on_one_rank)
+    assert 0 < seconds_asleep[0] < 0.5
+
+
+def test_a_collection_is_known_to_be_automatic_after_objects_have_been_freed():
+    """The first callback frees objects, as another thread may before the library's callback runs."""
+    spare = [{number} for number in range(50_000)]
+    verdicts = []
+
+    def free_objects(phase, info):
+        if phase == "start":
+            del spare[-100:]
+
+    def note_verdict(phase, info):
+        if phase == "start":
+            verdicts.append(dropped._collector.runs_by_itself)
+
+    def allocate():
+        return [{number} for number in range(20_000)]
+
+    gc.callbacks.insert(0, free_objects)
+    gc.callbacks.append(note_verdict)
+    try:
+        allocate()
+        automatic = set(verdicts)
+        gc.collect()
+    finally:
+        gc.callbacks.remove(free_objects)
+        gc.callbacks.remove(note_verdict)
+    assert automatic == {True}
+    assert verdicts[-1] is False
