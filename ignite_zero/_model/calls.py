@@ -22,7 +22,8 @@ from ignite_zero._model.aliases import ParamAlias, hidden_by, make_alias
 from ignite_zero._model.escaped import make_proxy
 from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward
 from ignite_zero._model.saved import SavedTensorHooks, innermost_foreign_hooks, locate
-from ignite_zero._sharding.chunk import Chunk, ShardedChunk
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import Schedule, this_thread
 from ignite_zero._sharding.stored import is_wrapper_class, stored, tables_of

@@ -10,7 +10,8 @@ from ignite_zero import _torch
 from ignite_zero._model.buffers import BufferEdits, follow_rank_0
 from ignite_zero._model.escaped import find_kept, replace_later
 from ignite_zero._model.saved import locate
-from ignite_zero._sharding.chunk import Chunk, ShardedChunk
+from ignite_zero._sharding.chunk import Chunk
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.lazy import read_whole
 from ignite_zero._sharding.model import ShardedModel

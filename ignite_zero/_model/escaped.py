@@ -10,7 +10,7 @@ from torch.autograd.function import FunctionCtx
 from ignite_zero import _torch
 from ignite_zero._model.aliases import KeptAlias, ParamAlias
 from ignite_zero._model.saved import locate
-from ignite_zero._sharding.chunk import ShardedChunk
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._tensors.handles import ParamHandle
 from ignite_zero._tensors.parameters import class_for

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._model.activations import ActivationOffload
-from ignite_zero._sharding.chunk import ShardedChunk, gathered_chunks
+from ignite_zero._sharding.chunk_kinds import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import assembler, is_wrapper_class, own_parts, parts_of

@@ -1,4 +1,7 @@
-"""Whole tensors from the ranks' shards and back, over the hosts' link. This is for state, not for the training step."""
+"""Whole tensors from the ranks' shards and back. This is for reading and loading state, not for the training step.
+
+All ranks call each function at once. The bytes travel over the hosts' link, except in ``gather_member``.
+"""
 
 import math
 import zlib
@@ -9,17 +12,25 @@ from torch import Tensor
 
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.link import as_bytes
+from ignite_zero._comm.transport import Job
+from ignite_zero._memory.tiered import TieredBuffer
 from ignite_zero._memory.tiers import host_tensor
+from ignite_zero._sharding.context import ChunkContext
+from ignite_zero._sharding.layout import ALIGNMENT
 from ignite_zero._sharding.lazy import LocalShard
+from ignite_zero._sharding.member import Member
+from ignite_zero._sizes import round_up
 
 _TAG = 1
+_GATHER_BYTES = 32 << 20  # in flight at once in ``gather_member``
 
 
 def collect(group: RankGroup, shards: Sequence[LocalShard], wanted: bool, label: str) -> dict[LocalShard, Tensor]:
-    """Called on all ranks at once. Those that have ``wanted`` it get a whole CPU tensor for each shard."""
+    """Return a whole CPU tensor for each shard if they are ``wanted``. Other ranks only send, and return none."""
     everyone = group.gather(label, (wanted, [(shard.start, shard.stop) for shard in shards]))
     receivers = [rank for rank, (wants, _) in enumerate(everyone) if wants and rank != group.rank]
-    link, results = group.connection.link, {}
+    link = group.connection.link
+    results = {}
     for index, shard in enumerate(shards):
         mine = shard.read() if shard.stop > shard.start and (wanted or receivers) else None
         with group.waiting_for(label) as seconds:
@@ -32,15 +43,41 @@ def collect(group: RankGroup, shards: Sequence[LocalShard], wanted: bool, label:
                         messages.append(link.receive(as_bytes(flat[start:stop]), rank, _TAG))
                 if mine is not None:
                     flat[shard.start : shard.stop].copy_(mine)
-                back = [shard.order.index(dim) for dim in range(len(shard.order))]
-                results[shard] = flat.view([shard.shape[dim] for dim in shard.order]).permute(back).data
+                inverse_order = [shard.order.index(dim) for dim in range(len(shard.order))]
+                results[shard] = flat.view([shard.shape[dim] for dim in shard.order]).permute(inverse_order).data
             link.finish(messages, seconds)
     return results
 
 
+def gather_member(
+    context: ChunkContext, shard: TieredBuffer, member: Member, dtype: torch.dtype, wanted: bool, job: Job
+) -> Tensor | None:
+    """Return one member of a chunk, flat and on the device, if it is ``wanted``. Each rank passes its ``shard``."""
+    transport = context.transport
+    length = member.shard_length
+    spans = [member.span_in(range(rank * length, (rank + 1) * length)) for rank in range(transport.size)]
+    whole = torch.empty(member.numel, dtype=dtype, device=context.device) if wanted else None
+    longest = max(map(len, spans))
+    per_round = max(min(longest, _GATHER_BYTES // dtype.itemsize // transport.size), 1)
+    for start in range(0, longest, per_round):
+        # An all-gather takes as much from each rank, so shorter pieces are padded.
+        rows = torch.empty(transport.size, round_up(per_round, ALIGNMENT), dtype=dtype, device=context.device)
+        own = range(member.low, member.high)[start : start + per_round]
+        if own:
+            rows[transport.index, : len(own)] = shard.read(own.start, own.stop)
+        transport.gather(rows[transport.index], rows.view(-1), job).wait()
+        if whole is not None:
+            for row, span in zip(rows, spans):
+                part = span[start : start + per_round]
+                whole[part.start : part.start + len(part)] = row[: len(part)]
+    context.pool.moved["gathered"] += (member.numel - len(member.span)) * dtype.itemsize
+    return whole
+
+
 def distribute(group: RankGroup, flat: Tensor | None, spans: Sequence[range], dtype: torch.dtype) -> Tensor:
-    """Called on all ranks at once. Each gets its span of rank 0's ``flat``; the others need not pass one."""
-    link, span = group.connection.link, spans[group.rank]
+    """Return this rank's span of rank 0's ``flat``. The other ranks need not pass a tensor."""
+    link = group.connection.link
+    span = spans[group.rank]
     with group.waiting_for("the copy of rank 0's weights") as seconds:
         if group.rank != 0:
             mine = host_tensor(len(span), dtype)
@@ -49,13 +86,13 @@ def distribute(group: RankGroup, flat: Tensor | None, spans: Sequence[range], dt
         assert flat is not None
         if group.size > 1:
             flat = flat.cpu()
-            pieces = {rank: flat[each.start : each.stop] for rank, each in enumerate(spans) if rank and each}
+            pieces = {rank: flat[other.start : other.stop] for rank, other in enumerate(spans) if rank != 0 and other}
             link.finish([link.send(as_bytes(piece), rank, _TAG) for rank, piece in pieces.items()], seconds)
         return flat[span.start : span.stop]
 
 
 def piece_of_rank_0(group: RankGroup, flat: Tensor, spans: Sequence[range], label: str) -> Tensor:
-    """Return this rank's span of rank 0's ``flat``. Called on all ranks at once, each with a ``flat`` of its own.
+    """Return this rank's span of rank 0's ``flat``, where each rank has a ``flat`` of its own.
 
     Ranks that have loaded the same file or drawn the same numbers have that span already, and receive nothing.
     """
@@ -77,7 +114,7 @@ def piece_of_rank_0(group: RankGroup, flat: Tensor, spans: Sequence[range], labe
 
 
 def reshard(group: RankGroup, shard: LocalShard, spans: Sequence[range], label: str) -> Tensor:
-    """Return this rank's span of a tensor that is sharded in another way. Called on all ranks at once.
+    """Return this rank's span of a tensor that is sharded in another way.
 
     Each element goes straight from the rank that holds it to the rank that needs it.
     """
@@ -111,7 +148,7 @@ def reshard(group: RankGroup, shard: LocalShard, spans: Sequence[range], label: 
 
 
 def broadcast(group: RankGroup, tensor: Tensor) -> Tensor:
-    """Called on all ranks at once: ``tensor`` with rank 0's values. It is the same object, unless that is read-only."""
+    """Return ``tensor`` with rank 0's values. The result is a new tensor only if ``tensor`` cannot be written to."""
     if not (group.connection.link.real and tensor.numel()):
         return tensor
     flat = tensor.contiguous().view(-1) if group.rank == 0 else None
@@ -119,4 +156,5 @@ def broadcast(group: RankGroup, tensor: Tensor) -> Tensor:
     if group.rank == 0:
         return tensor
     expanded = any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
-    return (torch.empty_like(tensor) if expanded or tensor.is_inference() else tensor).copy_(values.view(tensor.shape))
+    target = torch.empty_like(tensor) if expanded or tensor.is_inference() else tensor
+    return target.copy_(values.view(tensor.shape))

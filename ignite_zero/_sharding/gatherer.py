@@ -11,7 +11,7 @@ import torch
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import HOST
-from ignite_zero._sharding.chunk import ShardedChunk
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sizes import SoftCap
 

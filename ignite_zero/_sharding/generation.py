@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ignite_zero._memory.tiers import DEVICE, HOST, memory_runtime
-from ignite_zero._sharding.chunk import Chunks, ShardedChunk
+from ignite_zero._sharding.chunk import Chunks
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 

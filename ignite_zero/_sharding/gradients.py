@@ -25,49 +25,69 @@ from ignite_zero._sharding.lazy import LocalShard
 from ignite_zero._sharding.member import Member, common_module
 from ignite_zero._sharding.norms import piece_norms
 
-_LARGE = 1 << 18  # elements, from which a message of their own costs less than a copy
+ALL_MEMBERS = -1  # as a bit mask
+_LARGE = 1 << 18  # elements. For a gradient of this size, a message of its own costs less than a copy.
 
 
 class Gradients:
-    """Sets of members are bit masks."""
+    """The gradients of one chunk. A set of members is a bit mask, with bit n for the member with index n.
+
+    Attributes:
+        shard: this rank's part of the mean. The first reduce makes it, so a frozen chunk has none.
+        reduced: the members whose gradient is in the shard. It is the same on all ranks.
+        arrived: the members with a contribution since the last reduce or deferral.
+        deferred: the members with a contribution that ``no_sync`` has held back on this rank.
+        elsewhere: the members with a contribution that ``no_sync`` has held back on any rank.
+        unconfirmed: the members that are in ``reduced`` only because a replayed reduce has named them.
+        contributed: the members for which this rank has added a gradient to a replayed reduce.
+        edit_digest: a digest of the user's edits since the shard was last empty.
+    """
 
     def __init__(self, context: ChunkContext, members: list[Member], kind: ChunkKind, job: Job) -> None:
-        self.context, self.members, self._job = context, members, job
-        self.dtype = dtype = kind.master_dtype
+        self.context = context
+        self.members = members
+        self.dtype = kind.master_dtype
         self.length = members[0].shard_length
-        self.shard: TieredBuffer | None = None  # made by the first reduce, so frozen chunks have none
-        self.reduced = 0  # members whose gradient is in the shard; the same on all ranks
-        self.edit_digest = 0  # a digest of the user's edits since the shard was last empty
-        self.arrived = 0  # members with a contribution since the last reduce or deferral
-        self.deferred = 0  # members with one that no_sync has held back
-        self.elsewhere = 0  # members with one that it has held back on any rank
-        self.unconfirmed = 0  # members that are in ``reduced`` only because a replayed reduce named them
-        self.contributed = 0  # members that this rank has added to such a reduce
-        self._norms: Tensor | None = None  # the 2-norms of the pieces, if they were taken before the shard left
-        self._narrow = kind.dtype if kind.dtype.itemsize == 2 and context.transport.narrows else None
-        self._wire = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self.offsets = [member.offset for member in members]
-        self._large = [range(each.offset, each.offset + each.numel) for each in members if each.numel >= _LARGE]
+        self.shard: TieredBuffer | None = None
+        self.reduced = 0
+        self.arrived = 0
+        self.deferred = 0
+        self.elsewhere = 0
+        self.unconfirmed = 0
+        self.contributed = 0
+        self.edit_digest = 0
+
+        self._job = job
         self._resident = kind.resident
         self._block_name = common_module(members) or members[0].name
-        self._pending: dict[int, Tensor] = {}  # autograd's own tensors, flat
-        self._scale = 1.0  # of the loss that they come from
-        self._sums: Lease | None = None
+        # Gradients are summed in ``_sum_dtype``. Where the transport allows, they travel in ``_narrow_dtype``.
+        self._sum_dtype = torch.promote_types(self.dtype, torch.float32) if self.dtype.is_floating_point else self.dtype
+        self._narrow_dtype = kind.dtype if kind.dtype.itemsize == 2 and context.transport.narrows else None
+        self._large_spans = [
+            range(member.offset, member.offset + member.numel) for member in members if member.numel >= _LARGE
+        ]
+        self._pending: dict[int, Tensor] = {}  # by member, autograd's own tensors, flat
+        self._scale = 1.0  # of the loss that the pending tensors come from
+        self._sums: Lease | None = None  # contributions that ``sum_locally`` has added up, laid out as a full buffer
+        self._norms: Tensor | None = None  # the 2-norms of the pieces, if taken before the shard left the device
 
     @property
     def unreduced(self) -> int:
+        """The members with a contribution of this rank's that no reduce has taken yet."""
         return self.arrived | self.deferred
 
     @property
     def is_wide(self) -> bool:
         """Whether this rank's contribution needs more than 16 bits: a sum of several gradients, or a scaled one."""
-        if self._narrow is None or not (self.arrived or self.deferred):
+        if self._narrow_dtype is None or not (self.arrived or self.deferred):
             return False
         dtypes = {flat.dtype for flat in self._pending.values()}
-        return not (dtypes <= {self._narrow} and self._sums is None and self._scale == 1)
+        return not (dtypes <= {self._narrow_dtype} and self._sums is None and self._scale == 1)
 
     def exists(self, index: int) -> bool:
-        return bool((self.reduced | self.arrived | self.deferred | self.elsewhere) >> index & 1)
+        """Return whether a member has a gradient, so that its ``.grad`` is not ``None``."""
+        return bool((self.reduced | self.arrived | self.deferred | self.elsewhere) & (1 << index))
 
     def state_digest(self) -> int:
         return hash((self.reduced, self.edit_digest)) >> 1
@@ -82,35 +102,37 @@ class Gradients:
         return members
 
     def is_trained(self) -> bool:
-        """Whether a step may update the chunk."""
+        """Return whether a step may update the chunk."""
         return bool(self.reduced or self.unreduced or self.trainable())
 
     # Before the reduce
 
     def add(self, index: int, gradient: Tensor, scale: float) -> None:
+        """Take a member's gradient from autograd. ``scale`` is that of the loss."""
         member = self.members[index]
         if gradient.requires_grad:
             member.had_graph = member.cleared
         flat = gradient.flatten() if member.is_contiguous else member.flatten(gradient)
-        flat = flat.detach()  # also from its base, which would count as a user
+        flat = flat.detach()  # drops the view's base too, which would count as a user of the storage
         if self._pending:
-            if scale != self._scale:  # left by a backward that failed
-                self._pending = {key: each * (scale / self._scale) for key, each in self._pending.items()}
+            if scale != self._scale:  # the pending tensors are from a backward that failed
+                self._pending = {key: earlier * (scale / self._scale) for key, earlier in self._pending.items()}
             if index in self._pending:
-                flat = flat.add(self._pending[index].to(self._wire))
-        self._pending[index], self._scale = flat, scale
+                flat = flat.add(self._pending[index].to(self._sum_dtype))
+        self._pending[index] = flat
+        self._scale = scale
         self.arrived |= 1 << index
 
     def sum_locally(self) -> bool:
-        """Sum autograd's tensors into a buffer of the chunk's size and let go of them, if there is room for one."""
+        """Add autograd's tensors to a buffer of the chunk's size and drop them. Return whether there was room."""
         size = self.context.transport.size * self.length
         self.move_sums(DEVICE)
         if self._sums is None:
-            self._sums = self.context.pool.try_lease(DEVICE, "gradients", size * self._wire.itemsize, horizon=0)
+            self._sums = self.context.pool.try_lease(DEVICE, "gradients", size * self._sum_dtype.itemsize, horizon=0)
             if self._sums is None:
                 return False
-            self._sums.view(self._wire, size).zero_()
-        sums = self._sums.view(self._wire, size)
+            self._sums.view(self._sum_dtype, size).zero_()
+        sums = self._sums.view(self._sum_dtype, size)
         while self._pending:
             index, flat = self._pending.popitem()
             sums.narrow(0, self.offsets[index], flat.numel()).add_(flat, alpha=1 / self._scale)
@@ -118,65 +140,88 @@ class Gradients:
 
     def move_sums(self, tier: str) -> None:
         """Move the contributions that are held back. They return to the device when they are next used."""
-        pool, old = self.context.pool, self._sums
+        pool = self.context.pool
+        old = self._sums
         if old is not None and old.allocation.tier != tier and not pool.in_host_memory:
             size = self.context.transport.size * self.length
-            self._sums = pool.lease(tier, "gradients", size * self._wire.itemsize)
-            self._sums.view(self._wire, size).copy_(old.view(self._wire, size))
+            self._sums = pool.lease(tier, "gradients", size * self._sum_dtype.itemsize)
+            self._sums.view(self._sum_dtype, size).copy_(old.view(self._sum_dtype, size))
 
     def defer(self) -> bool:
-        """Hold the contributions back, as ``no_sync`` asks. Without the room for that, say no."""
+        """Hold the contributions back, as ``no_sync`` asks. Return whether there was room."""
         if not self.sum_locally():
             return False
-        self.deferred, self.arrived = self.unreduced, 0
+        self.deferred |= self.arrived
+        self.arrived = 0
         return True
 
-    def _contribution(self, given: bool, wide: bool) -> Contribution:
-        """This rank's share of the mean, with the loss scale taken out."""
-        weight, narrow = 1 / self.context.group.size, None if wide else self._narrow
-        if not given:
-            return Contribution(self.offsets, {}, self._large, weight, narrow=narrow)
+    def _contribution(self, contribute: bool, wide: bool) -> Contribution:
+        """Return this rank's share of the mean, with the loss scale taken out."""
+        weight = 1 / self.context.group.size
+        narrow = None if wide else self._narrow_dtype
+        if not contribute:
+            return Contribution(self.offsets, {}, self._large_spans, weight, narrow=narrow)
         self.move_sums(DEVICE)
-        sums = None if self._sums is None else self._sums.view(self._wire, self.context.transport.size * self.length)
-        # No budget counts a kept gradient, and another holder may write to it. For a leaf, autograd copies those.
+        sums = None
+        if self._sums is not None:
+            sums = self._sums.view(self._sum_dtype, self.context.transport.size * self.length)
+        # The transport may send autograd's tensor itself, unless a budget would have to count it or another holder
+        # may write to it. A resident parameter is a leaf, for which autograd has copied any shared gradient.
         budgeted = self.context.pool.budgeted
 
         def may_keep(gradient: Tensor) -> bool:
             return not budgeted and (self._resident or _torch.is_sole_user(gradient))
 
-        return Contribution(self.offsets, self._pending, self._large, weight, self._scale, sums, narrow, may_keep)
+        return Contribution(self.offsets, self._pending, self._large_spans, weight, self._scale, sums, narrow, may_keep)
 
     # The reduce
 
     def reduce(self, members: int, contribute: bool, wide: bool) -> Transfer:
-        """Called on all ranks at once. On an accelerator, all but the packing goes to side streams."""
-        context, pool, shard, leases = self.context, self.context.pool, self._allocated(), []
+        """Start to add the ranks' mean gradient to the shard, and return the transfer. All ranks call this at once.
+
+        On an accelerator, all work but the packing goes to side streams.
+
+        Args:
+            members: those that any rank has a gradient for.
+            contribute: whether this rank adds its gradients. Otherwise it adds zeros, and keeps them for later.
+            wide: whether any rank's contribution needs more than 16 bits.
+        """
+        context = self.context
+        pool = context.pool
+        shard = self._allocated()
+        leases = []
 
         def scratch(nbytes: int) -> Lease:
             leases.append(pool.lease(DEVICE, "buffers", nbytes))
             return leases[-1]
 
-        new, adds = members & ~self.reduced, bool(self.reduced) or self._wire != self.dtype
+        new_members = members & ~self.reduced
         shard.hold(DEVICE, read=bool(self.reduced))
-        out = scratch(self.length * self._wire.itemsize).view(self._wire, self.length) if adds else None
+        # The mean goes straight into an empty shard of its dtype. Otherwise it arrives in ``out`` and is added.
+        out = None
+        if self.reduced or self._sum_dtype != self.dtype:
+            out = scratch(self.length * self._sum_dtype.itemsize).view(self._sum_dtype, self.length)
         mine = self._contribution(contribute, wide)
         with _torch.profiled("ignite_zero::reduce", self._block_name):
             target = shard.held(DEVICE, write=True) if out is None else out
             transfer = context.transport.reduce(mine, target, self._job._replace(scratch=scratch))
-        pool.moved["reduced"] += (context.transport.size - 1) * self.length * (mine.narrow or self._wire).itemsize
+        sent_dtype = mine.narrow or self._sum_dtype
+        pool.moved["reduced"] += (context.transport.size - 1) * self.length * sent_dtype.itemsize
         if contribute:
             self._drop_contributions()
-        self.reduced, self._norms = self.reduced | members, None
+        self.reduced |= members
+        self._norms = None
 
         def add_up() -> None:
             with pool.waiting:
                 transfer.wait()
             total = target if out is None else shard.held(DEVICE, write=True)
             if out is not None:
-                for piece in self._pieces_of(total, new).values():
+                for piece in self._pieces_of(total, new_members).values():
                     piece.zero_()
                 total.add_(out)
-            if pool.streams.real and shard.home != DEVICE:  # on the host, it would be one more pass before the update
+            # Take the norms of an offloaded shard now. On the host they would cost one more pass before the update.
+            if pool.streams.real and shard.home != DEVICE:
                 self._norms = piece_norms([self._all_pieces_of(total)], 2.0, total)[0]
 
         added = pool.streams.start(add_up)
@@ -185,7 +230,7 @@ class Gradients:
             for lease in leases:  # in case nobody waits, as after a backward that has failed
                 lease.allocation.add_reader(added)
 
-        def finish(kept: list[Tensor] = mine.kept) -> None:
+        def finish(kept: list[Tensor] = mine.kept) -> None:  # ``kept`` holds the tensors that the transfer reads
             added.wait()
             for lease in leases:
                 lease.wait(to_write=True)
@@ -195,26 +240,38 @@ class Gradients:
         return Transfer(finish)
 
     def note_replayed(self, members: int, contribute: bool) -> None:
-        """Before a reduce that names ``members`` because an earlier step's did."""
+        """Note that the next reduce names ``members`` only because an earlier step's reduce did."""
         self.unconfirmed |= members & ~self.reduced
-        self.contributed |= self.unreduced * contribute
+        if contribute:
+            self.contributed |= self.arrived | self.deferred
 
     def confirm(self, contributed: int) -> None:
-        """Of the members that replayed reduces have named, keep those that some rank has added to."""
-        if unused := self.unconfirmed & ~contributed:
-            self.reduced, self._norms = self.reduced & ~unused, None
-        self.unconfirmed = self.contributed = 0
+        """Keep, of the members that replayed reduces have named, only those that some rank has added to."""
+        unused = self.unconfirmed & ~contributed
+        if unused:
+            self.reduced &= ~unused
+            self._norms = None
+        self.unconfirmed = 0
+        self.contributed = 0
 
     def forget(self) -> None:
         """Drop every gradient and the memory for them, without waiting for anything."""
         for member in self.members:
             member.cleared += 1
         self._drop_contributions()
-        self.shard = self._norms = None
-        self.reduced = self.edit_digest = self.unconfirmed = self.contributed = self.elsewhere = 0
+        self.shard = None
+        self._norms = None
+        self.reduced = 0
+        self.elsewhere = 0
+        self.unconfirmed = 0
+        self.contributed = 0
+        self.edit_digest = 0
 
     def _drop_contributions(self) -> None:
-        self._pending, self._sums, self.arrived, self.deferred = {}, None, 0, 0
+        self._pending = {}
+        self._sums = None
+        self.arrived = 0
+        self.deferred = 0
 
     def _allocated(self) -> TieredBuffer:
         if self.shard is None:
@@ -222,18 +279,22 @@ class Gradients:
             self.shard = TieredBuffer(self.context.pool, "gradients", self.length, self.dtype, placement)
         return self.shard
 
-    # After it
+    # After the reduce
 
     def clear(self, members: int) -> None:
+        """Drop the gradients of ``members``, as ``p.grad = None`` does."""
         for index, member in enumerate(self.members):
-            if members >> index & 1:
+            if members & (1 << index):
                 member.cleared += 1
                 self._pending.pop(index, None)
                 if self._sums is not None:
-                    self._sums.view(self._wire, member.offset + member.numel)[member.offset :].zero_()
-        kept = ~members
-        self.reduced, self.arrived, self.deferred = self.reduced & kept, self.arrived & kept, self.deferred & kept
-        self.contributed, self.elsewhere, self._norms = self.contributed & kept, self.elsewhere & kept, None
+                    self._sums.view(self._sum_dtype, member.offset + member.numel)[member.offset :].zero_()
+        self.reduced &= ~members
+        self.arrived &= ~members
+        self.deferred &= ~members
+        self.contributed &= ~members
+        self.elsewhere &= ~members
+        self._norms = None
         self.context.group.coordinator.note_edit()
         if not self.unreduced:
             self._drop_contributions()
@@ -244,7 +305,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def edit(self, index: int, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
-        """This rank's piece of one gradient, to change in place."""
+        """Yield this rank's piece of one gradient, to change in place."""
         member = self.members[index]
         with self._allocated().edit(member.low, member.high, read) as piece:
             yield piece
@@ -267,13 +328,14 @@ class Gradients:
         self.note_edit(members, edit_digest)
 
     def note_edit(self, index: int, edit_digest: int) -> None:
+        """Add an edit to the digest. A sum is used, so the ranks may edit the members in any order."""
         self.edit_digest = (self.edit_digest + hash((index, edit_digest))) % (1 << 56)
         self._norms = None
         self.context.group.coordinator.note_edit()
 
     @contextlib.contextmanager
     def pieces(self, members: int, write: bool = False) -> Iterator[dict[int, Tensor]]:
-        """This rank's pieces of those of ``members`` that have a gradient, wherever they live. None is empty."""
+        """Yield by index this rank's pieces of the gradients of ``members``. Empty pieces are left out."""
         if self.shard is None or not members & self.reduced:
             yield {}
             return
@@ -283,34 +345,37 @@ class Gradients:
     def _pieces_of(self, shard: Tensor, members: int) -> dict[int, Tensor]:
         pieces = {}
         for index, member in enumerate(self.members):
-            if members >> index & 1 and member.span:
+            if members & (1 << index) and member.span:
                 pieces[index] = shard[member.low : member.high]
         return pieces
 
     def _all_pieces_of(self, shard: Tensor) -> list[Tensor | None]:
+        """Return each member's piece of ``shard``, or ``None`` if the piece is empty or has no gradient."""
         pieces = self._pieces_of(shard, self.reduced)
         return [pieces.get(index) for index in range(len(self.members))]
 
     @staticmethod
-    def norms(everyone: Sequence[Gradients], order: float) -> list[Tensor]:
-        """For each, the norm of this rank's piece of each member. Shards on the device share one kernel."""
+    def norms(chunks: Sequence[Gradients], order: float) -> list[Tensor]:
+        """Return for each chunk the norm of this rank's piece of each member. Shards on the device share a kernel."""
         found: dict[Gradients, Tensor] = {}
         on_device: dict[torch.dtype, dict[Gradients, Tensor]] = {}
-        for each in everyone:
-            shard = each._allocated()
-            if each._norms is not None and order == 2:
-                found[each] = each._norms
+        for gradients in chunks:
+            shard = gradients._allocated()
+            if gradients._norms is not None and order == 2:
+                found[gradients] = gradients._norms
             elif shard.home == DEVICE:
-                on_device.setdefault(each.dtype, {})[each] = shard.read(0, shard.numel)
+                on_device.setdefault(gradients.dtype, {})[gradients] = shard.read(0, shard.numel)
             else:
                 with shard.opened(shard.work_tier) as flat:
-                    found[each] = piece_norms([each._all_pieces_of(flat)], order, flat)[0]
-                del flat
+                    found[gradients] = piece_norms([gradients._all_pieces_of(flat)], order, flat)[0]
+                del flat  # a buffer that a tensor points into cannot be reused for the next shard
         for flats in on_device.values():
-            pieces = [each._all_pieces_of(flat) for each, flat in flats.items()]
-            found.update(zip(flats, piece_norms(pieces, order, next(iter(flats.values())))))
-        return [found[each] for each in everyone]
+            pieces = [gradients._all_pieces_of(flat) for gradients, flat in flats.items()]
+            found.update(zip(flats, piece_norms(pieces, order, like=next(iter(flats.values())))))
+        return [found[gradients] for gradients in chunks]
 
     def local_shard(self, index: int) -> LocalShard:
-        member, shard = self.members[index], self._allocated()
+        """Return this rank's share of one member's gradient."""
+        member = self.members[index]
+        shard = self._allocated()
         return member.local_shard(self.dtype, lambda: shard.read(member.low, member.high), self.context.primary)

@@ -118,8 +118,17 @@ class Member(ParamLayout):
         parameter = self.parameter()
         return 0 if parameter is None else self.edits.earlier_versions + _torch.version_of(parameter)
 
+    def drop_tensors(self) -> None:
+        """Let go of every tensor that points into the chunk's memory or copies the weight."""
+        self.edits.data = None
+        self.alias_edits.data = None
+        self.resident_view = None
+        self.consolidated = None
+        self.drop_lasting_alias()
+
     def drop_lasting_alias(self) -> None:
-        if (lasting := self.lasting()) is not None:
+        lasting = self.lasting()
+        if lasting is not None:
             lasting.tensor = None
         self.lasting = lambda: None
 

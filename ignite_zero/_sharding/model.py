@@ -17,7 +17,8 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
 from ignite_zero._comm.request import digest
-from ignite_zero._sharding.chunk import Chunk, Chunks, ResidentChunk, ShardedChunk
+from ignite_zero._sharding.chunk import Chunk, Chunks
+from ignite_zero._sharding.chunk_kinds import ResidentChunk, ShardedChunk
 from ignite_zero._sharding.context import Backend, ChunkContext
 from ignite_zero._sharding.dropped import ChunkKeeper
 from ignite_zero._sharding.layout import ChunkKind

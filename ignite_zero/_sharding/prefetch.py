@@ -2,7 +2,8 @@
 
 from ignite_zero._comm.request import Phase
 from ignite_zero._memory.tiers import DEVICE
-from ignite_zero._sharding.chunk import Chunks, ShardedChunk
+from ignite_zero._sharding.chunk import Chunks
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 

@@ -19,7 +19,8 @@ from torch import Tensor
 from ignite_zero import _torch
 from ignite_zero._comm.request import Phase, Request
 from ignite_zero._sharding import idle, server
-from ignite_zero._sharding.chunk import Chunk, Chunks, ShardedChunk
+from ignite_zero._sharding.chunk import Chunk, Chunks
+from ignite_zero._sharding.chunk_kinds import ShardedChunk
 from ignite_zero._sharding.clock import StepClock
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
@@ -258,19 +259,14 @@ class Schedule:
     @contextlib.contextmanager
     def held_by_all(self, chunk: Chunk) -> Iterator[None]:
         """Entered on every rank: keep a chunk gathered, outside the cap. Uses of it meanwhile need no meeting."""
-        chunk.uncounted += 1
-        try:
+        with chunk.outside_cap():
             with _torch.internal_ops():
                 self.before_use(chunk)
-            chunk.held_by_all += 1
+            chunk.begin_hold()
             try:
                 yield
             finally:
-                chunk.held_by_all, chunk.pins = chunk.held_by_all - 1, chunk.pins - 1
-        finally:
-            chunk.uncounted -= 1
-            if not chunk.pins:
-                chunk.release()
+                chunk.end_hold()
 
     def release_weights(self) -> None:
         """Give back what a pass has gathered and uploaded, but for the weights that a large cap keeps."""

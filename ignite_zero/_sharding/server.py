@@ -15,13 +15,29 @@ from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER, WEIGHTS_DIFFER
 from ignite_zero._sharding.gatherer import Gatherer
+from ignite_zero._sharding.gradients import ALL_MEMBERS
 from ignite_zero._sharding.reducer import Reducer
 
-_WEIGHTS, _WIDE = 1, 2  # what a rank needs: the weights that it asks for, and a reduce in more than 16 bits
-_INDEX_BITS = 21  # for each chunk ahead
+# The flags in a request's ``needs``.
+_NEEDS_WEIGHTS = 1  # the rank lacks the chunk that it asks for
+_NEEDS_WIDE_REDUCE = 2  # its contribution to the reduce takes more than 16 bits
+
+# A gather names up to three kinds of chunk. A *slot* holds a chunk's index plus one, or 0 for no chunk.
+#
+#     argument   | slot of the chunk to reduce | index of the chunk to gather |
+#                                              <------ _GATHERED_BITS ------->
+#     ahead      | slot of the third ahead | slot of the second | slot of the first |
+#                                                               <- _AHEAD_SLOT_BITS ->
+#     wants      bit n is set if the rank has an empty full buffer for chunk n ahead, counted from 0
+#     bits       bit n is set if the rank has a gradient for member n of the chunk to reduce
+_GATHERED_BITS = 32
+_AHEAD_SLOT_BITS = 21  # three slots fit in a signed field of 64 bits
+_AHEAD_SLOT_MASK = (1 << _AHEAD_SLOT_BITS) - 1
 
 
 class Action(enum.IntEnum):
+    """The kinds of request. Each is built by the function below that has its name."""
+
     GATHER = 0
     REDUCE = 1
     READ_MASTER = 2
@@ -33,60 +49,63 @@ class Action(enum.IntEnum):
 
 
 def gather(chunk: Chunk, phase: Phase, ahead: Sequence[Chunk], reduce: Chunk | None) -> Request:
-    """Gather a chunk if any rank lacks it. The same meeting may prefetch some chunks and reduce another."""
-    chunks_ahead = 0
+    """Ask to gather a chunk if any rank lacks it. The same meeting may prefetch some chunks and reduce another."""
+    ahead_slots = 0
     wanted_ahead = 0
     for place, later in enumerate(ahead):
-        chunks_ahead |= (later.index + 1) << (place * _INDEX_BITS)
+        ahead_slots |= (later.index + 1) << (place * _AHEAD_SLOT_BITS)
         if later.lease is not None and not later.present:
             wanted_ahead |= 1 << place
 
     argument = chunk.index
-    needs = 0 if chunk.present else _WEIGHTS
+    needs = 0 if chunk.present else _NEEDS_WEIGHTS
     members = 0
     if reduce is not None:
-        argument |= (reduce.index + 1) << 32
+        argument |= (reduce.index + 1) << _GATHERED_BITS
         members = reduce.gradients.unreduced
         if reduce.gradients.is_wide:
-            needs |= _WIDE
+            needs |= _NEEDS_WIDE_REDUCE
+    # Backward runs from the last chunk to the first. Its gathers have even positions, and its reduces odd ones.
     position = -2 * chunk.index if phase == Phase.BACKWARD else chunk.index
     key = (phase, position, chunk.context.number, Action.GATHER, argument)
-    return Request(*key, ahead=chunks_ahead, wants=wanted_ahead, needs=needs, bits=members)
+    return Request(*key, ahead=ahead_slots, wants=wanted_ahead, needs=needs, bits=members)
 
 
 def reduce(chunk: Chunk) -> Request:
-    """Reduce a chunk's gradients. In backward's order, that comes right after its gather."""
-    key = Phase.BACKWARD, 1 - 2 * chunk.index, chunk.context.number, Action.REDUCE, chunk.index
-    return Request(*key, needs=_WIDE * chunk.gradients.is_wide, bits=chunk.gradients.unreduced)
+    """Ask to reduce a chunk's gradients. In backward's order, the reduce comes right after the chunk's gather."""
+    key = (Phase.BACKWARD, -2 * chunk.index + 1, chunk.context.number, Action.REDUCE, chunk.index)
+    needs = _NEEDS_WIDE_REDUCE if chunk.gradients.is_wide else 0
+    return Request(*key, needs=needs, bits=chunk.gradients.unreduced)
 
 
 def read_master(chunk: Chunk, member: int) -> Request:
-    """Send one whole weight, in full precision, to the ranks that ask."""
+    """Ask for one whole weight in full precision, on the CPU. ``member`` is its index in the chunk."""
     return Request(Phase.READ, chunk.index, chunk.context.number, Action.READ_MASTER, member)
 
 
 def read_on_device(chunk: Chunk, member: int) -> Request:
-    """Send one whole weight, in full precision, to the devices of the ranks that ask."""
+    """Ask for one whole weight in full precision, on the device."""
     return Request(Phase.READ, chunk.index, chunk.context.number, Action.READ_ON_DEVICE, member)
 
 
 def read_gradient(chunk: Chunk, member: int) -> Request:
-    """Send one whole gradient to the ranks that ask."""
+    """Ask for one whole gradient, on the CPU."""
     return Request(Phase.GRADIENT_READ, chunk.index, chunk.context.number, Action.READ_GRADIENT, member)
 
 
 def norms(context: ChunkContext, order: float) -> Request:
-    """Compute the norm of every gradient."""
-    return Request(Phase.GRADIENT_READ, 0, context.number, Action.NORMS, *struct.unpack("q", struct.pack("d", order)))
+    """Ask for the norm of every gradient."""
+    (order_bits,) = struct.unpack("q", struct.pack("d", order))  # a request's fields are integers
+    return Request(Phase.GRADIENT_READ, 0, context.number, Action.NORMS, order_bits)
 
 
 def sync(context: ChunkContext) -> Request:
-    """Wait for every rank's backward, and reduce what ``no_sync`` has held back."""
+    """Ask to wait for every rank's backward, and to reduce what ``no_sync`` has held back."""
     return Request(Phase.GRADIENT_READ, 0, context.number, Action.SYNC)
 
 
 def deferred(context: ChunkContext) -> Request:
-    """Say which gradients ``no_sync`` has held back. It comes just before the fence."""
+    """Ask the ranks to share which gradients ``no_sync`` has held back. The request sorts just before the fence."""
     return Request(Phase.BACKWARD_END, -1, context.number, Action.DEFERRED)
 
 
@@ -108,9 +127,12 @@ class Server(Replayable):
     """
 
     def __init__(self, context: ChunkContext, chunks: Chunks, gatherer: Gatherer, reducer: Reducer) -> None:
-        self._context, self._chunks, self._gatherer, self._reducer = context, chunks, gatherer, reducer
+        self._context = context
+        self._chunks = chunks
+        self._gatherer = gatherer
+        self._reducer = reducer
         self.unanimous = True
-        self._replayed: set[int] = set()  # the chunks of the reduces that have been replayed since the last meeting
+        self._replayed: set[int] = set()  # the indices of the chunks with a replayed reduce since the last meeting
         context.group.coordinator.services[context.number] = self
 
     def state_digest(self, request: Request) -> int:
@@ -120,7 +142,8 @@ class Server(Replayable):
         weights, gradients = self._subjects(request)
         reasons = [f"A weight among {chunk.name} {WEIGHTS_DIFFER}" for chunk in weights]
         if gradients:
-            reasons.append(f"A gradient{f' among {gradients[0].name}' * (len(gradients) == 1)} {GRADIENTS_DIFFER}")
+            where = f" among {gradients[0].name}" if len(gradients) == 1 else ""
+            reasons.append(f"A gradient{where} {GRADIENTS_DIFFER}")
         return " Or: ".join(reasons)
 
     def serve(self, decision: Request, mine: bool) -> Tensor | None:
@@ -142,7 +165,8 @@ class Server(Replayable):
                     if is_replayed:
                         self._replayed.add(chunk.index)
                         chunk.gradients.note_replayed(decision.bits, contribute=mine)
-                    self._reducer.reduce(chunk, decision.bits, contribute=mine, wide=bool(decision.needs & _WIDE))
+                    is_wide = bool(decision.needs & _NEEDS_WIDE_REDUCE)
+                    self._reducer.reduce(chunk, decision.bits, contribute=mine, wide=is_wide)
             case Action.READ_MASTER:
                 shard = weights[0].local_shard(weights[0].members[decision.argument])
                 return collect(group, [shard], mine, "state_dict()").get(shard)
@@ -154,7 +178,8 @@ class Server(Replayable):
                 return collect(group, [shard], mine, "a read of a gradient").get(shard)
             case Action.NORMS:
                 self._reducer.sync()
-                self._reducer.compute_norms(*struct.unpack("d", struct.pack("q", decision.argument)))
+                (order,) = struct.unpack("d", struct.pack("q", decision.argument))
+                self._reducer.compute_norms(order)
             case Action.SYNC:
                 self._reducer.sync()
             case Action.DEFERRED:
@@ -162,24 +187,29 @@ class Server(Replayable):
         return None
 
     def _gather(self, chunk: Chunk, decision: Request) -> None:
-        if decision.needs & _WEIGHTS:
+        """Gather a chunk, and those ahead that all ranks have named. A rank takes what it has an empty buffer for."""
+        if decision.needs & _NEEDS_WEIGHTS:
             chunk.gather(take=chunk.lease is not None and not chunk.present, in_call=decision.phase != Phase.READ)
         if not self.unanimous:
-            if self._context.config.lockstep:  # where the ranks' caches must not stay different
+            if self._context.config.lockstep:  # in lockstep, all ranks must go on with the same chunks cached
                 self._gatherer.release_cached()
             return
         self._context.group.coordinator.note_agreed(self._context.number, chunk.index, decision.phase)
-        for place in range(decision.wants.bit_length()) if not decision.differs & Differs.AHEAD else ():
-            if decision.wants >> place & 1:
-                ahead = self._chunks[(decision.ahead >> place * _INDEX_BITS) % (1 << _INDEX_BITS) - 1]
+        if decision.differs & Differs.AHEAD:
+            return
+        for place in range(decision.wants.bit_length()):
+            if decision.wants & (1 << place):
+                slot = (decision.ahead >> (place * _AHEAD_SLOT_BITS)) & _AHEAD_SLOT_MASK
+                ahead = self._chunks[slot - 1]
                 ahead.gather(take=ahead.lease is not None and not ahead.present)
 
     def _subjects(self, request: Request) -> tuple[list[Chunk], list[Chunk]]:
-        """The chunks whose weights a request reads, and those whose gradients it uses."""
+        """Return the chunks whose weights a request reads, and the chunks whose gradients it uses."""
         match request.action:
             case Action.GATHER:
-                reduced, gathered = divmod(request.argument, 1 << 32)
-                return [self._chunks[gathered]], [self._chunks[reduced - 1]] if reduced else []
+                reduce_slot, index = divmod(request.argument, 1 << _GATHERED_BITS)
+                reduced = [self._chunks[reduce_slot - 1]] if reduce_slot else []
+                return [self._chunks[index]], reduced
             case Action.REDUCE:
                 return [], [self._chunks[request.argument]]
             case Action.READ_MASTER | Action.READ_ON_DEVICE:
@@ -188,7 +218,7 @@ class Server(Replayable):
                 return [], [self._chunks[request.position]]
             case Action.DEFERRED:
                 return [], []
-        return [], self._chunks.in_order()
+        return [], self._chunks.in_order()  # NORMS and SYNC
 
     @property
     def may_gather(self) -> bool:
@@ -225,7 +255,7 @@ class Server(Replayable):
     def confirm(self, everyone: Sequence[Masks] | None) -> None:
         while self._replayed:
             index = self._replayed.pop()
-            masks = [-1] if everyone is None else [each.get(index, 0) for each in everyone]
+            masks = [ALL_MEMBERS] if everyone is None else [rank_masks.get(index, 0) for rank_masks in everyone]
             self._chunks[index].gradients.confirm(functools.reduce(operator.or_, masks))
 
     def discard(self) -> None:

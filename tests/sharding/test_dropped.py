@@ -4,6 +4,7 @@ import gc
 import time
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -12,7 +13,8 @@ from ignite_zero._sharding import dropped
 from tests.support.ranks import barrier, rank
 
 
-def collects_many_models_on_one_rank():
+def frees_many_models_on_one_rank(is_automatic):
+    """Return the seconds that this rank has slept in finalisers."""
     gc.collect()
     gc.disable()
     try:
@@ -20,21 +22,23 @@ def collects_many_models_on_one_rank():
             model = nn.Linear(4, 4)
             model.cycle = [model, zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()), stage=3)]
         del model
-        with mock.patch.object(dropped, "_PATIENCE_SECONDS", 0.2), mock.patch.object(dropped, "time") as clock:
+        with mock.patch.object(dropped, "_PATIENCE_SECONDS", 0.1), mock.patch.object(dropped, "time") as clock:
             clock.monotonic = time.monotonic
             clock.sleep.side_effect = time.sleep
             if rank() == 0:
-                gc.collect()
-        barrier()
-        gc.collect()
+                with mock.patch.object(gc, "get_threshold", return_value=(-1 if is_automatic else 1 << 30, 10, 10)):
+                    gc.collect()
+            barrier()  # frees the optimizers' states, which have kept their chunks alive until here
+            gc.collect()
     finally:
         gc.enable()
     return sum(call.args[0] for call in clock.sleep.call_args_list)
 
 
-def test_the_waits_of_one_collection_are_bounded_in_sum(ranks):
-    seconds_asleep = ranks(2).run(collects_many_models_on_one_rank)
-    assert 0 < seconds_asleep[0] < 0.5
+@pytest.mark.parametrize("is_automatic", [False, True], ids=["gc.collect()", "automatic"])
+def test_the_waits_for_many_dropped_models_are_bounded_in_sum(ranks, is_automatic):
+    seconds_asleep = ranks(2).run(frees_many_models_on_one_rank, is_automatic)
+    assert seconds_asleep[0] < 0.5
 
 
 def test_a_collection_is_known_to_be_automatic_after_objects_have_been_freed():
