@@ -1,5 +1,6 @@
 """The private torch APIs that have no substitute."""
 
+import runpy
 from unittest import mock
 
 import pytest
@@ -30,4 +31,10 @@ def test_a_tensor_without_storage_cannot_become_the_data_of_a_plain_one():
 def test_a_torch_on_which_that_cannot_be_refused_is_not_supported():
     broken = mock.patch.object(torch.library, "Library", side_effect=RuntimeError("no such dispatch key"))
     with broken, pytest.raises(ImportError, match="does not support torch .*no such dispatch key"):
-        _torch._guard_data_assignment()
+        _torch.tensors._guard_data_assignment()
+
+
+def test_a_torch_that_lacks_a_private_name_is_refused_on_import(monkeypatch):
+    monkeypatch.delattr(torch._C, "_will_engine_execute_node")
+    with pytest.raises(ImportError, match="does not support torch .*_will_engine_execute_node"):
+        runpy.run_path(_torch.autograd.__file__)

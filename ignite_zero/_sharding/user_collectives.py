@@ -33,7 +33,7 @@ from ignite_zero._comm.group import coordinator_of
 from ignite_zero._comm.request import Collective, Request, name_digest
 from ignite_zero._sharding.schedule import Schedule, this_thread
 from ignite_zero._sharding.server import Server
-from ignite_zero._torch_collectives import (
+from ignite_zero._torch.collectives import (
     ANY_SOURCE,
     UserCollective,
     intercept_collectives,

@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ignite_zero import _torch
+from ignite_zero._torch.distributed import OUR_GROUP
+from ignite_zero._torch.modes import never_compiled
+from ignite_zero._torch.support import looking_up
 
 ANY_SOURCE = -1
 
-try:
+with looking_up():
     _unbox = dist.ProcessGroup.unbox
     _AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     _META = torch._C.DispatchKey.Meta
     _destroy_library = torch.library.Library._destroy
     _shutdown = vars(dist.ProcessGroup)["shutdown"]
-except (AttributeError, KeyError) as error:
-    raise _torch._unsupported(error) from error
 
 
 class UserCollective(NamedTuple):
@@ -75,7 +75,8 @@ _MODULE_CALL = (nn.Module.__call__.__code__,)
 
 
 def is_librarys(group: dist.ProcessGroup) -> bool:
-    return group.group_desc == "ignite_zero"
+    """Return whether the library has made ``group``, and not the user."""
+    return group.group_desc == OUR_GROUP
 
 
 def intercept_collectives(
@@ -104,15 +105,16 @@ def intercept_collectives(
 
 
 def _kernel(name: str, before: Callable[[UserCollective], None]) -> Callable[..., Any]:
+    """Return a kernel for the ``c10d`` operator ``name``, which calls ``before`` and then the backend."""
     operator = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in operator._schema.arguments]
     group_position = names.index("process_group")
 
-    @_torch.never_compiled
+    @never_compiled
     def kernel(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         group = _unbox(args[group_position])
-        if not (group.group_desc == "ignite_zero" or keys.has(_META)):  # the compiler traces on the meta device
-            given = dict(zip(names, args))  # it lacks the last arguments if they have their defaults
+        if not (group.group_desc == OUR_GROUP or keys.has(_META)):  # the compiler traces on the meta device
+            given = dict(zip(names, args))  # without the last arguments, if they have their defaults
             peer = ANY_SOURCE if name == "recv_any_source_" else given.get("dst", given.get("src"))
             if peer is None:
                 blocks = name == "monitored_barrier_" or not given.get("async_op", True)
