@@ -19,7 +19,8 @@ from ignite_zero._sizes import SoftCap, parse_bytes
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENTS = (None, "cpu", "disk", "auto")
 Setting = float | str | os.PathLike[str] | torch.device | dist.ProcessGroup | Collection[str | type] | None
-OF_THE_STEP = ("max_grad_norm", "skip_nonfinite", "optimizer_sharding")  # may differ between a model's optimizers
+# The settings that concern only ``step()``, and so may differ between the optimizers of one model.
+OF_THE_STEP = ("max_grad_norm", "skip_nonfinite", "optimizer_sharding")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ class ZeroConfig:
     timeout: float | None = None
 
     def __post_init__(self) -> None:
+        _check_choices(self)
         for name, value in _normalised(self).items():
             object.__setattr__(self, name, value)
         _check_together(self)
@@ -104,7 +106,7 @@ class ZeroConfig:
 
 
 def merge(config: ZeroConfig | None, settings: Mapping[str, Any], default: ZeroConfig) -> ZeroConfig:
-    """``config``, or else ``default``, with ``settings`` on top."""
+    """Return ``config``, or else ``default``, with ``settings`` on top."""
     if config is not None and not isinstance(config, ZeroConfig):
         raise TypeError(
             f"config must be a ZeroConfig, not {type(config).__name__}. Pass settings by name, as in stage=3, "
@@ -124,18 +126,21 @@ def _is_number(value: object) -> TypeGuard[float]:
 
 
 def _count(name: str, value: object, least: int) -> int:
+    """Return a setting as a whole number, so that ``1e9`` is allowed. Raise if it is none, or is below ``least``."""
     if not (_is_number(value) and least <= value < math.inf and value == int(value)):
         raise ValueError(f"{name}={value!r} is not allowed. Give a whole number of at least {least}.")
     return value if isinstance(value, SoftCap) else int(value)
 
 
 def _positive(name: str, value: object, otherwise: str) -> float:
+    """Return a setting as a positive float, or raise. The error names ``otherwise`` as the other allowed value."""
     if not (_is_number(value) and 0 < value < math.inf):
         raise ValueError(f"{name}={value!r} is not allowed. Give a finite number above 0, or {otherwise}.")
     return float(value)
 
 
 def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise unless a setting is one of ``choices``. Types count, so that ``True`` does not pass for stage 1."""
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name}={value!r} is not allowed. Choose one of {', '.join(map(repr, choices))}.")
 
@@ -144,7 +149,8 @@ def _module_choice(value: object) -> tuple[str | type, ...]:
     """Return ``fp32_modules`` in an order that is the same on all ranks."""
     entries: Collection[Any] = value if isinstance(value, list | tuple | set | frozenset) else [value]
     for entry in entries:
-        if not (isinstance(entry, str) or (isinstance(entry, type) and issubclass(entry, torch.nn.Module))):
+        is_module_class = isinstance(entry, type) and issubclass(entry, torch.nn.Module)
+        if not (isinstance(entry, str) or is_module_class):
             raise ValueError(
                 f"fp32_modules has a {type(entry).__name__}, which is not allowed. Give names or classes of modules, "
                 "as in ['mlp.gate', torch.nn.LayerNorm]."
@@ -152,17 +158,16 @@ def _module_choice(value: object) -> tuple[str | type, ...]:
     return tuple(sorted(set(entries), key=repr))
 
 
-def _normalised(config: ZeroConfig) -> dict[str, object]:
-    """Check each setting alone, and return those that have several spellings in one."""
-    given = {name: value for name, value in vars(config).items() if value is not None}
+def _check_choices(config: ZeroConfig) -> None:
+    """Raise if a setting that takes one of a few values has another."""
     _choice("stage", config.stage, (1, 2, 3, "auto"))
     _choice("recompute", config.recompute, (False, True, "auto"))
     _choice("precision", config.precision, (None, *PRECISIONS))
     for name in ("offload_optimizer", "offload_params"):
-        _choice(name, given.get(name), _PLACEMENTS)
+        _choice(name, getattr(config, name), _PLACEMENTS)
     _choice("optimizer_sharding", config.optimizer_sharding, ("auto", "elementwise", "per_tensor", "replicated"))
     for name in ("skip_nonfinite", "offload_activations", "lockstep", "shared_memory"):
-        _choice(name, given.get(name), (True, False))
+        _choice(name, getattr(config, name), (True, False))
     _choice("broadcast_buffers", config.broadcast_buffers, (None, True, False))
     if not isinstance(config.process_group, dist.ProcessGroup | None):
         raise ValueError(
@@ -170,11 +175,18 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
             "that this rank belongs to, or None for the world."
         )
 
+
+def _normalised(config: ZeroConfig) -> dict[str, object]:
+    """Check the settings that have several spellings, such as ``"2KiB"`` and 2048, and return each in one spelling."""
+    given = {name: value for name, value in vars(config).items() if value is not None}
     result: dict[str, object] = {}
     for name in ("param_persistence_threshold", "model_persistence_threshold"):
         result[name] = _count(name, given.get(name), 0)
-    if isinstance(config.max_live_parameters, str) and (cap := given.pop("max_live_parameters")) != "auto":
+    cap = config.max_live_parameters
+    if isinstance(cap, str) and cap != "auto":
         raise ValueError(f"max_live_parameters={cap!r} is not allowed. Give a whole number of at least 1, or 'auto'.")
+    if isinstance(cap, str):
+        del given["max_live_parameters"]
     for name in given.keys() & {"max_live_parameters", "chunk_size", "shard_size"}:
         result[name] = _count(name, given[name], 1)
     for name in given.keys() & {"max_grad_norm", "timeout"}:
@@ -198,6 +210,7 @@ def _normalised(config: ZeroConfig) -> dict[str, object]:
 
 
 def _check_together(config: ZeroConfig) -> None:
+    """Raise if settings that are each allowed contradict each other."""
     if config.loss_scale != "dynamic" and config.precision != "fp16":
         raise ValueError(f"loss_scale={config.loss_scale} applies to fp16 only. Set precision='fp16', or leave it out.")
     if config.fp32_modules and not config.precision:

@@ -13,7 +13,6 @@ A pass that repeats an earlier one leaves out most of its meetings: see ``replay
 """
 
 import collections
-import functools
 import itertools
 import threading
 import weakref
@@ -40,19 +39,22 @@ class Service(Protocol):
     """Something that exists on every rank under one number, and acts when any rank asks."""
 
     def state_digest(self, request: Request) -> int:
-        """A digest of the state that must be equal on all ranks for the request to give a true result."""
+        """Return a digest of the state that must be equal on all ranks for the request to give a true result."""
 
     def conflict(self, request: Request) -> str:
-        """The error for when it is not."""
+        """Return the error's message for when the ranks' digests differ."""
 
     def serve(self, decision: Request, mine: bool) -> object:
-        """Carry out the request. It runs on all ranks at once, so it may communicate."""
+        """Carry out a decision, which is ``mine`` if this rank asked for it. All ranks do so at once."""
 
 
 class _Activity:
-    """Counts what one coordinator's ranks do between its decisions that others may have to wait for."""
+    """A count of all that happens between one coordinator's decisions and that a plan must keep a meeting before.
 
-    decisions_of_all = 0
+    That is an edit of a shard, a collective of the user's that has no meeting, or a decision of another coordinator.
+    """
+
+    decisions_of_all = 0  # of all coordinators in this process
 
     def __init__(self) -> None:
         self.events = 0  # edits of shards, and collectives of the user's that have no meeting
@@ -67,17 +69,20 @@ class _Activity:
 
 
 class Alarm:
-    """Once it is ``raised`` on any rank, all have ``heard`` it after their next rendezvous."""
+    """A flag, as for a signal. Once it is ``raised`` on any rank, all have ``heard`` it after their next rendezvous."""
 
-    BIT = 1 << BITS - 1
-    raised = heard = False
+    BIT = 1 << (BITS - 1)
+    raised = False
+    heard = False
 
 
 class Coordinator:
     """Holds the meetings of one process group. All models on the group share it.
 
     Attributes:
-        services: by number. ``numbers`` hands those out, so all ranks must take them in the same order.
+        services: the objects that carry out requests, by number.
+        numbers: hands out the numbers of services. All ranks must take them in the same order.
+        meetings: the count of meetings so far.
         refusals: the count of requests that ended in an error on all ranks.
         agreed: the service, chunk and phase of the latest gathers that all ranks asked for, back to the last transfer.
         lock: held by the thread that uses a model. Autograd has a thread for each device.
@@ -91,10 +96,13 @@ class Coordinator:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
-        self.numbers, self.holders = itertools.count(1), itertools.count()
-        self.meetings = self.refusals = 0
+        self.numbers = itertools.count(1)
+        self.holders = itertools.count()  # hands out the numbers of ``Holder`` objects
+        self.meetings = 0
+        self.refusals = 0
         self.agreed: list[tuple[int, ...]] = []
-        self.lock, self.alarm = threading.RLock(), Alarm()
+        self.lock = threading.RLock()
+        self.alarm = Alarm()
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
         self.dropped: dict[int, list[object]] = {}
         self.working_locally = False
@@ -108,11 +116,11 @@ class Coordinator:
         self._replay = Replay(self.services, self._activity)
 
     def note_edit(self) -> None:
-        """The user has changed a shard."""
+        """Note that the user has changed a shard."""
         self._activity.events += 1
 
     def note_other_collective(self) -> None:
-        """The user has started a collective that not all of these ranks take part in."""
+        """Note that the user has started a collective that not all of these ranks take part in."""
         self._activity.events += 1
 
     def note_agreed(self, service: int, chunk: int, phase: int) -> None:
@@ -132,7 +140,10 @@ class Coordinator:
         return self._replay.has_collective_before(request)
 
     def ask(self, request: Request, label: str, timeout: float) -> Any:
-        """Have a service carried out, or pass a fence. Until its turn comes, this rank serves the others' requests."""
+        """Have a request carried out, or pass a fence. Until the request's turn comes, serve the others' requests.
+
+        Return what the service returns, or ``None`` for a fence or a replayed decision.
+        """
         service = self.services[request.service] if request.service else None
         with self.lock:
             if self._follow_plan(request):
@@ -147,9 +158,15 @@ class Coordinator:
                     return result
 
     def rendezvous(self, label: str, flags: int, state: Callable[[], int], timeout: float) -> Request:
-        """Serve until every rank has reached ``label``. ``state`` is called anew each time, as serving changes it."""
-        flags |= Alarm.BIT * self.alarm.raised
-        waited = min(int(self.waited / _MICROSECOND), _LONGEST_WAIT) * _MOST_RANKS + self.connection.rank
+        """Serve until every rank has reached ``label``. Return the decision, whose ``bits`` unite all ranks' flags.
+
+        Args:
+            state: returns a digest for the ranks to compare. Serving changes the state, so each meeting calls it anew.
+        """
+        if self.alarm.raised:
+            flags |= Alarm.BIT
+        own_microseconds = min(int(self.waited / _MICROSECOND), _LONGEST_WAIT)
+        waited = own_microseconds * _MOST_RANKS + self.connection.rank
         request = Request(Phase.RENDEZVOUS, argument=name_digest(label), waited=waited, bits=flags)
         with self.lock:
             decision = self._wait_for_all(lambda: request._replace(state=state()), label, timeout)
@@ -157,7 +174,8 @@ class Coordinator:
         microseconds, rank = divmod(decision.waited, _MOST_RANKS)
         self.least_waiting = (rank, microseconds * _MICROSECOND)
         if decision.bits & Alarm.BIT:
-            self.alarm.heard, decision = True, decision._replace(bits=decision.bits ^ Alarm.BIT)
+            self.alarm.heard = True
+            decision = decision._replace(bits=decision.bits ^ Alarm.BIT)
         return decision
 
     def before_collective(self, request: Request, label: str, timeout: float) -> Request | None:
@@ -168,7 +186,7 @@ class Coordinator:
             return self._wait_for_all(lambda: request, label, timeout)
 
     def stand_by(self, label: str, timeout: float) -> bool:
-        """Come to a meeting at which another rank waits. Return whether it was waiting to be served."""
+        """Come to a meeting at which another rank waits. Return whether that rank was waiting to be served."""
         request = Request(Phase.STANDBY, notes=Note.STANDING_BY)
         with self.lock:
             self._follow_plan(request)
@@ -203,7 +221,7 @@ class Coordinator:
                 )
 
     def _takes_early_start(self, request: Request) -> bool:
-        """Return whether ``request`` is for a collective that some ranks have been let into without the others."""
+        """Return whether ``request`` is for an asynchronous collective that has been let start, and count it off."""
         if request.phase != Phase.COLLECTIVE or not self._early_starts[request.argument]:
             return False
         self._early_starts[request.argument] -= 1
@@ -224,15 +242,21 @@ class Coordinator:
                 self.monitor.publish(label)
             if self.fast_exchange:
                 data = request.pack()
-                others = (other for other in self.fast_exchange(data, seconds) if other != data)
-                return functools.reduce(Request.merge, map(Request.unpack, others), request)
+                for received in self.fast_exchange(data, seconds):
+                    if received != data:
+                        request = request.merge(Request.unpack(received))
+                return request
             for distance in link.distances():
-                request = request.merge(Request.unpack(link.pass_on(request.pack(), distance, seconds)))
+                received = link.pass_on(request.pack(), distance, seconds)
+                request = request.merge(Request.unpack(received))
             return request
 
     def _follow_plan(self, request: Request) -> bool:
-        """Carry out the plan's decisions, up to one that does what is asked or else up to the plan's next meeting."""
-        while (decision := self._replay.next_decision(request)) is not None:
+        """Carry out the plan's decisions up to one that covers ``request``. Return false if a meeting comes first."""
+        while True:
+            decision = self._replay.next_decision(request)
+            if decision is None:
+                return False
             self.connection.raise_if_failed()
             self._activity.note_decision()
             mine = covers(decision, request)
@@ -244,10 +268,9 @@ class Coordinator:
                 self._replay.log.append((decision, 0))
             if mine:
                 return True
-        return False
 
     def _decide(self, request: Request, label: str, timeout: float) -> Request:
-        """Meet, and check what has been replayed since the last meeting."""
+        """Meet, check what has been replayed since the last meeting, and return the decision."""
         if self.connection.size == 1:
             return request
         decision = self.meet(self._replay.before_meeting(request), label, timeout)
@@ -264,16 +287,22 @@ class Coordinator:
 
     def _check_replay(self, notes: int, label: str, timeout: float) -> str | None:
         """Agree on which gradients exist. Return the error, if a decision was replayed on shards that did not agree."""
-        log, services, reports = self._replay.log, self._replay.services(), []
+        log = self._replay.log
+        services = self._replay.services()
+        reports = []  # from each rank: its digest at each decision in the log, and by service what it has contributed
         if notes & Note.SERVED:
             self.agreed = []
         if notes & Note.REPLAY_DIFFERS or not notes & Note.EXACT:
-            mine = [state for _, state in log], {number: each.contributed() for number, each in services.items()}
+            own_states = [state for _, state in log]
+            contributed = {number: service.contributed() for number, service in services.items()}
             with self.connection.waiting_for(label, timeout) as seconds:
-                reports = self.connection.link.gather_objects(mine, seconds)
+                reports = self.connection.link.gather_objects((own_states, contributed), seconds)
         for number, service in services.items():
             service.confirm([masks.get(number, {}) for _, masks in reports] or None)
-        for (decision, _), *states in zip(log, *(states for states, _ in reports)) if reports else ():
+        if not reports:
+            return None
+        states_by_decision = zip(*[states_of_rank for states_of_rank, _ in reports])
+        for (decision, _), states in zip(log, states_by_decision):
             if len(set(states)) > 1:
                 for service in services.values():
                     service.discard()
@@ -281,6 +310,7 @@ class Coordinator:
         return None
 
     def _carry_out(self, decision: Request, mine: bool, label: str, timeout: float) -> object:
+        """Have the decision's service act, once the ranks' digests are known to agree, and return its result."""
         if not (decision.service and decision.unanimous):
             self.agreed = []
         if not decision.service:
@@ -288,15 +318,16 @@ class Coordinator:
         service = self.services.get(decision.service)
         differs = decision.differs
         if not decision.unanimous:  # the ranks that only serve have yet to send their digests
-            check = Request(0, state=service.state_digest(decision) if service else 0, bits=service is None)
-            check = self.meet(check, label, timeout)
+            state = service.state_digest(decision) if service else 0
+            check = self.meet(Request(0, state=state, bits=service is None), label, timeout)
             differs = check.differs
-            if check.bits:
+            if check.bits:  # some rank lacks the service
                 self.refusals += 1
                 raise RuntimeError(_NO_MODEL.replace(".", f": {self._all_labels(label, timeout)}.", 1))
         assert service is not None
         if differs & Differs.STATE:
             labels = "" if decision.unanimous else f" ({self._all_labels(label, timeout)}.)"
+            # A read that cannot be answered fails only on the ranks that asked for it.
             if mine or decision.phase not in (Phase.READ, Phase.GRADIENT_READ):
                 self.refusals += 1
                 raise RuntimeError(service.conflict(decision) + labels)
@@ -305,6 +336,7 @@ class Coordinator:
             return service.serve(decision, mine)
 
     def _all_labels(self, label: str, timeout: float) -> str:
+        """Return a text that says where each rank is, for an error. All ranks must call this at once."""
         with self.connection.waiting_for(label, timeout) as seconds:
             labels = self.connection.link.gather_objects(label, seconds)
         return by_value(dict(zip(self.connection.ranks, labels)), "at")

@@ -21,17 +21,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ignite_zero._comm.request import Collective, Differs, Note, Phase, Request
 
-_MOST_PLANS, _LONGEST_PLAN = 64, 100_000
-Masks = dict[int, int]  # by chunk, a set of its members
+_MOST_PLANS = 64
+_LONGEST_PLAN = 100_000  # decisions
+Masks = dict[int, int]  # by chunk, a bit mask of its members
 
 
 class Replayable(abc.ABC):
-    """What a service adds for its requests to be replayed."""
+    """The further methods that a service needs so that its requests can be replayed."""
 
     @property
     @abc.abstractmethod
     def alive(self) -> bool:
-        """Whether it can still serve."""
+        """Whether the service can still serve."""
 
     @abc.abstractmethod
     def replay(self, decision: Request, mine: bool) -> int:
@@ -39,15 +40,15 @@ class Replayable(abc.ABC):
 
     @abc.abstractmethod
     def layout(self) -> int:
-        """A digest of what it can serve."""
+        """Return a digest of what the service can serve. A plan is valid only while this stays the same."""
 
     @abc.abstractmethod
     def hold(self) -> tuple[object, int]:
-        """All that it must keep alive in order to serve, and a digest of all that must be equal on all ranks."""
+        """Return what must stay alive during a plan, and a digest of all that must be equal on all ranks."""
 
     @abc.abstractmethod
     def contributed(self) -> Masks:
-        """The gradients that this rank has added to replayed reduces."""
+        """Return the gradients that this rank has added to replayed reduces."""
 
     @abc.abstractmethod
     def confirm(self, everyone: Sequence[Masks] | None) -> None:
@@ -65,7 +66,8 @@ class _Plan:
     Args:
         meetings: the positions of the decisions that take a meeting.
         layouts: by service, its layout when the pass was recorded.
-        trusted: whether to offer it. A plan that has not held must be recorded twice in a row to be offered again.
+        digest: stands for the decisions and meetings, so that ranks can tell that they have the same plan.
+        trusted: whether to offer the plan. One that has not held must be recorded twice in a row to be offered again.
     """
 
     decisions: list[Request] = dataclasses.field(default_factory=list)
@@ -76,50 +78,58 @@ class _Plan:
 
 
 def _essentials(request: Request) -> Request:
-    """A request or decision without what may differ from step to step."""
+    """Return a request or decision without the fields that may differ from step to step."""
     if not request.is_in_a_pass:
         return Request(*request.key)
-    ahead, wants = (0, 0) if request.differs & Differs.AHEAD else (request.ahead, request.wants)
-    return Request(*request.key, ahead=ahead, wants=wants, needs=request.needs, bits=request.bits)
+    if request.differs & Differs.AHEAD:  # the ranks named different chunks, so none was prefetched
+        return Request(*request.key, needs=request.needs, bits=request.bits)
+    return Request(*request.key, ahead=request.ahead, wants=request.wants, needs=request.needs, bits=request.bits)
 
 
 def covers(decision: Request, request: Request) -> bool:
-    """Whether a recorded decision does all that a request needs."""
+    """Return whether a recorded decision does all that a request needs."""
     if decision.phase == Phase.COLLECTIVE:
         return request.phase == Phase.COLLECTIVE
-    return decision[:5] == request[:5] and not (request.needs & ~decision.needs or request.bits & ~decision.bits)
+    has_same_key = decision[:5] == request[:5]  # ``key`` would cost two calls
+    return has_same_key and not (request.needs & ~decision.needs or request.bits & ~decision.bits)
 
 
 class Replay:
     """One coordinator's plans. Whether a pass is open, and where it stands in its plan, is the same on all ranks.
 
     Args:
-        services: by number.
-        activity: a count that rises with everything before which a meeting must stay.
+        services: the coordinator's services, by number.
+        activity: returns a count that rises with everything before which a meeting must stay, such as an edit.
 
     Attributes:
         log: the decisions that have been replayed since the last meeting, each with this rank's state digest then.
     """
 
     def __init__(self, services: Mapping[int, object], activity: Callable[[], int]) -> None:
-        self._services, self._activity = services, activity
+        self._services = services
+        self._activity = activity
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self.log: list[tuple[Request, int]] = []
-        self._key: tuple[object, ...] = ()  # of the open pass: what came before it, and its first request
+        self._key: tuple[object, ...] = ()  # the open pass's key in ``_plans``: ``_before``, and its first request
+        # The key and needs of the latest pass's first decision, and then ``True`` if a rendezvous has followed.
         self._before: tuple[object, ...] = ()
-        self._open = False
-        self._plan: _Plan | None = None  # the one that is being replayed, or has been offered
+        self._open = False  # whether a pass has begun and not ended
+        self._plan: _Plan | None = None  # the plan that is being replayed, or has been offered
         self._recording: _Plan | None = None
-        self._cursor = 0
-        self._held: list[object] = []
+        self._cursor = 0  # the position of the plan's next decision
+        self._held: list[object] = []  # what the plan's services need to have kept alive
         self._exact = True  # whether this rank has asked for just the decisions in the log
-        self._served = False  # whether it has carried out one that it had not asked for
+        self._served = False  # whether this rank has carried out a decision in the log that it had not asked for
         self._seen: int | None = None  # the activity at the first request after a meeting, or at that meeting
 
     def services(self) -> dict[int, Replayable]:
-        """Those that the log names, and that can still serve."""
-        found = {number: self._services.get(number) for number in sorted({each.service for each, _ in self.log})}
-        return {number: each for number, each in found.items() if isinstance(each, Replayable) and each.alive}
+        """Return, by number, the services that the log names and that can still serve."""
+        found = {}
+        for number in sorted({decision.service for decision, _ in self.log}):
+            service = self._services.get(number)
+            if isinstance(service, Replayable) and service.alive:
+                found[number] = service
+        return found
 
     @property
     def in_a_pass(self) -> bool:
@@ -138,7 +148,7 @@ class Replay:
         return False
 
     def next_decision(self, request: Request) -> Request | None:
-        """What this rank must carry out next, whatever it asks for, or ``None`` if a meeting comes next."""
+        """Return what this rank must carry out next, whatever it asks for, or ``None`` if a meeting comes next."""
         plan = self._plan
         if plan is None or self._cursor in plan.meetings:
             return None
@@ -152,81 +162,103 @@ class Replay:
         return decision
 
     def before_meeting(self, request: Request) -> Request:
-        """The request, with an offer of a plan or a report on the decisions that were replayed."""
+        """Return the request, with an offer of a plan or a report on the decisions that were replayed."""
         if not self._open:
             return request._replace(replay=self._offer(request)) if request.is_in_a_pass else request
         if not (self._plan or self._recording):
             return request
-        active = self._activity() != self._seen
         notes = request.notes
-        if active:
+        if self._activity() != self._seen:
             notes |= Note.ACTIVITY
         elif self._exact:
             notes |= Note.EXACT
         if self._served:
             notes |= Note.SERVED
-        return request._replace(replay=hash(tuple([state for _, state in self.log])), notes=notes)
+        states = [state for _, state in self.log]
+        return request._replace(replay=hash(tuple(states)), notes=notes)
 
     def after_meeting(self, decision: Request) -> None:
         """Open, continue or close a pass."""
-        replayed, self.log, self._exact, self._served = bool(self.log), [], True, False
+        replayed = bool(self.log)
+        self.log = []
+        self._exact = True
+        self._served = False
         clean = decision.unanimous and not decision.differs & Differs.STATE
         if not self._open and decision.is_in_a_pass:
-            self._open, self._cursor = True, 1
-            if not clean or decision.notes & Note.REPLAY_DIFFERS:
+            self._open = True
+            self._cursor = 1
+            if not clean or decision.notes & Note.REPLAY_DIFFERS:  # not all ranks have offered this plan
                 self._plan = None
-            self._recording = _Plan([_essentials(decision)], {0}) if clean and not self._plan else None
+            self._recording = _Plan([_essentials(decision)], meetings={0}) if clean and not self._plan else None
             self._before = (decision.key, decision.needs)
         elif not self._open:
-            self._before = (*self._before[:2], True) if decision.phase == Phase.RENDEZVOUS else self._before
+            if decision.phase == Phase.RENDEZVOUS:
+                self._before = (*self._before[:2], True)
         elif self._plan:
             self._follow(self._plan, decision, clean, replayed)
         elif self._recording:
             self._record(self._recording, decision, clean)
         if not decision.is_in_a_pass:
-            self._open, self._plan, self._recording = False, None, None
+            self._open = False
+            self._plan = None
+            self._recording = None
         if self._plan or self._recording:
             self._seen = self._activity()
         if not self._plan:
             self._held = []
 
     def _offer(self, request: Request) -> int:
-        """A digest of the plan for a pass that starts so, and of the state that it will read. 0 stands for none."""
+        """Offer the plan for a pass that starts with ``request``.
+
+        Return a digest of the plan and of the state that it will read, or 0 if there is no plan to offer.
+        """
         self._key = (self._before, _essentials(request))
-        plan, digests, self._held = self._plans.get(self._key), [], []
-        for number, layout in plan.layouts.items() if plan and plan.trusted else ():
+        self._held = []
+        plan = self._plans.get(self._key)
+        if plan is None or not plan.trusted or not plan.layouts:
+            return 0
+        digests = []
+        for number, layout in plan.layouts.items():
             service = self._services.get(number)
             if not isinstance(service, Replayable) or service.layout() != layout:
                 return 0
             held, digest = service.hold()
-            self._held += service, held
+            self._held += [service, held]
             digests.append(digest)
-        if not (plan and digests):
-            return 0
         self._plan = plan
         return hash((plan.digest, *digests))
 
     def _follow(self, plan: _Plan, decision: Request, clean: bool, replayed: bool) -> None:
-        """A plan holds while its meetings come out as recorded, and some rank needs just what it says between them."""
-        expected, self._cursor = plan.decisions[self._cursor], self._cursor + 1
+        """Pass one of the plan's meetings, and drop the plan if it no longer holds.
+
+        A plan holds while its meetings come out as recorded, and some rank needs just the decisions between them.
+        """
+        expected = plan.decisions[self._cursor]
+        self._cursor += 1
         as_recorded = clean and _essentials(decision) == expected and not decision.notes & Note.REPLAY_DIFFERS
         if not as_recorded or (replayed and not decision.notes & Note.EXACT):
-            plan.trusted, self._plan = False, None
+            plan.trusted = False
+            self._plan = None
 
     def _record(self, plan: _Plan, decision: Request, clean: bool) -> None:
+        """Add a decision to the plan that is being recorded, and store the plan if the decision ends the pass."""
         if not clean or len(plan.decisions) == _LONGEST_PLAN:
             self._recording = None
             return
-        if decision.notes & Note.ACTIVITY:
+        if decision.notes & Note.ACTIVITY:  # the decision before the activity keeps its meeting
             plan.meetings.add(len(plan.decisions) - 1)
         plan.decisions.append(_essentials(decision))
         may_gather = decision.phase == Phase.COLLECTIVE and decision.bits & Collective.MAY_GATHER
         if may_gather or not decision.is_in_a_pass:
             plan.meetings.add(len(plan.decisions) - 1)
-        if decision.is_in_a_pass:
-            return
+        if not decision.is_in_a_pass:
+            self._store(plan)
+
+    def _store(self, plan: _Plan) -> None:
+        """Keep a finished plan under the open pass's key, unless one of its services cannot be replayed."""
         for number in sorted({recorded.service for recorded in plan.decisions[:-1] if recorded.service}):
-            if not isinstance(service := self._services.get(number), Replayable):
+            service = self._services.get(number)
+            if not isinstance(service, Replayable):
                 return
             plan.layouts[number] = service.layout()
         plan.digest = hash((*plan.decisions, *sorted(plan.meetings)))
@@ -234,4 +266,5 @@ class Replay:
         plan.trusted = earlier is None or earlier.digest == plan.digest
         self._plans[self._key] = plan
         if len(self._plans) > _MOST_PLANS:
-            del self._plans[next(iter(self._plans))]
+            oldest = next(iter(self._plans))
+            del self._plans[oldest]

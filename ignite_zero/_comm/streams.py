@@ -19,23 +19,29 @@ from ignite_zero._torch import current_stream
 
 
 class Transfer:
-    """Work in flight. ``finish`` holds whatever the work needs until then, and runs once."""
+    """Work in flight.
+
+    Args:
+        finish: completes the work, and runs once, at the first ``wait``. Until then it keeps the work's memory alive.
+    """
 
     def __init__(self, finish: Callable[[], object] | None = None) -> None:
         self._finish = finish
 
     def wait(self, on_host: bool = False) -> None:
-        """After this the current stream may use the result; with ``on_host``, so may the CPU."""
-        finish, self._finish = self._finish, None
+        """Wait until the current stream may use the result, and with ``on_host`` until the CPU may too."""
+        finish = self._finish
+        self._finish = None
         if finish:
             finish()
 
 
 class _Queued(Transfer):
-    """All that is queued on ``stream`` when this is made."""
+    """All the work that is queued on ``stream`` when this object is made. Any number of streams may wait for it."""
 
     def __init__(self, stream: torch.Stream) -> None:
-        self._index, self.event = stream.device_index, stream.record_event()
+        self._index = stream.device_index
+        self.event = stream.record_event()
 
     def wait(self, on_host: bool = False) -> None:
         if on_host:
@@ -54,29 +60,33 @@ class Streams:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._index = device, device.index or 0
+        self._device = device
+        self._index = device.index or 0
         self.real = device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "Stream")
         self._compute = current_stream(self._index) if self.real else None
         self._sides: dict[str, torch.Stream] = {}
         self._users: list[torch.Stream] = []  # other streams that the model has run on in this step
         self._depth = 0
-        self._left: torch.Stream | None = None  # the stream that was current at the entry, if there are others
+        self._left: torch.Stream | None = None  # the stream to go back to at the exit, if the model uses several
 
     @staticmethod
     @functools.cache
     def of(device: torch.device) -> Streams:
+        """Return the device's streams, which all models on the device share."""
         return Streams(device)
 
     def __enter__(self) -> None:
         if self._compute is None:
             return
-        if not self._depth and ((current := current_stream(self._index)) != self._compute or self._users):
+        if not self._depth:
+            current = current_stream(self._index)
             if current != self._compute and current not in self._users:
                 self._users.append(current)
-            for stream in self._users:
-                self._compute.wait_stream(stream)
-            set_stream(self._compute)
-            self._left = current
+            if self._users:
+                for stream in self._users:
+                    self._compute.wait_stream(stream)
+                set_stream(self._compute)
+                self._left = current
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -99,7 +109,7 @@ class Streams:
             self._users.pop().wait_stream(self._compute)
 
     def aside(self, name: str = "reduce") -> contextlib.AbstractContextManager[object]:
-        """Context in which work goes to a side stream, after all that is queued on the current one."""
+        """Return a context in which work goes to a side stream, after all that is queued on the current stream."""
         if not self.real:
             return contextlib.nullcontext()
         if name not in self._sides:
@@ -108,7 +118,7 @@ class Streams:
         return self._sides[name]
 
     def start(self, work: Callable[[], object]) -> Transfer:
-        """Queue ``work`` on a side stream. Without streams it is left until it is waited for."""
+        """Queue ``work`` on the stream for reduces. On a device without streams, ``work`` runs at the wait."""
         if not self.real:
             return Transfer(work)
         with self.aside():
@@ -116,15 +126,19 @@ class Streams:
         return _Queued(self._sides["reduce"])
 
     def copy(self, target: Tensor, source: Tensor, after: Iterable[Transfer] = ()) -> Transfer:
-        """Copy between host and device. Both tensors must be left alone until it is waited for.
+        """Start a copy between host and device. Both tensors must be left alone until the copy is waited for.
 
         Args:
             after: transfers to follow. For those on side streams, neither the host nor the compute stream waits.
         """
         queued = []
-        for earlier in after:  # any other kind can be waited for only once, which must be on the compute stream
-            queued.append(earlier) if isinstance(earlier, _Queued) else earlier.wait()
-        with self.aside(name := "upload" if source.is_cpu else "download"):
+        for earlier in after:
+            if isinstance(earlier, _Queued):
+                queued.append(earlier)
+            else:  # any other transfer can be waited for only once, which must be on the compute stream
+                earlier.wait()
+        name = "upload" if source.is_cpu else "download"
+        with self.aside(name):
             for earlier in queued:
                 earlier.wait()
             target.copy_(source, non_blocking=True)

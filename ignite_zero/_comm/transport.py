@@ -21,23 +21,37 @@ class Scratch(Protocol):
 
 
 class Job(NamedTuple):
-    """What a transport is told about one transfer."""
+    """What a transport is told about one transfer.
+
+    Attributes:
+        label: names the transfer in errors.
+        tag: tells one transfer from another, in case ranks break the promise of ``lockstep``.
+        scratch: returns temporary memory of that many bytes.
+        aside: returns a context in which work goes to a side stream.
+    """
 
     label: str
-    tag: int  # tells one transfer from another, should ranks break the promise of lockstep
+    tag: int
     scratch: Callable[[int], Scratch]
-    aside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # enters a side stream
+    aside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class Transport(abc.ABC):
-    """Moves flat tensors that are cut into equal shards, one for each of ``ranks``."""
+    """Moves flat tensors that are cut into equal shards, one for each of ``ranks``.
+
+    Attributes:
+        index: this rank's place in ``ranks``, and so the number of its shard.
+        peers: the places of the other ranks, starting with the next one.
+    """
 
     overlaps = True  # whether a transfer goes on while this rank computes
-    narrows = False  # whether it sends a contribution in its ``narrow`` dtype
+    narrows = False  # whether a contribution travels in its ``narrow`` dtype
 
     def __init__(self, group: RankGroup, ranks: list[int]) -> None:
-        self.group, self.ranks = group, ranks
-        self.index, self.size = ranks.index(group.rank), len(ranks)
+        self.group = group
+        self.ranks = ranks
+        self.index = ranks.index(group.rank)
+        self.size = len(ranks)
         self.peers = [(self.index + step) % self.size for step in range(1, self.size)]
 
     @abc.abstractmethod
@@ -46,13 +60,15 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
-        """Set ``out`` to this rank's shard of the sum of all contributions. It may be that part of ``mine``."""
+        """Set ``out`` to this rank's shard of the sum of all contributions. ``out`` may be that part of ``mine``."""
 
     def warm_up(self, length: int, dtype: torch.dtype, reduces: bool, job: Job) -> None:  # noqa: B027
         """Prepare to gather shards of ``length`` elements, and if it ``reduces``, to reduce their gradients."""
 
 
 class Alone(Transport):
+    """The transport of a single rank, which only copies."""
+
     overlaps = False
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
@@ -79,19 +95,24 @@ class Collectives(Transport):
             lease = job.scratch(self.size * shard.nbytes)
             full = lease.view(shard.dtype, self.size * shard.numel())
         transfer = self._communicator.all_gather(full, shard, self.group, job.label)
+        # The default argument keeps the scratch memory leased until the transfer has been waited for.
         return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
-        """A reduce-scatter sums in the dtype that it sends. So 16-bit values go by an all-to-all, to be summed here."""
-        dtype, numel, leases = mine.narrow or out.dtype, self.size * out.numel(), []
-        weight = mine.weight * self.size if mine.narrow else mine.weight
+        """Send 16-bit values by an all-to-all and sum them here, since a reduce-scatter would sum in 16 bits."""
+        dtype = mine.narrow or out.dtype
+        numel = self.size * out.numel()
+        weight = mine.weight * self.size if mine.narrow else mine.weight  # an all-to-all ends in a mean, not a sum
+        leases = []
 
         def scratch() -> Tensor:
             leases.append(job.scratch(numel * dtype.itemsize))
             return leases[-1].view(dtype, numel)
 
-        if (sent := mine.view_of(range(numel), dtype)) is None:
-            mine.write(sent := scratch(), 0, weighted=False)
+        sent = mine.view_of(range(numel), dtype)
+        if sent is None:
+            sent = scratch()
+            mine.write(sent, 0, weighted=False)
         received = scratch() if mine.narrow else None
         if received is None:
             transfer = self._communicator.reduce_scatter(out, sent, self.group, job.label)
@@ -100,7 +121,7 @@ class Collectives(Transport):
 
         def finish() -> None:
             transfer.wait()
-            if received is not None:  # on a GPU, a mean costs no more than a sum, and saves the pass below
+            if received is not None:  # on a GPU, a mean costs no more than a sum, and usually makes ``weight`` 1
                 torch.mean(received.view(self.size, -1), 0, dtype=out.dtype, out=out)
             if weight != 1:
                 out.mul_(weight)
@@ -109,11 +130,13 @@ class Collectives(Transport):
         return Transfer(finish)
 
     def warm_up(self, length: int, dtype: torch.dtype, reduces: bool, job: Job) -> None:
-        """NCCL picks an algorithm by size, and connects it and allocates for it at its first use.
+        """Run each collective once at this size, on zeros.
 
-        In the first step that would wait for other ranks without a timeout, and need memory that activations hold.
+        NCCL picks an algorithm by size, and connects and allocates at the algorithm's first use. In the first step
+        that would wait for other ranks without a timeout, and need memory that activations hold.
         """
         communicator = self._communicator
+        # Each with the dtype that it sends, and the number of shards in its target and in its source.
         collectives: list[tuple[Callable[..., Transfer], torch.dtype, int, int]] = []
         collectives.append((communicator.all_gather, dtype, self.size, 1))
         if reduces:
@@ -128,22 +151,29 @@ class Collectives(Transport):
             source = job.scratch(source_shards * nbytes)
             zeros = source.view(sent_dtype, source_shards * length).zero_()
             collective(target.view(sent_dtype, target_shards * length), zeros, self.group, job.label).wait()
-            del target, source, zeros
+            del target, source, zeros  # so that the next collective can have the memory
 
 
 class Replicated(Transport):
-    """Shards within a group. Gradients are then summed across the groups, which hold the same shards."""
+    """The transport for ``shard_size``: ranks form groups, and all groups hold the same shards.
+
+    A gather stays ``within`` a group. A reduce is followed by a sum ``across`` the ranks that hold the same shard.
+    """
 
     def __init__(self, within: Transport, across: Transport) -> None:
         super().__init__(within.group, within.ranks)
-        self._within, self._across, self.overlaps, self.narrows = within, across, within.overlaps, within.narrows
+        self._within = within
+        self._across = across
+        self.overlaps = within.overlaps
+        self.narrows = within.narrows
 
     def gather(self, shard: Tensor, full: Tensor | None, job: Job) -> Transfer:
         return self._within.gather(shard, full, job)
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
-        # Every leg is launched here. Left to a later wait, ranks might launch them in different orders.
-        within, own = self._within.reduce(mine, out, job), out.view(self._across.size, -1)[self._across.index]
+        # All three transfers start here. If a later wait started them, ranks might do so in different orders.
+        within = self._within.reduce(mine, out, job)
+        own = out.view(self._across.size, -1)[self._across.index]
         with job.aside():
             within.wait()
             self._across.reduce(Contribution.of(out), own, job).wait()
