@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from ignite_zero._memory import pool
+from ignite_zero._memory import ledger
 from tests.support import seaweed
 from tests.support.ranks import Ranks
 
@@ -36,9 +36,9 @@ def no_models_from_other_files():
 def has_leftovers():
     if len(os.listdir("/proc/self/task")) > MOST_THREADS:
         return True
-    if pool._pools:
+    if ledger._ledgers:
         gc.collect()
-    return bool(pool._pools)
+    return bool(ledger._ledgers)
 
 
 @pytest.fixture(scope="session")

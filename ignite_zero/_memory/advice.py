@@ -33,7 +33,7 @@ class Advice:
         self._failed_allocations = self._count_failed_allocations()
 
     def log_if_out_of_memory(self) -> None:
-        """Log the advice if an allocation has failed since it was last logged, for an error that cannot be reached."""
+        """Log the advice if an allocation has failed since the last time. This serves errors that we cannot catch."""
         failed = self._count_failed_allocations()
         if failed > self._failed_allocations:
             self._failed_allocations = failed

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
-_LONGEST_TRACE = 100_000
+_LONGEST_TRACE = 100_000  # moments
 _FURTHEST_LOOK = 256  # moments
 
 
@@ -16,10 +16,10 @@ class Reluctance(enum.IntEnum):
     known without a clock, so activations go first: that loses a few percent where it is wrong.
     """
 
-    ACTIVATIONS = 0  # of a block that can be recomputed
+    ACTIVATIONS = 0  # those of a block that can be recomputed
     COPIES = 1  # gathered weights, and whatever has been offloaded by a setting
-    OPTIMIZER_STATE = 2  # that ``stage="auto"`` has put on the device
-    SHARDS = 3  # of weights and gradients, likewise
+    OPTIMIZER_STATE = 2  # state that ``stage="auto"`` has put on the device
+    SHARDS = 3  # weight and gradient shards that ``stage="auto"`` has put on the device
 
 
 class Evictable(Protocol):
@@ -29,14 +29,16 @@ class Evictable(Protocol):
 
     @property
     def uncached_bytes(self) -> int:
-        """What it would add to the device by staying cached there."""
+        """The bytes that a cached copy of this object would add to the device."""
 
     def next_use(self) -> float:
-        """Moments until it is needed again."""
+        """Return the number of moments until the memory is needed again."""
 
-    def can_evict(self, tier: str) -> bool: ...
+    def can_evict(self, tier: str) -> bool:
+        """Return whether this object has memory in ``tier`` that it can give up now."""
 
-    def evict(self, tier: str) -> None: ...
+    def evict(self, tier: str) -> None:
+        """Give up the memory in ``tier``."""
 
 
 T = TypeVar("T", bound=Evictable)
@@ -59,22 +61,29 @@ def choose_victim(candidates: Iterable[T], horizon: float = -1) -> T | None:
 
 
 class Trace:
-    """The order in which the last step used chunks, and how far this step has come. Each use is a *moment*."""
+    """The order in which the last step used chunks, and how far this step has come. Each use is a *moment*.
+
+    Attributes:
+        cursor: the moment of the last step that is expected next.
+        known: whether there has been a last step.
+    """
 
     def __init__(self) -> None:
-        self.cursor = 0  # the moment that is expected next
+        self.cursor = 0
         self.known = False
-        self._expected: list[tuple[int, bool]] = []
-        self._positions: dict[int, list[int]] = {}
-        self._seen: list[tuple[int, bool]] = []
-        self._last_seen: dict[int, int] = {}
-        self._clock = 0
+        self._expected: list[tuple[int, bool]] = []  # the last step's uses: the chunk, and whether in backward
+        self._positions: dict[int, list[int]] = {}  # by chunk, its places in ``_expected``
+        self._seen: list[tuple[int, bool]] = []  # this step's uses
+        self._clock = 0  # counts the uses of all steps
+        self._last_seen: dict[int, int] = {}  # by chunk, the clock at its latest use
 
     @property
     def visits(self) -> int:
+        """The number of uses in this step so far."""
         return len(self._seen)
 
     def visit(self, chunk: int, backward: bool) -> None:
+        """Note a use, and move the cursor past the next such use of the last step, or else past an earlier one."""
         self._clock += 1
         self._last_seen[chunk] = self._clock
         if len(self._seen) < _LONGEST_TRACE:
@@ -83,12 +92,12 @@ class Trace:
         first = bisect.bisect_left(positions, self.cursor)
         for index in range(first, first + len(positions)):
             position = positions[index % len(positions)]
-            if self._expected[position][1] == backward:
+            if self._expected[position] == (chunk, backward):
                 self.cursor = position + 1
                 return
 
     def upcoming(self, count: int, other_than: int) -> dict[int, int]:
-        """The next ``count`` chunks, each with its distance. A forward after a backward is not looked into."""
+        """Return the next ``count`` chunks, each with its distance. The look ends at a forward after a backward."""
         found: dict[int, int] = {}
         in_backward = self.cursor > 0 and self._expected[self.cursor - 1][1]
         for distance, (chunk, backward) in enumerate(self._expected[self.cursor : self.cursor + _FURTHEST_LOOK]):
@@ -100,19 +109,26 @@ class Trace:
         return found
 
     def until_end(self) -> float:
+        """Return the distance to the step's end, which lies between this step's last use and the next step's first."""
         return len(self._expected) - self.cursor + 0.5
 
     def next_use(self, chunk: int) -> float:
+        """Return the distance to the chunk's next use, in this step or the next."""
         positions = self._positions.get(chunk)
         if not positions:  # with nothing to go by, the least recently used goes first
             return 2 * _LONGEST_TRACE + self._clock - self._last_seen.get(chunk, 0)
         index = bisect.bisect_left(positions, self.cursor)
-        return positions[index] - self.cursor if index < len(positions) else self.until_end() + 1 + positions[0]
+        if index < len(positions):
+            return positions[index] - self.cursor
+        return self.until_end() + 1 + positions[0]
 
     def restart(self) -> None:
-        """A step has ended: expect the next to be like it."""
+        """Note that a step has ended, and expect the next step to be like it."""
         if self._seen and self._seen != self._expected:
-            self._expected, self._positions = self._seen, {}
+            self._expected = self._seen
+            self._positions = {}
             for position, (chunk, _) in enumerate(self._expected):
                 self._positions.setdefault(chunk, []).append(position)
-        self._seen, self.cursor, self.known = [], 0, True
+        self._seen = []
+        self.cursor = 0
+        self.known = True

@@ -1,4 +1,4 @@
-"""The three tiers, raw memory in the first two, and how much of each there is."""
+"""The three tiers, and raw memory on the device and the host."""
 
 import contextlib
 import ctypes
@@ -14,14 +14,21 @@ from ignite_zero import _torch
 from ignite_zero._comm.streams import Transfer
 from ignite_zero._comm.threads import in_background
 
-DEVICE, HOST, DISK = TIERS = ("device", "host", "disk")
+DEVICE = "device"
+HOST = "host"
+DISK = "disk"
+TIERS = (DEVICE, HOST, DISK)
 KINDS = ("weights", "gathered", "gradients", "optimizer", "activations", "buffers")
-_MAPPED_BYTES = 256 << 10
-_MOST_READERS = 8
+_MAPPED_BYTES = 256 << 10  # smaller host tensors come from the heap
+_MOST_READERS = 8  # of one allocation, that have not been waited for
 
 
 def host_tensor(numel: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
-    """Flat host memory that is quick to fill and goes back to the system when dropped, which the heap's does not."""
+    """Return flat host memory that is quick to fill and, unlike the heap's, goes back to the system when dropped.
+
+    Args:
+        inherited: whether a forked process may need the memory.
+    """
     if numel * dtype.itemsize < _MAPPED_BYTES:
         return torch.empty(numel, dtype=dtype, device="cpu")
     return _map(numel * dtype.itemsize, dtype, inherited)
@@ -29,7 +36,7 @@ def host_tensor(numel: int, dtype: torch.dtype, inherited: bool = True) -> Tenso
 
 def _map(nbytes: int, dtype: torch.dtype, inherited: bool = True) -> Tensor:
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError, AttributeError):  # huge pages are optional
         memory.madvise(mmap.MADV_HUGEPAGE)
     if not inherited:
         memory.madvise(mmap.MADV_DONTFORK)
@@ -52,7 +59,8 @@ def _register(raw: Tensor, runtime: ModuleType, index: int) -> bool:
         return int(runtime.cudart().cudaHostRegister(address, nbytes, 0))
 
     # An error stays pending in its thread and fails the next kernel there, and torch has no call that clears it.
-    if code := in_background(register).result():
+    code = in_background(register).result()
+    if code:
         _warn_of_pageable_memory(code)
     return not code
 
@@ -68,22 +76,27 @@ def _warn_of_pageable_memory(code: int) -> None:
 
 
 class Allocation:
-    """Raw bytes on the device or the host, and the transfers that still write to or read from them."""
+    """Raw bytes on the device or the host, and the transfers that still write to or read from them.
+
+    Args:
+        raw: memory that exists already, to use in place of new memory.
+        pin: whether to pin new host memory for an accelerator.
+    """
 
     _registered_on: tuple[ModuleType, int] | None = None  # the runtime and the index of a GPU
 
     def __init__(
         self, tier: str, nbytes: int, device: torch.device, raw: Tensor | None = None, pin: bool = True
     ) -> None:
-        self.tier, self.nbytes = tier, nbytes
+        self.tier = tier
+        self.nbytes = nbytes
         self.writers: list[Transfer] = []
         self.readers: list[Transfer] = []
-        kind = device.type
         if raw is not None:
             self.raw = raw
-        elif kind == "meta" or (tier == DEVICE and kind != "cpu"):
+        elif device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
             self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        elif kind == "cpu":
+        elif device.type == "cpu":
             self.raw = host_tensor(nbytes, torch.uint8)
         elif pin:
             self.raw = self._pinned(device)
@@ -92,6 +105,7 @@ class Allocation:
         self._users = _torch.SOLE_USER if raw is None else _torch.storage_users(raw)
 
     def _pinned(self, device: torch.device) -> Tensor:
+        """Return host memory that is pinned for ``device``, or pageable memory if pinning fails."""
         runtime = torch.get_device_module(device)
         if hasattr(runtime, "cudart"):
             # torch's pinned allocator rounds up to a power of two and keeps what is freed.
@@ -110,7 +124,7 @@ class Allocation:
         return bool(self.writers or self.readers)
 
     def outside_users(self) -> int:
-        """How many tensors besides ``raw`` point into it."""
+        """Return how many tensors besides ``raw`` point into the memory."""
         return _torch.storage_users(self.raw) - self._users
 
     def add_reader(self, transfer: Transfer) -> None:
@@ -120,9 +134,12 @@ class Allocation:
             self.readers.pop(0).wait(on_host=self.tier != DEVICE)
 
     def wait(self, to_write: bool) -> None:
-        for transfers in (self.writers, self.readers) if to_write else (self.writers,):
-            while transfers:
-                transfers.pop(0).wait(on_host=self.tier != DEVICE)
+        """Wait for the writers, and if ``to_write`` also for the readers."""
+        on_host = self.tier != DEVICE
+        while self.writers:
+            self.writers.pop(0).wait(on_host=on_host)
+        while to_write and self.readers:
+            self.readers.pop(0).wait(on_host=on_host)
 
     def __del__(self) -> None:
         if self.writers or self.readers:
@@ -135,7 +152,7 @@ class Allocation:
 
 
 def memory_runtime(device: torch.device) -> ModuleType | None:
-    """The device's runtime, if it can tell how much memory is in use."""
+    """Return the device's runtime, such as ``torch.cuda``, if it can tell how much memory is in use."""
     runtime = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
     needed = ("mem_get_info", "memory_allocated", "max_memory_allocated", "memory_reserved", "reset_peak_memory_stats")
     return runtime if all(hasattr(runtime, name) for name in needed) else None

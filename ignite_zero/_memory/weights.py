@@ -11,8 +11,10 @@ from ignite_zero._memory.tiers import DEVICE
 
 
 class WeightShard(TieredBuffer):
+    """This rank's shard of a chunk's weights, in the dtype that modules compute with."""
+
     def lease_full(self, nbytes: int, horizon: float | None) -> Lease | None:
-        """Memory to gather into. With a ``horizon``, none is given that would evict something needed before then."""
+        """Return memory to gather into, or ``None`` if that would evict something needed within ``horizon``."""
         if horizon is None:
             return self.pool.lease(DEVICE, "gathered", nbytes)
         return self.pool.try_lease(DEVICE, "gathered", nbytes, horizon)
@@ -20,7 +22,7 @@ class WeightShard(TieredBuffer):
     def gather(
         self, transport: Transport, target: Lease | None, full: Tensor | None, job: Job, in_call: bool
     ) -> Transfer:
-        """Called on all ranks at once: fill ``full``, which is in ``target``. A rank without one only sends."""
+        """Start to fill ``full``, which lies in ``target``, on all ranks at once. A rank without one only sends."""
         transfer = transport.gather(self.open(DEVICE), full, job)
         self.close(DEVICE, reader=transfer)
         return transfer
@@ -36,11 +38,14 @@ class RoundedShard(WeightShard):
     def gather(
         self, transport: Transport, target: Lease | None, full: Tensor | None, job: Job, in_call: bool
     ) -> Transfer:
-        numel, scratch = transport.size * self.numel, None
+        numel = transport.size * self.numel
+        scratch = None
         if full is None:
             scratch = job.scratch(numel * self._rounded.itemsize)
             full = scratch.view(self._rounded, numel)
-        own = full.narrow(0, transport.index * self.numel, self.numel).copy_(self.open(DEVICE))
+        own = full.narrow(0, transport.index * self.numel, self.numel)
+        own.copy_(self.open(DEVICE))
         self.close(DEVICE)
         transfer = transport.gather(own, full, job)
+        # The default argument keeps the scratch memory leased until the transfer has been waited for.
         return Transfer(lambda scratch=scratch: transfer.wait())  # type: ignore[misc]

@@ -195,6 +195,20 @@ def test_state_leaves_the_device_for_a_batch_that_needs_its_room(on_sim, precisi
     on_sim(spills_state, precision)
 
 
+def spills_the_state_of_whole_weights():
+    loss = loss_on(256, [4, 4, 4, 250, 250])
+    roomy = on_card(1000, heavy, param_persistence_threshold=100_000).train(5, loss).optimizer.state_dict()
+    pair = on_card(42, heavy, param_persistence_threshold=100_000).train(3, loss)
+    assert zero.memory_stats(pair.model)["host"]["total"]["peak"] == 0
+    pair.train(2, loss, start=3)
+    assert zero.memory_stats(pair.model)["host"]["optimizer"]["peak"] > 0
+    torch.testing.assert_close(pair.optimizer.state_dict()["state"], roomy["state"], atol=2e-5, rtol=1e-3)
+
+
+def test_the_state_of_weights_that_stay_whole_is_still_updated_after_it_has_left_the_device(on_sim):
+    on_sim(spills_the_state_of_whole_weights)
+
+
 def makes_room_for_a_teacher():
     loss = loss_on(256, [4] * 5)
     pair = on_card(32, heavy).train(3, loss)
