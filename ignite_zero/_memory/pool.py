@@ -244,7 +244,8 @@ class MemoryPool(Ledger):
         slack = _SLACK_IF_SCARCE if is_scarce else _SLACK
         tiers = (DEVICE, HOST) if self.in_host_memory and not self.given[DEVICE] else (tier,)
         while True:
-            fitting = []  # the least is the best: one that no transfer uses, then the smallest, then the oldest
+            # The least entry is the best: one that no transfer uses, then the smallest, then the oldest.
+            fitting: list[tuple[bool, int, int, Allocation]] = []
             bytes_in_flight = 0
             smaller = None
             for cached_in in tiers:
