@@ -21,6 +21,10 @@ def main(options):
     """Run the programs, print how they have ended, and return whether any has failed."""
     ranks = functools.cache(Ranks)
     outcomes = collections.Counter()
+    start = time.monotonic()
+
+    def print_progress():
+        print(f"{outcomes.total()} programs, {outcomes.total() / (time.monotonic() - start):.1f} a second", flush=True)
 
     def try_program(folder, program):
         try:
@@ -31,17 +35,18 @@ def main(options):
             print(f"{FAILED}: {json.dumps(program)}\n{error}\n", flush=True)
             outcome = FAILED
         outcomes[program["ranks"], outcome] += 1
+        if outcomes.total() % 100 == 0:
+            print_progress()
 
-    start = time.monotonic()
     try:
         with tempfile.TemporaryDirectory() as folder:
             for_programs(functools.partial(try_program, Path(folder)), options.programs, options.seed, options.ranks)
     finally:
         for size in options.ranks:
             ranks(size).close()
-    for (size, outcome), count in sorted(outcomes.items()):
-        print(f"{count:6} with world size {size}: {outcome}")
-    print(f"{outcomes.total() / (time.monotonic() - start):.1f} programs a second")
+        for (size, outcome), count in sorted(outcomes.items()):
+            print(f"{count:6} with world size {size}: {outcome}")
+        print_progress()
     return any(outcome == FAILED for _, outcome in outcomes)
 
 

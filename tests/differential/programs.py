@@ -54,10 +54,16 @@ def operation(name, *arguments):
 
 
 clip = operation("clip", choice("ours", "torch", "value"))
-after_constant_loss = st.tuples(operation("step")) | st.tuples(clip, operation("step")) | st.just(())
+backward = operation("backward", st.lists(paths, min_size=1, max_size=2), st.booleans())
+# A rank with a constant loss is a backward ahead until it clips or steps. Other operations in that time may raise.
+after_constant_loss = st.one_of(
+    st.tuples(operation("step")),
+    st.tuples(clip, operation("step")),
+    st.tuples(backward, operation("step")),
+)
 simple = st.one_of(
     operation("train", paths, st.integers(1, 4)),
-    operation("backward", st.lists(paths, min_size=1, max_size=2), st.booleans()),
+    backward,
     operation("step"),
     operation("edit", index, edit),
     operation("evaluate", paths),

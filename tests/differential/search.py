@@ -13,12 +13,13 @@ from tests.differential.programs import programs
 from tests.differential.run import run
 
 SIZES = (2, 2, 2, 2, 1, 3, 3, 4)  # numbers of ranks, each as often as it should be drawn
+_DEADLINE = 60  # seconds for a program, which is twice its timeout
 
 
 def check(ranks, folder, program, fault=contextlib.nullcontext):
     """Return the named error that the program has ended in on all ranks, or ``None``."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        outcomes = ranks(program["ranks"]).run(run, program, Path(scratch), fault, deadline=100)
+        outcomes = ranks(program["ranks"]).run(run, program, Path(scratch), fault, deadline=_DEADLINE)
     assert len(set(outcomes)) == 1, f"The ranks ended differently: {outcomes}"
     return outcomes[0]
 

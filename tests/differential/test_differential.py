@@ -25,7 +25,7 @@ def test_an_edit_while_a_rank_is_a_backward_ahead_raises(ranks, tmp_path):
         "precision": None,
         "model": {"layers": [layer, layer], "ties": [], "frozen": [], "optimizer": "sgd"},
         "settings": {"stage": 3, "chunk_size": 1, "transport": "shared", "param_persistence_threshold": 0},
-        "operations": [["constant_loss", [[0]], 0, []], ["backward", [[[0]]], False], ["edit", 0, "scale"]],
+        "operations": [["constant_loss", [[0]], 0, []], ["backward", [[[0]]], False], ["edit", 0, "scale"], ["step"]],
     }
     assert check(ranks, tmp_path, program) == "was edited on some ranks only"
 
