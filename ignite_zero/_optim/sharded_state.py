@@ -42,7 +42,7 @@ States = Mapping[Tensor, State]  # whole, by parameter
 Held = tuple[Bucket, ParamEntry]
 
 
-class _Report(NamedTuple):
+class _StateReport(NamedTuple):
     """What one rank tells the others about its state of one parameter.
 
     Args:
@@ -210,7 +210,7 @@ class ShardedState:
         for number, (_, entry) in enumerate(held):
             if not is_empty(entry.outline):
                 piece_length = len(entry.member.span) if self.kind.in_pieces else 0
-                mine[number] = _Report(piece_length, taken_apart(entry.outline, _on_cpu), entry.spans)
+                mine[number] = _StateReport(piece_length, taken_apart(entry.outline, _on_cpu), entry.spans)
         everyone = self.group.gather(_LABEL, ((self.layout, self.edits), mine))
         reports_by_rank = [reports for _, reports in everyone]
         if len({digests for digests, _ in everyone}) > 1:
