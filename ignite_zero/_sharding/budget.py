@@ -20,14 +20,17 @@ def check_budgets(context: ChunkContext, work: Workload, leaving: Collection[Mem
     Args:
         leaving: pools whose memory is given up as the new chunks are filled.
     """
-    pool, folder = context.pool, context.config.offload_dir
+    pool = context.pool
+    folder = context.config.offload_dir
     state, buffers, _ = footprint(context.config, context.device, context.group.size, work)
-    pool.reserve = {DEVICE: buffers[DEVICE] + 2 * work.largest[0] * work.largest[1], HOST: buffers[HOST], DISK: 0}
-    if context.transport.size == 1 and context.config.offload_params == "auto":  # its shards are the full buffers
-        pool.reserve_beside_weights = buffers[DEVICE] - work.at_once * work.largest[1]
+    length, itemsize = work.largest
+    pool.reserve = {DEVICE: buffers[DEVICE] + 2 * length * itemsize, HOST: buffers[HOST], DISK: 0}
+    if context.transport.size == 1 and context.config.offload_params == "auto":  # a lone rank's shards are full buffers
+        pool.reserve_beside_weights = buffers[DEVICE] - work.at_once * itemsize
 
     def free(tier: str) -> float:
-        return pool.free(tier) + sum(old.held[each, "total"] for old in leaving for each in pool.counted_in(tier))
+        given_up = sum(old.held[counted, "total"] for old in leaving for counted in pool.counted_in(tier))
+        return pool.free(tier) + given_up
 
     needs = state + buffers
     if pool.in_host_memory:
@@ -37,10 +40,15 @@ def check_budgets(context: ChunkContext, work: Workload, leaving: Collection[Mem
     for tier in (DEVICE, HOST):
         if needs[tier] > free(tier):
             raise pool.refusal(tier, pool.limit(tier) - free(tier) + needs[tier], "this rank's state")
-    spare = free(HOST) - needs[HOST] + (0 if pool.in_host_memory else free(DEVICE) - needs[DEVICE])
+
+    # What may live in any tier takes the memory that is left, and then the disk.
+    spare = free(HOST) - needs[HOST]
+    if not pool.in_host_memory:
+        spare += free(DEVICE) - needs[DEVICE]
     if needs[AUTO] > spare and not folder:
         raise pool.refusal(HOST, pool.limit(HOST) + needs[AUTO] - spare, "what does not fit the device")
-    if on_disk := needs[DISK] + max(needs[AUTO] - spare, 0):
+    on_disk = needs[DISK] + max(needs[AUTO] - spare, 0)
+    if on_disk:
         _check_disk(str(folder), on_disk)
 
 

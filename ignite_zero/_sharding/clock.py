@@ -13,10 +13,10 @@ class StepClock:
     """Adds up the steps after the first few.
 
     Attributes:
-        steps: how many have been added up.
+        steps: how many steps have been added up.
         seconds: by phase, and under ``"step"`` from the end of one step to the end of the next. ``"waiting"`` is a part
             of the phases.
-        waited_for: by rank, how much longer this rank has waited than that one, in the steps where it waited least.
+        waited_for: by rank, the seconds that the rank has held this one up, in the steps where it was the slowest.
         moved: by route, the bytes of the latest step.
     """
 
@@ -51,7 +51,7 @@ class StepClock:
 
     def end_step(self) -> None:
         self.stop("step")
-        self._starts.clear()  # of a phase that has failed
+        self._starts.clear()  # a phase that has failed was never stopped
         self.start("step")
         self.moved = self._pool.moved - self._moved_before
         self._moved_before = self._pool.moved.copy()
@@ -59,6 +59,6 @@ class StepClock:
         if self._steps_seen > _WARM_UP_STEPS:
             self.steps += 1
             self.seconds.update(self._this_step)
-            rank, its_wait = self._coordinator.least_waiting
-            self.waited_for[rank] += max(self._this_step["waiting"] - its_wait, 0)  # type: ignore[assignment]
+            rank, least_wait = self._coordinator.least_waiting
+            self.waited_for[rank] += max(self._this_step["waiting"] - least_wait, 0)  # type: ignore[assignment]
         self._this_step.clear()

@@ -17,23 +17,30 @@ from ignite_zero._cpu.sockets import Sockets
 from ignite_zero._sharding.context import Backend, ChunkContext
 from ignite_zero._sharding.layout import ChunkPlan
 
-_REQUEST_BYTES = 256
+_REQUEST_BYTES = 256  # enough for a packed ``Request``
 
 
 def connect(group: RankGroup, device: torch.device, config: ZeroConfig) -> Backend:
-    """Called on every rank: the fastest backend that works here."""
-    if not (config.shared_memory and group.coordinator.fast_exchange):
-        segment = Segment.open(group, list(range(group.size)), _REQUEST_BYTES) if config.shared_memory else None
+    """Return the fastest backend that works here. All ranks call this at once."""
+    ranks = list(range(group.size))
+    if not config.shared_memory:
+        group.coordinator.fast_exchange = None
+    elif not group.coordinator.fast_exchange:
+        segment = Segment.open(group, list(ranks), _REQUEST_BYTES)
         group.coordinator.fast_exchange = segment.exchange if segment else None
-    ranks, shards = list(range(group.size)), config.shard_size or group.size
-    transport = within = _transport(group, [ranks[start : start + shards] for start in ranks[::shards]], device, config)
+
+    # With 4 ranks and shard_size=2, the sharding groups are [0, 1] and [2, 3], and the replicas [0, 2] and [1, 3].
+    shards = config.shard_size or group.size
+    sharding_groups = [ranks[start : start + shards] for start in ranks[::shards]]
+    within = _transport(group, sharding_groups, device, config)
+    transport = within
     if shards < group.size:
         replicas = [ranks[start::shards] for start in range(shards)]
         transport = Replicated(within, _transport(group, replicas, device, config))
     if device.type != "cpu":
         return Backend(transport)
-    # Small gradients would sit in the holes that large ones leave in the heap, and prevent their reuse.
     mapped = functools.partial(mapped_shard, within, config)
+    # Small gradients are summed, or they would sit in the holes that large ones leave in the heap and block reuse.
     return Backend(transport, mapped, HeapWatch().after_step, sums_small_gradients=True)
 
 
@@ -52,6 +59,7 @@ def needs_collectives(device: torch.device) -> bool:
 
 
 def _transport(group: RankGroup, partition: list[list[int]], device: torch.device, config: ZeroConfig) -> Transport:
+    """Return the transport between this rank and the others in its part of ``partition``."""
     ranks = next(ranks for ranks in partition if group.rank in ranks)
     if len(ranks) == 1:
         return Alone(group, ranks)

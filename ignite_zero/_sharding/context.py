@@ -15,7 +15,11 @@ from ignite_zero._memory.tiers import DEVICE
 from ignite_zero._memory.weights import WeightShard
 from ignite_zero._sharding.planner import Choice
 
-_tag = functools.lru_cache(maxsize=1 << 16)(lambda *what: 2 + digest(*what) % (1 << 30))
+
+@functools.lru_cache(maxsize=1 << 16)
+def _tag(verb: str, model_number: int, chunk_index: int) -> int:
+    """Return the number that tells one transfer's messages from another's. Tags below 2 are kept for other uses."""
+    return 2 + digest(verb, model_number, chunk_index) % (1 << 30)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Backend:
     """The parts that depend on the kind of device, and on where the ranks are.
 
     Args:
-        mapped_shard: makes a shard of that length and dtype which other ranks map, or ``None`` where they copy it.
+        mapped_shard: given a length and a dtype, returns a shard that other ranks map, or ``None`` if they copy it.
         after_step: called when a step has ended.
         sums_small_gradients: whether small gradients that wait for their reduce should be moved into one buffer.
     """
@@ -35,12 +39,12 @@ class Backend:
 
 
 class ChunkContext:
-    """It refers to no chunk: see Note [Who owns what].
+    """One model's settings, ranks and memory. It refers to no chunk: see Note [Who owns what].
 
     Attributes:
-        number: the model's, among the services of its process group.
+        number: the model's number among the services of its process group.
         primary: whether this rank is in the first of the sharding groups that replicate each other.
-        chunk_size: the elements that its chunks aim at.
+        chunk_size: the number of elements that the model's chunks aim at.
         owner: a weak reference to the ``ShardedModel``.
         alive: false once the model is an ordinary one again.
     """
@@ -74,7 +78,7 @@ class ChunkContext:
             self._lock.release()
 
     def job(self, index: int, name: str, verb: str) -> Job:
-        """The description of a transfer for the chunk with that index and name."""
+        """Return the description of a transfer for the chunk with this index and name."""
         scratch = functools.partial(self.pool.lease, DEVICE, "buffers")
         return Job(f"the {verb} of {name}", _tag(verb, self.number, index), scratch, self.pool.streams.aside)
 

@@ -18,52 +18,65 @@ GRADIENTS_DIFFER = (
     "To log them from one rank, use ZeroStatsHandler."
 )
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_ROW = 1021  # odd, so that the wrapping sum of a constant row still tells the constant
+_ROW = (
+    1021  # elements that are summed together; odd, so that the wrapping sum of a constant row still tells the constant
+)
 
 
 class EditTracker:
     """Follows one parameter's version counters.
 
     Attributes:
-        digest: stands for the edits since the ranks last agreed, and must be the same on all of them.
+        digest: stands for the edits since the ranks last agreed, and must be the same on all ranks.
         seen: the version up to which edits of the whole parameter have been noticed.
-        earlier_versions: those that the parameter had counted when it last changed its class.
+        earlier_versions: the versions that the parameter had counted when it last changed its class.
         data: the tensor behind ``.data``, which has a version counter of its own.
         exposed: the checksum of a whole weight on the CPU when a tensor over it was handed out. NumPy can write through
-            that without a trace.
+            such a tensor without changing any version.
         count: how many edits have been noticed.
         source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
         handed_out: the tensors that ``.data`` has returned.
     """
 
     def __init__(self) -> None:
-        self.digest = self.seen = self.earlier_versions = self.count = 0
+        self.digest = 0
+        self.seen = 0
+        self.earlier_versions = 0
+        self.count = 0
         self.exposed: int | None = None
         self.source: Tensor | None = None
         self.data: Tensor | None = None
         self.handed_out: list[weakref.ref[Tensor]] = []
 
     def hand_out(self, data: Tensor) -> Tensor:
-        self.handed_out = [each for each in self.handed_out if each() is not None] + [weakref.ref(data)]
+        """Note a tensor that ``.data`` is about to return, and return it."""
+        self.handed_out = [reference for reference in self.handed_out if reference() is not None]
+        self.handed_out.append(weakref.ref(data))
         return data
 
     def follow(self, whole: Tensor) -> None:
         """Count edits from now on, in a tensor that has just become the parameter."""
-        self.data, self.exposed, self.seen = None, None, _torch.version(whole)
+        self.seen = _torch.version(whole)
+        self.data = None
+        self.exposed = None
 
     def expose(self, whole: Tensor) -> None:
+        """Take the checksum of a weight that NumPy may be about to write to."""
         if self.exposed is None and whole.is_cpu:
             self.exposed = checksum(_torch.raw_data.__get__(whole))
 
     def edited(self, whole: Tensor) -> bool:
-        """Whether ``whole``, the parameter's weights, has been written to since this was last asked."""
+        """Return whether ``whole``, the parameter's weights, has been written to since this was last asked."""
         version = _torch.version_of(whole)
         if self.data is not None:
             version += _torch.version(self.data)
-        changed, self.seen = version != self.seen, version
+        changed = version != self.seen
+        self.seen = version
         if self.exposed is not None:
-            changed, self.exposed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole)), None
-        self.count += changed
+            changed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole))
+            self.exposed = None
+        if changed:
+            self.count += 1
         return changed
 
 
@@ -75,7 +88,7 @@ def merged(fine: Tensor, edited: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> int:
-    """A cheap digest of the values, by which ranks notice that they have written different things. It is never 0."""
+    """Return a cheap digest of the values, by which ranks notice that they wrote different things. It is never 0."""
     if isinstance(tensor, FileTensor) or tensor.is_meta or not tensor.numel():
         return 1
     bits = tensor.contiguous().view(-1).view(_INTEGERS[min(tensor.element_size(), 4)])

@@ -9,7 +9,7 @@ from torch import nn
 from ignite_zero import _torch
 from ignite_zero._sharding.stored import stored
 
-Choice = Collection[str | type] | None  # the setting ``fp32_modules``
+Selection = Collection[str | type] | None  # the setting ``fp32_modules``
 _DECLARED = "_keep_in_fp32_modules_strict"  # transformers' patterns, which it searches for in a parameter's name
 
 
@@ -24,6 +24,7 @@ def is_torch_layer(module: nn.Module) -> bool:
 
 
 def _selects(wanted: str | type, name: str, module: nn.Module) -> bool:
+    """Return whether an entry of ``fp32_modules`` selects a module, by its class or by the end of its name."""
     if isinstance(wanted, type):
         return isinstance(module, wanted)
     is_named = fnmatch.fnmatchcase(name, wanted) or fnmatch.fnmatchcase(name, f"*.{wanted}")
@@ -31,13 +32,14 @@ def _selects(wanted: str | type, name: str, module: nn.Module) -> bool:
 
 
 def _declarations(model: nn.Module) -> Iterator[tuple[nn.Module, re.Pattern[str]]]:
+    """Yield each transformers model inside ``model`` that wants some names kept in fp32, with a pattern for them."""
     for module in model.modules():
         patterns = vars(module).get(_DECLARED) or getattr(type(module), _DECLARED, None)
         if isinstance(patterns, list | tuple | set) and patterns:
             yield module, re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
 
 
-def fp32_modules_in(model: nn.Module, choice: Choice) -> set[nn.Module]:
+def fp32_modules_in(model: nn.Module, choice: Selection) -> set[nn.Module]:
     """Return the modules that compute in fp32, with all that they contain."""
     chosen: list[nn.Module] = []
     if choice is None:
@@ -51,7 +53,7 @@ def fp32_modules_in(model: nn.Module, choice: Choice) -> set[nn.Module]:
     return {inner for module in chosen for inner in module.modules()}
 
 
-def fp32_parameter_ids(model: nn.Module, choice: Choice) -> set[int]:
+def fp32_parameter_ids(model: nn.Module, choice: Selection) -> set[int]:
     """Return the ids of the parameters that are computed with in fp32."""
     kept = {id(parameter) for module in fp32_modules_in(model, choice) for parameter in stored(module, recurse=False)}
     if choice is None:
@@ -65,7 +67,7 @@ def fp32_parameter_ids(model: nn.Module, choice: Choice) -> set[int]:
     return kept
 
 
-def check_choice(model: nn.Module, choice: Choice) -> None:
+def check_choice(model: nn.Module, choice: Selection) -> None:
     """Raise if an entry of ``fp32_modules`` selects no module."""
     modules = list(model.named_modules(remove_duplicate=False))
     for wanted in choice or ():

@@ -16,16 +16,24 @@ from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sizes import SoftCap
 
 _UNBOUNDED = 1 << 62
-_LARGE_CAP = 4  # times the most that a block needs
+_LARGE_CAP = 4  # a cap is large from this many times the most that a block needs
 
 
 def too_small(cap: int, name: str, needed: int) -> ValueError:
+    """Return the error for a cap that ``name`` does not fit under."""
     return ValueError(
         f"max_live_parameters={cap:,} is too small: {name} needs {needed:,} at once. Raise it, or lower chunk_size."
     )
 
 
 def default_cap(config: ZeroConfig, device: torch.device, overlaps: bool, needs: Sequence[int], largest: int) -> int:
+    """Return the cap for a model without ``max_live_parameters``: the least that leaves room to prefetch.
+
+    Args:
+        overlaps: whether transfers go on during compute.
+        needs: the elements that each block needs at once.
+        largest: the elements of the largest sharded chunk.
+    """
     at_once = max([largest, *needs])
     if not (overlaps or config.offload_params):
         return at_once
@@ -37,33 +45,43 @@ def default_cap(config: ZeroConfig, device: torch.device, overlaps: bool, needs:
 
 
 class Gatherer:
-    """Under ``"auto"`` there is no cap, and the pool evicts chunks as the device fills.
+    """Gives full buffers to one model's sharded chunks, and releases cached ones to stay under the cap.
+
+    Under ``max_live_parameters="auto"`` there is no cap, and the pool evicts chunks as the device fills.
 
     Attributes:
+        cap: the most elements that may be gathered at once.
+        live: the elements that are gathered now.
+        peak: the most elements that have been gathered at once.
         strict: whether a model that needs more than the cap is refused. The default cap and DeepSpeed's are exceeded.
         keeps: whether chunks stay gathered from one pass to the next.
         is_lifted: whether the cap is set aside while the model generates.
     """
 
     def __init__(self, setting: int | str | None) -> None:
-        self._setting, self.strict = setting, isinstance(setting, int) and not isinstance(setting, SoftCap)
-        self.cap, self.keeps = _UNBOUNDED if isinstance(setting, str) else int(setting or 0), False
+        self._setting = setting
+        self.strict = isinstance(setting, int) and not isinstance(setting, SoftCap)
+        self.cap = _UNBOUNDED if isinstance(setting, str) else int(setting or 0)
+        self.keeps = False
         self.is_lifted = False
         self.peak = 0
-        self._chunks: dict[int, weakref.ref[ShardedChunk]] = {}
-        self.live = 0  # their elements
+        self.live = 0
+        self._chunks: dict[int, weakref.ref[ShardedChunk]] = {}  # by index, the chunks that have a full buffer
 
     def set_cap(self, context: ChunkContext, needs: Sequence[int], largest: int, total: int) -> None:
-        """Called after each layout, with what the blocks need at once, the largest sharded chunk, and all of them."""
-        config, at_once = context.config, max([largest, *needs])
+        """Choose the cap after a layout. ``total`` is the elements of all sharded chunks. See ``default_cap``."""
+        config = context.config
+        at_once = max([largest, *needs])
         default = default_cap(config, context.device, context.transport.overlaps, needs, largest)
         if self._setting is None:
             self.cap = max(self.cap, default)
         elif self._setting == "auto" and not context.pool.headroom:  # activations cannot be measured, so leave half
-            self.cap = max(default, int(min(context.pool.free(HOST) / 2 / torch.float32.itemsize, _UNBOUNDED)))
-        # A cap of a few chunks is there to save memory. Within that, the next pass would evict them all anyway.
-        large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
-        self.keeps = self._setting is not None and (large or (self.cap >= total and not config.chunk_size))
+            affordable = context.pool.free(HOST) / 2 / torch.float32.itemsize
+            self.cap = max(default, int(min(affordable, _UNBOUNDED)))
+        # A cap of a few chunks is there to save memory. Under such a cap, the next pass would evict all anyway.
+        is_large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
+        holds_all = self.cap >= total and not config.chunk_size
+        self.keeps = self._setting is not None and (is_large or holds_all)
 
     def may_hold(self, numel: int) -> bool:
         """Return whether the user's setting allows that many elements at once."""
@@ -71,23 +89,28 @@ class Gatherer:
 
     def reserve(self, chunk: ShardedChunk) -> None:
         """Give a full buffer to a chunk that is needed now, or raise if the cap forbids that."""
-        if not (chunk.uncounted or self.make_room(chunk.numel)) and self.strict:
-            gc.collect()
+        fits = chunk.uncounted or self.make_room(chunk.numel)
+        if self.strict and not fits:
+            gc.collect()  # a view of another chunk may be waiting in a reference cycle
             time.sleep(0.05)  # a backend's thread may be about to let go of a finished transfer
             if not self.make_room(chunk.numel):
                 kept = self._counted()
                 name = f"{chunk.name}, beside {kept[0].name} which is still in use," if kept else chunk.name
-                raise too_small(self.cap, name, chunk.numel + sum(each.numel for each in kept))
+                raise too_small(self.cap, name, chunk.numel + sum(other.numel for other in kept))
         self._hold(chunk, None)
 
     def reserve_ahead(self, chunk: ShardedChunk, horizon: int) -> bool:
-        """Give a full buffer to a chunk that is needed later, if that evicts nothing that is needed sooner."""
+        """Give a full buffer to a chunk that is needed in ``horizon`` moments, and return whether there was room."""
         if not self.make_room(chunk.numel, horizon):
             return False
-        return self._hold(chunk, None if chunk.context.config.lockstep else horizon)  # only the cap is alike on all
+        # In lockstep all ranks must prefetch alike. The cap is the same on all, but their free memory is not.
+        return self._hold(chunk, None if chunk.context.config.lockstep else horizon)
 
     def make_room(self, numel: int, horizon: float = -1) -> bool:
-        """Release cached chunks until ``numel`` more fit, but none that is needed within ``horizon`` moments."""
+        """Release cached chunks until ``numel`` more elements fit under the cap, and return whether they do.
+
+        No chunk is released that is needed within ``horizon`` moments.
+        """
         if self.live + numel <= self.cap or self.is_lifted:
             return True
         excess = numel - self.cap
@@ -112,20 +135,23 @@ class Gatherer:
         return excess <= 0
 
     def release_cached(self, keep: Callable[[ShardedChunk], bool] = lambda chunk: False) -> None:
+        """Release every chunk that is not in use, except for the chunks to ``keep``."""
         for chunk in self.held():
             if not (chunk.in_use or keep(chunk)):
                 chunk.release()
 
     def _hold(self, chunk: ShardedChunk, horizon: float | None) -> bool:
+        """Get a full buffer for a chunk and count it. Return whether the pool had room."""
         forget = functools.partial(self._forget, chunk.index, chunk.numel)
         if not chunk.reserve(horizon, forget):
             return False
-        self._chunks[chunk.index], self.live = weakref.ref(chunk, forget), self.live + chunk.numel
+        self._chunks[chunk.index] = weakref.ref(chunk, forget)
+        self.live += chunk.numel
         self.peak = max(self.peak, self.live)
         return True
 
     def _forget(self, index: int, numel: int, _: object = None) -> None:
-        """A chunk has been released, or dropped while it was gathered."""
+        """Stop counting a chunk that has been released, or dropped while it was gathered."""
         del self._chunks[index]
         self.live -= numel
 
@@ -139,4 +165,10 @@ class Gatherer:
         return counted
 
     def held(self) -> list[ShardedChunk]:
-        return [chunk for reference in list(self._chunks.values()) if (chunk := reference())]
+        """Return the chunks that have a full buffer."""
+        chunks = []
+        for reference in list(self._chunks.values()):
+            chunk = reference()
+            if chunk is not None:
+                chunks.append(chunk)
+        return chunks

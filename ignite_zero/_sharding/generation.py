@@ -23,7 +23,7 @@ _generating: weakref.WeakSet["Generation"] = weakref.WeakSet()
 class Generation:
     """Notices that a model generates, and lifts the default cap for as long as all weights fit with room to spare.
 
-    Each rank decides for itself. One that has all weights still comes to a meeting now and then, to serve the others.
+    Each rank decides for itself. A rank with all weights still comes to a meeting now and then, to serve the others.
 
     Attributes:
         keeps_weights: whether a use of a gathered chunk may go without a meeting.
@@ -33,7 +33,7 @@ class Generation:
         self._context = context
         self._chunks = chunks
         self._gatherer = gatherer
-        self._calls = 0  # on tokens and without gradients, since anything was last trained
+        self._calls = 0  # the forwards on tokens and without gradients since anything was last trained
         self.keeps_weights = False
 
     def note_call(self, inputs: Iterable[Tensor]) -> None:
@@ -51,6 +51,7 @@ class Generation:
             self._set(self._fits())
 
     def may_skip_fence(self) -> bool:
+        """Return whether this forward may end without a meeting."""
         return self.keeps_weights and self._calls % _CALLS_PER_MEETING != 0
 
     @staticmethod
@@ -70,7 +71,10 @@ class Generation:
         self._gatherer.is_lifted = keeps_weights
 
     def _fits(self) -> bool:
-        """Begin if as much again would stay free, and go on while a quarter of that does. The rest is the cache's."""
+        """Return whether all weights may stay gathered, beside a key-value cache that grows.
+
+        To begin, as many bytes as the weights take must stay free. To go on, a quarter of that is enough.
+        """
         sharded = [chunk for chunk in self._chunks.values() if isinstance(chunk, ShardedChunk)]
         if not self._gatherer.may_hold(sum(chunk.numel for chunk in sharded)):
             return False

@@ -1,7 +1,7 @@
 """Noticing a backward that has reached no sharded model on this rank, as when its loss is a constant.
 
 No hook runs in such a backward, so the rank does not know that the others have gradients for it. But autograd numbers
-all backwards of a process, and a backward through one number tells how many there have been.
+all backwards of a process. So a *probe*, which is a backward through one scalar, tells how many there have been.
 """
 
 import functools
@@ -15,8 +15,8 @@ from ignite_zero import _torch
 class _Backwards:
     """The backwards of this process."""
 
-    accounted_for = 0  # those that reached a sharded model, and those that were run here to count
-    number_of_probe = 0  # autograd's number for the last of the latter
+    accounted_for = 0  # the backwards that have reached a sharded model, and the probes
+    number_of_probe = 0  # autograd's number for the latest probe
 
 
 def note_backward() -> None:
@@ -37,6 +37,7 @@ def _probe() -> tuple[Tensor, Tensor]:
 
 
 def _count_idle_backwards() -> int:
+    """Return how many backwards of this process have reached no sharded model."""
     with _torch.internal_ops():
         _torch.bare_backward(*_probe())
     note_backward()
@@ -44,13 +45,13 @@ def _count_idle_backwards() -> int:
 
 
 class IdleBackwards:
-    """Counts such backwards since one model's gradients were last cleared."""
+    """Counts the backwards that have reached no sharded model since one model's gradients were last cleared."""
 
     def __init__(self) -> None:
         self._before = _count_idle_backwards()
 
     def take(self) -> int:
-        """Return how many there have been since the last call."""
+        """Return how many idle backwards there have been since the last call."""
         before = self._before
         self._before = _count_idle_backwards()
         return self._before - before

@@ -16,7 +16,12 @@ from ignite_zero._sharding.stored import exact_ids, stored
 from ignite_zero._sizes import round_up
 
 ALIGNMENT = 16  # elements; vector and tensor-core kernels want aligned weights
+
+# Bounds on the default size of a chunk, in elements.
 _SMALLEST_DEFAULT = 1 << 20  # below this, the cost of a transfer is mostly its meeting
+_LARGEST_DEFAULT = 1 << 28
+_LARGEST_ON_HOST = 1 << 23  # for CPU ranks, and with a disk to offload to
+_LARGEST_OF_NARROW_LAYERS = 1 << 24  # for a chunk that has several layers
 
 
 class ChunkKind(NamedTuple):
@@ -41,47 +46,63 @@ class ChunkPlan:
     numel: int = 0
 
     def shard_length(self, shards: int, replicas: int = 1) -> int:
+        """Return the elements of each of ``shards`` shards, padded so that ``replicas`` aligned parts fill one."""
         padded = sum(round_up(parameter.numel(), ALIGNMENT) for parameter in self.parameters.values())
-        return round_up(max(1, -(-padded // shards)), ALIGNMENT * replicas)
+        share = (padded + shards - 1) // shards
+        return round_up(max(1, share), ALIGNMENT * replicas)
 
 
 def choose_chunk_size(config: ZeroConfig, model: nn.Module, device: torch.device) -> int:
-    """Small chunks save memory. Large ones save the host's time, and on CPU ranks the waits at each transfer."""
+    """Return the number of elements that a chunk aims at.
+
+    Small chunks save memory. Large ones save the host's time, and on CPU ranks the waits at each transfer.
+    """
     if config.chunk_size:
         return config.chunk_size
-    total, on_cpu = sum(each.numel() for each in stored(model)), device.type == "cpu"
-    if on_cpu or config.offload_dir:
-        ample = on_cpu and not (config.offload_optimizer or config.offload_params)
-        smallest = _SMALLEST_DEFAULT * (
-            4 if ample and config.stage != 3 else 1
-        )  # there, only gradients wait in a chunk
-        size = min(max(total // (9 if ample else 24), smallest), 1 << 23)
-    else:  # a layer, or several narrow ones, or a part of one that is much of the model
-        size = max(min(max(_largest_layer(model), min(total // 24, 1 << 24)), total // 8, 1 << 28), _SMALLEST_DEFAULT)
+    total = _numel_of(model)
+    on_cpu = device.type == "cpu"
+    if on_cpu and not (config.offload_optimizer or config.offload_params):
+        # Below stage 3 only gradients wait in a chunk, so a larger one costs little memory.
+        smallest = _SMALLEST_DEFAULT if config.stage == 3 else 4 * _SMALLEST_DEFAULT
+        size = min(max(total // 9, smallest), _LARGEST_ON_HOST)
+    elif on_cpu or config.offload_dir:
+        size = min(max(total // 24, _SMALLEST_DEFAULT), _LARGEST_ON_HOST)
+    else:
+        several_narrow_layers = min(total // 24, _LARGEST_OF_NARROW_LAYERS)
+        size = max(_largest_layer(model), several_narrow_layers)
+        size = min(size, total // 8, _LARGEST_DEFAULT)  # a layer that is much of the model is cut into parts
+        size = max(size, _SMALLEST_DEFAULT)
     for budget in (config.device_memory, config.host_memory):
-        size = min(size, int(budget) // 128) if budget else size
+        if budget:
+            size = min(size, int(budget) // 128)
     if config.stage == 3 and isinstance(config.max_live_parameters, int):
         size = min(size, config.max_live_parameters // 3)
     return max(size, 1)
 
 
+def _numel_of(module: nn.Module) -> int:
+    return sum(tensor.numel() for tensor in stored(module))
+
+
 def _largest_layer(model: nn.Module) -> int:
-    """The elements of the largest module that has a sibling of its own class, as the layers of a stack do."""
+    """Return the elements of the largest module that has a sibling of its own class, as the layers of a stack do."""
     largest = 0
     for parent in model.modules():
         classes = collections.Counter(map(type, parent.children()))
-        layers = (child for child in parent.children() if classes[type(child)] > 1 and is_callable(child))
-        largest = max([largest, *(sum(each.numel() for each in stored(layer)) for layer in layers)])
+        for child in parent.children():
+            if classes[type(child)] > 1 and is_callable(child):
+                largest = max(largest, _numel_of(child))
     return largest
 
 
 def is_callable(module: nn.Module) -> bool:
+    """Return whether a module has a ``forward``. A container such as ``ModuleList`` has none."""
     forward = getattr(type(module), "forward", None)  # the class of a scripted module has none
     return forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> bool:
-    """Whether a module is handed all of its weights at once. ``numel`` is 0 for those that need no gather."""
+    """Return whether a module gets all its weights at once. ``numel`` is 0 for a weight that needs no gather."""
     if not is_callable(module):
         return False
     total = sum(map(numel, stored(module)))
@@ -92,53 +113,64 @@ def is_block(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int)
 def plan(
     model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig, chunk_size: int, persistent: int = 0
 ) -> list[ChunkPlan]:
-    """Chunks for ``parameters``, in model order and cut between blocks.
+    """Return the chunks for ``parameters``, in model order and cut between blocks.
 
     Args:
-        parameters: by name. Those that are not in ``model`` stay whole, since no call of it would gather them.
+        parameters: by name. Any that are not in ``model`` stay whole, since no call of the model would gather them.
         persistent: the elements that are persistent already.
     """
-    inside = {id(parameter) for parameter in stored(model)}
-    names = {id(parameter): name for name, parameter in parameters.items()}
+    unplaced = {id(parameter): name for name, parameter in parameters.items()}
+    planned = set(unplaced)
+    resident = _resident_ids(model, parameters, config, persistent)
     dtypes = _compute_dtypes(model, config)
-    resident = set()
-    for key, parameter in zip(names, parameters.values()):
-        if config.stage != 3 or key not in inside:
-            resident.add(key)
-        elif is_persistent(parameter.numel(), persistent, config):
-            resident.add(key)
-            persistent += parameter.numel()
 
-    planned = set(names)
-
-    def weight(parameter: Tensor) -> int:
-        if id(parameter) not in planned:  # such as a rank's own, whose size may differ by rank
+    def counted_numel(parameter: Tensor) -> int:
+        """Return what a parameter adds to the size of its block."""
+        if id(parameter) not in planned:  # such as one on DDP's ignore list, whose size may differ by rank
             return 0
-        return parameter.numel() if config.stage != 3 or id(parameter) not in resident else 0
+        is_persistent_one = config.stage == 3 and id(parameter) in resident
+        return 0 if is_persistent_one else parameter.numel()
 
+    def kind_of(parameter: Tensor) -> ChunkKind:
+        is_resident = id(parameter) in resident
+        if parameter.dtype.is_floating_point and id(parameter) in dtypes:
+            return ChunkKind(is_resident, dtypes[id(parameter)], torch.float32, parameter.requires_grad)
+        return ChunkKind(is_resident, parameter.dtype, parameter.dtype, parameter.requires_grad)
+
+    blocks = list(_blocks(model, counted_numel, chunk_size))
+    blocks += [[parameter] for parameter in parameters.values()]  # for the parameters that are not in the model
     chunks: list[ChunkPlan] = []
-    newest: dict[ChunkKind, ChunkPlan] = {}
-    for block in (*_blocks(model, weight, chunk_size), *([each] for each in parameters.values())):
+    newest: dict[ChunkKind, ChunkPlan] = {}  # for each kind, the chunk that is being filled
+    for block in blocks:
         kinds: dict[ChunkKind, dict[str, Tensor]] = {}
         for parameter in block:
-            if name := names.pop(id(parameter), None):  # a tied weight goes with its first use
-                dtype = master = parameter.dtype
-                if dtype.is_floating_point and id(parameter) in dtypes:
-                    dtype = dtypes[id(parameter)]
-                    master = torch.float32
-                kind = ChunkKind(id(parameter) in resident, dtype, master, parameter.requires_grad)
-                kinds.setdefault(kind, {})[name] = parameter
+            name = unplaced.pop(id(parameter), None)
+            if name:  # a tied weight goes with its first use
+                kinds.setdefault(kind_of(parameter), {})[name] = parameter
         for kind, members in kinds.items():
             numel = sum(parameter.numel() for parameter in members.values())
             if kind in newest and newest[kind].numel + numel > chunk_size:
                 del newest[kind]
             for name, parameter in members.items():
-                if kind not in newest or len(newest[kind].parameters) == BITS:  # a request has a bit for each
+                if kind not in newest or len(newest[kind].parameters) == BITS:  # a request has a bit for each member
                     newest[kind] = ChunkPlan(kind)
                     chunks.append(newest[kind])
                 newest[kind].parameters[name] = parameter
                 newest[kind].numel += parameter.numel()
     return chunks
+
+
+def _resident_ids(model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig, persistent: int) -> set[int]:
+    """Return the ids of the parameters that stay whole. The arguments are those of ``plan``."""
+    inside = {id(parameter) for parameter in stored(model)}
+    resident = set()
+    for parameter in parameters.values():
+        if config.stage != 3 or id(parameter) not in inside:
+            resident.add(id(parameter))
+        elif is_persistent(parameter.numel(), persistent, config):
+            resident.add(id(parameter))
+            persistent += parameter.numel()
+    return resident
 
 
 def _compute_dtypes(model: nn.Module, config: ZeroConfig) -> dict[int, torch.dtype]:
@@ -154,9 +186,10 @@ def _compute_dtypes(model: nn.Module, config: ZeroConfig) -> dict[int, torch.dty
 
 
 def master_placement(config: ZeroConfig, device: torch.device, kind: ChunkKind) -> str | None:
-    """Persistent parameters take no host memory. Other masters go with the optimizer, or else with the weights.
+    """Return where a chunk's master is offloaded to, or ``None`` for the device.
 
-    No step reads those of frozen weights, so they leave the device wherever there is room for them.
+    The masters of persistent parameters stay on the device. Other masters go with the optimizer, or else with the
+    weights. No step reads the masters of frozen weights, so they may leave the device even without any offload setting.
     """
     if kind.resident and config.stage == 3:
         return None
@@ -165,7 +198,7 @@ def master_placement(config: ZeroConfig, device: torch.device, kind: ChunkKind) 
 
 
 def rounds_on_gather(config: ZeroConfig, device: torch.device, shards: int, kind: ChunkKind) -> bool:
-    """Whether a chunk keeps no 16-bit shard. See Note [Masters]."""
+    """Return whether a chunk keeps no 16-bit shard, because a gather rounds its master. See Note [Masters]."""
     on_accelerator = device.type != "cpu" and not (config.offload_optimizer or config.offload_params)
     return kind.lowered and kind.trainable and not kind.resident and shards > 1 and on_accelerator
 
@@ -177,10 +210,10 @@ class Sized(Protocol):
 
 
 def find_blocks(model: nn.Module, where: Mapping[int, Sized], chunk_size: int) -> dict[str, tuple[nn.Module, int]]:
-    """By name, the modules that are handed their weights all at once, each with the elements that this gathers.
+    """Return by name the modules that get their weights all at once, each with the elements that its call gathers.
 
     Args:
-        where: by a parameter's id, the chunk that holds it, for those that must be gathered.
+        where: by a parameter's id, its chunk. Only parameters that must be gathered have an entry.
     """
 
     def numel(parameter: Tensor) -> int:
@@ -188,21 +221,25 @@ def find_blocks(model: nn.Module, where: Mapping[int, Sized], chunk_size: int) -
 
     blocks = {}
     for name, module in model.named_modules():
-        sizes = {id(where[id(each)]): where[id(each)].numel for each in stored(module) if id(each) in where}
+        chunks = [where[id(parameter)] for parameter in stored(module) if id(parameter) in where]
+        sizes = {id(chunk): chunk.numel for chunk in chunks}
         if sizes and is_block(module, numel, chunk_size):
             blocks[name or type(module).__name__] = module, sum(sizes.values())
     return blocks
 
 
 def is_persistent(numel: int, already: int, config: ZeroConfig) -> bool:
+    """Return whether a parameter stays whole at stage 3, beside the ``already`` persistent elements."""
     small = numel <= config.param_persistence_threshold
     return numel == 0 or (small and already + numel <= config.model_persistence_threshold)
 
 
 def _blocks(module: nn.Module, numel: Callable[[Tensor], int], chunk_size: int) -> Iterator[Sequence[Tensor]]:
+    """Yield, in model order, the groups of parameters that should not be split between chunks."""
     if is_block(module, numel, chunk_size) and not _torch.is_compiled(module):
         yield list(stored(module))
         return
-    yield from ([parameter] for parameter in stored(module, recurse=False))
+    for parameter in stored(module, recurse=False):
+        yield [parameter]
     for child in module.children():
         yield from _blocks(child, numel, chunk_size)

@@ -65,16 +65,17 @@ class FileTensor(Tensor):
 
 
 def read_whole(tree: T) -> T:
-    """The tree with real tensors in place of those that are still in a file."""
+    """Return the tree with real tensors in place of the tensors that are still in a file."""
     return _tree.rebuild(tree, lambda _, leaf: leaf.whole() if isinstance(leaf, FileTensor) else leaf)
 
 
 def shards_in(tree: object) -> list[LocalShard]:
+    """Return the shards in a tree, each once and in order."""
     return list(dict.fromkeys(leaf for _, leaf in _tree.leaves(tree) if isinstance(leaf, LocalShard)))
 
 
 def with_wholes(tree: T, wholes: Mapping[LocalShard, Tensor]) -> T:
-    """The tree with whole tensors in place of its shards."""
+    """Return the tree with whole tensors in place of its shards."""
     return _tree.rebuild(tree, lambda _, leaf: wholes[leaf] if isinstance(leaf, LocalShard) else leaf)
 
 

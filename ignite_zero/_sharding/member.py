@@ -16,41 +16,54 @@ from ignite_zero._sharding.lazy import FileTensor, LocalShard
 
 
 class ParamLayout:
-    """A parameter is laid flat in its memory order, so that ``channels_last`` survives.
+    """Where a parameter lies in its chunk. It is laid flat in its memory order, so that ``channels_last`` survives.
 
     Args:
-        offset: where it starts in the full buffer.
+        offset: where the parameter starts in the full buffer.
         shard: the elements of the full buffer that this rank holds.
+
+    Attributes:
+        span: this rank's piece, counted in the flat parameter.
+        low: where the piece starts in this rank's shard.
+        high: where the piece ends in this rank's shard.
     """
 
     def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
-        self.name, self.shape, self.numel, self.offset = name, like.shape, like.numel(), offset
+        self.name = name
+        self.shape = like.shape
+        self.numel = like.numel()
+        self.offset = offset
+        # ``empty_like`` keeps the order of the dimensions, and closes any gaps between the elements.
         self.strides = torch.empty_like(torch.empty_strided(like.shape, like.stride(), device="meta")).stride()
         self.order = memory_order(self.shape, self.strides)
         self.is_contiguous = list(self.order) == sorted(self.order)
         self.original_dtype = like.dtype
         self.shard_length = len(shard)
-        self.span = self.span_in(shard)  # this rank's piece, counted in the parameter
-        self.low = min(max(offset - shard.start, 0), len(shard))  # and the same, counted in the shard
+        self.span = self.span_in(shard)
+        self.low = min(max(offset - shard.start, 0), len(shard))
         self.high = self.low + len(self.span)
 
     def span_in(self, shard: range) -> range:
-        return range(*(min(max(edge - self.offset, 0), self.numel) for edge in (shard.start, shard.stop)))
+        """Return the elements of the flat parameter that lie in ``shard``, a range of the full buffer."""
+        start = min(max(shard.start - self.offset, 0), self.numel)
+        stop = min(max(shard.stop - self.offset, 0), self.numel)
+        return range(start, stop)
 
     def is_sharded_like(self, other: ParamLayout) -> bool:
-        """Whether the two have the same pieces on every rank."""
+        """Return whether two parameters have the same pieces on every rank."""
         mine = (self.shape, self.order, self.offset, self.shard_length)
         return mine == (other.shape, other.order, other.offset, other.shard_length)
 
     def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
-        """The parameter that starts at ``offset`` in ``flat``. To autograd it is no view."""
+        """Return the parameter that starts at ``offset`` in ``flat``. Autograd does not know that it is a view."""
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset).data
 
     def flatten(self, whole: Tensor) -> Tensor:
+        """Return a tensor of the parameter's shape, laid flat in the parameter's memory order."""
         return (whole if self.is_contiguous else whole.permute(self.order)).flatten()
 
     def piece_of(self, whole: Tensor) -> Tensor:
-        """This rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""
+        """Return this rank's elements of a tensor that has, or broadcasts to, the parameter's shape."""
         if isinstance(whole, FileTensor):
             if whole.shape == self.shape and self.is_contiguous:
                 return whole.read(self.span.start, self.span.stop) if self.span else torch.empty(0, dtype=whole.dtype)
@@ -58,7 +71,7 @@ class ParamLayout:
         return self.flatten(whole.expand(self.shape))[self.span.start : self.span.stop]
 
     def local_shard(self, dtype: torch.dtype, read: Callable[[], Tensor], primary: bool) -> LocalShard:
-        """The piece that ``read`` returns. Of the ranks that hold the same one, only the ``primary`` one reports it."""
+        """Describe the piece that ``read`` returns. Of the replicas of a piece, only the ``primary`` one counts."""
         span = self.span if primary else range(0)
         empty = torch.empty(0, dtype=dtype, device="cpu")
         return LocalShard(self.shape, dtype, self.order, span.start, span.stop, lambda: read().cpu() if span else empty)
@@ -82,6 +95,16 @@ class Member(ParamLayout):
 
     Attributes:
         recast: whether modules compute with it in another dtype than its own. See Note [A Parameter keeps its dtype].
+        alias: the tensor that a block was last given in the parameter's place.
+        resident_view: the view of a resident full buffer that is behind a lasting alias.
+        alias_edits: the edits of the aliases. It is ``edits`` itself, unless the parameter is recast.
+        whole: whether the parameter is a tensor with memory, and no proxy.
+        moved: whether the parameter has gone to another chunk.
+        changes: how often the user has changed the weight.
+        cleared: how often the gradient has been dropped.
+        had_graph: the value of ``cleared`` when a gradient last came from ``backward(create_graph=True)``.
+        consolidated: the whole master after ``consolidate_state_dict``, or a function that fetches it from its rank.
+        last_saved: the parameter's key and value in the last state dict.
     """
 
     def __init__(self, name: str, like: Tensor, offset: int, shard: range) -> None:
@@ -93,23 +116,22 @@ class Member(ParamLayout):
     def reset(self) -> None:
         """Keep only the layout."""
         self.parameter = lambda: None
-        self.alias: Callable[[], Tensor | None] = lambda: None  # what a block was last given in its place
+        self.alias: Callable[[], Tensor | None] = lambda: None
         self.lasting: Callable[[], LastingAlias | None] = lambda: None
-        self.resident_view: Tensor | None = None  # the view of a resident full buffer behind a lasting alias
+        self.resident_view: Tensor | None = None
         self.optimizer: Callable[[], object] = lambda: None
         self.edits = EditTracker()
-        self.alias_edits = self.edits  # a recast parameter and its aliases are edited apart
-        self.whole = False  # whether the parameter is a tensor with memory, and no proxy
-        self.moved = False  # whether the parameter has gone to another chunk
-        self.changes = 0  # how often the user has changed the weight
-        self.cleared = 0  # how often the gradient has been dropped
-        self.had_graph = -1  # that count, when a gradient last came from ``backward(create_graph=True)``
-        # Its whole master after ``consolidate_state_dict``, or what fetches that from the rank that has it.
+        self.alias_edits = self.edits
+        self.whole = False
+        self.moved = False
+        self.changes = 0
+        self.cleared = 0
+        self.had_graph = -1
         self.consolidated: Tensor | Callable[[], Tensor | None] | None = None
-        self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None  # its key and value in the last state dict
+        self.last_saved: tuple[str, weakref.ref[Tensor]] | None = None
 
     def computes_in(self, dtype: torch.dtype) -> None:
-        """Note the dtype of the chunk that it joins."""
+        """Note the dtype of the chunk that the parameter joins."""
         self.recast = dtype != self.original_dtype
         self.alias_edits = EditTracker() if self.recast else self.edits
 
@@ -134,13 +156,13 @@ class Member(ParamLayout):
 
 
 def common_module(members: Sequence[Member]) -> str:
-    """Return the name of the innermost module that has all of the members. That of the model itself is empty."""
+    """Return the name of the innermost module that has all of the members. The model's own name is empty."""
     paths = [member.name.split(".")[:-1] for member in members]
     return ".".join(os.path.commonprefix(paths))
 
 
 def memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The dimensions from outermost to innermost. ``Tensor.dim_order`` orders those of size 1 differently."""
+    """Return the dimensions from outermost to innermost. ``Tensor.dim_order`` differs for dimensions of size 1."""
     if torch.empty_strided(shape, strides, device="meta").is_contiguous():
         return tuple(range(len(shape)))
     return tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))

@@ -12,15 +12,27 @@ _PHASE_NAMES = {phase: phase.name.lower() for phase in Phase}
 
 
 class Prefetcher:
+    """Records each use of a chunk in the trace, and gets ready for the uses that come next.
+
+    Attributes:
+        last_use: the index of the chunk that was used last, and the phase.
+    """
+
     def __init__(self, context: ChunkContext, chunks: Chunks, gatherer: Gatherer) -> None:
-        self._context, self._chunks, self._gatherer = context, chunks, gatherer
+        self._context = context
+        self._chunks = chunks
+        self._gatherer = gatherer
         self._recent: list[tuple[int, Phase]] = []  # the last two uses that were no repeats
         self.last_use: tuple[int, Phase] | None = None
-        self._uploading: set[int] = set()
+        self._uploading: set[int] = set()  # the indices of the chunks whose shards have been uploaded ahead
 
     def record(self, chunk: ShardedChunk, phase: Phase) -> bool:
-        """Note a use of a chunk, and say whether it is news. A block with two chunks uses them in turn."""
-        use, pool = (chunk.index, phase), self._context.pool
+        """Note a use of a chunk, and return whether it is a new moment.
+
+        A block with two chunks uses them in turn, so a use that repeats either of the last two is no new moment.
+        """
+        use = (chunk.index, phase)
+        pool = self._context.pool
         if use != self.last_use:
             pool.trace.visit(chunk.index, phase == Phase.BACKWARD)
         self.last_use = use
@@ -31,7 +43,7 @@ class Prefetcher:
         return True
 
     def reserve_ahead(self, current: ShardedChunk) -> list[ShardedChunk]:
-        """The chunks that come next. Give full buffers to as many of them as there is room for, in order."""
+        """Return the chunks that come next, and give full buffers to as many of them as there is room for, in order."""
         coming = self._upcoming(current, DEPTH) if self._context.transport.overlaps else {}
         for chunk, distance in coming.items():
             if chunk.lease is None and not self._gatherer.reserve_ahead(chunk, distance):
@@ -39,11 +51,13 @@ class Prefetcher:
         return list(coming)
 
     def start_uploads(self, current: ShardedChunk) -> None:
-        """Start to bring offloaded shards to the device. A lone rank's are whole weights, so the cap counts them."""
+        """Start to bring offloaded shards to the device. A lone rank's shards are whole, so the cap counts them."""
         if not self._context.config.offload_params:
             return
-        numel, transport = 0, self._context.transport
-        for chunk, distance in self._upcoming(current, DEPTH + transport.overlaps).items():
+        transport = self._context.transport
+        depth = DEPTH + 1 if transport.overlaps else DEPTH  # a shard must arrive before its gather can start
+        numel = 0
+        for chunk, distance in self._upcoming(current, depth).items():
             if chunk.lease is None:
                 numel += chunk.numel
                 if transport.size == 1 and not self._gatherer.make_room(numel, distance):
@@ -54,12 +68,14 @@ class Prefetcher:
     def cancel(self) -> None:
         """Give back the memory of shards that were uploaded and not used."""
         while self._uploading:
-            if (unused := self._chunks.get(self._uploading.pop())) is not None:
+            unused = self._chunks.get(self._uploading.pop())
+            if unused is not None:
                 unused.weights.return_home()
-        self.last_use, self._recent = None, []
+        self.last_use = None
+        self._recent = []
 
     def _upcoming(self, current: ShardedChunk, count: int) -> dict[ShardedChunk, int]:
-        """The chunks that come next, each with its distance in moments."""
+        """Return the chunks that come next, each with its distance in moments."""
         upcoming = {}
         for index, distance in self._context.pool.trace.upcoming(count, other_than=current.index).items():
             chunk = self._chunks.get(index)

@@ -31,14 +31,17 @@ from ignite_zero._sharding.reducer import Reducer
 
 
 class _ThisThread(threading.local):
-    open_calls = 0  # of sharded modules
+    open_calls = 0  # the calls of sharded modules that have not returned
 
 
 this_thread = _ThisThread()
 
 
 def current_phase() -> Phase:
-    return Phase.BACKWARD if _torch.backward_id() != -1 else Phase.FORWARD if this_thread.open_calls else Phase.READ
+    """Return where in a step this thread is. Outside forward and backward, any use of a weight is a read."""
+    if _torch.backward_id() != -1:
+        return Phase.BACKWARD
+    return Phase.FORWARD if this_thread.open_calls else Phase.READ
 
 
 class Schedule:
@@ -46,11 +49,12 @@ class Schedule:
 
     Attributes:
         history: a digest of the requests that were carried out without a meeting, under ``lockstep=True``.
-        has_optimizer: whether it had one at its last forward. Otherwise its step ends with its backward.
+        has_optimizer: whether the model had one at its last forward. Otherwise its step ends with its backward.
     """
 
     def __init__(self, context: ChunkContext, chunks: Chunks) -> None:
-        self.context, self._coordinator = context, context.group.coordinator
+        self.context = context
+        self._coordinator = context.group.coordinator
         self.gatherer = Gatherer(context.config.max_live_parameters if context.config.stage == 3 else None)
         self.prefetcher = Prefetcher(context, chunks, self.gatherer)
         self.reducer = Reducer(context, chunks)
@@ -58,13 +62,15 @@ class Schedule:
         self._generation = Generation(context, chunks, self.gatherer)
         self.has_optimizer = True
         self.clock = StepClock(context.pool, self._coordinator)
-        self.history = self._uneven = self._refusals = 0
+        self.history = 0
+        self._uneven = 0  # the number of ``uneven_calls`` blocks that are open
+        self._refusals = 0  # the coordinator's count of refusals when the forward began
         self._backward = -1  # the id of the last backward that this model took part in
 
     # Forward, and the weights in backward
 
     def before_forward(self, inputs: Callable[[], Iterable[Tensor]]) -> None:
-        """The outermost call of the model begins."""
+        """Begin the outermost call of the model. ``inputs`` returns the tensors that the call was given."""
         self._refusals = self._coordinator.refusals
         if _torch.backward_id() != -1:
             return
@@ -80,7 +86,7 @@ class Schedule:
                 pool.moment("forward")
 
     def before_use(self, chunk: Chunk) -> None:
-        """A block is called, or backward unpacks a weight: have the chunk in its full buffer until ``after_use``."""
+        """Have a chunk in its full buffer until ``after_use``, for a block's call or a weight that backward unpacks."""
         self.context.check_alive()
         with self.context:
             chunk.pins += 1
@@ -118,7 +124,7 @@ class Schedule:
         return not context.pool.streams.real or context.pool.streams.is_only_stream()
 
     def _gather(self, chunk: ShardedChunk, phase: Phase) -> None:
-        """Gather a chunk and those that come next. In backward, the same request reduces the one before it."""
+        """Gather a chunk and those that come next. In backward, the same request reduces a complete chunk."""
         if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
             self.gatherer.reserve(chunk)
         ahead = self.prefetcher.reserve_ahead(chunk) if phase != Phase.READ else []
@@ -126,12 +132,12 @@ class Schedule:
         try:
             self._request(server.gather(chunk, phase, ahead, reduce), f"the gather of {chunk.name}")
         finally:
-            for each in ahead:
-                if not (each.present or each.pins):  # the ranks did not agree on it
-                    each.release()
+            for later in ahead:
+                if not (later.present or later.pins):  # the ranks did not agree to prefetch this chunk
+                    later.release()
 
     def after_use(self, chunk: Chunk) -> None:
-        """The chunk stays cached until the cap or a budget needs its room."""
+        """End a use of a chunk. The chunk stays cached until the cap or a budget needs its room."""
         with self._coordinator.lock:
             chunk.pins -= 1
             if not chunk.pins and not chunk.present:
@@ -140,12 +146,17 @@ class Schedule:
                 self._release_all()  # a stray read must not leave the ranks' caches different
 
     def after_forward(self, gathers: bool, ends_step: bool) -> None:
-        """The outermost call has returned. It ``ends_step`` where no backward and no update will follow."""
-        # Without this fence, a rank that has skipped a layer would leave while the others still need its shards.
+        """End the outermost call of the model.
+
+        Args:
+            gathers: whether the module that was called has weights that must be gathered.
+            ends_step: whether no backward and no update will follow.
+        """
         failed = self.context.group.connection.failure or self._coordinator.refusals != self._refusals
         with self.context:
             skips_fence = self._generation.may_skip_fence() and not self._coordinator.in_a_pass
             if gathers and self.gatherer.cap and not (failed or skips_fence):
+                # Otherwise a rank that has skipped a layer would leave while the others still need its shards.
                 self._fence(Phase.FORWARD_END, "the end of forward")
             self.clock.stop("forward")
             if ends_step:
@@ -154,7 +165,7 @@ class Schedule:
     # Backward
 
     def on_gradient(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
-        """Autograd has computed one parameter's gradient."""
+        """Take one parameter's gradient from autograd, and reduce the chunks that are due."""
         if gradient.layout != torch.strided or self.context.config.precision == "fp16":
             self.reducer.check(chunk.members[index].name, gradient)
         with self.context:
@@ -169,13 +180,14 @@ class Schedule:
 
     @staticmethod
     def after_backward(schedules: list[Schedule]) -> None:
-        """Backward has ended, for all the models that it has reached."""
+        """End a backward for all the models that it has reached: the last reduces, a fence, and the releases."""
         for schedule in schedules:
             schedule._reduce(schedule.reducer.remaining())
         for schedule in schedules:
             if schedule.reducer.has_deferred() and not schedule._in_lockstep:
                 schedule._request(server.deferred(schedule.context), "the end of backward")
-        for schedule in {schedule._coordinator: schedule for schedule in schedules}.values():
+        one_for_each_group = {schedule._coordinator: schedule for schedule in schedules}
+        for schedule in one_for_each_group.values():
             schedule._fence(Phase.BACKWARD_END, "the end of backward")
         for schedule in schedules:
             schedule.reducer.finish_reduces()
@@ -187,7 +199,10 @@ class Schedule:
     # The optimizer's step
 
     def before_step(self) -> None:
-        """Before the ranks meet for the step, so that none still has a mapping of what another is about to update."""
+        """Release the weights that the step will change, and reduce any gradient that still waits.
+
+        This comes before the ranks meet for the step, so that no rank still maps a shard that another one updates.
+        """
         self.clock.start("update")
         self.clock.report_waiting()
         Generation.end_all()
@@ -204,7 +219,7 @@ class Schedule:
     # What the user may do between those moments
 
     def read_master(self, chunk: Chunk, index: int) -> Tensor:
-        """One whole weight in full precision, on the CPU."""
+        """Return one whole weight in full precision, on the CPU."""
         label = f"state_dict(), for {chunk.members[index].name!r}"
         whole = self._request(server.read_master(chunk, index), label)
         assert whole is not None
@@ -218,7 +233,7 @@ class Schedule:
         return flat
 
     def read_gradient(self, chunk: Chunk, index: int) -> Tensor:
-        """One whole gradient, on the CPU."""
+        """Return one whole gradient, on the CPU."""
         label = f"a read of the gradient of {chunk.members[index].name!r}"
         whole = self._request_after_backward(server.read_gradient(chunk, index), label)
         assert whole is not None
@@ -232,12 +247,13 @@ class Schedule:
                     Schedule.after_backward([self])
 
     def gradient_norms(self, order: float) -> Norms:
+        """Return the norm of every whole gradient. It takes a meeting, unless no gradient has changed since."""
         if order not in self.reducer.norms:
             self._request_after_backward(server.norms(self.context, order), "the gradient norm")
         return self.reducer.norms[order]
 
     def sync_gradients(self) -> None:
-        """Before an edit: have every rank's gradients in the shards, also those of one with more micro-batches."""
+        """Get every rank's gradients into the shards before an edit, also those of a rank with more micro-batches."""
         if self.reducer.synced:
             self.catch_up()
         self._reduce(self.reducer.remaining())
@@ -247,7 +263,7 @@ class Schedule:
 
     @contextlib.contextmanager
     def uneven_calls(self) -> Iterator[None]:
-        """Ranks may call the model different numbers of times, so they meet even under ``lockstep=True``."""
+        """Let ranks call the model different numbers of times. Meanwhile they meet even under ``lockstep=True``."""
         self._uneven += 1
         try:
             yield
@@ -258,7 +274,7 @@ class Schedule:
 
     @contextlib.contextmanager
     def held_by_all(self, chunk: Chunk) -> Iterator[None]:
-        """Entered on every rank: keep a chunk gathered, outside the cap. Uses of it meanwhile need no meeting."""
+        """Keep a chunk gathered, outside the cap. All ranks enter this, so uses of the chunk need no meeting."""
         with chunk.outside_cap():
             with _torch.internal_ops():
                 self.before_use(chunk)
@@ -290,6 +306,7 @@ class Schedule:
         return self._in_lockstep and request.phase in (Phase.FORWARD, Phase.BACKWARD)
 
     def _request(self, request: Request, label: str) -> Tensor | None:
+        """Have a request carried out on all ranks, and return its result. ``label`` names the wait in errors."""
         group = self.context.group
         if group.size > 1 and not (self.context.config.lockstep and self._needs_no_meeting(request)):
             with self.context.pool.waiting:
@@ -299,7 +316,7 @@ class Schedule:
             return self.server.serve(request, mine=True)
 
     def _request_after_backward(self, request: Request, label: str) -> Tensor | None:
-        """Such a request sorts after backward, so that it counts a rank that runs more micro-batches than this."""
+        """Send a request about gradients. It sorts after backward, so it waits for ranks with more micro-batches."""
         self._reduce(self.reducer.remaining())
         served = self.reducer.served
         result = self._request(request, label)
@@ -315,6 +332,7 @@ class Schedule:
             self._request(server.reduce(chunk), f"the reduce of {chunk.name}")
 
     def _fence(self, phase: Phase, label: str) -> None:
+        """Serve the other ranks until none of them needs anything from before ``phase``."""
         if self.context.group.size > 1 and not self._in_lockstep:
             self._request(Request(phase), label)
         self._coordinator.forget_agreed()
@@ -330,7 +348,8 @@ class Schedule:
         if backward not in (-1, self._backward):
             self._backward = backward
             self.clock.start("backward")
-            end = _backward_ends.setdefault(backward, new := _BackwardEnd())
+            new = _BackwardEnd()
+            end = _backward_ends.setdefault(backward, new)  # in one call, since autograd has a thread for each device
             if end is new:
                 idle.note_backward()
                 Generation.end_all()
@@ -342,7 +361,7 @@ class _BackwardEnd:
     """The callback at the end of one backward. Autograd owns it, so a backward that fails leaves nothing behind."""
 
     def __init__(self) -> None:
-        self.schedules: dict[Schedule, None] = {}
+        self.schedules: dict[Schedule, None] = {}  # an ordered set
         self._has_ended = False
 
     def __del__(self) -> None:
@@ -352,7 +371,8 @@ class _BackwardEnd:
 
     def __call__(self) -> None:
         self._has_ended = True
-        if (node := _torch.running_node()) is not None:  # a reentrant checkpoint: the outer backward goes on
+        node = _torch.running_node()
+        if node is not None:  # this backward was a reentrant checkpoint's, and the outer backward goes on
             node.register_hook(self._join_outer)
             return
         with _torch.internal_ops():
@@ -360,7 +380,8 @@ class _BackwardEnd:
 
     def _join_outer(self, *_: object) -> None:
         while self.schedules:
-            self.schedules.popitem()[0].join_backward()
+            schedule, _ = self.schedules.popitem()
+            schedule.join_backward()
 
 
 _backward_ends: weakref.WeakValueDictionary[int, _BackwardEnd] = weakref.WeakValueDictionary()

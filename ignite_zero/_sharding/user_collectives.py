@@ -49,7 +49,8 @@ class _Attendant:
     """Has one coordinator's ranks serve each other before the user's collectives.
 
     Attributes:
-        schedules: those of its models, by their numbers.
+        schedules: the schedules of the coordinator's models, by the models' numbers.
+        thread: the thread that trains, which is the one that set up the latest model.
     """
 
     def __init__(self, coordinator: Coordinator) -> None:
@@ -58,7 +59,7 @@ class _Attendant:
         self.thread = threading.get_ident()
         self._arrivals = Arrivals(coordinator)
         self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, list[int]] = weakref.WeakKeyDictionary()
-        self._agreed_call: object = None
+        self._agreed_call: object = None  # a call of a module inside which collectives need no further meeting
 
     def before(self, call: UserCollective) -> None:
         """Serve the others for as long as ``call`` would wait for them."""
@@ -82,6 +83,7 @@ class _Attendant:
             logging.getLogger("ignite_zero").warning("Rank %d: %s", connection.ranks[connection.rank], error)
 
     def _before_call_of_all(self, call: UserCollective, in_backward: bool) -> None:
+        """Go to a meeting before a collective that all of the model's ranks take part in, unless none can need it."""
         coordinator = self.coordinator
         module_call = None if in_backward else outermost_module_call()
         if module_call is not None and module_call is self._agreed_call:
@@ -114,6 +116,7 @@ class _Attendant:
             self._agreed_call = module_call
 
     def _before_call_of_some(self, call: UserCollective, members: list[int], may_serve: bool) -> None:
+        """Serve until the other ``members`` have come to a collective, or the peer to a ``send`` or ``recv``."""
         connection = self.coordinator.connection
         # A model's own calls are too many to go through the store.
         counted = may_serve and _torch.backward_id() == -1 and outermost_module_call() is None
@@ -128,8 +131,9 @@ class _Attendant:
         if not peers:
             return
         if call.peer is not None:
-            ends = (connection.rank, peers[0]) if call.name == "send" else (peers[0], connection.rank)
-            channel += "/{}-{}".format(*ends)
+            sender = connection.rank if call.name == "send" else peers[0]
+            receiver = peers[0] if call.name == "send" else connection.rank
+            channel += f"/{sender}-{receiver}"
         self._arrivals.arrive(channel, counted)
         if call.blocks:
             self._arrivals.wait(channel, peers, _label(call), _timeout(call))
@@ -199,7 +203,8 @@ def _before_collective(call: UserCollective) -> None:
 
 
 def _before_shutdown(group: dist.ProcessGroup) -> None:
-    """``destroy_process_group`` is about to end ``group``. If it ends all groups, it begins with the library's."""
+    """Serve the other ranks to their end, before ``destroy_process_group`` ends ``group``."""
+    # A call that ends all groups begins with those that the library has made.
     ends_all = group is dist.group.WORLD or is_librarys(group)
     _end([attendant for attendant in _attendants if ends_all or attendant.coordinator is coordinator_of(group)])
 
@@ -209,7 +214,7 @@ def _at_exit() -> None:
 
 
 def _end(attendants: list[_Attendant]) -> None:
-    """Serve until the other ranks have ended too, unless this one is failing. They should learn of that at once."""
+    """Serve until the other ranks have ended too, unless this rank is failing, which they should learn at once."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for attendant in attendants:
