@@ -98,7 +98,7 @@ def piece_of_rank_0(group: RankGroup, flat: Tensor, spans: Sequence[range], labe
     """
 
     def crc(span: range) -> int:
-        return zlib.crc32(as_bytes(flat[span.start : span.stop].cpu()).numpy()) if span else 0
+        return zlib.crc32(as_bytes(flat[span.start : span.stop].cpu()).numpy().data) if span else 0
 
     span = spans[group.rank]
     own = flat[span.start : span.stop]

@@ -26,7 +26,7 @@ def connect(group: RankGroup, device: torch.device, config: ZeroConfig) -> Backe
     if not config.shared_memory:
         group.coordinator.fast_exchange = None
     elif not group.coordinator.fast_exchange:
-        segment = Segment.open(group, list(ranks), _REQUEST_BYTES)
+        segment = Segment.open(group, ranks, _REQUEST_BYTES)
         group.coordinator.fast_exchange = segment.exchange if segment else None
 
     # With 4 ranks and shard_size=2, the sharding groups are [0, 1] and [2, 3], and the replicas [0, 2] and [1, 3].

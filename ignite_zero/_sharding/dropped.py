@@ -40,7 +40,8 @@ def keep_for_others(group: RankGroup, service: int, part: object, parts: int = 1
     meeting, vain_waits = _vain_waits.get(coordinator, (0, 0))
     if meeting != coordinator.meetings:
         vain_waits = 0
-    # One collection may free dozens of models on this rank alone. So each wait in vain halves the next.
+    # One collection may find dozens of models on this rank alone. Their chunks go at once, or at the next meeting if
+    # an optimizer's kept state holds them until then. So each wait in vain halves the next.
     patience = 0.0 if _collector.runs_by_itself else _PATIENCE_SECONDS * 0.5**vain_waits
     deadline = time.monotonic() + patience
     key = f"dropped/{service}"

@@ -18,9 +18,8 @@ GRADIENTS_DIFFER = (
     "To log them from one rank, use ZeroStatsHandler."
 )
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_ROW = (
-    1021  # elements that are summed together; odd, so that the wrapping sum of a constant row still tells the constant
-)
+# The elements that a checksum sums together. It is odd, so the wrapping sum of a constant row still tells the constant.
+_ROW = 1021
 
 
 class EditTracker:

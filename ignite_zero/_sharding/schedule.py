@@ -378,7 +378,7 @@ class _BackwardEnd:
         with _torch.internal_ops():
             Schedule.after_backward(list(self.schedules))
 
-    def _join_outer(self, *_: object) -> None:
+    def _join_outer(self, *gradients: object) -> None:
         while self.schedules:
             schedule, _ = self.schedules.popitem()
             schedule.join_backward()

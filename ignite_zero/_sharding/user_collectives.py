@@ -120,7 +120,7 @@ class _Attendant:
         connection = self.coordinator.connection
         # A model's own calls are too many to go through the store.
         counted = may_serve and _torch.backward_id() == -1 and outermost_module_call() is None
-        channel = call.group.group_name
+        channel: str = call.group.group_name
         peers = [member for member in members if member != connection.rank]
         if call.peer == ANY_SOURCE:
             for peer in peers:
