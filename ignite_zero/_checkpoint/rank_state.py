@@ -1,7 +1,5 @@
-"""Each rank's random generators, which go into the extras so that a run resumes exactly."""
+"""What the extras hold for each rank so that a run resumes exactly: its random generators, and in format 1 buffers."""
 
-import hashlib
-import pickle
 import random
 from collections.abc import Sequence
 from types import ModuleType
@@ -11,9 +9,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._tree import StateDict, leaves, rebuild
+from ignite_zero._tree import StateDict, rebuild
 
 Generator = torch.Generator | random.Random | numpy.random.RandomState | numpy.random.Generator
 _GLOBAL_GENERATORS: dict[str, Generator | ModuleType] = {
@@ -115,24 +112,3 @@ def _layout(buffer: Tensor) -> tuple[str, tuple[int, ...], int]:
 def _can_pack(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout == torch.strided
     return dense and not (tensor.is_meta or tensor.is_quantized) and tensor.numel() > 0
-
-
-def fingerprint(state: object) -> int:
-    """Return a number that stands for a small state. Checkpoints hold such numbers, so the recipe must not change."""
-    summary = hashlib.blake2b(digest_size=7)
-    for keys, leaf in leaves(state):
-        summary.update(repr(keys).encode())
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            dense = leaf.detach().cpu().contiguous()
-            summary.update(repr((leaf.dtype, leaf.shape)).encode())
-            summary.update(bytes_of(dense))
-        else:
-            summary.update(_pickled(leaf))
-    return int.from_bytes(summary.digest(), "little")
-
-
-def _pickled(leaf: object) -> bytes:
-    try:
-        return pickle.dumps(leaf)
-    except Exception:  # Whatever it is, no checkpoint can hold it.
-        return b""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ignite_zero import _ignite
-from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._checkpoint.fingerprint import fingerprint
 from ignite_zero._libraries import datasets
 from ignite_zero._resume.data_objects import Pipeline
 

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ignite_zero._checkpoint import rank_state
 from ignite_zero._checkpoint.capture import portable
-from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._checkpoint.fingerprint import fingerprint
 from ignite_zero._ignite import Data
 from ignite_zero._libraries import datasets, torchdata
 from ignite_zero._tree import StateDict, Stateful, leaves

@@ -18,7 +18,7 @@ from torch.utils.data import Sampler
 from ignite_zero import _torch, _tree
 from ignite_zero._checkpoint import stock
 from ignite_zero._checkpoint.capture import portable
-from ignite_zero._checkpoint.rank_state import fingerprint
+from ignite_zero._checkpoint.fingerprint import fingerprint
 from ignite_zero._resume.data_objects import Pipeline
 from ignite_zero._tensors.handles import sharded_models_of
 from ignite_zero._tree import StateDict, Stateful
