@@ -66,6 +66,41 @@ class WithOwnGenerator(Block):
         return hidden * torch.rand(hidden.shape, generator=self.generator)
 
 
+class WithOwnNumpyGenerators(Block):
+    def __init__(self):
+        super().__init__()
+        self.modern = np.random.default_rng(1)
+        self.legacy = np.random.RandomState(2)
+
+    def middle(self, hidden):
+        return hidden * self.modern.random() * self.legacy.rand()
+
+
+class WithLazyGenerator(Block):
+    generator = None
+
+    def middle(self, hidden):
+        if self.generator is None:
+            self.generator = torch.Generator().manual_seed(1)
+        return hidden * torch.rand(hidden.shape, generator=self.generator)
+
+
+class WithGivenGenerator(Block):
+    def middle(self, hidden, generator):
+        return hidden * generator.random()
+
+
+class GeneratorStack(Stack):
+    def __init__(self):
+        super().__init__(WithGivenGenerator)
+        self.generator = np.random.default_rng(1)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x, generator=self.generator)
+        return x
+
+
 class WithStatistics(Block):
     def __init__(self):
         super().__init__()
@@ -222,6 +257,9 @@ REPEATABLE = {
     "dropout": lambda: Stack(WithDropout),
     "generators of Python and NumPy": lambda: Stack(WithPythonsGenerators),
     "a generator of its own": lambda: Stack(WithOwnGenerator),
+    "NumPy generators of its own": lambda: Stack(WithOwnNumpyGenerators),
+    "a generator that its first call makes": lambda: Stack(WithLazyGenerator),
+    "a NumPy generator among the arguments": GeneratorStack,
     "running statistics": lambda: Stack(WithStatistics),
     "spectral norm": lambda: Stack(WithSpectralNorm),
     "a large buffer edited through data": lambda: Stack(WithLargeBufferEditedUnseen),
@@ -371,6 +409,35 @@ def test_a_step_between_forward_and_backward_is_refused_by_name():
     train(model, optimizer, steps=1)
     with pytest.raises(RuntimeError, match="'blocks.2' cannot be recomputed, because one of its weights"):
         stale.backward()
+
+
+def test_a_change_of_a_tensor_attribute_before_backward_is_refused_by_name():
+    class Shifted(Block):
+        def __init__(self):
+            super().__init__()
+            self.shift = torch.zeros(2 * WIDTH)
+
+        def middle(self, hidden):
+            return hidden + self.shift
+
+    model, _ = sharded(lambda: Stack(Shifted))
+    loss = model(batch(0, 0)).sum()
+    model.blocks[2].shift.fill_(1)
+    with pytest.raises(RuntimeError, match="'blocks.2' cannot be recomputed, because a tensor in one of its attr"):
+        loss.backward()
+
+
+def test_a_statistic_with_a_graph_does_not_keep_earlier_steps_alive():
+    class Measuring(Block):
+        def middle(self, hidden):
+            self.energy = hidden.square().mean()  # no backward frees this part of the graph
+            return hidden.sin()
+
+    model, optimizer = sharded(lambda: Stack(Measuring))
+    train(model, optimizer, steps=1)
+    first = weakref.ref(model.blocks[0].energy)
+    train(model, optimizer, steps=2)
+    assert first() is None
 
 
 def test_a_block_that_takes_another_path_the_second_time_is_refused_by_name():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._model.recompute.conditions import NUMPY_GENERATORS
 from ignite_zero._torch import Args, Kwargs
 
 _DEEPEST = 8  # levels of containers and objects. The tensors of transformers' key-value cache are on the sixth.
@@ -89,6 +90,8 @@ class _Copier:
             return self._change(value)
         if isinstance(value, torch.Generator):
             return value.clone_state()
+        if isinstance(value, NUMPY_GENERATORS):
+            return copy.deepcopy(value)
         if depth == 0:
             return value
         if isinstance(value, tuple):

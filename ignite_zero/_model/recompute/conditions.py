@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import random
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from ignite_zero import _torch
 
 _OF_THE_LIBRARY = ("_zero", "named_parameters")  # how the attributes begin that the hooks set during a call
 _MISSING = object()
+NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
+_GENERATORS = (torch.Generator, random.Random, *NUMPY_GENERATORS)
 
 
 class RandomSource(NamedTuple):
@@ -35,6 +38,33 @@ def global_random_sources(device: torch.device) -> list[RandomSource]:
         get_state = functools.partial(runtime.get_rng_state, device)
         sources.append(RandomSource(get_state, lambda state: runtime.set_rng_state(state, device)))
     return sources
+
+
+def own_random_sources(modules: Sequence[nn.Module]) -> list[RandomSource]:
+    """Return the generators that the modules hold as attributes. A module may get a new one at any time."""
+    sources = []
+    for module in modules:
+        for value in module.__dict__.values():
+            if issubclass(type(value), _GENERATORS):
+                sources.append(_source_of(value))
+    return sources
+
+
+def _source_of(generator: Any) -> RandomSource:
+    if isinstance(generator, torch.Generator):
+        return RandomSource(generator.get_state, generator.set_state)
+    if isinstance(generator, random.Random):
+        return RandomSource(generator.getstate, generator.setstate)
+    # NumPy's states are nested dicts, some with arrays. As bytes they can be compared.
+    if isinstance(generator, np.random.RandomState):
+        return RandomSource(
+            lambda: pickle.dumps(generator.get_state(legacy=False)),
+            lambda state: generator.set_state(pickle.loads(state)),
+        )
+    return RandomSource(
+        lambda: pickle.dumps(generator.bit_generator.state),
+        lambda state: setattr(generator.bit_generator, "state", pickle.loads(state)),
+    )
 
 
 class RandomStates:
@@ -104,6 +134,16 @@ class ModuleStates:
     def __init__(self, modules: Sequence[nn.Module], constants: Container[int]) -> None:
         self._tables = list(map(vars, modules))
         self._attributes = list(map(dict, self._tables))
+        self._tensor_versions: list[tuple[Tensor, int]] = []  # of the attributes that are tensors
+        for attributes in self._attributes:
+            for name, value in attributes.items():
+                if type(value) is not Tensor:
+                    continue
+                if value.grad_fn is not None:
+                    # The graph of an earlier call holds that call's record, which would hold the graph before it.
+                    value = value.detach().requires_grad_()
+                    attributes[name] = value
+                self._tensor_versions.append((value, _torch.version(value)))
         self._constants = constants
         self._buffer_tables = list(filter(None, map(_torch.own_buffers, modules)))
         self._buffers = list(map(self._with_copies, self._buffer_tables))
@@ -114,6 +154,10 @@ class ModuleStates:
             if buffer is not None and id(buffer) not in self._constants:
                 copies[name] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
         return copies
+
+    def have_changed(self) -> bool:
+        """Return whether a tensor in an attribute has been changed in place. Unlike a buffer, it has no copy."""
+        return any(_torch.version(tensor) != version for tensor, version in self._tensor_versions)
 
     def unchanged_buffers(self) -> list[Tensor]:
         """Return the buffers that still have the recorded values. This waits for the device."""

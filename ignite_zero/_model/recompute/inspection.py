@@ -1,14 +1,11 @@
 """Watching a block's first call for the reasons why it cannot be run twice, or need not be."""
 
 import contextlib
-import random
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
-from ignite_zero._model.recompute.conditions import RandomSource
 from ignite_zero._model.saved import innermost_foreign_hooks
 from ignite_zero._tensors.search import tensors_in
 
@@ -19,17 +16,6 @@ def is_in_torch_checkpoint() -> bool:
     """Return whether the running code is inside ``torch.utils.checkpoint`` with ``use_reentrant=False``."""
     hooks = innermost_foreign_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-
-
-def own_random_sources(modules: Sequence[nn.Module]) -> list[RandomSource]:
-    """Return the generators that the modules hold as attributes."""
-    sources = []
-    for _, value in _attributes(modules):
-        if isinstance(value, torch.Generator):
-            sources.append(RandomSource(value.get_state, value.set_state))
-        elif isinstance(value, random.Random):
-            sources.append(RandomSource(value.getstate, value.setstate))
-    return sources
 
 
 @contextlib.contextmanager

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from ignite_zero import _torch
 from ignite_zero._model.recompute import inspection
 from ignite_zero._model.recompute.arguments import Arguments
-from ignite_zero._model.recompute.conditions import Modes, ModuleStates, RandomStates, global_random_sources
+from ignite_zero._model.recompute.conditions import (
+    Modes,
+    ModuleStates,
+    RandomStates,
+    global_random_sources,
+    own_random_sources,
+)
 from ignite_zero._model.recompute.saved_call import SavedCall
 from ignite_zero._model.recompute.selection import Place, select_blocks
 from ignite_zero._model.saved import innermost_foreign_hooks
@@ -70,8 +76,6 @@ class Recomputer(_torch.CallWrapper):
         block = self.module()
         assert block is not None
         modules = _torch.all_modules(block)
-        if not self._is_inspected:
-            self._random_sources += inspection.own_random_sources(modules)
 
         record = _Record(self, modules, args, kwargs)
         saved = SavedCall(self.name, self._context.pool, record.run_again, self._note_drop)
@@ -140,7 +144,7 @@ class _Record:
         self._versions = recomputer._versions()
         self._modes = Modes(recomputer._context.device)
         self.arguments = Arguments(args, kwargs, _torch.top_saved_hooks())
-        self.random_states = RandomStates(recomputer._random_sources)
+        self.random_states = RandomStates(recomputer._random_sources + own_random_sources(modules))
         with _torch.internal_ops():
             self.module_states = ModuleStates(modules, recomputer._constants)
 
@@ -151,6 +155,8 @@ class _Record:
         versions = self._recomputer._versions()
         if versions[: len(self._versions)] != self._versions:  # the first call adds the constant buffers
             return "one of its weights or large buffers is changed in place"
+        if self.module_states.have_changed():
+            return "a tensor in one of its attributes is changed in place"
         return None
 
     def run_again(self) -> None:
