@@ -25,16 +25,19 @@ class ActivationOffload:
         self._pool = pool
         self._leaving: collections.deque[tuple[Tensor, Transfer]] = collections.deque()
         self._newest: _Ref = lambda: None
-        self._known: dict[int, tuple[Callable[[], Tensor | None], int, _Ref]] = {}
+        # By a tensor's id: the tensor, its version and its copy. A tensor that is saved twice is copied once.
+        self._known: dict[int, tuple[weakref.ref[Tensor], int, _Ref]] = {}
 
     def offload(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         """Start a copy to the host, and return what fetches it. ``None`` if the tensor is better left in place."""
         plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
         if not plain or tensor.device != self._pool.device or tensor.nbytes < _SMALLEST:
             return None
-        known, version, offloaded = self._known.get(id(tensor), (lambda: None, 0, lambda: None))
-        if known() is tensor and version == _torch.version(tensor) and (earlier := offloaded()):
-            return earlier
+        if id(tensor) in self._known:
+            known, version, offloaded = self._known[id(tensor)]
+            earlier = offloaded()
+            if earlier is not None and known() is tensor and version == _torch.version(tensor):
+                return earlier
         with _torch.internal_ops():
             order = memory_order(tensor.shape, tensor.stride())
             permuted = tensor.detach().permute(order)
@@ -84,14 +87,16 @@ class _Offloaded:
         self.download = pool.streams.copy(self._on_host(), dense)
         self._buffer.allocation.writers.append(self.download)
         pool.moved["device_to_host"] += dense.nbytes
-        self._watch, self._version = _torch.version_watch(tensor), _torch.version(tensor)
+        self._watch = _torch.version_watch(tensor)
+        self._version = _torch.version(tensor)
 
     def _on_host(self) -> Tensor:
         return self._buffer.view(self._dtype, self._shape.numel()).view(self._shape)
 
     def _fetch(self) -> tuple[Tensor, Transfer]:
+        """Start the upload unless it is under way, and return its target and its transfer."""
         if self._coming is None:
-            self.download.wait()  # the upload starts after the compute stream, and so after this
+            self.download.wait()  # the upload starts after the compute stream, and so after the download
             target = torch.empty(self._shape, dtype=self._dtype, device=self._pool.device)
             self._coming = target, self._pool.streams.copy(target, self._on_host())
             self._buffer.allocation.add_reader(self._coming[1])
@@ -105,8 +110,10 @@ class _Offloaded:
                 f"a tensor of shape {tuple(self._shape)}. Use the operator without the underscore."
             )
         with _torch.internal_ops():
-            (tensor, upload), self._coming = self._fetch(), None
-            if (before := self._before()) is not None:
+            tensor, upload = self._fetch()
+            self._coming = None
+            before = self._before()
+            if before is not None:  # backward needs that activation next
                 before._fetch()
             upload.wait()
             dense = tensor.permute(self._back)

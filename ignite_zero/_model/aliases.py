@@ -23,13 +23,16 @@ from ignite_zero._sharding.edits import merged
 from ignite_zero._sharding.member import LastingAlias
 from ignite_zero._tensors.handles import ParamHandle, resident_parameters
 from ignite_zero._tensors.parameters import ManagedParameter, ShardedParameter, WholeParameter, class_for
-from ignite_zero._tensors.proxy import ProxyTensor, assign
+from ignite_zero._tensors.proxy import ProxyTensor
+from ignite_zero._tensors.proxy_base import assign
 from ignite_zero._torch import Args, Kwargs
 
 _unshared: dict[bool, int] = {}  # the ``_torch.holders`` of a gradient that only autograd has, for a view and otherwise
 
 
 class _Alias(torch.autograd.Function):
+    """Links an alias to its parameter in the graph. Its backward hands the gradient to the reducer."""
+
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, handle: ParamHandle, views: list[Tensor]) -> Tensor:
         ctx.handle = handle
@@ -64,6 +67,8 @@ class _Alias(torch.autograd.Function):
 
 
 class _Probe(torch.autograd.Function):
+    """Counts the holders of a gradient that only autograd has, in a backward like that of ``_Alias``."""
+
     @staticmethod
     def forward(ctx: FunctionCtx, tensor: Tensor) -> Tensor:
         return tensor.clone()
@@ -84,7 +89,7 @@ def count_holders() -> None:
 
 
 def _as_alias(tensor: Tensor, parameter: Tensor, handle: ParamHandle, kind: type[ManagedParameter]) -> Tensor:
-    """Link ``tensor`` to ``parameter`` in the graph, and give it that one's attributes. Gradients must be on."""
+    """Link ``tensor`` to ``parameter`` in the graph, and give it the parameter's attributes. Gradients must be on."""
     if parameter.requires_grad:
         tensor = _apply_alias(parameter, handle, [tensor])  # in a list, or autograd would return a view of it
         _torch.set_node_number(tensor.grad_fn, _torch.RUNS_AT_ONCE)
@@ -107,7 +112,8 @@ def make_alias(parameter: Tensor, handle: ParamHandle) -> Tensor:
 
 def make_lasting_alias(parameter: Tensor, handle: ParamHandle) -> LastingAlias:
     """Make a recast parameter's lasting alias: a view of a resident full buffer, or else a proxy for the buffer."""
-    chunk, member = handle.chunk, handle.member
+    chunk = handle.chunk
+    member = handle.member
     with _torch.internal_ops(), torch.enable_grad():
         if chunk.resident:
             if member.resident_view is None:
@@ -124,6 +130,7 @@ def make_lasting_alias(parameter: Tensor, handle: ParamHandle) -> LastingAlias:
 
 
 def parameter_of(alias: Tensor) -> Tensor:
+    """Return the parameter that an alias stands for, or the alias itself if that parameter is gone."""
     parameter = vars(alias)["_zero"].member.parameter()
     return alias if parameter is None else parameter
 
@@ -162,7 +169,10 @@ class _AnyAlias(ManagedParameter):
             _torch.swap(self, _as_alias(Tensor.detach(self), parameter, vars(self)["_zero"], kind))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
     def register_hook(self, hook: _torch.Hook) -> RemovableHandle:
         return parameter_of(self).register_hook(hook)
@@ -189,7 +199,7 @@ def _on_the_master(name: str) -> _torch.Hook:
         handle.chunk.notice_edits()
         torch.autograd.graph.increment_version(alias)
         if not isinstance(alias, ProxyTensor):
-            handle.member.alias_edits.seen += 1  # the master has it
+            handle.member.alias_edits.seen += 1  # the master has this edit already
         return alias
 
     return edit
@@ -197,7 +207,8 @@ def _on_the_master(name: str) -> _torch.Hook:
 
 def _keep_alias_edit(handle: ParamHandle) -> None:
     """Carry into the master what has been written to the alias of the block that is running."""
-    chunk, member = handle.chunk, handle.member
+    chunk = handle.chunk
+    member = handle.member
     alias = member.alias()
     if isinstance(alias, ParamAlias) and member.alias_edits.edited(alias):
         with _torch.internal_ops():
@@ -210,14 +221,18 @@ class _EditsTheMaster(_AnyAlias):
     Small steps in a forward then add up, as those of a router's bias or of a momentum encoder must.
     """
 
-    add_ = __iadd__ = _on_the_master("add_")
-    sub_ = __isub__ = _on_the_master("sub_")
-    mul_ = __imul__ = _on_the_master("mul_")
-    div_ = __itruediv__ = _on_the_master("div_")
+    add_ = _on_the_master("add_")
+    sub_ = _on_the_master("sub_")
+    mul_ = _on_the_master("mul_")
+    div_ = _on_the_master("div_")
     lerp_ = _on_the_master("lerp_")
     addcmul_ = _on_the_master("addcmul_")
     addcdiv_ = _on_the_master("addcdiv_")
     _copy_into_master = _on_the_master("copy_")
+    __iadd__ = add_
+    __isub__ = sub_
+    __imul__ = mul_
+    __itruediv__ = div_
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Copy as usual. Where a 16-bit source equals the alias, the master keeps its finer values."""
@@ -273,4 +288,5 @@ class KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return nn.Parameter(self.detach().clone(), self.requires_grad).__reduce_ex__(protocol)
 
-    __repr__, data = ProxyTensor.__repr__, ProxyTensor.data  # type: ignore[assignment]
+    __repr__ = ProxyTensor.__repr__
+    data = ProxyTensor.data

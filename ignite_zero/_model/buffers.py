@@ -28,8 +28,11 @@ def _is_a_weight(buffer: Tensor) -> bool:
 
 
 def _each_ranks_own(model: nn.Module) -> set[int]:
+    """Return the ids of the buffers that are on DistributedDataParallel's ignore list."""
     names = left_alone_by_ddp(model)
-    return {id(each) for name, each in model.named_buffers(remove_duplicate=False) if name in names} if names else set()
+    if not names:
+        return set()
+    return {id(buffer) for name, buffer in model.named_buffers(remove_duplicate=False) if name in names}
 
 
 def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup | None = None) -> None:
@@ -52,25 +55,35 @@ def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup 
     bitsandbytes.move_scales(model, move)
 
 
-def _followers(model: nn.Module, setting: bool | None) -> list[Tensor]:
-    tables = [table for table in map(_torch.own_buffers, _torch.all_modules(model)) if table]
-    found = {
-        buffer: None
-        for table in tables
-        if setting or table.get("running_mean") is not None
-        for name, buffer in table.items()
-        if (setting or name in _STATISTICS) and buffer is not None and buffer.layout == torch.strided
-    }
-    own = _each_ranks_own(model) if found else ()
-    return [each for each in found if each.numel() and not (id(each) in own or each.is_meta or _is_a_weight(each))]
+def _followers(model: nn.Module, all_buffers: bool) -> list[Tensor]:
+    """Return the buffers that follow rank 0: all of them, or else the running statistics of normalisation layers."""
+    found: dict[Tensor, None] = {}
+    for table in map(_torch.own_buffers, _torch.all_modules(model)):
+        if not table or not (all_buffers or table.get("running_mean") is not None):
+            continue
+        for name, buffer in table.items():
+            if (all_buffers or name in _STATISTICS) and buffer is not None and buffer.layout == torch.strided:
+                found[buffer] = None
+    if not found:
+        return []
+    own = _each_ranks_own(model)
+    with_values = [buffer for buffer in found if buffer.numel() and not buffer.is_meta]
+    return [buffer for buffer in with_values if not (id(buffer) in own or _is_a_weight(buffer))]
 
 
 def follow_rank_0(model: nn.Module, context: ChunkContext, have_met: bool = True) -> None:
-    """Called on all ranks at once: apply ``broadcast_buffers``. It makes the host wait for nothing on the device."""
-    group, setting = context.group, context.config.broadcast_buffers
-    buffers = _followers(model, setting) if setting is not False and group.size > 1 else []
-    if setting and group.size > 1:  # a buffer that is a cache may have grown on some ranks
-        shapes = {f"buffer number {index}": f"shape {tuple(each.shape)}" for index, each in enumerate(buffers)}
+    """Apply ``broadcast_buffers``, without making the host wait for the device. Called on all ranks at once.
+
+    Args:
+        have_met: whether the ranks have just met, so that a transfer may start without another meeting.
+    """
+    group = context.group
+    setting = context.config.broadcast_buffers
+    if setting is False or group.size == 1:
+        return
+    buffers = _followers(model, all_buffers=bool(setting))
+    if setting:  # a buffer that is a cache may have grown on some ranks
+        shapes = {f"buffer number {index}": f"shape {tuple(buffer.shape)}" for index, buffer in enumerate(buffers)}
         cure = "Leave broadcast_buffers unset, or list that buffer in the model's _ddp_params_and_buffers_to_ignore."
         group.require_equal(_LABEL, shapes, cure)
     elif buffers and not have_met:
@@ -78,17 +91,29 @@ def follow_rank_0(model: nn.Module, context: ChunkContext, have_met: bool = True
     if not buffers:
         return
     with context, _torch.internal_ops(), group.connection.transferring():
-        flat = torch.cat([each.reshape(-1).contiguous().view(torch.uint8).to(context.device) for each in buffers])
+        flat = torch.cat([_as_bytes(buffer).to(context.device) for buffer in buffers])
         for piece in flat.split(_PIECE_BYTES):
             _from_rank_0(piece, context)
-        for buffer, values in zip(buffers, flat.split([each.nbytes for each in buffers])) if group.rank else ():
-            if not buffer.is_inference() and 0 not in buffer.stride():  # those are constants
+        if group.rank == 0:
+            return
+        sizes = [buffer.nbytes for buffer in buffers]
+        for buffer, values in zip(buffers, flat.split(sizes)):
+            is_constant = buffer.is_inference() or 0 in buffer.stride()  # neither kind can be written to
+            if not is_constant:
                 buffer.data.copy_(values.clone().view(buffer.dtype).view(buffer.shape))
 
 
+def _as_bytes(buffer: Tensor) -> Tensor:
+    return buffer.reshape(-1).contiguous().view(torch.uint8)
+
+
 def _from_rank_0(piece: Tensor, context: ChunkContext) -> None:
-    """A sum in which the others add zeros. Each byte travels as a number, so that every bit pattern survives."""
-    transport, job = context.transport, context.job(-1, "the buffers", "broadcast")
+    """Give all ranks the bytes that rank 0 has in ``piece``, by a sum to which the others add zeros.
+
+    Each byte travels as a number, so that every bit pattern survives.
+    """
+    transport = context.transport
+    job = context.job(-1, "the buffers", "broadcast")
     full = torch.zeros(round_up(len(piece), ALIGNMENT * context.group.size), dtype=torch.float32, device=piece.device)
     if context.group.rank == 0:
         full[: len(piece)] = piece
@@ -102,13 +127,19 @@ class BufferEdits:
     """The buffers and scales that rank 0 changes inside ``gathered(write=True)``, which are sent with its weights."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._scales = module, bitsandbytes.scales_of(module)
-        self._before = {name: (each, _torch.version(each)) for name, each in module.named_buffers()}
+        self._module = module
+        self._scales = bitsandbytes.scales_of(module)
+        self._before = {name: (buffer, _torch.version(buffer)) for name, buffer in module.named_buffers()}
 
     def send(self, group: RankGroup, label: str) -> None:
-        module, own = self._module, _each_ranks_own(self._module)
-        buffers = {name: each for name, each in module.named_buffers() if not (id(each) in own or _is_a_weight(each))}
-        changed = [name for name, each in buffers.items() if self._has_changed(name, each)]
+        """Give all ranks what rank 0 has changed since this object was made. Called on every rank."""
+        module = self._module
+        own = _each_ranks_own(module)
+        buffers = {}
+        for name, buffer in module.named_buffers():
+            if not (id(buffer) in own or _is_a_weight(buffer)):
+                buffers[name] = buffer
+        changed = [name for name, buffer in buffers.items() if self._has_changed(name, buffer)]
         rescaled = any(map(operator.is_not, bitsandbytes.scales_of(module), self._scales))
         changed, rescaled = group.share(label, (changed, rescaled))[0]
         if changed:

@@ -127,7 +127,7 @@ class _Call:
         sharded = first_handle.sharded
         self.outermost = sharded
         sharded.schedule.before_forward(lambda: tensors_in(inputs))
-        sharded.check_copies()
+        sharded.user_tensors.before_forward()
         if sharded.config.offload_activations and not sharded.pool.in_host_memory:
             self._offload = ActivationOffload(sharded.pool)
 

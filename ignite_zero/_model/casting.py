@@ -45,14 +45,14 @@ def _floats(value: object) -> set[torch.dtype]:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    """Containers are rebuilt only where something in them changes."""
+    """Return ``value`` with its floating-point tensors cast. A container is rebuilt only if its content changes."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.dtype.is_floating_point else value
     if _floats(value) <= {dtype}:
         return value
     if isinstance(value, Mapping):
-        return {key: _cast(each, dtype) for key, each in value.items()}
-    items = [_cast(each, dtype) for each in value]
+        return {key: _cast(item, dtype) for key, item in value.items()}
+    items = [_cast(item, dtype) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
@@ -71,14 +71,24 @@ def widened(value: Any) -> Any:
 
 
 class _CastWhereNeeded(TorchFunctionMode):
+    """Casts the operands of an operator that cannot take ``dtype`` together with another.
+
+    Attributes:
+        used: whether any operator has needed a cast.
+        first_node: the number of the first autograd node that was made under this mode.
+    """
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.used, self.first_node = dtype, False, _torch.next_node_number()
+        self.dtype = dtype
+        self.used = False
+        self.first_node = _torch.next_node_number()
 
     def __torch_function__(
         self, func: _torch.Hook, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if name not in _STRICT:
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
@@ -92,7 +102,7 @@ class _CastWhereNeeded(TorchFunctionMode):
         self.used = True
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         target = kwargs.get("out", args[0] if in_place else None)
-        dtype = self.dtype if name in _STRICT else max(_floats((args, kwargs)), key=lambda each: each.itemsize)
+        dtype = self.dtype if name in _STRICT else max(_floats((args, kwargs)), key=lambda found: found.itemsize)
         if isinstance(target, Tensor) and target.dtype.is_floating_point:
             dtype = target.dtype
         return func(*_cast(args, dtype), **_cast(kwargs, dtype))
@@ -119,7 +129,7 @@ class Casts:
 
     def __init__(self, mixed: bool = False) -> None:
         self.mixed = mixed
-        self.calls = 0  # that are open
+        self.calls = 0  # the number of open calls
         self.mode: _CastWhereNeeded | None = None
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
@@ -155,8 +165,9 @@ def leave(module: nn.Module, args: Args, output: object) -> None:
 
 
 def unwind(module: nn.Module) -> None:
-    """After a KeyboardInterrupt, which skips the hooks."""
-    if casts := vars(module).get(CASTS):
+    """Stop watching operators after a KeyboardInterrupt, which skips the hooks."""
+    casts = vars(module).get(CASTS)
+    if casts:
         casts.calls = 0
         leave(module, (), None)
 
@@ -169,11 +180,13 @@ def _open(casts: Casts, dtype: torch.dtype) -> None:
 
 @torch.compiler.disable
 def _close(casts: Casts, output: object) -> None:
-    mode, casts.mode, error = casts.mode, None, sys.exc_info()[1]
+    mode = casts.mode
+    casts.mode = None
+    error = sys.exc_info()[1]
     assert mode is not None
     mode.__exit__(None, None, None)
     if output is None and isinstance(error, RuntimeError) and "dtype" in str(error) and _CURE not in str(error):
         error.args = (f"{error}{_CURE}",)  # TorchScript and raw kernels are out of the mode's sight
-    # A custom backward, or a checkpoint that runs the code again, needs the same casts.
-    for node in nodes_behind(output, mode.first_node) if mode.used else ():
-        node.register_prehook(mode.before_node)
+    if mode.used:  # a custom backward, or a checkpoint that runs the code again, needs the same casts
+        for node in nodes_behind(output, mode.first_node):
+            node.register_prehook(mode.before_node)

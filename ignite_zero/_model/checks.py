@@ -18,9 +18,10 @@ _PER_RANK = ("device", "process_group", "offload_dir", "device_memory", "host_me
 
 
 def check_shard_size(config: ZeroConfig, group: RankGroup) -> int:
+    """Return the number of ranks that share one copy of the model, or raise if it does not divide the ranks."""
     size = config.shard_size or group.size
     if group.size % size:
-        choices = ", ".join(str(each) for each in range(1, group.size + 1) if group.size % each == 0)
+        choices = ", ".join(str(divisor) for divisor in range(1, group.size + 1) if group.size % divisor == 0)
         raise ValueError(f"shard_size={size} does not divide the {group.size} ranks. Choose one of {choices}.")
     return size
 
@@ -30,6 +31,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 
 def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device, ranks: int) -> None:
+    """Raise for a module or a parameter that cannot be sharded."""
     for name, module in model.named_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ValueError(DDP_ERROR)
@@ -40,8 +42,8 @@ def check_model(model: nn.Module, parameters: Mapping[str, Tensor], device: torc
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
             raise ValueError(f"{name!r} makes sparse gradients, which cannot be sharded. Build it with sparse=False.")
-    for name in left_alone_by_ddp(model) if ranks > 1 else ():
-        if name in parameters and parameters[name].requires_grad:
+    for name in left_alone_by_ddp(model):
+        if ranks > 1 and name in parameters and parameters[name].requires_grad:
             raise ValueError(
                 f"{name!r} is in _ddp_params_and_buffers_to_ignore, and ZeroOptimizer averages the gradients of all "
                 "that it steps. Give each rank's own weights an ordinary optimizer beside it, and build them "
@@ -75,14 +77,17 @@ def check_own_weights(own: Mapping[str, Tensor], config: ZeroConfig) -> None:
 
 
 def describe(model: nn.Module, parameters: Mapping[str, Tensor], config: ZeroConfig) -> dict[str, str]:
-    """The facts that must be equal on all ranks, by their names in an error."""
+    """Return the facts that must be equal on all ranks, by their names in an error."""
     shared = [field.name for field in dataclasses.fields(config) if field.name not in _PER_RANK]
     facts = {f"the setting {name}": repr(getattr(config, name)) for name in shared}
     for kind, tensors in (("parameter", parameters), ("buffer", dict(model.named_buffers()))):
         for name, tensor in tensors.items():
-            layout = "" if tensor.layout != torch.strided or tensor.is_contiguous() else f", strides {tensor.stride()}"
-            frozen = ", frozen" * (kind == "parameter" and not tensor.requires_grad)
-            facts[f"the {kind} {name!r}"] = f"shape {tuple(tensor.shape)}, {tensor.dtype}{layout}{frozen}"
+            description = f"shape {tuple(tensor.shape)}, {tensor.dtype}"
+            if tensor.layout == torch.strided and not tensor.is_contiguous():
+                description += f", strides {tensor.stride()}"
+            if kind == "parameter" and not tensor.requires_grad:
+                description += ", frozen"
+            facts[f"the {kind} {name!r}"] = description
     for name in left_alone_by_ddp(model):
         if name in parameters and not isinstance(parameters[name], ManagedParameter):
             facts[f"{name!r}, of _ddp_params_and_buffers_to_ignore"] = f"digest {checksum(parameters[name].data):x}"

@@ -16,9 +16,10 @@ from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.lazy import read_whole
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import parts_of, stored
+from ignite_zero._tensors.geometry import geometry_of
 from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._tensors.parameters import ShardedParameter, bind
-from ignite_zero._tensors.proxy import ProxyTensor, geometry_of
+from ignite_zero._tensors.proxy import ProxyTensor
 from ignite_zero._tensors.search import tensors_over
 
 Gatherable = nn.Module | Tensor
@@ -68,17 +69,17 @@ def gathered(module: Gatherable | Iterable[Gatherable], write: bool = False) -> 
         ...     _ = model.weight.mul_(2)
     """
     modules, parameters = _modules_and_parameters(module)
-    members = {handle: parameter for parameter in parameters if (handle := handle_of(parameter))}
+    members = _by_handle(parameters)
     sharded_models = sharded_models_of(parameters)
     for sharded in sharded_models:
-        sharded.check_snapshots(forget=False)
+        sharded.user_tensors.check(runs=False)
     _meet(sharded_models, "the start of gathered()")
     chunks = {handle.chunk: handle.sharded for handle in members}
     with contextlib.ExitStack() as stack:
         for chunk, sharded in chunks.items():
             chunk.notice_edits()
             if write:
-                sharded.before_change()
+                sharded.user_tensors.before_change()
             stack.enter_context(sharded.schedule.held_by_all(chunk))
         copies: dict[ParamHandle, Tensor] = {}
         stack.callback(_note_kept_views, chunks, copies)
@@ -90,7 +91,8 @@ def gathered(module: Gatherable | Iterable[Gatherable], write: bool = False) -> 
         counts = {handle: handle.member.edits.count for handle in members}
         try:
             yield
-        except BaseException:  # perhaps on this rank alone. So it keeps its own edits, which the ranks compare later.
+        except BaseException:
+            # The error may be this rank's alone. So the rank keeps its own edits, which the ranks compare later.
             for chunk in chunks:
                 chunk.notice_edits()
             raise
@@ -104,6 +106,16 @@ def gathered(module: Gatherable | Iterable[Gatherable], write: bool = False) -> 
         finally:
             for handle in counts:
                 handle.member.edits.source = None
+
+
+def _by_handle(parameters: Iterable[Tensor]) -> dict[ParamHandle, Tensor]:
+    """Return the managed ones among ``parameters``, by their handles."""
+    managed = {}
+    for parameter in parameters:
+        handle = handle_of(parameter)
+        if handle:
+            managed[handle] = parameter
+    return managed
 
 
 def _modules_and_parameters(given: Gatherable | Iterable[Gatherable]) -> tuple[list[nn.Module], list[Tensor]]:
@@ -125,16 +137,18 @@ def _modules_and_parameters(given: Gatherable | Iterable[Gatherable]) -> tuple[l
 def _note_kept_views(chunks: Iterable[Chunk], copies: dict[ParamHandle, Tensor]) -> None:
     """Follow the views that outlive ``gathered``: of full buffers, and of the ``copies`` that recast parameters had."""
     kept = [chunk for chunk in chunks if isinstance(chunk, ShardedChunk) and chunk.pins == 1 and chunk.has_views]
-    views = [(tensor, locate(tensor)) for tensor in find_kept(kept)] if kept else []
+    views = [(tensor, locate(tensor)) for tensor in find_kept(kept)]
     viewed = {_torch.storage_id(copy): handle for handle, copy in copies.items() if not _torch.is_sole_user(copy)}
-    for tensor in tensors_over(viewed) if viewed else []:
-        handle = viewed[_torch.storage_id(tensor)]
-        if tensor is not copies[handle]:
-            views.append((tensor, (handle, geometry_of(tensor))))
+    if viewed:
+        for tensor in tensors_over(viewed):
+            handle = viewed[_torch.storage_id(tensor)]
+            if tensor is not copies[handle]:
+                views.append((tensor, (handle, geometry_of(tensor))))
     copies.clear()
-    for tensor, found in views:
-        if found is not None and not isinstance(tensor, nn.Parameter):
-            found[0].sharded.kept.append(replace_later(tensor, *found))
+    for tensor, location in views:
+        if location is not None and not isinstance(tensor, nn.Parameter):
+            handle, geometry = location
+            handle.sharded.user_tensors.defer(replace_later(tensor, handle, geometry))
 
 
 def _shard_again(parameter: Tensor, handle: ParamHandle, copies: dict[ParamHandle, Tensor]) -> None:
@@ -147,31 +161,46 @@ def _shard_again(parameter: Tensor, handle: ParamHandle, copies: dict[ParamHandl
 def _keep_edits(
     sharded: ShardedModel, members: Mapping[ParamHandle, Tensor], counts: Mapping[ParamHandle, int], write: bool
 ) -> None:
+    """Give all ranks the weights that rank 0 has at the end of ``gathered``. Without ``write``, raise for an edit.
+
+    Args:
+        counts: each weight's number of edits at the start.
+    """
     for handle, parameter in members.items():
         changes = handle.member.changes
-        handle.sharded.write_back(handle.member)
+        handle.sharded.user_tensors.write_back(handle.member)
         handle.member.edits.edited(parameter)
         if handle.member.changes != changes:  # through a state dict
             handle.member.edits.count += 1
-    edited = [each.member.name for each in members if each.member.edits.count != counts[each]]
-    loaded = {each.member.name for each in members if each.member.edits.source is not None}
-    everyone = sharded.group.share("the end of gathered()", (edited, loaded))
-    anywhere = [name for names, _ in everyone for name in names]
+    edited = [handle.member.name for handle in members if handle.member.edits.count != counts[handle]]
+    loaded = {handle.member.name for handle in members if handle.member.edits.source is not None}
+    reports = sharded.group.share("the end of gathered()", (edited, loaded))
+    edited_anywhere = [name for names, _ in reports for name in names]
+    _, loaded_on_rank_0 = reports[0]
     with _torch.internal_ops():
-        for handle in members:
-            chunk, member, group = handle.chunk, handle.member, handle.sharded.group
-            # With write, all are sent: an edit through numpy leaves no trace. A resident weight that was edited
-            # without it has no other copy to go back to, so the ranks at least stay equal.
-            if write or (chunk.resident and member.name in anywhere):
-                whole = broadcast(group, chunk.values_of(member))
-                if member.name in everyone[0][1]:  # the masters get what rank 0 has loaded, before it was rounded
-                    exact = torch.empty(member.shape, dtype=chunk.master_dtype, device="cpu")
-                    if (source := member.edits.source) is not None:  # on rank 0 alone
-                        exact.copy_(read_whole(source))
-                    exact = broadcast(group, exact)
-                    with chunk.edit(member, 1, read=False) as piece:
-                        piece.copy_(member.piece_of(exact))
+        for handle, parameter in members.items():
+            chunk = handle.chunk
+            member = handle.member
+            # With ``write``, all weights are sent, because an edit through NumPy leaves no trace. A resident weight
+            # that was edited without ``write`` has no other copy to go back to, so the ranks at least stay equal.
+            if write or (chunk.resident and member.name in edited_anywhere):
+                whole = broadcast(handle.sharded.group, chunk.values_of(member))
+                if member.name in loaded_on_rank_0:
+                    _load_master_from_rank_0(handle)
                 chunk.write(member, whole)
-                member.edits.edited(members[handle])
-    if anywhere and not write:
-        raise RuntimeError(f"{anywhere[0]!r} was edited inside gathered(). To keep rank 0's edits, pass write=True.")
+                member.edits.edited(parameter)
+    if edited_anywhere and not write:
+        raise RuntimeError(
+            f"{edited_anywhere[0]!r} was edited inside gathered(). To keep rank 0's edits, pass write=True."
+        )
+
+
+def _load_master_from_rank_0(handle: ParamHandle) -> None:
+    """Give the master the values that rank 0 has loaded into a 16-bit weight, as they were before rounding."""
+    member = handle.member
+    exact = torch.empty(member.shape, dtype=handle.chunk.master_dtype, device="cpu")
+    if member.edits.source is not None:  # on rank 0 alone
+        exact.copy_(read_whole(member.edits.source))
+    exact = broadcast(handle.sharded.group, exact)
+    with handle.chunk.edit(member, 1, read=False) as piece:
+        piece.copy_(member.piece_of(exact))

@@ -32,7 +32,8 @@ def left_alone_by_ddp(model: nn.Module) -> list[str]:
     listed = getattr(model, _torch.DDP_IGNORES, ())
     names = list(listed.names if isinstance(listed, RefuseDDP) else listed)
     if not is_callable(model):  # a list of models, each of which DDP would wrap alone
-        names += [f"{prefix}.{name}" for prefix, child in model.named_children() for name in left_alone_by_ddp(child)]
+        for prefix, child in model.named_children():
+            names += [f"{prefix}.{name}" for name in left_alone_by_ddp(child)]
     return list(dict.fromkeys(names))
 
 

@@ -11,10 +11,12 @@ from ignite_zero import _torch
 from ignite_zero._model.aliases import KeptAlias, ParamAlias
 from ignite_zero._model.saved import locate
 from ignite_zero._sharding.chunk_kinds import ShardedChunk
+from ignite_zero._sharding.gatherer import Gatherer
 from ignite_zero._sharding.model import ShardedModel
+from ignite_zero._tensors.geometry import Geometry
 from ignite_zero._tensors.handles import ParamHandle
 from ignite_zero._tensors.parameters import class_for
-from ignite_zero._tensors.proxy import Geometry, ProxyTensor
+from ignite_zero._tensors.proxy import ProxyTensor
 from ignite_zero._tensors.search import keep_for_numpy, tensors_over
 
 
@@ -28,37 +30,50 @@ class _ToProxy(torch.autograd.Function):
         return gradient, None, None
 
 
-def make_proxy(tensor: Tensor, found: tuple[ParamHandle, Geometry] | None = None) -> None:
-    """Gathered weights that outlive the call become a proxy in place, with the same node in the graph."""
-    if not isinstance(tensor, ProxyTensor) and (found := found or locate(tensor)):
-        cls = type(tensor)
-        with torch.inference_mode(False), torch.enable_grad():
-            _torch.swap(tensor, _ToProxy.apply(tensor, *found))
-        tensor.__dict__ = vars(tensor) | {"_zero": found[0]}
-        if issubclass(cls, ParamAlias):
-            tensor.__class__ = class_for(KeptAlias, cls)
+def make_proxy(tensor: Tensor, location: tuple[ParamHandle, Geometry] | None = None) -> None:
+    """Turn a view of gathered weights into a proxy in place. It keeps its place in the graph.
+
+    Args:
+        location: the result of ``locate(tensor)``, if the caller has it.
+    """
+    if isinstance(tensor, ProxyTensor):
+        return
+    location = location or locate(tensor)
+    if location is None:
+        return
+    handle, geometry = location
+    cls = type(tensor)
+    with torch.inference_mode(False), torch.enable_grad():
+        _torch.swap(tensor, _ToProxy.apply(tensor, handle, geometry))
+    tensor.__dict__ = vars(tensor) | {"_zero": handle}
+    if issubclass(cls, ParamAlias):
+        tensor.__class__ = class_for(KeptAlias, cls)
 
 
 def find_kept(chunks: Collection[ShardedChunk]) -> list[Tensor]:
-    """The views of those full buffers, wherever user code has put them."""
+    """Return the views of the chunks' full buffers, wherever user code has put them."""
+    if not chunks:  # the search is slow
+        return []
     flats = {_torch.storage_id(chunk.flat): chunk.flat for chunk in chunks if chunk.flat is not None}
-    found = [each for each in tensors_over(flats) if each is not flats[_torch.storage_id(each)] and locate(each)]
-    # The library's own tensors are of the whole buffer, or of the allocation's bytes.
-    return [each for each in found if not any(each is chunk.lease.allocation.raw for chunk in chunks if chunk.lease)]
+    # The library's own tensors are those of a whole buffer, and of its allocation's bytes.
+    own = set(map(id, flats.values()))
+    own.update(id(chunk.lease.allocation.raw) for chunk in chunks if chunk.lease)
+    return [tensor for tensor in tensors_over(flats) if id(tensor) not in own and locate(tensor)]
 
 
-def replace_kept(sharded: ShardedModel) -> None:
-    """Before weights change: the views that no search of a call has found would be left with the old values."""
-    chunks = [chunk for chunk in sharded.schedule.gatherer.held() if chunk.is_kept]
-    for tensor in find_kept(chunks) if chunks else ():
-        if _torch.version(tensor) and (found := locate(tensor)):
+def replace_kept_views(gatherer: Gatherer) -> None:
+    """Make proxies of the views that the search at the end of a call has missed. Called before weights change."""
+    for tensor in find_kept([chunk for chunk in gatherer.held() if chunk.is_kept]):
+        location = locate(tensor) if _torch.version(tensor) else None
+        if location is not None:  # the view may have been edited
+            handle = location[0]
             with _torch.internal_ops():
-                found[0].chunk.keep_edit(found[0].member, found[0].chunk.view_of(found[0].member))
+                handle.chunk.keep_edit(handle.member, handle.chunk.view_of(handle.member))
         make_proxy(keep_for_numpy(tensor))
 
 
 def replace_later(tensor: Tensor, handle: ParamHandle, geometry: Geometry) -> Callable[[], None]:
-    """For a view from inside ``gathered()``: what makes it a proxy. Until then one rank can read it alone."""
+    """Return a function that makes a proxy of a view from inside ``gathered()``. Until then, one rank can read it."""
     reference = weakref.ref(tensor)
     version = _torch.version(tensor)
     chunk = weakref.ref(handle.chunk)  # see Note [Who owns what]
@@ -66,7 +81,8 @@ def replace_later(tensor: Tensor, handle: ParamHandle, geometry: Geometry) -> Ca
     handle_class = type(handle)
 
     def replace() -> None:
-        kept, owner = reference(), chunk()
+        kept = reference()
+        owner = chunk()
         if kept is None or owner is None:
             return
         if _torch.version(kept) != version:

@@ -74,7 +74,7 @@ def _install_casts(model: nn.Module, config: ZeroConfig) -> None:
             lowered = True
             dtypes = vars(module).setdefault(lowering.COMPUTE_DTYPES, {})
             dtypes.update(dict.fromkeys(names, PRECISIONS[str(config.precision)]))
-        if lowered and is_torch_layer(module):  # those check the dtype themselves
+        if lowered and is_torch_layer(module):  # torch's layers check the dtype of their input themselves
             cast = cast_to_bf16 if config.precision == "bf16" else cast_to_fp16
             module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
         elif module in wide and not lowered:
@@ -91,17 +91,20 @@ def _refuse_scripting() -> None:
 
 
 def _leave_weights_in_place() -> None:
-    """In place of ``flatten_parameters``, with which cuDNN would move a layer's weights out of their chunk."""
+    """Do nothing. This replaces ``flatten_parameters``, with which cuDNN would move weights out of their chunk."""
 
 
 def _copy_first_weight(module: nn.RNNBase, args: Args) -> None:
-    """cuDNN takes a chunk that starts with a layer's matrices for its own buffer, and what follows for the biases."""
+    """Give a recurrent layer without biases a copy of its first weight for the call.
+
+    cuDNN mistakes a chunk that starts with the layer's matrices for its own buffer, and what follows for the biases.
+    """
     if not next(module.parameters()).is_cpu:
         _torch.copy_first_recurrent_weight(module)
 
 
 def _handles_of(module: nn.Module, recurse: bool = True) -> list[ParamHandle]:
-    return [handle for parameter in stored(module, recurse) if (handle := handle_of(parameter))]
+    return list(filter(None, map(handle_of, stored(module, recurse))))
 
 
 def install(model: nn.Module, blocks: list[nn.Module], config: ZeroConfig, every_call: bool) -> None:
@@ -140,8 +143,10 @@ def _install_for_state(module: nn.Module) -> None:
         _torch.prepend_state_dict_hook(module, state.after_state_dict)
     if own:
         module.register_load_state_dict_pre_hook(state.before_load)
-    if any(handle.chunk.lowered for handle in own) and (save := _torch.own_way_of_saving(module)):
-        vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)
+    if any(handle.chunk.lowered for handle in own):
+        save = _torch.own_way_of_saving(module)
+        if save:
+            vars(module)[_torch.SAVE_METHOD] = functools.partial(state.save_from_masters, save, module)
 
 
 def _install_for_layer(module: nn.Module) -> None:

@@ -29,7 +29,7 @@ from ignite_zero._sharding.collect import broadcast
 from ignite_zero._sharding.connect import connect, needs_collectives
 from ignite_zero._sharding.layout import is_persistent
 from ignite_zero._sharding.stored import is_wrapper_class, parts_of
-from ignite_zero._tensors import wrappers
+from ignite_zero._tensors import views, wrappers
 from ignite_zero._tensors.parameters import ManagedParameter, swap_into
 from ignite_zero._tensors.proxy import ProxyTensor
 
@@ -87,7 +87,8 @@ class _Build:
         self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # of new parameters
         self._split_ties: list[tuple[weakref.ref[Tensor], InitShard]] = []
 
-        group = self._group = RankGroup.of(config.process_group, config.timeout)
+        group = RankGroup.of(config.process_group, config.timeout)
+        self._group = group
         group.vote("the start of Init")
         device = compute_device(config, group)
         pool = MemoryPool(config, device, group.neighbours, is_automatic=config.stage == "auto")
@@ -110,7 +111,7 @@ class _Build:
         return is_innermost and threading.get_ident() == self._thread
 
     def _on_registration(self, module: nn.Module, name: str, member: object) -> None:
-        """``module`` is about to get a parameter or a child."""
+        """Start to watch a module that is about to get a parameter or a child."""
         if self._is_in_charge():
             self._watcher.watch(module)
             loaders.skip_warm_ups(self._cleanup)  # a loader may be imported as late as its first call
@@ -199,7 +200,10 @@ class _Build:
             for module in self._watcher.modules.values()
             if any(id(part) in self._owners for part in module.modules()) and all(map(_has_values, module.parameters()))
         ]
-        inner = {id(part) for module in built for child in module.children() for part in child.modules()}
+        inner: set[int] = set()
+        for module in built:
+            for child in module.children():
+                inner.update(map(id, child.modules()))
         return [module for module in built if id(module) not in inner]
 
     def _refuse_split_ties(self, roots: list[nn.Module]) -> None:
@@ -209,10 +213,8 @@ class _Build:
             first = names.get(id(source.member.parameter()))
             second = names.get(id(reference()))
             if first and second and not source.moved:
-                raise ValueError(
-                    f"{first!r} and {second!r} are different Parameters in the same memory, and sharding would part "
-                    "them. To tie weights, assign the Parameter itself: b.weight = a.weight. To start from the same "
-                    "values, use nn.Parameter(a.weight.clone())."
+                raise views.tie_error(
+                    first, second, "To start from the same values, use nn.Parameter(a.weight.clone())."
                 )
 
 

@@ -67,7 +67,7 @@ class InitShard:
 
         group = context.group
         length = -(-values.numel() // context.shards)
-        starts = [rank % context.shards * length for rank in range(group.size)]
+        starts = [(rank % context.shards) * length for rank in range(group.size)]
         shards = [range(start, start + length) for start in starts]
         name = f"a parameter of shape {tuple(values.shape)}"
         self.member = Member(name, values, 0, shards[group.rank])

@@ -81,7 +81,8 @@ class Lowering:
             if version != lasting.version and lasting.tensor is not None:
                 lasting.version = version
                 changed.append(lasting.tensor)
-                member.alias_edits.seen += member.resident_view is not None  # it is no edit of the alias
+                if member.resident_view is not None:
+                    member.alias_edits.seen += 1  # the new version is no edit of the alias
         torch.autograd.graph.increment_version(changed)
 
     def undo(self) -> None:
@@ -98,7 +99,8 @@ class Lowering:
             _, parameter, lasting = self._members.pop()
             lasting.version = _torch.version_of(parameter)
 
-    __call__ = __del__ = undo  # as the callback at the end of a backward, which autograd only drops if that fails
+    __call__ = undo  # as autograd's callback at the end of a backward
+    __del__ = undo  # if the backward fails, autograd drops its callbacks without calling them
 
 
 def _cast(entry: Tensor, dtype: torch.dtype | None) -> Tensor:

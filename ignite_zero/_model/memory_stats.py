@@ -11,7 +11,7 @@ ROUTES = ("host_to_device", "device_to_host", "disk_to_host", "host_to_disk", "g
 
 
 def memory_stats(model: nn.Module) -> dict[str, Any]:
-    """What this rank holds for a sharded model and its optimizers, in bytes. It communicates nothing.
+    """Return what this rank holds for a sharded model and its optimizers, in bytes. It communicates nothing.
 
     Returns:
         ``stats[tier][kind]["current"]`` and ``["peak"]``, where the tier is ``"device"``, ``"host"`` or ``"disk"`` and
@@ -29,11 +29,16 @@ def memory_stats(model: nn.Module) -> dict[str, Any]:
     def usage(key: tuple[str, str]) -> dict[str, int]:
         return {"current": sum(pool.held[key] for pool in pools), "peak": sum(pool.peak[key] for pool in pools)}
 
-    stats: dict[str, Any] = {tier: {kind: usage((tier, kind)) for kind in (*KINDS, "total")} for tier in TIERS}
+    stats: dict[str, Any] = {}
+    for tier in TIERS:
+        stats[tier] = {kind: usage((tier, kind)) for kind in (*KINDS, "total")}
     gatherers = [sharded.schedule.gatherer for sharded in sharded_models]
-    live, peak = sum(each.live for each in gatherers), sum(each.peak for each in gatherers)
-    stats["gathered_parameters"] = {"current": live, "peak": peak}
+    stats["gathered_parameters"] = {
+        "current": sum(gatherer.live for gatherer in gatherers),
+        "peak": sum(gatherer.peak for gatherer in gatherers),
+    }
     stats["moved"] = {route: sum(pool.moved[route] for pool in pools) for route in ROUTES}
     stats["wait_seconds"] = sum(pool.waiting.seconds for pool in pools)
-    stats["meetings"] = sum(each.meetings for each in {sharded.group.coordinator for sharded in sharded_models})
+    coordinators = {sharded.group.coordinator for sharded in sharded_models}
+    stats["meetings"] = sum(coordinator.meetings for coordinator in coordinators)
     return stats

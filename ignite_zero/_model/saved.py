@@ -18,8 +18,9 @@ from ignite_zero._sharding.chunk_kinds import ShardedChunk, gathered_chunks
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import assembler, is_wrapper_class, own_parts, parts_of
+from ignite_zero._tensors.geometry import Geometry, view_in
 from ignite_zero._tensors.handles import ComputeHandle, ParamHandle, resident_parameters
-from ignite_zero._tensors.proxy import Geometry, ProxyTensor, view_in
+from ignite_zero._tensors.proxy import ProxyTensor
 
 # A function that returns the tensor, and its arguments. For a tensor that is simply kept, which most are: ``None``, the
 # tensor and its version.

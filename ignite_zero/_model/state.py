@@ -23,15 +23,16 @@ from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import parts_of, stored, with_parts
 from ignite_zero._sizes import format_bytes
 from ignite_zero._tensors import wrappers
+from ignite_zero._tensors.geometry import Geometry, geometry_of, view_in
 from ignite_zero._tensors.handles import MasterHandle, ParamHandle, handle_of, sharded_models_of
-from ignite_zero._tensors.proxy import Geometry, ProxyTensor, geometry_of, is_whole, view_in
+from ignite_zero._tensors.proxy import ProxyTensor, is_whole
 from ignite_zero._tensors.views import geometry_in
 from ignite_zero._tree import StateDict
 
 T = TypeVar("T")
 _for_checkpoint = contextvars.ContextVar("for_checkpoint", default=False)
 _for_adapter: contextvars.ContextVar[Container[int] | None] = contextvars.ContextVar("for_adapter", default=None)
-"""After peft has asked for the state: the ids of the members that it wants."""
+"""The ids of the members that peft wants, once it has asked for the state dict."""
 
 
 def needs_collecting(parameter: Tensor) -> bool:
@@ -43,7 +44,11 @@ def needs_collecting(parameter: Tensor) -> bool:
 
 
 def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neighbours | None = None) -> None:
-    """Give ``neighbours`` if every rank would hold ``nbytes``."""
+    """Raise if ``nbytes`` exceed ``limit``, or else the host's memory.
+
+    Args:
+        neighbours: the ranks on this host, if each of them would hold ``nbytes``.
+    """
     room = int(limit or 0) or host_capacity(neighbours)
     if nbytes > room:
         bound = f"host_memory={format_bytes(room)}" if limit else f"the {format_bytes(room)} of host memory it has"
@@ -54,7 +59,7 @@ def check_room(nbytes: int, limit: int | str | None, what: str, neighbours: Neig
 
 
 def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
-    """A rendezvous that refuses to put a model together from shards that do not belong together."""
+    """Raise if the ranks have edited their weights differently, so that their shards do not belong together."""
     for sharded in sharded_models:
         chunks = sharded.chunks.in_order()
         if not sharded.group.rendezvous(label, sharded.chunks.state_digest).differs:
@@ -92,19 +97,26 @@ def _digest_by_value(chunk: Chunk, member: Member) -> int:
 
 
 def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Find the weights that the outermost ``state_dict()`` will fetch, and raise if the host has no room for them."""
     if prefix or keep_vars or _for_checkpoint.get():
         return
-    handles = {handle for each in stored(module) if needs_collecting(each) and (handle := handle_of(each))}
+    collected = filter(needs_collecting, stored(module))
+    handles = set(filter(None, map(handle_of, collected)))
     for sharded in {handle.sharded for handle in handles}:
-        sharded.check_snapshots(forget=False)
+        sharded.user_tensors.check(runs=False)
+
     _for_adapter.set(None)
-    if handles and (select := peft.selection(module)):
+    select_adapter = peft.selection(module) if handles else None
+    if select_adapter:
         with _unfetched():
-            sources = (vars(entry).get("_zero") for entry in select(module.state_dict()).values())
+            entries = select_adapter(module.state_dict()).values()
+        sources = [vars(entry).get("_zero") for entry in entries]
         handles &= {source.weights for source in sources if isinstance(source, MasterHandle)}
         _for_adapter.set({id(handle.member) for handle in handles})
+
     missing = [handle for handle in handles if not torch.is_tensor(handle.member.consolidated)]
-    if nbytes := whole_bytes(handle.chunk.local_shard(handle.member) for handle in missing):
+    nbytes = whole_bytes(handle.chunk.local_shard(handle.member) for handle in missing)
+    if nbytes:
         sharded = missing[0].sharded
         on_every_rank = transformers.writes_on_this_rank() is None
         neighbours = sharded.group.neighbours if on_every_rank else None
@@ -114,25 +126,30 @@ def before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 def save_from_masters(
     save: _torch.Hook, module: nn.Module, state: dict[str, object], prefix: str, keep_vars: bool
 ) -> None:
-    """A module's own way of saving, which would otherwise compute its entries from weights in 16 bits."""
+    """Run a module's own way of saving on the masters. It would otherwise compute its entries from 16-bit weights."""
     table = _torch.own_parameters(module)
-    handles = {name: handle_of(each) for name, each in table.items() if each is not None and not keep_vars}
-    lowered = {name: handle for name, handle in handles.items() if handle and handle.chunk.lowered}
-    parameters = {name: table[name] for name in lowered}
+    masters = {}
+    if not keep_vars:
+        for name, parameter in table.items():
+            handle = None if parameter is None else handle_of(parameter)
+            if handle and handle.chunk.lowered:
+                masters[name] = _unfetched_master(handle)
+    parameters = {name: table[name] for name in masters}
     try:
-        table.update({name: _unfetched_master(handle) for name, handle in lowered.items()})
+        table.update(masters)
         save(module, state, prefix, keep_vars)
     finally:
         table.update(parameters)
 
 
 def _unfetched_master(handle: ParamHandle, geometry: Geometry | None = None) -> Tensor:
+    """Return a proxy on the CPU for a master, which is fetched only if an operator uses it."""
     source = MasterHandle(handle.sharded, handle.chunk, handle.index)
     return ProxyTensor.over(source, handle.chunk.master_dtype, torch.device("cpu"), geometry)
 
 
 def _with_unhooked_children(module: nn.Module) -> Iterator[nn.Module]:
-    """The module, and those below it without the hook. A parametrization moves a weight into such a new module."""
+    """Yield the module, and those below it that lack the hook. A parametrization moves a weight into such a module."""
     yield module
     for child in module.children():
         if not _torch.has_state_dict_hook(child, after_state_dict):
@@ -140,60 +157,91 @@ def _with_unhooked_children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def after_state_dict(module: nn.Module, state: dict[str, object], prefix: str, metadata: object) -> None:
-    """Replace the entries that are views of this module's weights. It runs before the user's own hooks."""
-    modules = list(_with_unhooked_children(module))
-    own = [each for it in modules for each in stored(it, recurse=False) if handle_of(each)]
-    themselves = {id(each) for it in modules for each in _torch.own_parameters(it).values()}
-    for key in reversed(state) if own else ():
+    """Replace the entries that are views of this module's weights. This hook runs before the user's own."""
+    weights: list[Tensor] = []
+    parameter_ids: set[int] = set()
+    for part in _with_unhooked_children(module):
+        weights += [tensor for tensor in stored(part, recurse=False) if handle_of(tensor)]
+        parameter_ids.update(map(id, _torch.own_parameters(part).values()))
+    if not weights:
+        return
+    for key in reversed(state):  # this module's entries are the last ones
         if not key.startswith(prefix):
             break
         value = state[key]
-        if isinstance(value, Tensor) and id(value) not in themselves:
-            state[key] = with_parts(value, functools.partial(_entry, own, state, key))
+        # Under ``keep_vars`` the entries are the parameters themselves, and stay so.
+        if isinstance(value, Tensor) and id(value) not in parameter_ids:
+            state[key] = with_parts(value, functools.partial(_entry, weights, state, key))
 
 
-def _entry(parameters: list[Tensor], state: dict[str, object], key: str, value: Tensor) -> Tensor:
-    for parameter in parameters:
-        handle, source = handle_of(parameter), vars(value).get("_zero")
-        is_master = isinstance(source, MasterHandle) and source.weights == handle
-        if handle is None or (geometry := geometry_of(value) if is_master else geometry_in(value, parameter)) is None:
+def _entry(weights: list[Tensor], state: dict[str, object], key: str, value: Tensor) -> Tensor:
+    """Return what a state dict gets in the place of ``value``, which may be a view of one of ``weights``."""
+    source = vars(value).get("_zero")
+    for weight in weights:
+        handle = handle_of(weight)
+        if handle is None:
             continue
-        member, collecting, wanted = handle.member, needs_collecting(parameter), _for_adapter.get()
-        geometry = geometry[0], geometry[1] or member.strides, geometry[2]
-        unwanted = collecting and wanted is not None and id(member) not in wanted and peft.is_asking()
-        if _for_checkpoint.get() or unwanted:
+        is_master = isinstance(source, MasterHandle) and source.weights == handle
+        geometry = geometry_of(value) if is_master else geometry_in(value, weight)
+        if geometry is None:
+            continue
+        member = handle.member
+        shape, strides, offset = geometry
+        geometry = (shape, strides or member.strides, offset)
+        is_collected = needs_collecting(weight)
+        if _for_checkpoint.get() or (is_collected and _is_dropped_by_peft(member)):
             return _unfetched_master(handle, geometry)
-        if not collecting:
+        if not is_collected:
             return value
         whole = _whole(handle, state, key)
-        entire = geometry == (member.shape, member.strides, 0)
-        return whole if entire else view_in(member.flatten(whole), geometry, whole.dtype)
+        if geometry == (member.shape, member.strides, 0):
+            return whole
+        return view_in(member.flatten(whole), geometry, whole.dtype)
     return value
 
 
+def _is_dropped_by_peft(member: Member) -> bool:
+    """Return whether peft is asking for the state dict, and will leave this weight out of its adapter."""
+    wanted = _for_adapter.get()
+    return wanted is not None and id(member) not in wanted and peft.is_asking()
+
+
 def _whole(handle: ParamHandle, state: dict[str, object], key: str) -> Tensor:
+    """Return a whole copy of a master, and have later edits of the copy written back."""
     member = handle.member
-    handle.sharded.write_back(member)
+    handle.sharded.user_tensors.write_back(member)
     handle.chunk.notice_edits()
+    whole: Tensor | None
     if isinstance(member.consolidated, Tensor) and not _torch.version(member.consolidated):
         whole = member.consolidated
-    elif member.last_saved and (tied := member.last_saved[1]()) is not None and state.get(member.last_saved[0]) is tied:
-        return tied
-    elif callable(member.consolidated) and (fetched := member.consolidated()) is not None:
-        whole = fetched
     else:
-        whole = handle.master()
+        tied = _earlier_entry(member, state)
+        if tied is not None:
+            return tied
+        whole = member.consolidated() if callable(member.consolidated) else None
+        if whole is None:
+            whole = handle.master()
     if transformers.writes_on_this_rank() is False:  # this rank has only served the one that writes
         whole = torch.empty_like(whole, device="meta")
     else:
-        handle.sharded.snapshots.add(key, whole, handle.chunk, member)
+        handle.sharded.user_tensors.snapshots.add(key, whole, handle.chunk, member)
     member.last_saved = key, weakref.ref(whole)
     return whole
 
 
+def _earlier_entry(member: Member, state: dict[str, object]) -> Tensor | None:
+    """Return the copy that ``state`` has of a tied weight under its other name, if it has one."""
+    if not member.last_saved:
+        return None
+    key, reference = member.last_saved
+    entry = reference()
+    return entry if state.get(key) is entry else None
+
+
 def before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+    """Prepare a module's weights, and their entries in ``state``, for torch's own loading."""
     for handle in filter(None, map(handle_of, stored(module, recurse=False))):
-        handle.sharded.write_back(handle.member, loads=True)
+        handle.sharded.user_tensors.write_back(handle.member, loads=True)
     if not metadata.get("assign_to_params_buffers"):
         _widen_for_masters(module, state, prefix)
     wrappers.load_parts(module, state, prefix)
@@ -215,12 +263,12 @@ def _widen_for_masters(module: nn.Module, state: dict[str, Any], prefix: str) ->
 
 
 def local_state_dict(module: nn.Module) -> StateDict:
-    """``module.state_dict()`` with a ``LocalShard`` for each managed parameter, and for each part of a wrapper.
+    """Return ``module.state_dict()`` with a ``LocalShard`` for each managed parameter, and for each part of a wrapper.
 
     It communicates only where a module's own code computes an entry from a weight.
     """
     for sharded in sharded_models_of(module):
-        sharded.check_snapshots(forget=False)
+        sharded.user_tensors.check(runs=False)
         for chunk in sharded.chunks.in_order():
             chunk.notice_edits()
     with _unfetched():
@@ -228,15 +276,22 @@ def local_state_dict(module: nn.Module) -> StateDict:
     shard_of = functools.cache(lambda source: source.chunk.local_shard(source.member))  # one for a tied weight
     for key in list(state):
         value = state.pop(key)
-        for name, each in {f"{key}.{name}": part for name, part in parts_of(value).items()}.items() or [(key, value)]:
-            if isinstance(each, ProxyTensor):
-                each = shard_of(each._zero) if isinstance(each._zero, MasterHandle) and is_whole(each) else each.clone()
-            state[name] = each
+        entries = {f"{key}.{name}": part for name, part in parts_of(value).items()}
+        if not entries:  # the value is no wrapper
+            entries = {key: value}
+        for name, entry in entries.items():
+            if not isinstance(entry, ProxyTensor):
+                state[name] = entry
+            elif isinstance(entry._zero, MasterHandle) and is_whole(entry):
+                state[name] = shard_of(entry._zero)
+            else:
+                state[name] = entry.clone()
     return state
 
 
 @contextlib.contextmanager
 def _unfetched() -> Iterator[None]:
+    """Have ``state_dict()`` return proxies for the masters, and fetch nothing."""
     token = _for_checkpoint.set(True)
     try:
         yield
@@ -245,9 +300,11 @@ def _unfetched() -> Iterator[None]:
 
 
 def assemble(group: RankGroup, tree: T, to: int, limit: int | str | None = None) -> T | None:
-    """Called on every rank: ``tree`` with whole CPU tensors for its shards on the rank ``to``, else ``None``."""
-    label, shards, wanted = "consolidating the state", shards_in(tree), group.rank == to
-    group.run_local(label, lambda: check_room(whole_bytes(shards) * wanted, limit, "The whole state"))
+    """Return ``tree`` with whole CPU tensors for its shards on the rank ``to``, else ``None``. All ranks call it."""
+    label = "consolidating the state"
+    shards = shards_in(tree)
+    wanted = group.rank == to
+    group.run_local(label, lambda: check_room(whole_bytes(shards) if wanted else 0, limit, "The whole state"))
     with _torch.internal_ops():
         wholes = collect(group, shards, wanted, label)
     return with_wholes(tree, wholes) if wanted else None

@@ -17,27 +17,16 @@ from ignite_zero._model import aliases, automatic, checks, escaped, hooks, outer
 from ignite_zero._model.buffers import move_buffers
 from ignite_zero._model.ddp import own_weights
 from ignite_zero._model.device import compute_device
-from ignite_zero._sharding.budget import check_budgets
-from ignite_zero._sharding.chunk import Chunk
-from ignite_zero._sharding.collect import distribute, reshard
-from ignite_zero._sharding.connect import connect, warm_up
-from ignite_zero._sharding.footprint import Workload, gradient_bytes, largest_of
+from ignite_zero._model.new_chunks import SET_UP, add_chunks
+from ignite_zero._sharding.connect import connect
 from ignite_zero._sharding.fp32 import check_choice
-from ignite_zero._sharding.gatherer import too_small
-from ignite_zero._sharding.layout import ALIGNMENT, ChunkPlan, choose_chunk_size, find_blocks, plan
-from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.planner import Choice
-from ignite_zero._sharding.stored import named_stored, stored
-from ignite_zero._sizes import round_up
+from ignite_zero._sharding.stored import named_stored
 from ignite_zero._tensors import views, wrappers
-from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
-from ignite_zero._tensors.parameters import ManagedParameter, bind
-from ignite_zero._tensors.proxy import ProxyTensor
-from ignite_zero._tensors.search import tensors_in
+from ignite_zero._tensors.handles import handle_of, sharded_models_of
 
 M = TypeVar("M", bound=nn.Module)
-_SET_UP = "sharding the model"
 _SHARDS_WEIGHTS = (3, "auto")  # stages
 
 
@@ -64,6 +53,7 @@ def shard(model: M, config: ZeroConfig | None = None, **settings: Setting) -> M:
 def stage_3(
     config: ZeroConfig | None, settings: Mapping[str, Setting], default: ZeroConfig | None, name: str
 ) -> ZeroConfig:
+    """Return the merged settings for ``shard`` or ``Init``, which ``name`` names. Raise for a stage below 3."""
     if default is None or default.stage not in _SHARDS_WEIGHTS:
         default = ZeroConfig(stage=3)
     merged = merge(config, settings, default)
@@ -73,25 +63,11 @@ def stage_3(
 
 
 def config_of(model: nn.Module) -> ZeroConfig | None:
+    """Return the settings that the user gave when the model was sharded, or ``None`` for an ordinary model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    return next((sharded.choice.requested for sharded in sharded_models_of(model)), None)
-
-
-def _differences(sharded: ShardedModel, choice: Choice, device: torch.device) -> list[str]:
-    """The settings that ``sharded``'s chunks would have to be made anew for."""
-    if sharded.choice.is_automatic != choice.is_automatic:
-        return ["stage"]
-    config = choice.config
-    names = {field.name for field in dataclasses.fields(config)} - {*OF_THE_STEP, "loss_scale", "device"}
-    found = [name for name in sorted(names) if getattr(sharded.config, name) != getattr(config, name)]
-    return found + ["device"] * (sharded.device != device) + ["process_group"] * bool(sharded.group.connection.failure)
-
-
-def _frozen_otherwise(sharded: ShardedModel) -> bool:
-    """Whether weights that could do without a master have been frozen or thawed since the layout, as adapters do."""
-    members = ((chunk, member.parameter()) for chunk in sharded.chunks.values() for member in chunk.members)
-    return any(chunk.lowered and each is not None and each.requires_grad == chunk.frozen for chunk, each in members)
+    sharded_models = sharded_models_of(model)
+    return sharded_models[0].choice.requested if sharded_models else None
 
 
 def apply_sharding(
@@ -103,7 +79,7 @@ def apply_sharding(
     problem: Exception | None = None,
     may_plan_again: bool = True,
 ) -> RankGroup:
-    """Called on every rank: bring the model's parameters, and any others among ``trained``, under ``config``.
+    """Bring the model's parameters, and any others among ``trained``, under ``config``. Called on every rank.
 
     Args:
         trained: the parameters of the optimizer, or ``None`` if it is not known yet whether there will be one.
@@ -112,66 +88,62 @@ def apply_sharding(
         problem: an error that this rank has found, to be raised on all.
         may_plan_again: whether ``stage="auto"`` may replace an earlier choice for a model that has no optimizer.
     """
-    expected = trained
-    trained = trained or ()
+    stepped = trained or ()
     group = RankGroup.of(config.process_group, config.timeout)
-    group.vote(_SET_UP)
-    group.run_collective(_SET_UP, lambda: _prepare_quantised(model))
-    own = own_weights(model, trained)
-    own_ids = set(map(id, own.values()))
-    parameters = {name: tensor for name, tensor in named_stored(model) if id(tensor) not in own_ids}
-    known = {id(each) for each in (*model.parameters(), *parameters.values())}
-    parameters |= {f"(optimizer).{index}": each for index, each in enumerate(trained) if id(each) not in known}
-    earlier: dict[int, views.Views] = {}
-    device = group.run_collective(_SET_UP, lambda: compute_device(config, group, parameters.values()))
+    group.vote(SET_UP)
+    group.run_collective(SET_UP, lambda: _prepare_quantised(model))
+    own = own_weights(model, stepped)
+    parameters = _parameters_to_shard(model, stepped, own)
+    device = group.run_collective(SET_UP, lambda: compute_device(config, group, parameters.values()))
+
+    # Check each rank's model, and then that all ranks have the same one.
+    views_of: dict[int, views.Views] = {}  # by a parameter's id
 
     def check() -> None:
         if problem:
             raise problem
         checks.check_shard_size(config, group)
         checks.check_own_weights(own, config)
-        if trained:  # inside Init, the model may not have all of its modules yet
+        if stepped:  # inside Init, the model may not have all of its modules yet
             check_choice(model, config.fp32_modules)
         checks.check_model(model, parameters, device, group.size)
-        earlier.update(views.find_views(parameters, device))
+        views_of.update(views.find_views(parameters, device))
 
     try:
-        group.run_local(_SET_UP, check)
+        group.run_local(SET_UP, check)
     finally:
-        problem = None
+        problem = None  # its traceback holds this frame, which would make a reference cycle
     facts = checks.describe(model, parameters, config) | dict(facts or {})
-    group.require_equal(_SET_UP, facts, "Every rank must have the same model, optimizer and settings.")
+    group.require_equal(SET_UP, facts, "Every rank must have the same model, optimizer and settings.")
 
+    # Choose the settings, and the sharded model that takes the parameters.
     def choose() -> Choice:
-        choice = automatic.choose(config, parameters.values(), expected, states, group, device, may_plan_again)
+        choice = automatic.choose(config, parameters.values(), trained, states, group, device, may_plan_again)
         _check_other_optimizers(parameters.values(), choice, device)
         return choice
 
-    choice = group.run_collective(_SET_UP, choose)
-    fitting = [
-        sharded for sharded in sharded_models_of(parameters.values()) if not _differences(sharded, choice, device)
-    ]
-    fitting = [sharded for sharded in fitting if sharded.optimizers or not _frozen_otherwise(sharded)]
-    # Parts that were sharded one by one become one model, under one cap.
-    fitting = [sharded for sharded in fitting if sharded.optimizers] or fitting[:1]
-    fresh = {
-        name: each
-        for name, each in parameters.items()
-        if not ((handle := handle_of(each)) and handle.sharded in fitting)
-    }
-    if not fitting:
-        fitting = [ShardedModel(choice, group, device, connect(group, device, choice.config))]
-        automatic.report(choice, group)
-        fitting[0].replace_kept = escaped.replace_kept
-        aliases.count_holders()
-    fitting[0].choice.reasons.update(choice.reasons)
-    for sharded in sharded_models_of(fresh.values()):
-        sharded.before_change()
-        for chunk in sharded.chunks.in_order():
+    choice = group.run_collective(SET_UP, choose)
+    kept = _models_to_keep(parameters.values(), choice, device)
+    moving = {name: parameter for name, parameter in parameters.items() if not _belongs_to(parameter, kept)}
+    target = kept[0] if kept else _new_model(choice, group, device)
+    target.choice.reasons.update(choice.reasons)
+
+    # Move the parameters, together with the views that the user holds of them.
+    for previous in sharded_models_of(moving.values()):
+        previous.user_tensors.before_change()
+        for chunk in previous.chunks.in_order():
             chunk.note_change()
-    earlier |= {id(each): views.handed_out(each) for each in fresh.values() if handle_of(each)}
-    with fitting[0].context, fitting[0].pool.advice, _torch.internal_ops():
-        _lay_out(fitting[0], model, fresh, trained, states, earlier)
+    for parameter in moving.values():
+        if handle_of(parameter):
+            views_of[id(parameter)] = views.handed_out(parameter)
+    had_chunks = len(target.chunks) > 0
+    with target.context, target.pool.advice, _torch.internal_ops():
+        blocks = add_chunks(target, model, moving, stepped, states, views_of)
+        if moving or not had_chunks:
+            move_buffers(model, target.device, target.group)
+        _install_hooks(target, model, blocks)
+        target.pool.drop_cache()
+        trim_heap()
     for wrapper in wrappers.wrappers_in(model).values():
         wrappers.follow_parts(wrapper)
     return group
@@ -184,11 +156,85 @@ def _prepare_quantised(model: nn.Module) -> None:
     bitsandbytes.keep_layout(model)
 
 
+def _parameters_to_shard(model: nn.Module, trained: Sequence[Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return by name the model's stored tensors without each rank's ``own``, and what is ``trained`` outside it."""
+    own_ids = set(map(id, own.values()))
+    parameters = {name: tensor for name, tensor in named_stored(model) if id(tensor) not in own_ids}
+    in_model = set(map(id, (*model.parameters(), *parameters.values())))
+    for index, parameter in enumerate(trained):
+        if id(parameter) not in in_model:
+            parameters[f"(optimizer).{index}"] = parameter
+    return parameters
+
+
+def _differences(sharded: ShardedModel, choice: Choice, device: torch.device) -> list[str]:
+    """Return the names of the settings for which the chunks of ``sharded`` would have to be made anew."""
+    if sharded.choice.is_automatic != choice.is_automatic:
+        return ["stage"]
+    config = choice.config
+    names = {field.name for field in dataclasses.fields(config)} - {*OF_THE_STEP, "loss_scale", "device"}
+    differences = [name for name in sorted(names) if getattr(sharded.config, name) != getattr(config, name)]
+    if sharded.device != device:
+        differences.append("device")
+    if sharded.group.connection.failure:
+        differences.append("process_group")
+    return differences
+
+
+def _was_frozen_or_thawed(sharded: ShardedModel) -> bool:
+    """Return whether a 16-bit weight has been frozen or thawed since the layout, as happens when adapters are added.
+
+    That changes whether the weight needs a master.
+    """
+    for chunk in sharded.chunks.values():
+        if not chunk.lowered:
+            continue
+        for member in chunk.members:
+            parameter = member.parameter()
+            if parameter is not None and parameter.requires_grad == chunk.frozen:
+                return True
+    return False
+
+
+def _models_to_keep(parameters: Collection[Tensor], choice: Choice, device: torch.device) -> list[ShardedModel]:
+    """Return the sharded models of ``parameters`` whose chunks stay as they are. The first takes the other parameters.
+
+    Parts that were sharded one by one become one model under one cap, unless they have optimizers.
+    """
+    alike = [sharded for sharded in sharded_models_of(parameters) if not _differences(sharded, choice, device)]
+    with_optimizers = [sharded for sharded in alike if sharded.optimizers]
+    if with_optimizers:
+        return with_optimizers
+    unchanged = [sharded for sharded in alike if not _was_frozen_or_thawed(sharded)]
+    return unchanged[:1]
+
+
+def _belongs_to(parameter: Tensor, sharded_models: Collection[ShardedModel]) -> bool:
+    handle = handle_of(parameter)
+    return handle is not None and handle.sharded in sharded_models
+
+
+def _new_model(choice: Choice, group: RankGroup, device: torch.device) -> ShardedModel:
+    sharded = ShardedModel(choice, group, device, connect(group, device, choice.config))
+    automatic.report(choice, group)
+    sharded.user_tensors.replace_kept_views = escaped.replace_kept_views
+    aliases.count_holders()
+    return sharded
+
+
+def _install_hooks(sharded: ShardedModel, model: nn.Module, blocks: list[nn.Module]) -> None:
+    config = sharded.config
+    every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
+    hooks.install(model, blocks, config, every_call)
+    outermost.install(model, sharded.context)
+
+
 def _check_other_optimizers(parameters: Collection[Tensor], choice: Choice, device: torch.device) -> None:
+    """Raise if a living optimizer has sharded some of ``parameters`` with other settings."""
     for sharded in sharded_models_of(parameters):
         names = _differences(sharded, choice, device)
         if names and sharded.optimizers:
-            gc.collect()
+            gc.collect()  # a dropped optimizer may be waiting in a reference cycle
         if names and sharded.optimizers:
             present = getattr(sharded.choice.requested, names[0])
             wanted = getattr(choice.requested, names[0])
@@ -196,119 +242,3 @@ def _check_other_optimizers(parameters: Collection[Tensor], choice: Choice, devi
                 f"Another ZeroOptimizer has sharded this model with {names[0]}={present!r}, "
                 f"not {wanted!r}. Give both the same settings, or destroy() the first."
             )
-
-
-def _lay_out(
-    sharded: ShardedModel,
-    model: nn.Module,
-    fresh: dict[str, Tensor],
-    trained: Sequence[Tensor],
-    states: float,
-    viewed: dict[int, views.Views],
-) -> None:
-    config, group, context, transport = sharded.config, sharded.group, sharded.context, sharded.context.transport
-    if not context.chunk_size:  # budgets may differ by rank, and the layout must not
-        context.chunk_size = min(group.gather(_SET_UP, choose_chunk_size(config, model, sharded.device)))
-    earlier = {id(chunk): chunk.length for chunk in sharded.chunks.values()}
-    persistent = sum(chunk.numel for chunk in sharded.chunks.values() if chunk.resident)
-    plans = plan(model, fresh, config, context.chunk_size, persistent)
-    holders: dict[int, Chunk | ChunkPlan] = {
-        id(each): handle.chunk for each in (*stored(model), *trained) if (handle := handle_of(each))
-    }
-    holders |= {id(parameter): each for each in plans for parameter in each.parameters.values()}
-    where = {key: each for key, each in holders.items() if not each.kind.resident}
-    blocks, at_once = _choose_blocks(sharded, model, where)
-
-    replicas = group.size // transport.size
-    lengths = {id(each): each.shard_length(transport.size, replicas) for each in plans} | earlier
-    chunks: list[Chunk | ChunkPlan] = [*plans, *sharded.chunks.values()]
-    sizes = [(lengths[id(each)], each.kind.dtype.itemsize) for each in chunks]
-    updated = [
-        holders[id(each)] for each in (*model.parameters(), *trained) if each.requires_grad and id(each) in holders
-    ]
-    widest = max((gradient_bytes(lengths[id(each)], each.kind) for each in updated), default=0)
-    gradient = sum(
-        each.numel() * holders[id(each)].kind.master_dtype.itemsize for each in trained if each.requires_grad
-    )
-    training = bool(gradient or sharded.optimizers)
-    work = Workload(plans, largest_of(sizes), widest, at_once, gradient, states, training, transport.overlaps)
-    leaving = {each._zero.pool for each in fresh.values() if isinstance(each, ManagedParameter)}
-    group.run_local(_SET_UP, lambda: check_budgets(sharded.context, work, leaving))
-    leaving.clear()
-    holders.clear()
-    del chunks, updated
-    where.clear()
-
-    warm_up(context, plans)
-    held = set(tensors_in([vars(each) for each in model.modules()])) if any(viewed.values()) else set()
-    for each in plans:
-        _fill(sharded, each)
-        for parameter in each.parameters.values():
-            if found := viewed.pop(id(parameter), None):
-                ordinary = each.kind.resident and not each.kind.lowered  # following leaves them their dtype and memory
-                now = ordinary or parameter.requires_grad
-                now = now or any(isinstance(it, ProxyTensor) or it in held for it, _ in found)
-                (views.follow if now else views.follow_when_changed)(found, parameter)
-    if not earlier or fresh:
-        move_buffers(model, sharded.device, group)
-    every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
-    hooks.install(model, blocks, config, every_call)
-    outermost.install(model, context)
-    sharded.pool.drop_cache()
-    trim_heap()
-
-
-def _choose_blocks(
-    sharded: ShardedModel, model: nn.Module, where: dict[int, Chunk | ChunkPlan]
-) -> tuple[list[nn.Module], int]:
-    """The modules that get their weights all at once, and the most that one needs. It sets the default cap."""
-    gatherer, blocks = sharded.schedule.gatherer, {}
-    sizes = {name: where[id(each)].numel for name, each in named_stored(model) if id(each) in where}
-    largest = max(sizes.values(), default=0)
-    for name, (module, needed) in find_blocks(model, where, sharded.context.chunk_size).items():
-        if not gatherer.strict or needed <= gatherer.cap:
-            blocks[module] = needed
-        elif not any(id(each) in where for child in module.children() for each in stored(child)):
-            raise too_small(gatherer.cap, repr(name), needed)  # a parent can leave it to its children; a leaf cannot
-    if gatherer.strict and largest > gatherer.cap:
-        raise too_small(gatherer.cap, f"the chunk with {max(sizes, key=sizes.__getitem__)!r}", largest)
-    inner = {each for block in blocks for child in block.children() for each in child.modules()}
-    needs = [needed for block, needed in blocks.items() if block not in inner]
-    if largest:
-        total = sum({id(each): each.numel for each in where.values()}.values())
-        gatherer.set_cap(sharded.context, needs, largest, total)
-    return list(blocks), max([largest, *needs])
-
-
-def _fill(sharded: ShardedModel, layout: ChunkPlan) -> None:
-    """Make one chunk from rank 0's values, or from earlier shards. Only one parameter is in transit at a time."""
-    group, shards = sharded.group, sharded.context.transport.size
-    length = layout.shard_length(shards, group.size // shards)
-    ranges = [range(rank % shards * length, (rank % shards + 1) * length) for rank in range(group.size)]
-    members, offset = [], 0
-    for name, parameter in layout.parameters.items():
-        members.append(Member(name, parameter, offset, ranges[group.rank]))
-        if isinstance(parameter, ManagedParameter):
-            members[-1].original_dtype = parameter._zero.member.original_dtype
-        offset += round_up(parameter.numel(), ALIGNMENT)
-    chunk = group.run_collective(_SET_UP, lambda: sharded.add_chunk(sharded.next_index, members, layout.kind))
-
-    def piece(member: Member, parameter: Tensor) -> tuple[Member, Tensor]:
-        spans = [member.span_in(shard) for shard in ranges]
-        if isinstance(parameter, ManagedParameter):
-            return member, reshard(group, parameter._zero.local_shard(), spans, _SET_UP)
-        flat = member.flatten(parameter.detach()) if group.rank == 0 else None
-        return member, distribute(group, flat, spans, parameter.dtype)
-
-    chunk.fill(map(piece, members, layout.parameters.values() if sharded.device.type != "meta" else ()))
-    chunk.refresh()
-    chunk.wait()
-    for index, parameter in enumerate(layout.parameters.values()):
-        gradient, previous = _torch.raw_grad.__get__(parameter), vars(parameter).get("_zero")
-        if isinstance(previous, ParamHandle) and parameter.grad is not None:  # the mean, which every rank now adds
-            gradient = parameter.grad.clone()
-        bind(parameter, ParamHandle(sharded, chunk, index))
-        if previous is not None and not isinstance(previous, ParamHandle):  # its shard from inside Init
-            previous.free()
-        if gradient is not None:
-            sharded.schedule.reducer.add_earlier(chunk, index, gradient.to(sharded.device))

@@ -84,8 +84,8 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
     with contextlib.ExitStack() as contexts:
         for sharded in core.sharded_models:
             contexts.enter_context(sharded.context)
-            sharded.check_snapshots()
-            sharded.before_change()
+            sharded.user_tensors.check()
+            sharded.user_tensors.before_change()
             sharded.schedule.before_step()
         reports_norm = _meet(core, label)
         core.forget_consolidated()

@@ -1,18 +1,18 @@
 """``ShardedModel``: builds and holds the parts that shard one model.
 
-Note [Who owns what]: a parameter's handle holds its chunk and this. Every reference to a chunk or a parameter from here
-is weak. So dropping a model on all ranks returns its memory at once, without the cyclic collector: see ``dropped.py``.
+Note [Who owns what]: a parameter's handle holds its chunk and its ``ShardedModel``. Every reference from that model to
+a chunk or a parameter is weak. So dropping a model on all ranks returns its memory at once, without the cyclic
+collector: see ``dropped.py``.
 """
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.group import RankGroup
@@ -25,8 +25,8 @@ from ignite_zero._sharding.layout import ChunkKind
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.planner import Choice
 from ignite_zero._sharding.schedule import Schedule
-from ignite_zero._sharding.snapshots import Snapshots
 from ignite_zero._sharding.user_collectives import serve_at_collectives
+from ignite_zero._sharding.user_tensors import UserTensors
 
 _by_context: weakref.WeakValueDictionary[int, ShardedModel] = weakref.WeakValueDictionary()
 
@@ -48,11 +48,7 @@ class ShardedModel:
         choice: the settings as the user gave them, and as they are in force. ``config`` is the latter.
         trained: whether it has ever had an optimizer.
         consolidated: whether any member holds a whole copy of itself.
-        snapshots: the copies that ``state_dict()`` has handed out.
-        ties: pairs of which the first was assigned the other's ``.data``.
-        sources: for a frozen weight, watches on the tensors that it was built from, each with its version then.
-        kept: for each view that has outlived ``gathered()``, what makes it a proxy.
-        replace_kept: does that for the views of chunks that are still gathered.
+        user_tensors: the tensors that the user holds and takes for weights.
     """
 
     def __init__(self, choice: Choice, group: RankGroup, device: torch.device, backend: Backend, number: int = 0):
@@ -68,13 +64,11 @@ class ShardedModel:
         if not number:  # a copy may be made on one rank alone, and its original is served already
             serve_at_collectives(self.schedule)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.next_index = self._copies = 0
-        self.trained = self.consolidated = False
-        self.snapshots = Snapshots()
-        self.ties: list[tuple[Member, Member]] = []
-        self.sources: dict[Member, list[tuple[Tensor, int]]] = {}
-        self.kept: list[Callable[[], None]] = []
-        self.replace_kept: Callable[[ShardedModel], None] = lambda _: None
+        self.next_index = 0  # of a chunk
+        self._copies = 0  # how often the model has been deep-copied
+        self.trained = False
+        self.consolidated = False
+        self.user_tensors = UserTensors(self.schedule.gatherer)
         self.context.owner = weakref.ref(self)
         _by_context[id(self.context)] = self
 
@@ -84,19 +78,19 @@ class ShardedModel:
 
     @staticmethod
     def devices() -> list[torch.device]:
-        """Those of this process's sharded models, the trained ones first."""
-        models = sorted(
-            (each for each in _by_context.values() if each.context.alive), key=lambda each: not each.trained
-        )
-        return list(dict.fromkeys(each.device for each in models))
+        """Return the devices of this process's sharded models, those of trained models first."""
+        models = [model for model in _by_context.values() if model.context.alive]
+        models.sort(key=lambda model: not model.trained)
+        return list(dict.fromkeys(model.device for model in models))
 
     def add_chunk(self, index: int, members: list[Member], kind: ChunkKind) -> Chunk:
-        chunk = self.chunks[index] = (ResidentChunk if kind.resident else ShardedChunk)(
-            self.context, index, members, kind
-        )
+        chunk_class = ResidentChunk if kind.resident else ShardedChunk
+        chunk = chunk_class(self.context, index, members, kind)
+        self.chunks[index] = chunk
         chunk.on_drop = self._keeper
         self.next_index = max(self.next_index, index + 1)
-        if isinstance(chunk, ShardedChunk) and not self.config.lockstep:  # there only the cap, equal on all, may evict
+        # Under lockstep only the cap may evict a chunk, because the cap is equal on all ranks and the pool is not.
+        if isinstance(chunk, ShardedChunk) and not self.config.lockstep:
             self.pool.add_evictable(chunk)
         return chunk
 
@@ -111,71 +105,40 @@ class ShardedModel:
             twin = self.add_chunk(original.index, members, original.kind._replace(resident=False))
             if original.master.dtype == original.master_dtype:
                 twin.widen()
-            twin.uncounted, tier = int(original.resident), original.master.work_tier
+            twin.uncounted = int(original.resident)
+            tier = original.master.work_tier
             with original.master.opened(tier) as source, twin.master.opened(tier, read=False, write=True) as target:
                 twin.round_weights(target.copy_(source), tier)
         return twin
 
-    def before_change(self) -> None:
-        """Called before weights are updated or edited, so that no view of them is left with the old values."""
-        self._replace_views()
-        self.replace_kept(self)
-
-    def check_copies(self) -> None:
-        """Called before the model runs."""
-        self._replace_views()
-        self.check_snapshots()
-
-    def _replace_views(self) -> None:
-        while self.kept:
-            self.kept.pop()()
-
-    def write_back(self, member: Member, runs: bool = False, loads: bool = False) -> None:
-        """Called before a weight is used. See Note [A state dict writes back]."""
-        if member in self.snapshots.by_member:
-            self.snapshots.write_back(member, self.before_change, runs, loads)
-
-    def check_snapshots(self, forget: bool = True) -> None:
-        """Keep the edits of copies that the user takes for weights, and raise for those that would be lost.
-
-        Args:
-            forget: whether the model is about to run or step, after which the copies' values are no longer compared.
-        """
-        if self.ties:
-            first, second = (member.name for member in self.ties.pop())
-            raise RuntimeError(
-                f"{first!r} was assigned the data of {second!r}, but sharded weights cannot share memory. To tie them, "
-                "assign the Parameter itself: b.weight = a.weight. To copy the values, use b.data.copy_(a.data)."
-            )
-        for member, watches in self.sources.items():
-            if any(_torch.version(watch) != version for watch, version in watches):
-                del self.sources[member]
-                raise RuntimeError(
-                    f"The tensor that the frozen {member.name!r} was built from has been changed in place. The shards "
-                    "are a copy, so the model has not changed. Edit the parameter itself, or build it from a clone()."
-                )
-        for member in list(self.snapshots.by_member):
-            self.write_back(member, runs=forget)
-
     def __deepcopy__(self, memo: dict[int, object]) -> ShardedModel:
-        """A model without chunks, numbered after this one so that a copy on one rank alone confuses no other."""
-        self.check_snapshots(forget=False)
+        """Return a model without chunks.
+
+        Its number is derived from this model's, so that a copy on one rank alone does not shift later models' numbers.
+        """
+        self.user_tensors.check(runs=False)
         self._copies += 1
         number = digest(self.context.number, self._copies)
         twin = ShardedModel(self.choice, self.group, self.device, self.context.backend, number)
-        twin.context.chunk_size, twin.next_index = self.context.chunk_size, self.next_index
-        twin.replace_kept = self.replace_kept
-        mine, its = self.schedule.gatherer, twin.schedule.gatherer
-        its.cap, its.keeps, twin.pool.reserve = mine.cap, mine.keeps, dict(self.pool.reserve)
+        twin.context.chunk_size = self.context.chunk_size
+        twin.next_index = self.next_index
+        twin.user_tensors.replace_kept_views = self.user_tensors.replace_kept_views
+        twin.schedule.gatherer.cap = self.schedule.gatherer.cap
+        twin.schedule.gatherer.keeps = self.schedule.gatherer.keeps
+        twin.pool.reserve = dict(self.pool.reserve)
         return twin
 
 
 def group_of(models: Iterable[ShardedModel], different: str) -> RankGroup:
-    """The ranks of ``models`` with their shortest timeout, or else the world. ``different`` is the error otherwise."""
+    """Return the ranks of ``models`` with their shortest timeout, or the world if there is no model.
+
+    Args:
+        different: the message of the error for models on different ranks.
+    """
     models = list(models)
     if not models:
         return RankGroup.of()
-    if any(each.group.ranks != models[0].group.ranks for each in models):
+    if any(model.group.ranks != models[0].group.ranks for model in models):
         raise ValueError(different)
-    timeout = min((each.config.timeout for each in models if each.config.timeout), default=None)
-    return RankGroup(models[0].group.coordinator, timeout)
+    timeouts = [model.config.timeout for model in models if model.config.timeout]
+    return RankGroup(models[0].group.coordinator, min(timeouts, default=None))

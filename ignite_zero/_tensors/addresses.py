@@ -15,7 +15,7 @@ from ignite_zero._sharding.schedule import this_thread
 
 
 class _Scope:
-    """The weights that have an address, each flat."""
+    """The flat weights that keep their address until ``close``."""
 
     def __init__(self) -> None:
         self.flats: dict[object, Tensor] = {}
@@ -36,7 +36,7 @@ class _Scope:
 class _Scopes(threading.local):
     def __init__(self) -> None:
         self.by_depth: dict[int, _Scope] = {}  # by the number of calls that are open
-        self.outside = _Scope()
+        self.outside = _Scope()  # for custom functions outside any call
 
 
 scopes = _Scopes()
@@ -46,7 +46,8 @@ def values_with_address(source: Any) -> Tensor | None:
     """Return the flat values of a weight's handle, or ``None`` where nothing would say how long to keep them."""
     if this_thread.open_calls:
         return scopes.by_depth.setdefault(this_thread.open_calls, _Scope()).hold(source)
-    if (node := _torch.running_node()) is not None:
+    node = _torch.running_node()
+    if node is not None:
         notes: Any = node.metadata
         if "ignite_zero" not in notes:
             notes["ignite_zero"] = _Scope()
@@ -59,11 +60,12 @@ def values_with_address(source: Any) -> Tensor | None:
     if key not in outside.flats:
         with source.whole(write=False) as flat:
             outside.flats[key] = flat.clone()
-        source.sharded.kept.append(outside.close)
+        source.sharded.user_tensors.defer(outside.close)
     return outside.flats[key]
 
 
 def release(depth: int) -> None:
     """End the addresses that were given out in the call at ``depth``."""
-    if (scope := scopes.by_depth.pop(depth, None)) is not None:
+    scope = scopes.by_depth.pop(depth, None)
+    if scope is not None:
         scope.close()

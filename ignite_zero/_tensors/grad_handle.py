@@ -44,9 +44,9 @@ class GradHandle(Handle):
 
     def _check(self) -> None:
         self.chunk.context.check_alive()
-        if self.cleared != self.member.cleared and self.cleared == self.member.had_graph and _torch.backward_id() != -1:
-            raise RuntimeError(NO_GRAPH)
         if self.cleared != self.member.cleared:
+            if self.cleared == self.member.had_graph and _torch.backward_id() != -1:
+                raise RuntimeError(NO_GRAPH)
             raise RuntimeError(
                 f"This gradient of {self.member.name!r} has been cleared since it was taken, and its memory is in "
                 "use again. To keep a gradient, take p.grad.clone()."
@@ -78,19 +78,23 @@ class GradHandle(Handle):
         return self.chunk.gradients.edit(self.index, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        """What torch's clipping and its ``GradScaler`` do to gradients, done on the pieces."""
+        """Answer the operators that torch's clipping and its ``GradScaler`` run on gradients, from the pieces."""
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             _unscale(*args)
             return None
-        listed = func is aten._foreach_norm.Scalar
-        if (listed or func is aten.linalg_vector_norm.default) and not any(map(bool, args[2:])):
-            tensor, order = args[0][0] if listed else args[0], float(args[1]) if len(args) > 1 else 2.0
-            if 0 < order <= math.inf and is_whole(tensor) and kwargs.keys() <= {"dtype"}:
-                self._check()
-                norm = self.sharded.schedule.gradient_norms(order)[self.chunk.index][self.index]
-                norm = norm.to(kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
-                return [norm] if listed else norm
-        return NotImplemented
+        is_foreach = func is aten._foreach_norm.Scalar
+        if not (is_foreach or func is aten.linalg_vector_norm.default):
+            return NotImplemented
+        if any(map(bool, args[2:])):  # such as ``dim`` or ``keepdim``
+            return NotImplemented
+        tensor = args[0][0] if is_foreach else args[0]
+        order = float(args[1]) if len(args) > 1 else 2.0
+        if not (0 < order <= math.inf and is_whole(tensor) and kwargs.keys() <= {"dtype"}):
+            return NotImplemented
+        self._check()
+        norm = self.sharded.schedule.gradient_norms(order)[self.chunk.index][self.index]
+        norm = norm.to(kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
+        return [norm] if is_foreach else norm
 
     def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """Answer the two ``foreach`` operators of torch's clipping a chunk at a time."""
@@ -145,17 +149,18 @@ def _norms(handles: list[GradHandle], order: float, gradients: Sequence[Tensor])
 
 
 def _multiply(handles: list[GradHandle], factor: Tensor) -> None:
-    members: dict[Chunk, int] = {}
+    """Multiply whole gradients by a scalar tensor, a chunk at a time."""
+    masks: dict[Chunk, int] = {}  # a bit for each member
     schedules: dict[Schedule, None] = {}
     for handle in handles:
-        members[handle.chunk] = members.get(handle.chunk, 0) | 1 << handle.index
+        masks[handle.chunk] = masks.get(handle.chunk, 0) | (1 << handle.index)
         schedules[handle.sharded.schedule] = None
     for schedule in schedules:
         schedule.sync_gradients()
         schedule.reducer.before_change()
     edit_digest = checksum(factor) if factor.is_cpu else 1  # a factor on the device is not worth a wait
     on_host = None
-    for chunk, mask in members.items():
+    for chunk, mask in masks.items():
         shard = chunk.gradients.shard
         if shard is not None and shard.home != DEVICE:
             on_host = factor.cpu() if on_host is None else on_host
@@ -166,7 +171,7 @@ def _multiply(handles: list[GradHandle], factor: Tensor) -> None:
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """Unscale this rank's pieces. An overflow in any is reported on all ranks, so that their scalers stay equal."""
-    found: dict[torch.device, tuple[Tensor, Tensor]] = {}
+    found: dict[torch.device, tuple[Tensor, Tensor]] = {}  # each device's own ``found_inf`` and ``inverse_scale``
     for gradient in gradients:
         source = gradient._zero if isinstance(gradient, ProxyTensor) and gradient._zero.has_piece() else None
         with source.edit(1, overwrite=False) if source else contextlib.nullcontext(gradient) as piece:

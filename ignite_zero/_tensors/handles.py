@@ -22,7 +22,7 @@ from ignite_zero._tensors.proxy import OVERWRITES, ProxyTensor, aten, is_whole
 from ignite_zero._torch import Args, Kwargs, Result
 
 resident_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-"""By their storage, so that ``.data``, ``.detach()`` and views of one can be recognised."""
+"""The parameters in resident full buffers, by their storage, so that ``.data`` and other views are recognised."""
 
 
 def handle_of(tensor: Tensor) -> "ParamHandle | None":
@@ -36,7 +36,10 @@ def sharded_models_of(parameters: nn.Module | Iterable[Tensor]) -> list[ShardedM
 
 
 class Handle:
-    """One member of a chunk. Handles of one class are equal if they stand for the same member."""
+    """One member of a chunk. Handles of one class are equal if they stand for the same member.
+
+    Each subclass is a ``ProxySource``, where the methods are described.
+    """
 
     __slots__ = ("sharded", "chunk", "index", "member")
 
@@ -91,7 +94,7 @@ class ParamHandle(Handle):
 
     def _check(self) -> None:
         self.chunk.context.check_alive()
-        self.sharded.write_back(self.member)
+        self.sharded.user_tensors.write_back(self.member)
         if self.member.moved:
             raise RuntimeError(
                 f"This view of {self.member.name!r} dates from before the model was sharded with other settings. "
@@ -99,8 +102,9 @@ class ParamHandle(Handle):
             )
 
     def note_repeat(self) -> None:
-        """A custom backward may be using the weight anew. Its node must then not return no gradient unnoticed."""
-        if isinstance(running := _torch.running_node(), BackwardCFunction):
+        """Note that a custom backward is using this weight again, so that its alias raises if it gets no gradient."""
+        running = _torch.running_node()
+        if isinstance(running, BackwardCFunction):
             for node, _ in running.next_functions:
                 if getattr(node, "handle", None) == self:
                     node.arrivals_at_repeat = self.sharded.schedule.reducer.arrivals
@@ -114,7 +118,7 @@ class ParamHandle(Handle):
         if torch.is_grad_enabled() and _torch.top_saved_hooks() is None:
             self.note_repeat()
         if write:
-            self.sharded.before_change()
+            self.sharded.user_tensors.before_change()
 
     @contextlib.contextmanager
     def _from_master(self, write: bool) -> Iterator[Tensor]:
@@ -134,7 +138,8 @@ class ParamHandle(Handle):
 
     @contextlib.contextmanager
     def _in_full_buffer(self, write: bool) -> Iterator[Tensor]:
-        chunk, member = self.chunk, self.member
+        chunk = self.chunk
+        member = self.member
         with _torch.internal_ops():
             self.sharded.schedule.before_use(chunk)
         try:
@@ -154,7 +159,7 @@ class ParamHandle(Handle):
         return not self.chunk.resident  # a resident full buffer needs the other ranks' new values too
 
     def piece(self) -> Tensor:
-        self.sharded.write_back(self.member)
+        self.sharded.user_tensors.write_back(self.member)
         self.chunk.notice_edits()
         return self.chunk.master.read(self.member.low, self.member.high)
 
@@ -167,14 +172,16 @@ class ParamHandle(Handle):
         return self.member.piece_of(operand)
 
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
-        self.sharded.before_change()
+        self.sharded.user_tensors.before_change()
         self.chunk.release()
-        edit_digest = edit_digest if overwrite else digest(self.member.edits.digest, edit_digest)
+        if not overwrite:  # the result depends on the earlier edits too
+            edit_digest = digest(self.member.edits.digest, edit_digest)
         return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """Overwrite a weight without reading it, where editing this rank's piece would not do."""
-        target, chunk = args[0], self.chunk
+        target = args[0]
+        chunk = self.chunk
         if func not in OVERWRITES or not is_whole(target):
             return NotImplemented
         source = args[1] if func is aten.copy_.default else None
@@ -191,16 +198,16 @@ class ParamHandle(Handle):
         return target
 
     def master(self) -> Tensor:
-        """The whole weight in full precision, on the CPU. The other ranks serve it."""
+        """Return the whole weight in full precision, on the CPU. The other ranks serve it."""
         self.chunk.context.check_alive()
-        self.sharded.write_back(self.member)
+        self.sharded.user_tensors.write_back(self.member)
         self.chunk.notice_edits()
         if self.member.whole and self.member.original_dtype == self.chunk.master_dtype:  # inside gathered()
             return self.chunk.values_of(self.member).to("cpu", copy=True)
         return self.sharded.schedule.read_master(self.chunk, self.index)
 
     def local_shard(self) -> LocalShard:
-        self.sharded.write_back(self.member)
+        self.sharded.user_tensors.write_back(self.member)
         self.chunk.notice_edits()
         return self.chunk.local_shard(self.member)
 

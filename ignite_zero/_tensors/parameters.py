@@ -16,10 +16,11 @@ from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.schedule import this_thread
 from ignite_zero._tensors.grad_handle import NO_GRAPH, gradient_proxy
 from ignite_zero._tensors.handles import ParamHandle, handle_of, resident_parameters
-from ignite_zero._tensors.proxy import ProxyTensor, assign
+from ignite_zero._tensors.proxy import ProxyTensor
+from ignite_zero._tensors.proxy_base import ProxyBase, assign
 
 P = TypeVar("P", bound="ManagedParameter")
-_OURS = ("_zero", "_zero_grad")
+_OURS = ("_zero", "_zero_grad")  # the library's attributes of a parameter: its handle, and its ``.grad``
 _models_with_ties: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
@@ -45,7 +46,10 @@ class _WithoutGraph(torch.autograd.Function):
 
 
 class ManagedParameter(nn.Parameter):
-    """``.grad`` stands for the sharded gradient. Autograd's own field is emptied as soon as it is filled."""
+    """A parameter that the library has taken over.
+
+    Its ``.grad`` stands for the sharded gradient. Autograd's own field is emptied as soon as it is filled.
+    """
 
     _zero: Any
     original_class: type[nn.Parameter] = nn.Parameter
@@ -63,7 +67,7 @@ class ManagedParameter(nn.Parameter):
             take_gradient(self)
         member = handle.member
         gradients = handle.chunk.gradients
-        is_reduced = gradients.reduced >> handle.index & 1
+        is_reduced = (gradients.reduced >> handle.index) & 1
         if not (is_reduced or gradients.exists(handle.index)):
             if self.requires_grad:
                 handle.sharded.schedule.catch_up()
@@ -71,10 +75,12 @@ class ManagedParameter(nn.Parameter):
                 return None
         gradient = attributes.get("_zero_grad")
         if gradient is None or gradient._zero.cleared != member.cleared:
-            gradient = attributes["_zero_grad"] = gradient_proxy(handle)
+            gradient = gradient_proxy(handle)
+            attributes["_zero_grad"] = gradient
         if member.had_graph == member.cleared and not gradient.requires_grad:
             with torch.enable_grad():
-                gradient = attributes["_zero_grad"] = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
+                gradient = _WithoutGraph.apply(torch.empty(0, requires_grad=True), gradient)
+            attributes["_zero_grad"] = gradient
         return gradient
 
     @grad.setter
@@ -88,7 +94,8 @@ class ManagedParameter(nn.Parameter):
                 reducer.clear(handle.chunk, 1 << handle.index)
                 return
             if value.shape != self.shape:
-                expected, found = tuple(self.shape), tuple(value.shape)
+                expected = tuple(self.shape)
+                found = tuple(value.shape)
                 raise RuntimeError(f"The gradient of {handle.member.name!r} has shape {expected}, not {found}.")
             value = value.clone() if isinstance(value, ProxyTensor) else value
             reducer.clear(handle.chunk, 1 << handle.index)
@@ -118,9 +125,10 @@ class ManagedParameter(nn.Parameter):
         else:
             twin = self.original_class(torch.empty(0), self.requires_grad)
             bind(twin, copy.deepcopy(handle, memo))
-        if self.original_class.__deepcopy__ is not nn.Parameter.__deepcopy__:  # that is to copy its attributes too
+        # A subclass with a ``__deepcopy__`` of its own has that method in order to copy its attributes too.
+        if self.original_class.__deepcopy__ is not nn.Parameter.__deepcopy__:
             memo[id(self)] = twin
-            vars(twin).update(copy.deepcopy({key: it for key, it in vars(self).items() if key not in _OURS}, memo))
+            vars(twin).update(copy.deepcopy(_users_attributes(self), memo))
         return twin
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -132,15 +140,19 @@ class ManagedParameter(nn.Parameter):
         if handle and pickles_on_cpu(handle.sharded.config) and not values.is_meta:
             values = values.cpu()
         plain = self.original_class(values, self.requires_grad)
-        vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OURS)
+        vars(plain).update(_users_attributes(self))
         return plain.__reduce_ex__(protocol)
+
+
+def _users_attributes(parameter: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(parameter).items() if name not in _OURS}
 
 
 class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
     """A parameter without memory: see Note [No placeholder]."""
 
     __repr__ = ProxyTensor.__repr__
-    data = property(vars(ProxyTensor)["data"].fget, lambda self, value: _set_data(self, value))  # type: ignore[assignment]
+    data = property(vars(ProxyBase)["data"].fget, lambda self, value: _set_data(self, value))  # type: ignore[assignment]
 
     def detach(self) -> Tensor:
         detached = super().detach()
@@ -158,7 +170,10 @@ class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
         return super().requires_grad_(mode)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
 
 class WholeParameter(ManagedParameter):
@@ -184,13 +199,16 @@ class WholeParameter(ManagedParameter):
         return self._zero.member.edits.hand_out(super().detach())
 
     def _expose(self) -> None:
-        if (member := self._zero.member).whole and member.parameter() is self:
+        """Have edits looked for by value too, since the user is getting a tensor that NumPy could write to."""
+        member = self._zero.member
+        if member.whole and member.parameter() is self:
             with _torch.internal_ops():
                 member.edits.expose(self)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Copy as usual. A master takes a wider source, as from ``load_state_dict``, before it is rounded."""
-        chunk, member = self._zero.chunk, self._zero.member
+        chunk = self._zero.chunk
+        member = self._zero.member
         source = other.whole() if isinstance(other, FileTensor) else other
         super().copy_(source, non_blocking)
         is_wider = isinstance(source, Tensor) and source.element_size() > self.element_size()
@@ -215,12 +233,8 @@ def pickles_on_cpu(config: ZeroConfig) -> bool:
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
     """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
     handle = handle_of(parameter)
-    if (
-        handle
-        and handle.member.parameter() is parameter
-        and value.shape != parameter.shape
-        and not handle.member.optimizer()
-    ):
+    is_resized = value.shape != parameter.shape
+    if handle and is_resized and handle.member.parameter() is parameter and not handle.member.optimizer():
         handle.member.parameter = lambda: None
         handle.member.drop_lasting_alias()
         unbind(parameter, value.clone() if isinstance(value, ProxyTensor) else value)
@@ -231,19 +245,22 @@ def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
 
 
 def _note_tie(handle: ParamHandle, value: Tensor) -> None:
-    """In plain PyTorch the two would share memory until either is assigned again, as they are in a swap."""
+    """Record it if ``value``, which is being assigned to a weight's ``.data``, is another weight.
+
+    In plain PyTorch the two would share memory until either is assigned again. That happens at once in a swap.
+    """
     member = handle.member
     for sharded in _models_with_ties:
-        sharded.ties[:] = [pair for pair in sharded.ties if member not in pair]
+        sharded.user_tensors.forget_ties(member)
     other = handle_of(resident_parameters.get(_torch.storage_id(value), value))
     if other is not None and other.member is not member:
-        handle.sharded.ties.append((member, other.member))
+        handle.sharded.user_tensors.add_tie(member, other.member)
         _models_with_ties.add(handle.sharded)
 
 
 @functools.cache
 def class_for(kind: type[P], original: type) -> type[P]:
-    """``kind``, with the methods of the user's own Parameter class behind it."""
+    """Return ``kind``, with the methods of the user's own Parameter class behind it."""
     original = getattr(original, "original_class", original)
     if original in (nn.Parameter, Tensor):
         return kind
@@ -251,8 +268,12 @@ def class_for(kind: type[P], original: type) -> type[P]:
 
 
 def take_gradient(parameter: Tensor) -> None:
+    """Move the gradient from autograd's own field to the reducer."""
     gradient = _torch.raw_grad.__get__(parameter)
-    if gradient is not None and type(handle := getattr(parameter, "_zero", None)) is ParamHandle:
+    if gradient is None:
+        return
+    handle = getattr(parameter, "_zero", None)
+    if type(handle) is ParamHandle:
         _torch.raw_grad.__set__(parameter, None)
         handle.sharded.schedule.on_gradient(handle.chunk, handle.index, gradient)
 
@@ -260,7 +281,8 @@ def take_gradient(parameter: Tensor) -> None:
 def swap_into(parameter: Tensor, replacement: Tensor) -> None:
     """Turn ``parameter`` into ``replacement``. A graph that holds what it was still reaches the same hooks."""
     torch.clear_autocast_cache()  # it holds weak references that would forbid the swap
-    if resident_parameters.get(storage := _torch.storage_id(parameter)) is parameter:
+    storage = _torch.storage_id(parameter)
+    if resident_parameters.get(storage) is parameter:
         del resident_parameters[storage]  # another tensor may get that address
     replacement.requires_grad_(parameter.requires_grad)
     _torch.share_gradient_hooks(parameter, replacement)
@@ -273,7 +295,8 @@ def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> N
 
     That memory is in the full buffer. For a recast parameter it is a copy of the master, which the other ranks serve.
     """
-    chunk, member = handle.chunk, handle.member
+    chunk = handle.chunk
+    member = handle.member
     if whole is None:
         whole = chunk.resident and not member.recast
     member.drop_lasting_alias()
@@ -287,7 +310,8 @@ def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> N
         member.whole = whole
         member.edits.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
         swap_into(parameter, replacement)
-    if (previous := vars(parameter).get("_zero")) != handle:
+    previous = vars(parameter).get("_zero")
+    if previous != handle:
         if isinstance(previous, ParamHandle):
             previous.member.parameter = lambda: None
             previous.member.moved = True

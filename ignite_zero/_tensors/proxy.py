@@ -6,143 +6,28 @@ anything else fetches the whole first.
 """
 
 import contextlib
-import copy
 import functools
-import sys
-from collections.abc import Container, Sequence
-from typing import Any, NoReturn, Protocol, SupportsIndex, TypeVar
+from collections.abc import Container
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ignite_zero import _torch
 from ignite_zero._comm.request import digest
-from ignite_zero._libraries import peft
 from ignite_zero._sharding.edits import checksum
-from ignite_zero._sharding.member import Member
+from ignite_zero._tensors.geometry import geometry_of, view_in
+from ignite_zero._tensors.proxy_base import ProxyBase, ProxySource, assign
 from ignite_zero._torch import Args, Kwargs, Result
 
 aten = torch.ops.aten
-R = TypeVar("R", bound="ProxyTensor")
-Geometry = tuple[Sequence[int], Sequence[int], int | torch.SymInt]  # a view's shape, strides and offset
 OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor}
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
 _PRODUCTS |= {aten.convolution, aten.convolution_backward}
 
 
-class ProxySource(Protocol):
-    """Where a proxy's values are. Flat tensors are in the member's memory order."""
-
-    @property
-    def member(self) -> Member: ...
-
-    def whole(self, write: bool) -> contextlib.AbstractContextManager[Tensor]:
-        """All of it, flat. This takes the other ranks."""
-
-    def has_piece(self) -> bool:
-        """Whether this rank's piece can stand for the whole in an elementwise edit."""
-
-    def edits_pieces(self) -> bool:
-        """Whether an elementwise edit of each rank's piece changes all that there is of it."""
-
-    def piece(self) -> Tensor: ...
-
-    def piece_for(self, operand: Tensor) -> Tensor:
-        """The elements of an ordinary tensor that line up with this rank's piece."""
-
-    def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
-        """This rank's piece, to change in place."""
-
-    def rounded(self) -> "ProxySource | None":
-        """The same values as modules compute with them, if that is in another dtype."""
-
-    def with_address(self) -> Tensor | None:
-        """All of it, flat, in memory that lasts for as long as the running code can use it. See addresses.py."""
-
-    def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        """The result of an operator that needs no whole tensor, or ``NotImplemented``."""
-
-    def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        """The same for a ``foreach`` operator, all of whose tensors it takes at once."""
-
-
-class ProxyTensor(Tensor):
-    __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    _zero: ProxySource
-
-    @classmethod
-    def over(
-        cls: type[R], source: ProxySource, dtype: torch.dtype, device: torch.device, like: Geometry | None = None
-    ) -> R:
-        """All of ``source``, or the view of it that has the ``(shape, strides, offset)`` in ``like``."""
-        shape, strides, offset = like or (source.member.shape, source.member.strides, 0)
-        tensor = _torch.without_storage(cls, shape, strides, offset, dtype, device)
-        tensor._zero = source
-        return tensor
-
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self._zero.member.edits.hand_out(_torch.raw_data.__get__(self))
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        assign(self, value)
-
-    def tolist(self) -> Any:
-        return self.detach().clone().tolist()
-
-    def numpy(self, *, force: bool = False) -> np.ndarray:
-        """A copy, and so read-only: a write to it would be lost."""
-        array = self.clone().numpy(force=force)
-        array.flags.writeable = False
-        return array
-
-    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-        return self.numpy() if dtype is None and not copy else self.numpy().astype(dtype or self.numpy().dtype)
-
-    def data_ptr(self) -> int:
-        if peft.compares_addresses(sys._getframe(1)):
-            return -id(self._zero.member) - int(self.storage_offset())
-        flat = self._zero.with_address() if hasattr(self._zero, "with_address") else None  # not inside Init
-        if flat is None:
-            raise self._no_address()
-        return flat.data_ptr() + int(self.storage_offset()) * self.element_size()
-
-    def storage(self) -> NoReturn:
-        raise self._no_address()  # safetensors asks for this
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise self._no_address()
-
-    def _no_address(self) -> RuntimeError:
-        return RuntimeError(
-            f"{self._zero.member.name!r} is sharded and has no address here. Use it inside the model's forward, "
-            "clone() it, take it from state_dict(), or enter `with gathered(model)`."
-        )
-
-    # These two take the device from the dispatch keys, which a proxy's own would confuse.
-
-    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        return self.new_empty(0).new(*args, **kwargs)
-
-    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.new_empty(0).new_tensor(*args, **kwargs)
-
-    def share_memory_(self) -> NoReturn:
-        raise RuntimeError(_torch.NO_MEMORY)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<sharded tensor of {self._zero.member.name!r}, shape {tuple(self.shape)}, {self.dtype}>"
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        return copy.deepcopy(self).__reduce_ex__(protocol)
+class ProxyTensor(ProxyBase):
+    """A tensor with the true shape and no memory. Its attribute ``_zero`` is the source of its values."""
 
     @classmethod
     @torch.compiler.disable
@@ -166,36 +51,9 @@ class ProxyTensor(Tensor):
 _torch.allow_foreach(ProxyTensor)
 
 
-def assign(tensor: Tensor, value: Tensor) -> None:
-    """``tensor.data = value``, for a tensor whose memory is not its own to give up."""
-    if value is tensor:
-        return
-    source = tensor._zero  # type: ignore[attr-defined]
-    if (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
-        with torch.no_grad():
-            _detach_old_data(source, value)
-            tensor.data.copy_(value)
-    elif hasattr(source, "replace") and isinstance(tensor, torch.nn.Parameter):  # still being built
-        source.replace(tensor, value)
-    else:
-        raise RuntimeError(
-            f"The shape, dtype and device of {source.member.name!r} are fixed once it is sharded. "
-            "Change the model before that or inside `with Init()`, or use the precision and device settings."
-        )
-
-
-def _detach_old_data(source: ProxySource, value: Tensor) -> None:
-    """Give each earlier ``p.data`` values of its own, as in plain PyTorch. Some code swaps weights that way."""
-    for reference in source.member.edits.handed_out:
-        old = reference()
-        if old is not None and old is not value and not old.requires_grad and vars(old).get("_zero", source) == source:
-            _torch.swap(old, old.clone())
-            vars(old).clear()
-    source.member.edits.handed_out = []
-
-
 @functools.cache
 def _kind(func: _torch.Operator) -> str:
+    """Classify an operator by how a proxy can answer it."""
     name = func.__name__.partition(".")[0]
     if func.is_view:
         return "view"
@@ -205,22 +63,25 @@ def _kind(func: _torch.Operator) -> str:
         return "factory"
     if name.startswith("_foreach_") and (name.endswith("_") or name == "_foreach_norm"):
         return "foreach"
-    return (
-        "elementwise" if func in OVERWRITES or (_torch.is_in_place(func) and torch.Tag.pointwise in func.tags) else ""
-    )
+    if func in OVERWRITES or (_torch.is_in_place(func) and torch.Tag.pointwise in func.tags):
+        return "elementwise"
+    return "other"
 
 
 def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+    """Return the result of an operator that needs no whole tensor, or else ``NotImplemented``."""
     kind = _kind(func)
-    first = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
-    if kind == "foreach" and isinstance(first, ProxyTensor):
-        result = first._zero.shortcut_for_list(func, args, kwargs)
-        if result is not NotImplemented:
-            return result
-    if kind == "foreach" and len(args[0]) > 1 and not any(isinstance(each, Tensor) and each.dim() for each in args):
-        rows = ([[each[i]] if isinstance(each, list | tuple) else each for each in args] for i in range(len(args[0])))
-        results = [func(*row, **kwargs) for row in rows]
-        return None if results[0] is None else [result[0] for result in results]
+    first = args[0] if args else None
+    if isinstance(first, list | tuple) and first:
+        first = first[0]
+    if kind == "foreach":
+        if isinstance(first, ProxyTensor):
+            result = first._zero.shortcut_for_list(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        # Some overloads take their scalars in one tensor, which cannot be split like a list.
+        if len(args[0]) > 1 and not any(isinstance(argument, Tensor) and argument.dim() for argument in args):
+            return _one_at_a_time(func, args, kwargs)
     if not isinstance(first, ProxyTensor):
         return NotImplemented
     if kind == "view":
@@ -241,7 +102,18 @@ def _without_fetching(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Resu
     return result
 
 
+def _one_at_a_time(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
+    """Run a ``foreach`` operator once for each position in its lists."""
+    results = []
+    for index in range(len(args[0])):
+        row = [[argument[index]] if isinstance(argument, list | tuple) else argument for argument in args]
+        results.append(func(*row, **kwargs))
+    return None if results[0] is None else [result[0] for result in results]
+
+
 def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs) -> Result:
+    """Return the proxies for a view operator's results. Running it on a meta tensor gives their geometry."""
+
     def proxy(like: Tensor) -> ProxyTensor:
         if like.is_conj() or like.is_neg():
             raise RuntimeError(f"{tensor!r} cannot be conjugated lazily. Use torch.conj_physical, or clone() it first.")
@@ -249,30 +121,28 @@ def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs
 
     if func is aten.detach.default:
         return proxy(tensor)
-    room = torch.empty(1 << 56, dtype=torch.uint8, device="meta").view(tensor.dtype)
-    shadow = room.as_strided(*geometry_of(tensor))
+    endless = torch.empty(1 << 56, dtype=torch.uint8, device="meta").view(tensor.dtype)
+    shadow = endless.as_strided(*geometry_of(tensor))
     return _torch.tree_map_only(Tensor, proxy, func(shadow, *args[1:], **kwargs))
 
 
-def geometry_of(tensor: Tensor) -> Geometry:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def is_whole(tensor: ProxyTensor) -> bool:
+    """Return whether a proxy stands for all of its source in the source's own shape, and not for a view."""
     return geometry_of(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
 
 
 def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> Result:
-    """An elementwise edit, which every rank makes to its own piece without communicating."""
+    """Make an elementwise edit to this rank's piece without communicating, or return ``NotImplemented``."""
     member = target._zero.member
     if isinstance(args[0], list | tuple) and len(args[0]) > 1:
         return NotImplemented
     operands = _torch.tree_leaves((args[1:], kwargs))
-    for each in (target, *operands):
-        if isinstance(each, ProxyTensor):
-            if not (is_whole(each) and each._zero.member.is_sharded_like(member) and each._zero.has_piece()):
+    for operand in (target, *operands):
+        if isinstance(operand, ProxyTensor):
+            lines_up = is_whole(operand) and operand._zero.member.is_sharded_like(member)
+            if not (lines_up and operand._zero.has_piece()):
                 return NotImplemented
-        elif isinstance(each, Tensor) and torch.broadcast_shapes(each.shape, member.shape) != member.shape:
+        elif isinstance(operand, Tensor) and torch.broadcast_shapes(operand.shape, member.shape) != member.shape:
             return NotImplemented
 
     if not target._zero.edits_pieces():
@@ -303,13 +173,6 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
     return None if result is None else target
 
 
-def view_in(flat: Tensor, like: Geometry, dtype: torch.dtype, start: int = 0) -> Tensor:
-    """The view with the ``(shape, strides, offset)`` in ``like`` of the values from ``start`` on."""
-    if flat.dtype != dtype:
-        flat, start = flat[start:].view(dtype), 0
-    return flat.as_strided(like[0], like[1], flat.storage_offset() + start + like[2])
-
-
 def _communicate(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     """Run one of the user's collectives on whole copies, and write back those that it changes.
 
@@ -336,14 +199,22 @@ def _communicate(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         for key, (proxy, values) in copies.items():
             if checksum(values) != before[key]:
                 proxy.copy_(values)
-    return _torch.tree_map_only(Tensor, lambda output: copies.get(id(output), (output,))[0], outputs)
+
+    def original(output: Tensor) -> Tensor:
+        return copies[id(output)][0] if id(output) in copies else output
+
+    return _torch.tree_map_only(Tensor, original, outputs)
 
 
 def _in_one_dtype(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     """Run an operator on whole tensors. As under autocast, a recast weight is rounded to meet a 16-bit activation."""
     tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     dtypes = {tensor.dtype for tensor in tensors} | {kwargs.get("dtype")}
-    rounded = {id(tensor): other for tensor in tensors if (other := _rounded(tensor, dtypes)) is not None}
+    rounded: dict[int, ProxyTensor] = {}  # by the id of the recast weight
+    for tensor in tensors:
+        proxy = _rounded(tensor, dtypes)
+        if proxy is not None:
+            rounded[id(tensor)] = proxy
     if not rounded or _torch.written_arguments(func, args, kwargs):
         return _on_whole(func, args, kwargs)
     is_cast = func is aten._to_copy.default
@@ -368,7 +239,8 @@ def _rounded(tensor: Tensor, dtypes: Container[object]) -> ProxyTensor | None:
 
 
 def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-    sources = dict.fromkeys(each._zero for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, ProxyTensor))
+    """Fetch the whole tensors, run an operator on them, and write back those that it changes."""
+    sources = dict.fromkeys(leaf._zero for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, ProxyTensor))
     written = {
         tensor._zero for tensor in _torch.written_arguments(func, args, kwargs) if isinstance(tensor, ProxyTensor)
     }
@@ -386,16 +258,17 @@ def _on_whole(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         return tensor.clone() if _torch.storage_id(tensor) in borrowed else tensor
 
     # One chunk is pinned at a time, so that an operator over many weights, such as a concatenation, fits any cap.
-    kept = written or {source for source in sources if _same_chunk(source, next(reversed(sources)))}
+    # The sources that are written, or else those in the last chunk, are used in place. The others are copied first.
+    in_place = written or {source for source in sources if _same_chunk(source, next(reversed(sources)))}
     with contextlib.ExitStack() as stack:
-        for source in sorted(sources, key=lambda source: source in kept):
-            if source in kept:
+        for source in sorted(sources, key=lambda source: source in in_place):
+            if source in in_place:
                 flats[source] = stack.enter_context(source.whole(source in written))
             else:
                 with source.whole(False) as flat:
                     flats[source] = flat.clone()
                 del flat
-        borrowed = {_torch.storage_id(flats[source]) for source in kept}
+        borrowed = {_torch.storage_id(flats[source]) for source in in_place}
         args, kwargs = _torch.tree_map_only(ProxyTensor, real, (args, kwargs))
         try:
             return _torch.tree_map_only(Tensor, result, func(*args, **kwargs))

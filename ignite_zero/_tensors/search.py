@@ -16,22 +16,29 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ignite_zero import _torch
 from ignite_zero._sharding.stored import parts_of
 
-_memory_of = WeakIdKeyDictionary()
+_memory_of = WeakIdKeyDictionary()  # by tensor, the memory that ``keep_for_numpy`` keeps alive
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred frozen objects of its own
 _WITHOUT_TENSORS = (int, float, str, types.NoneType, nn.Module, type)  # a module's own are searched separately
 
 
 def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
-    """Those in nested containers and attributes."""
+    """Yield the tensors in nested containers and attributes, down to ``depth`` levels."""
     if isinstance(value, Tensor):
         yield value
         yield from parts_of(value).values()
-    elif depth and not isinstance(value, _WITHOUT_TENSORS) and not (type(value) is dict and not value):
-        inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
-        if inside is None and dataclasses.is_dataclass(value):
-            inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        for each in list(getattr(value, "__dict__", {}).values() if inside is None else inside):
-            yield from tensors_in(each, depth - 1)
+        return
+    if not depth or isinstance(value, _WITHOUT_TENSORS) or (type(value) is dict and not value):
+        return
+    if isinstance(value, Mapping):
+        items = list(value.values())
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    elif dataclasses.is_dataclass(value):
+        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        items = list(getattr(value, "__dict__", {}).values())
+    for item in items:
+        yield from tensors_in(item, depth - 1)
 
 
 def tensors_over(storages: Collection[int]) -> list[Tensor]:
@@ -49,6 +56,7 @@ def _among(objects: list[object], storages: Collection[int]) -> list[Tensor]:
 
 
 def _are_all_users(tensors: list[Tensor], storages: Collection[int]) -> bool:
+    """Return whether ``tensors`` account for every user of the ``storages``, so that none has been missed."""
     counts = Counter(map(_torch.storage_id, tensors))
     unseen = (
         _torch.storage_users(tensor) >= _torch.SOLE_USER + counts[_torch.storage_id(tensor)] for tensor in tensors
@@ -86,14 +94,14 @@ def _local_variables() -> list[object]:
 
 
 def keep_for_numpy(tensor: Tensor) -> Tensor:
-    """Before a tensor that was found is pointed elsewhere: it may be all that keeps a NumPy array's memory alive."""
+    """Keep the memory of a tensor that is about to get other memory, if a NumPy array may use it. Return the tensor."""
     if tensor.is_cpu and not tensor.untyped_storage().resizable():  # as after ``numpy()``
         _memory_of[tensor] = tensor.data
     return tensor
 
 
 def nodes_behind(output: object, first: int) -> set[Node]:
-    """The nodes of its graph that were made since ``_torch.next_node_number()`` was ``first``."""
+    """Return the nodes of the graph of ``output`` that were made since ``_torch.next_node_number()`` was ``first``."""
     found: set[Node] = set()
     numbers = range(first, _torch.next_node_number())  # each thread counts its own
     waiting = [tensor.grad_fn for tensor in tensors_in(output)]

@@ -1,37 +1,37 @@
 """Other tensors over a parameter's memory, such as an earlier ``p.data``. They follow it when it moves."""
 
-import itertools
 import weakref
-from collections import Counter
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._tensors.geometry import Geometry, geometry_of
 from ignite_zero._tensors.parameters import ManagedParameter
-from ignite_zero._tensors.proxy import Geometry, ProxyTensor, geometry_of
+from ignite_zero._tensors.proxy import ProxyTensor
 from ignite_zero._tensors.search import keep_for_numpy, tensors_over
 
 Views = list[tuple[Tensor, Geometry]]
 
 
 def _extent(tensor: Tensor) -> range:
-    """The bytes of its storage from its first element to its last."""
+    """Return the range of bytes in a tensor's storage from its first element to its last."""
     start = int(tensor.storage_offset())
     last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return range(start * tensor.itemsize, (last + 1) * tensor.itemsize if tensor.numel() else 0)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors of one storage have a byte in common. Columns of one matrix have not."""
-    one, other = _extent(first), _extent(second)
+    """Return whether two tensors of one storage have a byte in common. Two columns of one matrix have none."""
+    one = _extent(first)
+    other = _extent(second)
     if max(one.start, other.start) >= min(one.stop, other.stop):
         return False
-    if len(one) == first.nbytes and len(other) == second.nbytes:
+    if len(one) == first.nbytes and len(other) == second.nbytes:  # neither has gaps
         return True
     start = min(one.start, other.start)
-    marks = torch.zeros(max(one.stop, other.stop) - start, dtype=torch.bool, device="cpu")
+    marks = torch.zeros(max(one.stop, other.stop) - start, dtype=torch.bool, device="cpu")  # one for each byte
 
     def bytes_of(tensor: Tensor) -> Tensor:
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
@@ -42,61 +42,81 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def geometry_in(tensor: Tensor, parameter: Tensor) -> Geometry | None:
-    """Where ``tensor`` lies in a parameter, if it is a view of that with the same dtype."""
+    """Return where ``tensor`` lies in ``parameter``, or ``None`` unless it is a view with the same dtype.
+
+    The strides are empty for all of a parameter that has gaps. Sharding closes the gaps, which changes the strides.
+    """
     if tensor.dtype != parameter.dtype or tensor.is_conj():
         return None
     if isinstance(tensor, ProxyTensor):
         return geometry_of(tensor) if tensor._zero == getattr(parameter, "_zero", None) else None
     if _torch.storage_id(tensor) != _torch.storage_id(parameter):
         return None
-    inner, outer = _extent(tensor), _extent(parameter)
+    inner = _extent(tensor)
+    outer = _extent(parameter)
+    is_dense = len(outer) == parameter.nbytes
     if tensor.shape == parameter.shape and inner == outer and tensor.stride() == parameter.stride():
-        return tensor.shape, tensor.stride() if len(outer) == parameter.nbytes else (), 0
-    if inner and outer.start <= inner.start and inner.stop <= outer.stop and len(outer) == parameter.nbytes:
+        strides = tensor.stride() if is_dense else ()
+        return tensor.shape, strides, 0
+    if is_dense and inner and outer.start <= inner.start and inner.stop <= outer.stop:
         return tensor.shape, tensor.stride(), tensor.storage_offset() - parameter.storage_offset()
     return None
 
 
 def _by_storage(parameters: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
+    """Group the ordinary parameters that have memory by the id of their storage."""
     found: dict[int, dict[str, Tensor]] = {}
-    for name, each in parameters.items():
-        if each.numel() and not (each.is_meta or isinstance(each, ManagedParameter)):
-            found.setdefault(_torch.storage_id(each), {})[name] = each
+    for name, parameter in parameters.items():
+        if parameter.numel() and not (parameter.is_meta or isinstance(parameter, ManagedParameter)):
+            found.setdefault(_torch.storage_id(parameter), {})[name] = parameter
     return found
 
 
-def _parted(first: str, second: str) -> ValueError:
+def tie_error(first: str, second: str, advice: str) -> ValueError:
+    """Return the error for two named parameters that share memory."""
     return ValueError(
-        f"{first} and {second} are different Parameters in the same memory, and sharding would part them. To tie "
-        "weights, assign the Parameter itself: b.weight = a.weight. For a transposed tie, use a.weight.t() in forward."
+        f"{first!r} and {second!r} are different Parameters in the same memory, and sharding would part them. To tie "
+        f"weights, assign the Parameter itself: b.weight = a.weight. {advice}"
     )
 
 
-def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
-    """By a parameter's id, the views of it. Raise for those that cannot follow it.
+def _refuse_overlaps(sharing: Mapping[str, Tensor]) -> None:
+    """Raise if any two of the parameters in one storage overlap."""
+    extents = {name: _extent(parameter) for name, parameter in sharing.items()}
+    names = sorted(extents, key=lambda name: extents[name].start)
+    for index, name in enumerate(names):
+        for later in names[index + 1 :]:
+            if extents[later].start >= extents[name].stop:
+                break
+            if _overlap(sharing[name], sharing[later]):
+                raise tie_error(name, later, "For a transposed tie, use a.weight.t() in forward.")
 
-    One that is on its way to another device leaves its views behind, as it does in plain PyTorch.
+
+def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[int, Views]:
+    """Return the views of each parameter, by the parameter's id. Raise for a view that cannot follow its parameter.
+
+    A parameter that is on its way to another device leaves its views behind, as it does in plain PyTorch.
     """
     storages = _by_storage(parameters)
-    for sharing in storages.values():
-        extents = sorted(((_extent(each), name) for name, each in sharing.items()), key=lambda pair: pair[0].start)
-        for place, (extent, name) in enumerate(extents):
-            for _, other in itertools.takewhile(lambda pair: pair[0].start < extent.stop, extents[place + 1 :]):  # noqa: B023
-                if _overlap(sharing[name], sharing[other]):
-                    raise _parted(repr(name), repr(other))
-    own = Counter({storage: len(sharing) for storage, sharing in storages.items()})
-    viewed = {
-        storage
-        for storage, (first, *_) in ((key, sharing.values()) for key, sharing in storages.items())
-        if first.device == device and _torch.storage_users(first) >= _torch.SOLE_USER + own[storage]
-    }
+    viewed = set()  # the storages that have other users than the parameters in them
+    for storage, sharing in storages.items():
+        _refuse_overlaps(sharing)
+        first = next(iter(sharing.values()))
+        if first.device == device and _torch.storage_users(first) >= _torch.SOLE_USER + len(sharing):
+            viewed.add(storage)
+    if not viewed:
+        return {}
+
     found: dict[int, Views] = {}
-    known = set(map(id, parameters.values()))
-    for tensor in tensors_over(viewed) if viewed else ():
-        for name, parameter in storages[_torch.storage_id(tensor)].items() if id(tensor) not in known else ():
+    parameter_ids = set(map(id, parameters.values()))
+    for tensor in tensors_over(viewed):
+        if id(tensor) in parameter_ids:
+            continue
+        for name, parameter in storages[_torch.storage_id(tensor)].items():
             if not _overlap(tensor, parameter):
                 continue
-            if not isinstance(tensor, nn.Parameter) and (geometry := geometry_in(tensor, parameter)):
+            geometry = None if isinstance(tensor, nn.Parameter) else geometry_in(tensor, parameter)
+            if geometry:
                 found.setdefault(id(parameter), []).append((keep_for_numpy(tensor), geometry))
             elif parameter.requires_grad:
                 raise ValueError(
@@ -108,29 +128,41 @@ def find_views(parameters: Mapping[str, Tensor], device: torch.device) -> dict[i
 
 
 def handed_out(parameter: Tensor) -> Views:
-    """The views that a managed parameter knows of."""
-    edits = vars(parameter)["_zero"].member.edits
-    views = (view for reference in edits.handed_out if (view := reference()) is not None)
-    return [(view, geometry) for view in views if (geometry := geometry_in(view, parameter))]
+    """Return the living views that a managed parameter has handed out, such as its ``.data``."""
+    views = []
+    for reference in vars(parameter)["_zero"].member.edits.handed_out:
+        view = reference()
+        if view is None:
+            continue
+        geometry = geometry_in(view, parameter)
+        if geometry:
+            views.append((view, geometry))
+    return views
 
 
 def follow_when_changed(views: Views, parameter: Tensor) -> None:
-    """A frozen weight may never change. Until it does, the tensor that it was built from stays an ordinary one."""
-    references, weight = [(weakref.ref(tensor), geometry) for tensor, geometry in views], weakref.ref(parameter)
+    """Have ``views`` follow a frozen weight once it changes, which may be never. Until then they stay ordinary."""
+    references = [(weakref.ref(tensor), geometry) for tensor, geometry in views]
+    weight_reference = weakref.ref(parameter)
     handle = vars(parameter)["_zero"]
-    sources, member = handle.sharded.sources, handle.member
-    sources[member] = [(_torch.version_watch(tensor), _torch.version(tensor)) for tensor, _ in views]
+    member = handle.member
+    user_tensors = weakref.ref(handle.sharded.user_tensors)  # see Note [Who owns what]
+    handle.sharded.user_tensors.watch_sources(member, [tensor for tensor, _ in views])
 
     def follow_now() -> None:
-        sources.pop(member, None)
-        if (now := weight()) is not None:
-            follow([(tensor, geometry) for each, geometry in references if (tensor := each()) is not None], now)
+        record = user_tensors()
+        if record is not None:
+            record.forget_sources(member)
+        weight = weight_reference()
+        if weight is not None:
+            found = [(reference(), geometry) for reference, geometry in references]
+            follow([(tensor, geometry) for tensor, geometry in found if tensor is not None], weight)
 
     handle.chunk.on_change.append(follow_now)
 
 
 def follow(views: Views, parameter: Tensor) -> None:
-    """Make them views of what ``parameter`` is now."""
+    """Turn ``views``, in place, into views of what ``parameter`` is now."""
     for tensor, (shape, strides, offset) in views:
         with torch.inference_mode(False), torch.enable_grad():
             base = parameter if tensor.grad_fn else parameter.data

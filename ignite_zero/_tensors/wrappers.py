@@ -11,8 +11,9 @@ from ignite_zero._tensors.parameters import ManagedParameter
 
 
 def check(name: str, wrapper: Tensor) -> None:
-    """Refuse one whose parts do not make it whole, or cannot be replaced."""
-    kind, cure = type(wrapper).__name__, "Pass the model as it was before another library converted it."
+    """Refuse a wrapper whose parts do not make it whole, or cannot be replaced."""
+    kind = type(wrapper).__name__
+    cure = "Pass the model as it was before another library converted it."
     if hasattr(wrapper, "device_mesh"):
         raise ValueError(f"{name!r} is a {kind}, and only ordinary dense parameters can be sharded. {cure}")
     if wrapper.requires_grad:
@@ -32,7 +33,7 @@ def check(name: str, wrapper: Tensor) -> None:
 
 
 def detach_parts(wrapper: Tensor) -> None:
-    """Give it part objects of its own, since sharding changes them in place and another wrapper may share them."""
+    """Give a wrapper tensor objects of its own. Sharding changes them in place, and another wrapper may share them."""
     for key, part in own_parts(wrapper).items():
         if is_wrapper_class(type(part)):
             detach_parts(part)
@@ -41,8 +42,9 @@ def detach_parts(wrapper: Tensor) -> None:
 
 
 def follow_parts(wrapper: Tensor) -> None:
-    """Put it on the device that its parts have moved to. Those that are no longer sharded become plain tensors."""
-    for part in (parts := own_parts(wrapper)).values():
+    """Put a wrapper on the device that its parts have moved to. Parts that are no longer sharded become tensors."""
+    parts = own_parts(wrapper)
+    for part in parts.values():
         if is_wrapper_class(type(part)):
             follow_parts(part)
         elif type(part) is nn.Parameter:
@@ -51,11 +53,14 @@ def follow_parts(wrapper: Tensor) -> None:
 
 
 def wrappers_in(model: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in model.named_parameters() if is_wrapper_class(type(each))}
+    return {name: weight for name, weight in model.named_parameters() if is_wrapper_class(type(weight))}
 
 
 def load_parts(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """A sharded checkpoint has each part under a key of its own, so that opening it needs no other library."""
+    """Load the parts of a module's wrappers from ``state``, and leave each wrapper there in the place of its parts.
+
+    A sharded checkpoint has each part under a key of its own, so that opening it needs no other library.
+    """
     for name, wrapper in _torch.own_parameters(module).items():
         parts = {f"{prefix}{name}.{key}": part for key, part in parts_of(wrapper).items()}  # type: ignore[arg-type]
         if parts and parts.keys() <= state.keys():

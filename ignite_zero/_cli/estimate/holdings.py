@@ -13,15 +13,13 @@ from ignite_zero._memory.tiers import DEVICE, HOST
 from ignite_zero._sharding.footprint import (
     AUTO,
     Stretch,
-    Workload,
     footprint,
-    gradient_bytes,
-    largest_of,
     step_peak,
     whole_update_peak,
 )
 from ignite_zero._sharding.gatherer import default_cap
-from ignite_zero._sharding.layout import choose_chunk_size, find_blocks, plan
+from ignite_zero._sharding.layout import choose_chunk_size, plan
+from ignite_zero._sharding.needs import needs_of
 from ignite_zero._sharding.stored import named_stored
 
 
@@ -53,21 +51,19 @@ def predict(
     shards = config.shard_size or ranks
     device = torch.device(config.device or "cuda")
     chunk_size = choose_chunk_size(config, model, device)
-    plans = plan(model, dict(named_stored(model)), config, chunk_size)
-
-    # The chunks that are gathered for a block's call, and the elements that each outermost block needs at once.
-    gathered = [chunk for chunk in plans if not chunk.kind.resident]
-    chunk_of = {id(parameter): chunk for chunk in gathered for parameter in chunk.parameters.values()}
-    blocks = dict(find_blocks(model, chunk_of, chunk_size).values())
-    nested = {module for block in blocks for child in block.children() for module in child.modules()}
-    needs = [needed for block, needed in blocks.items() if block not in nested]
-    largest_chunk = max((chunk.numel for chunk in gathered), default=0)
-
-    lengths = [(chunk.shard_length(shards, ranks // shards), chunk.kind) for chunk in plans]
-    sizes = largest_of((length, kind.dtype.itemsize) for length, kind in lengths)
-    widest = max((gradient_bytes(length, kind) for length, kind in lengths if kind.trainable), default=0)
-    trained = sum(chunk.numel * chunk.kind.master_dtype.itemsize for chunk in plans if chunk.kind.trainable)
-    work = Workload(plans, sizes, widest, max([largest_chunk, *needs]), trained, states, training=True, overlaps=True)
+    parameters = dict(named_stored(model))
+    needs = needs_of(
+        model,
+        plan(model, parameters, config, chunk_size),
+        chunk_size=chunk_size,
+        ranks=ranks,
+        shards=shards,
+        overlaps=True,
+        trained=list(parameters.values()),
+        states=states,
+        has_optimizer=True,
+    )
+    work = needs.workload
     state, buffers, optional = footprint(config, device, ranks, work)
     update = whole_update_peak(config, ranks, work) if whole_tensors else 0
     buffers[DEVICE] = max(buffers[DEVICE] + optional, update)
@@ -75,7 +71,7 @@ def predict(
 
     peak = None
     if step:
-        cap = default_cap(config, device, shards > 1, needs, largest_chunk)
+        cap = default_cap(config, device, shards > 1, needs.block_sizes, needs.largest_chunk)
         spare = max(int(config.device_memory) - state[DEVICE], buffers[DEVICE]) if config.device_memory else math.inf
         in_step = step_peak(config, ranks, work, step, cap, spare, accumulates)
         model_buffers = sum(buffer.nbytes for buffer in model.buffers())  # No budget counts these.
