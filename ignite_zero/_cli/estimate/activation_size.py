@@ -74,8 +74,9 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
 
 def _loss(model: nn.Module, batch: Batch) -> Tensor:
     """Return a language model's own loss, the cross-entropy of other logits of tokens, or else a mean."""
-    floats = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
-    inputs = torch.empty(batch.shape, dtype=torch.long if batch.tokens else floats)
+    dtypes = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    float_dtype = next(dtypes, torch.float32)
+    inputs = torch.empty(batch.shape, dtype=torch.long if batch.tokens else float_dtype)
     if batch.tokens and getattr(model, "get_output_embeddings", lambda: None)() is not None:
         cache = {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
         return model(input_ids=inputs, labels=inputs, **cache).loss
@@ -108,7 +109,7 @@ class _Counter(_torch.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.known: set[int] = set()
+        self.known: set[int] = set()  # the storages that are counted already, or never are
         self.stretches: list[Stretch] = []
         self._held = 0
         self._peak = 0
@@ -121,7 +122,10 @@ class _Counter(_torch.DispatchMode):
             return self._assumed_value(args[0])
         result = func(*args, **(kwargs or {}))
         for tensor in _torch.tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.is_meta and (key := _torch.storage_id(tensor)) not in self.known:
+            if not (isinstance(tensor, Tensor) and tensor.is_meta):
+                continue
+            key = _torch.storage_id(tensor)
+            if key not in self.known:
                 storage = tensor.untyped_storage()
                 self.known.add(key)
                 self._held += storage.nbytes()
@@ -150,6 +154,7 @@ class _Counter(_torch.DispatchMode):
         self.cut(name)
 
     def cut(self, name: str | None) -> None:
+        """End the present stretch, at the gradient of the parameter ``name`` or at the end of a pass."""
         self.stretches.append(Stretch(self._peak, self._held, name))
         self._peak = self._held
 

@@ -25,9 +25,12 @@ def _features(layer: nn.Module) -> tuple[int, int] | None:
 def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[int, int]]]:
     """Yield the linear layers, except the output head and any whose owner reads their weight and never calls them."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    read = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    never_called = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     for name, layer in list(model.named_modules()):
-        if name and (features := _features(layer)) and layer is not head and layer not in read:
+        if not name or layer is head or layer in never_called:
+            continue
+        features = _features(layer)
+        if features:
             yield name, layer, features
 
 

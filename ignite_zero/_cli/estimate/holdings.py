@@ -10,13 +10,7 @@ from torch import nn
 
 from ignite_zero._config import ZeroConfig
 from ignite_zero._memory.tiers import DEVICE, HOST
-from ignite_zero._sharding.footprint import (
-    AUTO,
-    Stretch,
-    footprint,
-    step_peak,
-    whole_update_peak,
-)
+from ignite_zero._sharding.footprint import AUTO, Stretch, footprint, step_peak, whole_update_peak
 from ignite_zero._sharding.gatherer import default_cap
 from ignite_zero._sharding.layout import choose_chunk_size, plan
 from ignite_zero._sharding.needs import needs_of

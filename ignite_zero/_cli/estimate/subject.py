@@ -29,13 +29,15 @@ def build_subject(text: str, real_layers: bool = False) -> nn.Module:
         real_layers: a count gives a model that can be adapted and run, instead of one with exactly that count.
     """
     text = text.strip()
+    count = _COUNT.fullmatch(text.lower())
+    factory = _FACTORY.fullmatch(text)
     with torch.device("meta"):
-        if count := _COUNT.fullmatch(text.lower()):
+        if count:
             size = float(count[1].replace(",", "")) * _SCALES[count[2]]
             if not 1 <= size <= MOST_PARAMETERS or abs(size - round(size)) > 0.1:
                 raise ValueError(f"{text!r} is not a parameter count from 1 to 100T. {_FORMS}")
             model = _typical_llama(size) if real_layers else _typical_transformer(size)
-        elif factory := _FACTORY.fullmatch(text):
+        elif factory:
             model = _from_factory(*factory.groups())
         elif os.path.exists(text) or _HUB_NAME.fullmatch(text):
             model = _from_hub(text)
@@ -114,6 +116,7 @@ def _from_hub(name: str) -> nn.Module:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{name!r} cannot be read as a Hugging Face model: {reason}\n{_FORMS}") from error
-    if untied and (head := model.get_output_embeddings()) is not None:  # some classes untie it only as they load
+    head = model.get_output_embeddings() if untied else None
+    if head is not None:  # some classes untie the head only as they load
         head.weight = nn.Parameter(torch.empty_like(head.weight))
     return model.float()
