@@ -288,5 +288,5 @@ class KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return nn.Parameter(self.detach().clone(), self.requires_grad).__reduce_ex__(protocol)
 
-    __repr__ = ProxyTensor.__repr__
+    __repr__ = ProxyTensor.__repr__  # type: ignore[assignment]
     data = ProxyTensor.data

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def choose(
     return planner.choose(requested, sizes, _measure(requested, parameters, group, device))
 
 
-def _with_chosen(requested: ZeroConfig, chosen: dict[str, object]) -> ZeroConfig:
+def _with_chosen(requested: ZeroConfig, chosen: dict[str, Any]) -> ZeroConfig:
     """Return ``requested`` with the ``chosen`` values for the settings that it leaves open."""
     is_open = {name for name in chosen if name == "stage" or getattr(requested, name) == getattr(ZeroConfig, name)}
     return ZeroConfig(**vars(requested) | {name: chosen[name] for name in is_open})

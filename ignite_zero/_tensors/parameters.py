@@ -151,7 +151,7 @@ def _users_attributes(parameter: Tensor) -> dict[str, Any]:
 class ShardedParameter(ManagedParameter, ProxyTensor):  # type: ignore[misc]
     """A parameter without memory: see Note [No placeholder]."""
 
-    __repr__ = ProxyTensor.__repr__
+    __repr__ = ProxyTensor.__repr__  # type: ignore[assignment]
     data = property(vars(ProxyBase)["data"].fget, lambda self, value: _set_data(self, value))  # type: ignore[assignment]
 
     def detach(self) -> Tensor:

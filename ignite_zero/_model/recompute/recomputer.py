@@ -81,7 +81,9 @@ class Recomputer(_torch.CallWrapper):
         saved = SavedCall(self.name, self._context.pool, record.run_again, self._note_drop)
         collectives = _torch.count_user_collectives()
         edits = self._count_edits()
-        with contextlib.nullcontext([]) if self._is_inspected else inspection.inspected(modules) as reasons:
+        inspecting: contextlib.AbstractContextManager[list[str]]
+        inspecting = contextlib.nullcontext([]) if self._is_inspected else inspection.inspected(modules)
+        with inspecting as reasons:
             _torch.push_saved_hooks(saved.pack, saved.unpack)
             try:
                 output = call(*args, **kwargs)
