@@ -8,6 +8,7 @@ the next logits do not fit. So holes count as taken, and the library gives memor
 from __future__ import annotations
 
 import bisect
+import math
 import weakref
 from types import ModuleType
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class Headroom:
         self.measuring = False
         self._capacity = device_capacity(device, runtime)
         self._holes = 0  # see Note [Free memory may be in pieces]
+        self._fewest_holes = math.inf  # at any moment of this step
         self._moments: list[int] = []  # those in the profile, in order
         self._held: dict[int, int] = {}  # by moment, the most that others have held at it
         self._most: dict[int, int] = {}  # by moment, the most that others have held since the moment before
@@ -64,6 +66,10 @@ class Headroom:
         self._spike = 0  # the most that others have held since the last moment
         self._last_peak = 0  # the allocator's peak at the last sample
         self._last_ours = 0  # the library's bytes at the last sample
+        # What others hold at the start of the second step beyond the first's, and that step's own two profiles.
+        self._gained_in_first_step = 0
+        self._second_held: dict[int, int] = {}
+        self._second_most: dict[int, int] = {}
         _headrooms.add(self)
 
     def expect(self, input_numel: int) -> None:
@@ -91,6 +97,10 @@ class Headroom:
         self._last_ours = ours
         return usage.current - ours
 
+    def note_more_of_ours(self, ours: int) -> None:
+        """Note the library's bytes between two moments, so that a peak there is not taken for others'."""
+        self._last_ours = max(self._last_ours, ours)
+
     def count_holes(self) -> None:
         """Look at the holes again, after the library has freed memory."""
         self._holes = self._usage().holes
@@ -103,11 +113,17 @@ class Headroom:
         if moment not in self._held:
             bisect.insort(self._moments, moment)
         expected = self._held.get(moment, others)
+        if not self._started:
+            self._fewest_holes = math.inf
         if self._steps and others > expected:
             self._note_growth(expected, others)
         self._started = True
         self._held[moment] = max(expected, others)
         self._most[moment] = max(self._most.get(moment, 0), others, spike)
+        self._fewest_holes = min(self._fewest_holes, self._holes)
+        if self._steps == 1:
+            self._second_held[moment] = max(self._second_held.get(moment, 0), others)
+            self._second_most[moment] = max(self._second_most.get(moment, 0), others, spike)
         if not self.measuring and (self._steps < _MEASURED_STEPS or self._growth > _NOISE):
             self.measuring = True
             self._runtime.reset_peak_memory_stats(self._device)
@@ -118,6 +134,8 @@ class Headroom:
         if self._started:
             self._growth = max(self._growth, 1 + excess / max(expected - self._base, _LEAST_SAMPLE * self._capacity))
             return
+        if self._steps == 1:
+            self._gained_in_first_step = excess
         self._base += excess  # it is there before any activation, so it stays all through the step
         for profile in (self._held, self._most):
             for moment in profile:
@@ -125,12 +143,23 @@ class Headroom:
 
     def restart(self) -> None:
         """Note that a step has ended."""
+        if self._steps == 1:
+            self._correct_first_step()
         self._steps += 1
         self._growth = 1.0
         self._started = False
         self._base = min(self._held.values(), default=0)
         self.measuring = self.measuring and self._steps < _MEASURED_STEPS
         self._capacity = device_capacity(self._device, self._runtime)
+
+    def _correct_first_step(self) -> None:
+        """Count only once what the first step has allocated for good, such as cuBLAS's workspaces.
+
+        It was added to every moment when the second step began, also to those that had it already.
+        """
+        for profile, measured in ((self._held, self._second_held), (self._most, self._second_most)):
+            for moment, nbytes in measured.items():
+                profile[moment] = max(profile[moment] - self._gained_in_first_step, nbytes)
 
     def at(self, moment: int) -> float:
         """Return the library's room from ``moment`` until the one after next."""
@@ -139,14 +168,17 @@ class Headroom:
         recorded = max((self._most[later] for later in coming), default=0)
         expected = self._base + self._growth * (recorded - self._base)
         observed = self._most.get(moment, 0)  # this step is in it, so it has grown already
-        return self._usable() - max(observed, expected)
+        return self._usable(self._holes) - max(observed, expected)
 
     def least(self) -> float:
-        """Return the room that the library has all through a step."""
-        return self._usable() - max(self._most.values(), default=0)
+        """Return the room that the library has all through a step.
 
-    def _usable(self) -> float:
-        return min((1 - _MARGIN) * self._capacity, (1 - _MARGIN_BESIDE_HOLES) * self._capacity - self._holes)
+        Holes that come and go are where a step's passing tensors lie, so only the others count.
+        """
+        return self._usable(min(self._fewest_holes, self._holes)) - max(self._most.values(), default=0)
+
+    def _usable(self, holes: float) -> float:
+        return min((1 - _MARGIN) * self._capacity, (1 - _MARGIN_BESIDE_HOLES) * self._capacity - holes)
 
     def _usage(self) -> _Usage:
         runtime = self._runtime

@@ -16,6 +16,7 @@ class Reluctance(enum.IntEnum):
     known without a clock, so activations go first: that loses a few percent where it is wrong.
     """
 
+    SPENT = -1  # gathered weights that will be updated before their next use, as an embedding's after its forward
     ACTIVATIONS = 0  # those of a block that can be recomputed
     COPIES = 1  # gathered weights, and whatever has been offloaded by a setting
     OPTIMIZER_STATE = 2  # state that ``stage="auto"`` has put on the device
@@ -25,7 +26,8 @@ class Reluctance(enum.IntEnum):
 class Evictable(Protocol):
     """Something that holds memory and may be able to give it up."""
 
-    reluctance: Reluctance
+    @property
+    def reluctance(self) -> Reluctance: ...
 
     @property
     def uncached_bytes(self) -> int:

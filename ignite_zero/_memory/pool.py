@@ -222,6 +222,8 @@ class MemoryPool(Ledger):
                     return False
         self.count(DEVICE, "activations", nbytes)
         self.add_evictable(activations)
+        if self.headroom is not None:
+            self.headroom.note_more_of_ours(self.used(DEVICE))
         return True
 
     # The cache

@@ -123,8 +123,13 @@ class ShardedChunk(Chunk):
 
     # As an ``Evictable``
 
-    reluctance = Reluctance.COPIES
     uncached_bytes = 0
+
+    @property
+    def reluctance(self) -> Reluctance:
+        trace = self.context.pool.trace
+        is_spent = trace.known and self.updates > 0 and trace.next_use(self.index) > trace.until_end()
+        return Reluctance.SPENT if is_spent else Reluctance.COPIES
 
     def next_use(self) -> float:
         return self.context.pool.trace.next_use(self.index)

@@ -297,3 +297,22 @@ def profiles_a_step():
 
 def test_profiler_ranges_name_the_block_and_tell_waiting_from_transfers(ranks):
     ranks(2).run(profiles_a_step)
+
+
+def counts_a_lasting_allocation_once():
+    """cuBLAS allocates its workspaces in the first step, and keeps them."""
+    loss = loss_on(16, [1024] * 3)
+    pair = on_card(24, wide, recompute="auto")
+    workspaces = []
+
+    def allocate_once(*_):
+        if not workspaces:
+            workspaces.append(torch.empty(8 * MIB, dtype=torch.uint8, device="sim"))
+
+    pair.model[0].register_forward_hook(allocate_once)
+    pair.train(2, loss)
+    assert calls_in_a_step(pair, loss, 2) < 34
+
+
+def test_what_the_first_step_allocates_for_good_is_counted_once(on_sim):
+    on_sim(counts_a_lasting_allocation_once)
