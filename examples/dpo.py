@@ -3,7 +3,7 @@
     python examples/dpo.py
 
 A step has four forwards: two of the policy, which train, and two of the reference under no_grad. Both models are
-sharded, and the weights that each has gathered at any moment stay under max_live_parameters. It needs transformers.
+sharded, and the weights that each has gathered at any moment stay under --max-live-parameters. It needs transformers.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def training(local_rank, args):
     torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    config = zero.ZeroConfig(stage=3, max_live_parameters=args.max_live_parameters)
+    config = zero.ZeroConfig(stage="auto", recompute="auto", max_live_parameters=args.max_live_parameters)
 
     def load():
         with zero.Init(config):
@@ -120,7 +120,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=2, help="pairs on each rank")
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--beta", type=float, default=0.1, help="how firmly the policy is held to the reference")
-    parser.add_argument("--max-live-parameters", type=int, help="the cap on each model's gathered weights")
+    parser.add_argument("--max-live-parameters", type=int, help="a limit on each model's gathered weights")
     parser.add_argument("--ranks", type=int, default=min(2, torch.cuda.device_count()) or 2, help="without torchrun")
     args = parser.parse_args()
     for name, value in vars(args).items():

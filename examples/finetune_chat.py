@@ -279,7 +279,7 @@ def load_base(args, device):
 def build(args):
     """Return the sharded model and its optimizer. No rank ever holds the whole model."""
     torch.manual_seed(0)
-    with zero.Init(precision="bf16" if args.bf16 else None, max_grad_norm=1.0):
+    with zero.Init(stage="auto", recompute="auto", precision="bf16" if args.bf16 else None, max_grad_norm=1.0):
         model = load_base(args, idist.device())
         if args.method != "full":
             adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")

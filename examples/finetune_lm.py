@@ -1,6 +1,6 @@
 """Fine-tune a pretrained language model on a text file. Run it again and it resumes.
 
-    python examples/finetune_lm.py --text my_notes.txt --stage 3
+    python examples/finetune_lm.py --text my_notes.txt
     torchrun --nproc-per-node 4 examples/finetune_lm.py --precision bf16 --offload cpu
 
 It needs transformers and chardet. The checkpoint and the TensorBoard logs go to --output.
@@ -123,11 +123,12 @@ def claim_output(args, train, validation):
 
 def zero_config(args):
     return zero.ZeroConfig(
-        stage=args.stage,
+        stage=args.stage or "auto",
+        recompute="auto",
         precision=args.precision,
         max_grad_norm=1.0,
         offload_optimizer=args.offload,
-        offload_params=args.offload if args.stage == 3 else None,
+        offload_params=None if args.stage in (1, 2) else args.offload,
         offload_dir=args.output / "offload" if args.offload in ("disk", "auto") else None,
     )
 
@@ -158,7 +159,7 @@ def training(local_rank, args, train, validation):
     torch.set_num_threads(max(1, torch.get_num_threads() // idist.get_nproc_per_node()))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with zero.Init(config) if args.stage == 3 else contextlib.nullcontext():
+    with contextlib.nullcontext() if args.stage in (1, 2) else zero.Init(config):
         model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=args.lr), config)
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 5))
@@ -263,7 +264,7 @@ def make_parser():
     add("--validation-rows", 16, "rows held out from the end of the text, but at most a tenth of it")
     add("--lr", 1e-4, "the learning rate of AdamW")
     add("--ranks", min(2, torch.cuda.device_count()) or 2, "processes to start; torchrun chooses its own number")
-    add("--stage", 2, "1 shards optimizer state, 2 also gradients, 3 also weights", choices=(1, 2, 3))
+    add("--stage", None, "in place of the automatic choice of what is sharded", type=int, choices=(1, 2, 3))
     add("--precision", None, "16-bit weights and compute; by default fp32", choices=("bf16", "fp16"))
     add("--offload", None, "where optimizer state lives, and weights at stage 3", choices=("cpu", "disk", "auto"))
     return parser

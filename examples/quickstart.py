@@ -1,4 +1,4 @@
-"""Train a small network on two ranks at stage 3. Run it again, with more epochs, and it resumes.
+"""Train a small network sharded over two ranks. Run it again, with more epochs, and it resumes.
 
 python examples/quickstart.py [EPOCHS]
 """
@@ -22,7 +22,7 @@ def training(local_rank, epochs):
     x = torch.randn(2048, 16)
     loader = idist.auto_dataloader(TensorDataset(x, x.sin().sum(1, keepdim=True)), batch_size=64, shuffle=False)
     model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 1))
-    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=2e-3), stage=3)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=2e-3), stage="auto")
 
     def loss(engine, batch):
         return nn.functional.mse_loss(model(batch[0].to(device)), batch[1].to(device))

@@ -60,7 +60,7 @@ def train(_, args):
     size = idist.get_world_size()
     set_determinism(rank)
     model = make_model()
-    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), 1e-2), stage=args.stage)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), 1e-2), stage=args.stage or "auto")
 
     # Each rank validates its own volumes, with no padding.
     evaluator = make_evaluator(model, make_volumes(2 * size + 1, seed=1)[rank::size])
@@ -95,7 +95,7 @@ def train(_, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2, help="processes to start, unless torchrun has")
-    parser.add_argument("--stage", type=int, default=3, choices=(1, 2, 3))
+    parser.add_argument("--stage", type=int, choices=(1, 2, 3), help="by default it is chosen automatically")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--volumes", type=int, default=32, help="training volumes in all")
     parser.add_argument("--out", type=Path, default=Path("runs/segmentation"))

@@ -1,6 +1,6 @@
 """Classify noisy shapes with Ignite's stock trainer and evaluator, an average of the weights, and a best checkpoint.
 
-    python examples/vision.py --stage 3
+    python examples/vision.py
 
 Against a DDP script, ZeroOptimizer replaces idist.auto_model, and Checkpoint is ignite_zero's.
 """
@@ -60,7 +60,7 @@ def training(local_rank, args):
     validation_loader = DataLoader(Subset(validation, range(rank, len(validation), ranks)), batch_size=64)
 
     model = make_model()
-    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=3e-3), stage=args.stage)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.AdamW(model.parameters(), lr=3e-3), stage=args.stage or "auto")
     trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), device)
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(trainer.state.epoch))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
@@ -96,7 +96,7 @@ def training(local_rank, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--stage", type=int, choices=(1, 2, 3), default=3)
+    parser.add_argument("--stage", type=int, choices=(1, 2, 3), help="by default it is chosen automatically")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--images", type=int, default=4096, help="to train on; a quarter as many more validate")
     parser.add_argument("--ranks", type=int, default=min(2, torch.cuda.device_count()) or 2, help="without torchrun")

@@ -74,6 +74,19 @@ def test_vision_learns_and_loads_into_a_plain_model(tmp_path):
 
 
 @pytest.mark.long
+def test_three_limits_give_three_plans_and_the_same_losses(tiny_model, tmp_path):
+    output = run("three_limits.py", "--model", tiny_model, "--length", 64, "--batch-size", 16, folder=tmp_path)
+    roomy, tight, too_small = output.split("===")[1:]
+    assert numbers("# of 4 blocks were recomputed", roomy) == [0]
+    assert numbers("# of 4 blocks were recomputed", tight)[0] > 0
+    assert "offload_optimizer=None" in tight
+    assert "written to the disk" in too_small
+    losses = [numbers(f"{name}: # # # #", output) for name in ("roomy", "tight", "the state")]
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+    assert losses[2] == pytest.approx(losses[0], abs=1e-4)
+
+
+@pytest.mark.long
 def test_dpo_learns_within_the_cap(tiny_model, tmp_path):
     output = run("dpo.py", "--model", tiny_model, "--steps", 3, "--max-live-parameters", 700_000, folder=tmp_path)
     assert numbers("step 1: loss #", output) == [pytest.approx(math.log(2), abs=1e-4)]  # The two models start equal.
@@ -88,7 +101,7 @@ def test_finetune_lm_trains_and_resumes_under_torchrun_at_another_stage(tiny_mod
     (tmp_path / "notes.txt").write_text(topics["assignment"], encoding="utf-16", newline="\r\n")
     shared = ["--model", tiny_model, "--text", "notes.txt", "--sequence-length", 32, "--validation-rows", 5]
     shared += ["--output", "out", "--lr", 1e-3, "--accumulation-steps", 2, "--save-every", 2]
-    first = run("finetune_lm.py", *shared, "--steps", 3, folder=tmp_path)
+    first = run("finetune_lm.py", *shared, "--steps", 3, "--stage", 2, folder=tmp_path)
     options = ["--steps", 5, "--stage", 3, "--offload", "disk"]
     second = run("finetune_lm.py", *shared, *options, folder=tmp_path, torchrun=2)
 

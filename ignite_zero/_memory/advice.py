@@ -18,7 +18,7 @@ def next_setting(config: ZeroConfig, is_automatic: bool) -> str:
     if not config.recompute:
         return "Try recompute='auto', which drops activations as far as the device needs."
     if not config.precision:
-        return "Try precision='bf16', which halves the activations and the gathered weights."
+        return "Try precision='bf16' if the model computes in fp32, and otherwise offload_activations=True."
     if not config.offload_activations:
         return "Try offload_activations=True, which moves the inputs of the recomputed blocks to the host."
     return "Try a smaller batch, with ZeroUpdate's accumulation_steps to keep the step's size."
@@ -37,7 +37,9 @@ class Advice:
         failed = self._count_failed_allocations()
         if failed > self._failed_allocations:
             self._failed_allocations = failed
-            logging.getLogger("ignite_zero").error("The device has run out of memory in backward. %s", self._text)
+            logging.getLogger("ignite_zero").error(
+                "A backward has failed after the device ran out of memory. %s", self._text
+            )
 
     def _count_failed_allocations(self) -> int:
         return torch.cuda.memory_stats(self._device).get("num_ooms", 0) if self._device.type == "cuda" else 0

@@ -53,10 +53,6 @@ class TieredBuffer:
         # Under stage="auto", state that no setting offloads begins on the device and *spills* if a step needs its room.
         self._spills = pool.spills and placement is None and within is None
         self.flexible = placement == "auto" or self._spills
-        self.reluctance = Reluctance.COPIES
-        if self._spills:
-            is_state = kind == "optimizer" and chunk is None
-            self.reluctance = Reluctance.OPTIMIZER_STATE if is_state else Reluctance.SHARDS
         self._cached_on_device = self.flexible and chunk is not None and not pool.in_host_memory
         self._pins = 0  # the uses that are open. While there is one, nothing is evicted or given up.
         self._valid: set[str] = set()  # the tiers that have the latest values; none until something has been written
@@ -210,6 +206,13 @@ class TieredBuffer:
         self.return_home()
 
     # As an ``Evictable``
+
+    @property
+    def reluctance(self) -> Reluctance:
+        if not self._spills or self.home != DEVICE:
+            return Reluctance.COPIES
+        is_state = self.kind == "optimizer" and self._chunk is None
+        return Reluctance.OPTIMIZER_STATE if is_state else Reluctance.SHARDS
 
     @property
     def uncached_bytes(self) -> int:
