@@ -74,13 +74,15 @@ def test_vision_learns_and_loads_into_a_plain_model(tmp_path):
 
 
 @pytest.mark.long
-def test_three_limits_give_three_plans_and_the_same_losses(tiny_model, tmp_path):
-    output = run("three_limits.py", "--model", tiny_model, "--length", 64, "--batch-size", 16, folder=tmp_path)
+def test_three_limits_give_three_plans_and_the_same_losses(tmp_path):
+    sizes = {"hidden_size": 96, "num_hidden_layers": 12, "num_attention_heads": 2, "image_size": 70}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "model")
+    output = run("three_limits.py", "--model", "model", "--image-size", 70, folder=tmp_path)
     roomy, tight, too_small = output.split("===")[1:]
-    assert numbers("# of 4 blocks were recomputed", roomy) == [0]
-    assert numbers("# of 4 blocks were recomputed", tight)[0] > 0
+    assert numbers("# of # blocks were recomputed", roomy)[0] == 0
+    assert numbers("# of # blocks were recomputed", tight)[0] > 0
     assert "offload_optimizer=None" in tight
-    assert "written to the disk" in too_small
+    assert "offload_optimizer='auto'" in too_small
     losses = [numbers(f"{name}: # # # #", output) for name in ("roomy", "tight", "the state")]
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
     assert losses[2] == pytest.approx(losses[0], abs=1e-4)

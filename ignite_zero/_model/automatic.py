@@ -46,6 +46,7 @@ def choose(
     """
     if requested.stage != "auto":
         return Choice(requested, requested, {})
+    gc.collect()  # a dropped model or optimizer may be waiting in a reference cycle, on some ranks only
     for sharded in sharded_models_of(parameters):
         # A second optimizer, or a new group of parameters, cannot move the model. Its state is evicted like any other.
         if sharded.choice.is_automatic and (sharded.optimizers or not may_plan_again):
@@ -77,7 +78,6 @@ def report(choice: Choice, group: RankGroup) -> None:
 
 def _measure(config: ZeroConfig, parameters: Collection[Tensor], group: RankGroup, device: torch.device) -> Machine:
     """Return the machine, with the room of the rank that has the least."""
-    gc.collect()  # a dropped model may be waiting in a reference cycle
     rooms = group.gather(_LABEL, _rooms(config, parameters, group, device))
     device_room, device_budget, host_room = map(min, zip(*rooms))
     return Machine(group.size, _ranks_in_a_host(group), device.type == "cpu", device_room, device_budget, host_room)

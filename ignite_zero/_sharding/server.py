@@ -136,7 +136,11 @@ class Server(Replayable):
         context.group.coordinator.services[context.number] = self
 
     def state_digest(self, request: Request) -> int:
-        return _digest_of(*self._subjects(request))
+        weights, gradients = self._subjects(request)
+        sharded = self._context.owner()
+        if weights and sharded is not None:  # a rank that only serves has run no forward, which would have done this
+            sharded.user_tensors.write_back_chunk(weights[0])
+        return _digest_of(weights, gradients)
 
     def conflict(self, request: Request) -> str:
         weights, gradients = self._subjects(request)

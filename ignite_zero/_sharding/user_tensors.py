@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.gatherer import Gatherer
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.snapshots import Snapshots
@@ -84,6 +85,11 @@ class UserTensors:
         """Carry the edits of a weight's snapshots into the weight, before it is used. See ``Snapshots.write_back``."""
         if member in self.snapshots.by_member:
             self.snapshots.write_back(member, self.before_change, runs, loads)
+
+    def write_back_chunk(self, chunk: Chunk) -> None:
+        if self.snapshots.by_member:
+            for member in chunk.members:
+                self.write_back(member)
 
     def write_all_back(self) -> None:
         for member in list(self.snapshots.by_member):

@@ -537,13 +537,22 @@ class WithCollective(Block):
         return hidden * total / world()
 
 
-def recomputes_collectives_everywhere():
-    model = compare_with_plain(lambda: Stack(WithCollective), TIGHT, recompute="auto")
-    assert calls_of(model) == [6, 6, 6]
+class WithSynchronisedNorm(WithCollective):
+    """torch's own does not run on the CPU, so another collective stands in for its."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.SyncBatchNorm(WIDTH, affine=False)
 
 
-def test_under_auto_a_block_with_a_collective_is_recomputed_on_every_rank(ranks):
-    ranks(2).run(recomputes_collectives_everywhere)
+def treats_collectives_alike(block, calls):
+    model = compare_with_plain(lambda: Stack(block), TIGHT, recompute="auto")
+    assert calls_of(model) == [calls] * 3
+
+
+@pytest.mark.parametrize(("block", "calls"), [(WithCollective, 3), (WithSynchronisedNorm, 6)])
+def test_under_auto_a_block_with_a_collective_is_recomputed_on_all_ranks_or_none(ranks, block, calls):
+    ranks(2).run(treats_collectives_alike, block, calls)
 
 
 def small_llama():

@@ -100,9 +100,15 @@ class Recomputer(_torch.CallWrapper):
             self._leave_alone(reason)
         elif self._count_edits() != edits:
             self._leave_alone("its call changes one of its weights")
-        elif self._context.config.recompute is True or _torch.count_user_collectives() != collectives:
-            # A block with a collective, such as SyncBatchNorm's, must run again on all ranks or on none.
+        elif self._context.config.recompute is True:
             saved.drop()
+        elif _torch.count_user_collectives() != collectives:
+            # The block must run again on all ranks or on none. Only SyncBatchNorm has a collective in its backward
+            # too, so that every rank is sure to come to it.
+            if any(isinstance(module, nn.SyncBatchNorm) for module in modules):
+                saved.drop()
+            else:
+                self._leave_alone("it runs a collective, which every rank would have to repeat")
         else:
             held_elsewhere = record.arguments.storages.union(map(_torch.storage_id, tensors_in(output)))
             with self._context, _torch.internal_ops():
