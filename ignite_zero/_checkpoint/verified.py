@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ignite_zero._checkpoint import needs
+from ignite_zero._checkpoint import expected_reads
 from ignite_zero._checkpoint.formats.common import DamagedCheckpoint, OpenCheckpoint
 from ignite_zero._checkpoint.formats.reader import open_checkpoint, prefetch_share
 from ignite_zero._checkpoint.own_state import Match
@@ -72,7 +72,7 @@ def _open_the_same(path: Location, group: RankGroup | None, pools: Sequence[Memo
 
     def open_and_identify() -> object:
         nonlocal opened
-        prefetch_share(path, rank, size, lambda share: needs.window_for(share, pools))
+        prefetch_share(path, rank, size, lambda share: expected_reads.window_for(share, pools))
         opened = open_checkpoint(path)
         return opened.extras.get("serial"), [checksum.crc for checksum in opened.checksums[:_COMPARED_CHECKSUMS]]
 
@@ -99,8 +99,8 @@ def verifying(
 
     with contextlib.ExitStack() as stack:
         if opened.files and is_folder_on_store:
-            window = needs.window_for(share, pools)
-            stack.enter_context(opened.files.reading_ahead(needs.needs_of(matched), rank, size, window))
+            window = expected_reads.window_for(share, pools)
+            stack.enter_context(opened.files.reading_ahead(expected_reads.needs_of(matched), rank, size, window))
         if verifies_first:
             verify()
         try:

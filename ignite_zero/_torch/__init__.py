@@ -30,6 +30,13 @@ from ignite_zero._torch.collectives import (
     is_librarys,
     outermost_module_call,
 )
+from ignite_zero._torch.data_loading import (
+    around_worker_passes,
+    forget_workers,
+    has_ended_its_dataset,
+    kept_iterator,
+    reuses_workers,
+)
 from ignite_zero._torch.distributed import (
     all_gather,
     backend_of,
@@ -42,13 +49,6 @@ from ignite_zero._torch.distributed import (
     reduce_scatter,
     set_group_timeout,
     storage_info,
-)
-from ignite_zero._torch.loaders import (
-    around_worker_passes,
-    forget_workers,
-    has_ended_its_dataset,
-    kept_iterator,
-    reuses_workers,
 )
 from ignite_zero._torch.modes import (
     DispatchMode,

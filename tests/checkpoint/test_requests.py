@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import ignite_zero as zero
-from ignite_zero._checkpoint import needs
+from ignite_zero._checkpoint import expected_reads
 from ignite_zero._cli import main
 from ignite_zero._storage import read_ahead, remote
 from ignite_zero._storage.read_ahead import Range, ReadAhead
@@ -90,7 +90,7 @@ def resume_and_count(url, options, stage, window):
     fresh = deep(1, stage)
     checkpoint = checkpoint_at(url, options, fresh)
     with pytest.MonkeyPatch.context() as patch, requests(options) as seen:
-        patch.setattr(needs, "_WINDOW", window)
+        patch.setattr(expected_reads, "_WINDOW", window)
         checkpoint.resume()
     assert_state(snapshot(**fresh), snapshot(**objects), exact=True)
     return seen

@@ -365,7 +365,8 @@ def test_the_policy_evicts_what_is_needed_last():
     for chunk, backward in [(0, False), (1, False), (2, False), (2, True), (1, True), (0, True)]:
         trace.visit(chunk, backward)
     trace.restart()
-    tenants = [mock.Mock(next_use=functools.partial(trace.next_use, chunk)) for chunk in range(3)]
+    next_uses = [functools.partial(trace.next_use, chunk) for chunk in range(3)]
+    tenants = [mock.Mock(next_use=next_use, reluctance=policy.Reluctance.COPIES) for next_use in next_uses]
     victims = []
     for chunk, backward in [(0, False), (1, False), (2, False), (2, True), (1, True)]:
         trace.visit(chunk, backward)

@@ -32,10 +32,12 @@ def _synchronizations(device):
 
 def steady_step(transport, settings):
     gc.collect()
-    launched, launch = [], Communicator._launch
+    launched = []
+    launch = Communicator._launch
     launches = mock.patch.object(Communicator, "_launch", lambda *args: launched.append(None) or launch(*args))
     with using("collectives" if transport == "sim" else transport) as choice, launches:
-        model, device = seeded(lambda: Net(depth=8)), "sim" if transport == "sim" else "cpu"
+        model = seeded(lambda: Net(depth=8))
+        device = "sim" if transport == "sim" else "cpu"
         optimizer = zero.ZeroOptimizer(
             model, adamw(model.parameters()), device=device, max_grad_norm=1.0, **settings, **choice
         )

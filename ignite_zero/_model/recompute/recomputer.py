@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._model.recompute import inspection
-from ignite_zero._model.recompute.arguments import Arguments
 from ignite_zero._model.recompute.conditions import (
     Modes,
     ModuleStates,
@@ -19,6 +18,7 @@ from ignite_zero._model.recompute.conditions import (
     global_random_sources,
     own_random_sources,
 )
+from ignite_zero._model.recompute.saved_arguments import Arguments
 from ignite_zero._model.recompute.saved_call import SavedCall
 from ignite_zero._model.recompute.selection import Place, select_blocks
 from ignite_zero._model.saved import innermost_foreign_hooks
