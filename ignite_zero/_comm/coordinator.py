@@ -35,6 +35,11 @@ _NO_MODEL = (
 )
 
 
+class RendezvousListener(Protocol):
+    def note_rendezvous(self) -> None:
+        """Note that all ranks are at one place, so that this rank has served all that the others did before."""
+
+
 class Service(Protocol):
     """Something that exists on every rank under one number, and acts when any rank asks."""
 
@@ -88,6 +93,7 @@ class Coordinator:
         lock: held by the thread that uses a model. Autograd has a thread for each device.
         fast_exchange: gives bytes to all ranks and returns the others', in place of the connection's link.
         dropped: by service, what this rank keeps only for the others, until all of them are at one place again.
+        rendezvous_listeners: told after each rendezvous.
         working_locally: whether a thread holds the meetings, while the rank runs code that must not.
         waited: the seconds that this rank has waited in its latest step. Each rendezvous tells the others.
         least_waiting: the rank that has waited least, and so was the slowest, with its seconds.
@@ -106,6 +112,7 @@ class Coordinator:
         self.fast_exchange: Callable[[bytes, float], list[bytes]] | None = None
         self.dropped: dict[int, list[object]] = {}
         self.working_locally = False
+        self.rendezvous_listeners: weakref.WeakSet[RendezvousListener] = weakref.WeakSet()
         self.waited = 0.0
         self.least_waiting = (connection.rank, 0.0)
         self.monitor = WaitMonitor(connection)
@@ -171,6 +178,8 @@ class Coordinator:
         with self.lock:
             decision = self._wait_for_all(lambda: request._replace(state=state()), label, timeout)
             self.agreed = []
+            for listener in list(self.rendezvous_listeners):
+                listener.note_rendezvous()
         microseconds, rank = divmod(decision.waited, _MOST_RANKS)
         self.least_waiting = (rank, microseconds * _MICROSECOND)
         if decision.bits & Alarm.BIT:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
+from ignite_zero._comm.coordinator import Coordinator
 
 
 class _Backwards:
@@ -45,10 +46,16 @@ def _count_idle_backwards() -> int:
 
 
 class IdleBackwards:
-    """Counts the backwards that have reached no sharded model since one model's gradients were last cleared."""
+    """Counts the backwards that have reached no sharded model, since one model's last clearing or rendezvous."""
 
-    def __init__(self) -> None:
+    def __init__(self, coordinator: Coordinator) -> None:
         self._before = _count_idle_backwards()
+        coordinator.rendezvous_listeners.add(self)
+
+    def note_rendezvous(self) -> None:
+        """Forget the backwards so far. This rank has served them, and the others would not come to another fence."""
+        if _torch.backward_id() == -1:
+            self.take()
 
     def take(self) -> int:
         """Return how many idle backwards there have been since the last call."""

@@ -52,7 +52,8 @@ class Reducer:
         self.served = 0
         self.synced = True
         self.norms: dict[float, Norms] = {}
-        self._idle = IdleBackwards() if context.group.connection.link.real and not context.config.lockstep else None
+        has_meetings = context.group.connection.link.real and not context.config.lockstep
+        self._idle = IdleBackwards(context.group.coordinator) if has_meetings else None
         self._with_gradients: set[int] = set()  # the indices of the chunks that have any gradient
         self._stepped = False  # whether a step has used the gradients, and they have yet to be cleared
         self._waiting: dict[int, int] = {}  # for each chunk that waits for its reduce, the members yet to arrive
