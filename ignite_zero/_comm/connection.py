@@ -132,7 +132,7 @@ class Connection:
         return self._data_link
 
     def has_failed(self) -> bool:
-        """Return whether any rank has given up. A rank that was only late learns of that here, and from no error."""
+        """Return whether any rank has given up. This asks the store, since a rank that was late has had no error."""
         return bool(self.failure or (self.store and self.store.check(["absent/anyone"])))
 
     def raise_if_failed(self) -> None:

@@ -68,7 +68,7 @@ class Contribution:
 
     @functools.cached_property
     def _keepable(self) -> set[int]:
-        """The indices that pass ``may_keep``. They are found once, before a view from ``view_of`` can sway the test."""
+        """The indices that pass ``may_keep``. They are found once, since that test would count our own views too."""
         return {index for index, flat in self.tensors.items() if self.may_keep(flat)}
 
     def write(self, target: Tensor, start: int, plus: Tensor | None = None, weighted: bool = True) -> None:

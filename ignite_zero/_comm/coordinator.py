@@ -74,7 +74,10 @@ class _Activity:
 
 
 class Alarm:
-    """A flag, as for a signal. Once it is ``raised`` on any rank, all have ``heard`` it after their next rendezvous."""
+    """A flag that one rank sets for all, as on SIGTERM.
+
+    Once it is ``raised`` on any rank, it is ``heard`` on every rank after the next rendezvous.
+    """
 
     BIT = 1 << (BITS - 1)
     raised = False
@@ -89,12 +92,14 @@ class Coordinator:
         numbers: hands out the numbers of services. All ranks must take them in the same order.
         meetings: the count of meetings so far.
         refusals: the count of requests that ended in an error on all ranks.
-        agreed: the service, chunk and phase of the latest gathers that all ranks asked for, back to the last transfer.
+        agreed: the service, chunk and phase of the latest gathers that all ranks asked for. A repeat of such a use
+            needs no meeting. Each transfer empties the list, since its buffers may evict a chunk on some rank.
         lock: held by the thread that uses a model. Autograd has a thread for each device.
         fast_exchange: gives bytes to all ranks and returns the others', in place of the connection's link.
         dropped: by service, what this rank keeps only for the others, until all of them are at one place again.
         rendezvous_listeners: told after each rendezvous.
-        working_locally: whether a thread holds the meetings, while the rank runs code that must not.
+        working_locally: whether ``RankGroup.run_local`` is running. Its heartbeat thread then goes to the meetings, so
+            no other thread may.
         waited: the seconds that this rank has waited in its latest step. Each rendezvous tells the others.
         least_waiting: the rank that has waited least, and so was the slowest, with its seconds.
     """
@@ -118,7 +123,7 @@ class Coordinator:
         self.monitor = WaitMonitor(connection)
         # By process group, the asynchronous collectives that have started elsewhere and not yet on this rank.
         self._early_starts: collections.Counter[int] = collections.Counter()
-        self._has_bystanders = False  # whether a rank has come to the last meeting only because it was called
+        self._has_bystanders = False  # whether any rank came to the last meeting through ``stand_by``
         self._activity = _Activity()
         self._replay = Replay(self.services, self._activity)
 
@@ -230,7 +235,11 @@ class Coordinator:
                 )
 
     def _takes_early_start(self, request: Request) -> bool:
-        """Return whether ``request`` is for an asynchronous collective that has been let start, and count it off."""
+        """Return whether a meeting has let this collective start already, and if so use up that permission.
+
+        A rank may start an asynchronous collective without waiting for the others. They start it later, with no
+        further meeting.
+        """
         if request.phase != Phase.COLLECTIVE or not self._early_starts[request.argument]:
             return False
         self._early_starts[request.argument] -= 1

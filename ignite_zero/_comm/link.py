@@ -16,7 +16,7 @@ from ignite_zero._comm.forks import keep_in_forks
 
 T = TypeVar("T")
 
-# Tags of messages. Those of the training step's transfers are smaller.
+# Reserved tags of messages. The tags of the training step's transfers, from ``_sharding/context.py``, lie below these.
 HOLDER_TAG = 2**31 - 3
 _PASS_ON_TAG = 2**31 - 2
 _NEVER_SENT_TAG = 2**31 - 1

@@ -4,11 +4,12 @@ Note [A plan binds every rank]: a launch on NCCL cannot be taken back, so ranks 
 gathers and reduces, such as a forward. At its first meeting the ranks agree on a *plan*, which is the record of an
 earlier pass. From then until the plan's next meeting every rank carries out exactly the plan's decisions, in order,
 whatever it needs itself. A rank that skips layers serves the decisions in between. One that needs something else
-serves all of them, and asks at that meeting, which ends the plan. The ranks then check what meetings would have.
+serves all of them, and asks at that meeting, which ends the plan. At each of its meetings the ranks also compare the
+digests that the skipped meetings would have compared.
 
-Besides the first and the last, a meeting stays before anything that may wait for other ranks or that changes a shard:
-a collective of the user's, a meeting of another process group, an edit. Otherwise a rank that has left the plan could
-wait at a meeting while another waits in that collective.
+A plan keeps its first and its last meeting. It also keeps the meeting before each *activity*, which is anything that
+may wait for other ranks or that changes a shard: a collective of the user's, a meeting of another process group, an
+edit. Otherwise a rank that has left the plan could wait at a meeting while another waits in that collective.
 
 Note [Collectives without a meeting]: while no weight is sharded, a rank in backward needs the others only for reduces,
 and those can wait. So a plan then holds the user's collectives, such as SyncBatchNorm's, as decisions without a
@@ -52,7 +53,11 @@ class Replayable(abc.ABC):
 
     @abc.abstractmethod
     def confirm(self, everyone: Sequence[Masks] | None) -> None:
-        """Take back the gradients that no rank has added to. ``None`` says that there are none."""
+        """Drop the gradients that replayed reduces have named and no rank has added to, so that ``.grad`` is ``None``.
+
+        Args:
+            everyone: each rank's ``contributed()``, or ``None`` if every named gradient is known to exist.
+        """
 
     @abc.abstractmethod
     def discard(self) -> None:
@@ -152,7 +157,7 @@ class Replay:
         plan = self._plan
         if plan is None or self._cursor in plan.meetings:
             return None
-        # The plan has kept the last meeting for any activity that follows it. Count new activity from here.
+        # Activity between a meeting and the next request is safe, as it follows a meeting. Count only from here on.
         if not self.log:
             self._seen = self._activity()
         decision = plan.decisions[self._cursor]

@@ -68,7 +68,8 @@ class Request(NamedTuple):
         state: a digest of what must be equal on all ranks.
         ahead: the chunks to prefetch, if all ranks name the same.
         replay: a digest of the plan that is offered, or of the state that a replay has read.
-        waited: the least time that any rank has waited in this step, with that rank's number in the lowest bits.
+        waited: the microseconds that the rank has waited in this step, with its number in the lowest bits. A merge
+            keeps the least, which names the slowest rank.
         wants: which of the chunks in ``ahead`` some rank has room for.
         needs: the service's own flags, for work that must be done if any rank needs it.
         differs: the bits of ``Differs``.

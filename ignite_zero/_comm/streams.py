@@ -1,6 +1,6 @@
 """Transfers in flight, and the device's streams.
 
-Note [One stream for the library]: its buffers are allocated, filled and freed in the order of one stream, the *compute
+Note [One stream for the library]: all buffers are allocated, filled and freed in the order of one stream, the *compute
 stream*. Where the user's code runs on other streams, the compute stream waits for all of them before the library acts,
 and they wait for it afterwards. Side streams only take work that is waited for before its memory is used again.
 """

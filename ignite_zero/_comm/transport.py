@@ -136,7 +136,7 @@ class Collectives(Transport):
         that would wait for other ranks without a timeout, and need memory that activations hold.
         """
         communicator = self._communicator
-        # Each with the dtype that it sends, and the number of shards in its target and in its source.
+        # Each collective, with the dtype that it sends, and the number of shards in its target and in its source.
         collectives: list[tuple[Callable[..., Transfer], torch.dtype, int, int]] = []
         collectives.append((communicator.all_gather, dtype, self.size, 1))
         if reduces:

@@ -1,7 +1,7 @@
 """Telling the other ranks, and the user, what this rank has been waiting for.
 
-A thread enters each wait that lasts in the process group's store. From there a rank learns that a peer needs it at a
-meeting, and a rank that has waited for long learns who is missing.
+A thread writes each wait of over ``_PERIOD`` to the process group's store. From there a rank learns that a peer needs
+it at a meeting, and a rank that has waited for long learns who is missing.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from ignite_zero._comm.connection import Connection, Wait
 from ignite_zero._comm.missing import LIKELY_CURE, name_ranks
 from ignite_zero._comm.threads import PollingThread
 
-_PERIOD = 0.25  # seconds between two looks, and the least length of a wait that is entered
+_PERIOD = 0.25  # seconds between two looks, and the least length of a wait that is published
 _LONG_SECONDS = 30.0
 
 
@@ -39,7 +39,7 @@ class WaitMonitor:
             self._thread.start()
 
     def publish(self, label: str | None) -> None:
-        """Enter what this rank waits for, or that it does not wait."""
+        """Write to the store what this rank waits for. ``None`` says that it does not wait."""
         entry = "" if label is None else f"{self.meeting} {label}"
         if entry != self._entry and self._connection.store:
             self._entry = entry

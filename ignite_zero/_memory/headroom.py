@@ -41,11 +41,11 @@ class _Usage(NamedTuple):
 
 
 class Headroom:
-    """A profile of the memory that *others* hold, which is all but the library's own.
+    """A profile of the device memory that *others* hold: activations, and all else that is not the library's own.
 
-    What comes and goes between two moments shows only in torch's peak counter, which must be reset each time to show
-    it. That counter is the user's too, so it is reset only while ``measuring``: in the first steps, and in one that
-    turns out larger than any before.
+    Memory that is allocated and freed between two moments shows only in torch's peak counter, and only if the counter
+    is reset at each moment. The user may read that counter too, so it is reset only while ``measuring``: in the first
+    steps, and in a step that turns out larger than any before.
     """
 
     def __init__(self, device: torch.device, runtime: ModuleType) -> None:
@@ -129,7 +129,7 @@ class Headroom:
             self._runtime.reset_peak_memory_stats(self._device)
 
     def _note_growth(self, expected: int, found: int) -> None:
-        """Others hold more at this moment than they have in any earlier step."""
+        """Raise the forecast, because others hold ``found`` bytes at a moment where earlier steps had ``expected``."""
         excess = found - expected
         if self._started:
             self._growth = max(self._growth, 1 + excess / max(expected - self._base, _LEAST_SAMPLE * self._capacity))
@@ -155,7 +155,7 @@ class Headroom:
     def _correct_first_step(self) -> None:
         """Count only once what the first step has allocated for good, such as cuBLAS's workspaces.
 
-        It was added to every moment when the second step began, also to those that had it already.
+        ``_note_growth`` added those bytes to every moment as the second step began, also to moments that had them.
         """
         for profile, measured in ((self._held, self._second_held), (self._most, self._second_most)):
             for moment, nbytes in measured.items():

@@ -92,7 +92,7 @@ class Ledger:
                 self.peak[key] = held
 
     def _sample(self, tier: str, uncounted: int) -> None:
-        """Measure the device around each change of the library's bytes, so that a peak between is known as others'.
+        """Give ``headroom`` a sample. With one at each change of the library's bytes, any peak between is the user's.
 
         Args:
             uncounted: bytes that the library has allocated and not yet counted.

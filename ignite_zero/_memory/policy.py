@@ -12,8 +12,8 @@ _FURTHEST_LOOK = 256  # moments
 class Reluctance(enum.IntEnum):
     """The order in which memory is given up. Each kind costs more time for the same bytes than the one before.
 
-    A gather is free over a fast link and several times as dear as recomputing over a slow one. The link's speed is not
-    known without a clock, so activations go first: that loses a few percent where it is wrong.
+    Gathering a block again costs nothing over a fast link, and several times as much as recomputing it over a slow
+    one. No decision may depend on a clock, so activations always go first. Over a fast link that loses a few percent.
     """
 
     SPENT = -1  # gathered weights that will be updated before their next use, as an embedding's after its forward

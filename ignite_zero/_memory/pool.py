@@ -30,7 +30,7 @@ from ignite_zero._memory.stopwatch import Stopwatch
 from ignite_zero._memory.tiers import DEVICE, DISK, HOST, TIERS, Allocation, memory_runtime
 
 # While transfers still use all cached buffers of the right size, a lease allocates another, since on a device a wait
-# would hold up the compute. It waits once that many buffers are in flight, or in host memory that many bytes in all.
+# would hold up the compute. It waits instead once this many of them are in flight, or this many bytes on the host.
 _MOST_IN_FLIGHT = 3
 _MOST_BYTES_IN_FLIGHT = 128 << 20
 # From this size, a buffer on an accelerator goes back to torch's allocator, where activations can use the memory.
@@ -218,7 +218,7 @@ class MemoryPool(Ledger):
         for tier in self._bounded_by(DEVICE):
             target = self._target(tier)
             if self.headroom is None and not self._budget(tier):
-                target /= 2  # the rest of a step cannot be measured, so it gets half of the memory
+                target /= 2  # the step's other memory cannot be measured, so half is left for it
             while self.used(tier) + nbytes > target:
                 if not self._make_room(tier, _NEEDED_NOW, Reluctance.ACTIVATIONS):
                     return False
@@ -308,9 +308,9 @@ class MemoryPool(Ledger):
         return target < math.inf and self.used(tier) + nbytes > target
 
     def _may_evict(self, tier: str, nbytes: int) -> Reluctance:
-        """Return the dearest kind that may go for ``nbytes`` more.
+        """Return the highest ``Reluctance`` that may be evicted to make room for ``nbytes`` more.
 
-        State goes only once the tier is really full, and not because the first step's target is 0.
+        Optimizer state and shards go only once the tier is really full, and not because the first step's target is 0.
         """
         room = self.limit(tier)
         if tier == DEVICE and self.headroom is not None:
@@ -318,7 +318,7 @@ class MemoryPool(Ledger):
         return Reluctance.SHARDS if self.used(tier) + nbytes > room else Reluctance.COPIES
 
     def _make_room(self, tier: str, horizon: float, dearest: Reluctance = Reluctance.SHARDS) -> bool:
-        """Free one thing that is no dearer than ``dearest``, and return whether anything could go."""
+        """Free one thing whose reluctance is at most ``dearest``, and return whether there was any."""
         freed = self._free_one(tier, horizon, dearest)
         if freed and self.headroom and tier == DEVICE:
             self.headroom.count_holes()

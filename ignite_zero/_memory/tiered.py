@@ -167,7 +167,7 @@ class TieredBuffer:
         return DEVICE if self.home == DEVICE else HOST
 
     def near(self, tier: str) -> str:
-        """Return the tier that stands for ``tier``. On a CPU rank device and host are one, so nothing moves between."""
+        """Return ``tier``, or on a CPU rank the ``work_tier``: there device and host are one, so no copy is needed."""
         if self.pool.in_host_memory:
             return DEVICE if self.home == DEVICE else HOST
         return tier

@@ -1,8 +1,9 @@
 """Aliases: what a module finds in a parameter's place during its call, and what becomes of one that it keeps.
 
 Note [State belongs to the call]: each call gets its own alias of each weight, from an autograd function whose backward
-hands the gradient to the reducer. A leaf would wait for every forward in the graph before it let go of any. In all else
-that function acts as a leaf does: it runs as soon as its gradient is there, and copies one that somebody else holds.
+hands the gradient to the reducer. With the Parameter itself in the graph, autograd would hold its whole gradient until
+backward had passed every call that used it. Otherwise the function acts as a leaf's ``AccumulateGrad`` does: it runs as
+soon as its gradient is there, and it copies a gradient that something else refers to.
 
 A recast parameter also has one *lasting* alias, which stands in for it throughout the model's call: see lowering.py.
 """
@@ -27,7 +28,8 @@ from ignite_zero._tensors.proxy import ProxyTensor
 from ignite_zero._tensors.proxy_base import assign
 from ignite_zero._torch import Args, Kwargs
 
-_unshared: dict[bool, int] = {}  # the ``_torch.holders`` of a gradient that only autograd has, for a view and otherwise
+# The count from ``_torch.holders`` for a gradient that only autograd refers to, by whether the gradient is a view.
+_unshared: dict[bool, int] = {}
 
 
 class _Alias(torch.autograd.Function):
@@ -82,7 +84,7 @@ class _Probe(torch.autograd.Function):
 
 @functools.cache
 def count_holders() -> None:
-    """Find what ``_unshared`` is in this Python and torch. Until then, every gradient is copied."""
+    """Measure ``_unshared``, which varies with Python's and torch's versions. Until then, all gradients are copied."""
     with _torch.internal_ops(), torch.enable_grad():
         leaf = torch.ones(2, 2, device="cpu", requires_grad=True)
         (2 * _Probe.apply(leaf) + 2 * _Probe.apply(leaf).t()).square().sum().backward()
@@ -136,17 +138,17 @@ def parameter_of(alias: Tensor) -> Tensor:
 
 
 def hidden_by(alias: Tensor) -> Tensor:
-    """Return what a module finds in the place of a block's alias outside that block, while the model runs."""
+    """Return the tensor whose place a block's alias has taken: the lasting alias, or else the parameter."""
     lasting = vars(alias)["_zero"].member.lasting()
     return parameter_of(alias) if lasting is None or lasting.tensor is None else lasting.tensor
 
 
 class _AnyAlias(ManagedParameter):
-    """What a module finds in a parameter's place during a call. Lasting changes go to the parameter."""
+    """What a module finds in a parameter's place during a call. Hooks and freezing go to the parameter."""
 
     @property
     def grad_fn(self) -> None:  # type: ignore[override]
-        return None  # as the parameter's is; a module refuses to be assigned any other
+        return None  # ``Module.__setattr__`` refuses a Parameter that has a ``grad_fn``
 
     def __hash__(self) -> int:
         return id(parameter_of(self))
@@ -186,7 +188,7 @@ class ParamAlias(_AnyAlias, WholeParameter):
 
 
 def _on_the_master(name: str) -> _torch.Hook:
-    """Return the method that makes the edit ``name`` on the parameter in its alias's place."""
+    """Return the in-place method ``name`` for an alias. It edits the parameter, and so the fp32 master, instead."""
 
     @torch.compiler.disable
     def edit(alias: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -274,7 +276,7 @@ class ProxyAlias(_EditsTheMaster, ShardedParameter):
 
 
 class KeptAlias(ManagedParameter, ProxyTensor):  # type: ignore[misc]
-    """An alias that has outlived its call. Every function is given what it hid in its place."""
+    """An alias that user code has kept beyond its call. Torch functions get ``hidden_by(alias)`` in its place."""
 
     @classmethod
     def __torch_function__(cls, func: _torch.Hook, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]

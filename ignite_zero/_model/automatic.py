@@ -41,7 +41,7 @@ def choose(
     Args:
         trained: the parameters of the optimizer. ``None`` inside ``Init``, where Adam is expected for all that are not
             frozen.
-        states: the optimizer's state, as a multiple of the size of those.
+        states: the optimizer's state, as a multiple of the size of ``trained``.
         may_plan_again: whether a model that has no optimizer yet may get other settings than it has.
     """
     if requested.stage != "auto":

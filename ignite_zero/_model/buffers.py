@@ -1,4 +1,4 @@
-"""A model's buffers: moving them with it, and keeping those that should follow rank 0 equal to rank 0's."""
+"""A model's buffers: moving them to the compute device, and broadcasting them from rank 0, as DDP does."""
 
 import functools
 import operator

@@ -48,7 +48,7 @@ _Table = dict[str, Tensor | None]  # a module's own parameters, or the parts of 
 
 
 def _named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-    """Yield what the aliases of a running block hide, in place of the module's own ``named_parameters``.
+    """Replace ``named_parameters`` while a block runs: yield the weights themselves, and not this call's aliases.
 
     Hand-written checkpointing takes ``parameters()``, runs the module again in backward, and asks for their gradients.
     The aliases of the first call would get none.
@@ -166,8 +166,9 @@ class _Call:
             # Aliases get a graph also under no_grad, which the module may turn off again. ``internal_ops`` undoes this.
             _torch.set_grad_enabled(True)
             for (key, weight), handle in zip(weights.items(), handles):
-                # ``weight`` may be a lasting alias. In backward, hand-written checkpointing asks for the gradient of
-                # just that, since ``parameters()`` gave it. Otherwise the new alias can lead straight to the parameter.
+                # ``weight`` may be a lasting alias. In backward, the new alias must lead to it in the graph, because
+                # hand-written checkpointing asks for the gradients of what ``parameters()`` gave. In forward, the new
+                # alias can lead straight to the parameter.
                 parameter = None if in_backward else handle.member.parameter()
                 alias = make_alias(weight if parameter is None else parameter, handle)
                 aliases[key] = alias
@@ -327,7 +328,8 @@ def unwind(module: nn.Module | None = None, output: object = None) -> _Call | No
 def enter_block(module: nn.Module, *inputs: object) -> None:
     """Open a call with aliases, unless a block around the module has done so.
 
-    Under a checkpoint's hooks even a covered module opens a call, as it will when it is recomputed on its own.
+    Under activation checkpointing, even a covered module opens a call. It does so when it is recomputed without the
+    block around it, and both runs must save the same tensors.
     """
     is_covered = getattr(module, COVERED) and not getattr(module, OPEN_CALLS)
     if not (is_covered and (torch.compiler.is_dynamo_compiling() or SavedTensorHooks.is_active())):

@@ -22,7 +22,8 @@ CASTS = "_zero_casts"  # the attribute under which a model's modules share one `
 _CURE = (
     " Under precision, an input keeps its dtype until one of torch's operators needs another. Cast it for this call."
 )
-# These run in 16 bits. Others that refuse mixed dtypes are found out by trying, which torch.compile cannot do.
+# Operators that run in 16 bits if their operands are mixed. Any other is first tried as it is, and its operands are
+# widened if it raises. torch.compile cannot trace such a trial, so compiled code casts only for these.
 _STRICT = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum"}
 _STRICT |= {f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)}
 _STRICT |= {"scaled_dot_product_attention", "huber_loss"}
@@ -144,7 +145,7 @@ running = _Running()
 
 
 def watch_operators(dtype: torch.dtype) -> None:
-    """Cast where needed for the rest of the running call, because its code has got a wider tensor in another way."""
+    """Cast where needed for the rest of the running call, which has got a wider tensor, such as ``weight.data``."""
     casts = running.casts
     if casts is not None and casts.calls and casts.mode is None:
         _open(casts, dtype)

@@ -1,4 +1,4 @@
-"""``gathered`` and ``join``."""
+"""The public contexts ``gathered``, which makes weights whole, and ``join``, which allows uneven calls."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping

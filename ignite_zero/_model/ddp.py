@@ -15,7 +15,10 @@ DDP_ERROR = (
 
 
 class RefuseDDP:
-    """Takes the place of the ignore list, which DistributedDataParallel reads before it does anything to a model."""
+    """Makes DistributedDataParallel refuse a sharded model, by raising when it is iterated.
+
+    It takes the place of ``_ddp_params_and_buffers_to_ignore``, which DDP reads before it changes the model.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)  # the user's own

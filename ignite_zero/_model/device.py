@@ -56,5 +56,6 @@ def _chosen_by_script(config: ZeroConfig, group: RankGroup, parameters: Collecti
         return torch.device("cpu")
     if group.size == 1:
         return choices[0]
-    # Weights land on the first GPU without anyone choosing it, as when every rank loads a file that rank 0 has saved.
+    # A device other than number 0 comes first. Weights land on GPU 0 without anyone choosing it, as when every rank
+    # loads a file that rank 0 has saved.
     return next((choice for choice in choices if choice.index), choices[0])

@@ -28,7 +28,8 @@ _ATTRIBUTES = (
 )
 
 
-# Stored pickles name the next two hooks. Their first test spares nearly every call a further function.
+# Stored pickles name the next two hooks, so they must keep their names. Their first test is a fast path for the usual
+# call, with one input that has the right dtype already.
 
 
 def cast_to_bf16(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
@@ -108,7 +109,7 @@ def _handles_of(module: nn.Module, recurse: bool = True) -> list[ParamHandle]:
 
 
 def install(model: nn.Module, blocks: list[nn.Module], config: ZeroConfig, every_call: bool) -> None:
-    """Give each module its hooks. With ``every_call``, a model that holds no sharded weights is followed too."""
+    """Give each module its hooks. With ``every_call``, ``model`` gets call hooks even if all weights are resident."""
     remove(model)
     for module in model.modules():
         _install_for_state(module)

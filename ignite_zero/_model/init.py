@@ -75,7 +75,7 @@ class _SharedRandomState:
 
 
 class _Build:
-    """What one ``with Init():`` has seen. Closing ``cleanup`` ends its watch on the process."""
+    """The modules and parameters made inside one ``with Init():``. Closing ``cleanup`` removes its global hooks."""
 
     def __init__(self, config: ZeroConfig, cleanup: contextlib.ExitStack) -> None:
         self._config = config
@@ -246,7 +246,8 @@ class Init:
 
     def __enter__(self) -> "Init":
         cleanup = contextlib.ExitStack()
-        # Inside another with the same settings there is nothing to add, and parents may still initialise the children.
+        # Inside an ``Init`` with the same settings, this one does nothing. The outer one makes the chunks at its end,
+        # so a parent module may still initialise the children that were built here.
         is_repeated = bool(_open) and _open[-1].config == self.config
         build = None if is_repeated else _Build(self.config, cleanup)
         _open.append(self)

@@ -126,7 +126,7 @@ class InitShard:
         self._context.last_used = (self, flat)
 
     def has_piece(self) -> bool:
-        return False  # the operands may differ by rank, and rank 0's count
+        return False  # an edit's operands may differ by rank, and every piece must get rank 0's result
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """Carry out the edits that need no values from other ranks."""

@@ -1,7 +1,7 @@
 """Under ``precision``: 16-bit aliases stand in for recast Parameters while the model runs.
 
 The outermost call puts them into the modules' tables, and takes them out again. So does the backward of that call,
-because a checkpoint may run any of its code again. See Note [A Parameter keeps its dtype].
+because activation checkpointing may run any of its code again. See Note [A Parameter keeps its dtype].
 """
 
 import weakref
@@ -17,13 +17,13 @@ from ignite_zero._tensors.search import tensors_in
 
 # Attributes of a module.
 LOWERED = "_zero_lowered"  # whether the aliases are in place; only on modules with recast parameters below them
-COMPUTE_DTYPES = "_zero_compute_dtypes"  # by the name of each recast parameter of its own
+COMPUTE_DTYPES = "_zero_compute_dtypes"  # by name, the compute dtype of each of the module's own recast parameters
 OWNED = "_zero_aliases"  # the lasting aliases of its last call as the outermost module
 ATTRIBUTES = LOWERED, COMPUTE_DTYPES, OWNED
 
 
 class _Owned(list[LastingAlias]):
-    """A copy of the module makes aliases of its own."""
+    """Keeps a module's lasting aliases alive. It is copied or pickled as empty, since a copy makes its own aliases."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
         return list, ()
@@ -95,7 +95,7 @@ class Lowering:
                 if id(entry) in self._hidden:
                     table[name] = self._hidden[id(entry)][1]
         self._hidden.clear()
-        while self._members:  # an edit during the call has counted on the alias as it was made
+        while self._members:  # an edit during the call has raised the alias's version already
             _, parameter, lasting = self._members.pop()
             lasting.version = _torch.version_of(parameter)
 

@@ -149,6 +149,7 @@ def _move_views(found: views.Views, parameter: Tensor, kind: ChunkKind, on_modul
     """Have the user's views follow a parameter into its chunk: now, or else once the weight changes.
 
     Args:
+        found: the views of ``parameter``.
         on_modules: the tensors that the model's modules hold as attributes or buffers.
     """
     if not found:

@@ -13,7 +13,7 @@ from ignite_zero._sharding.layout import is_callable
 
 
 class ModelWrapper(_torch.CallWrapper):
-    """Adds advice to an out-of-memory error, and finds the blocks to recompute again if the user has compiled some."""
+    """Adds advice to an out-of-memory error, and wraps the recomputed blocks anew if one was compiled or replaced."""
 
     def __init__(self, model: nn.Module, context: ChunkContext, recomputers: list[recomputer.Recomputer]) -> None:
         super().__init__(model)

@@ -32,7 +32,7 @@ class StateGetter:
         return _State(state, self) if isinstance(state, dict) else state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StateGetter":
-        """Serve the module's copy, which ``deepcopy`` has noted before it copies the attributes."""
+        """Return a getter for the module's copy. ``deepcopy`` has put that in ``memo`` before it copies attributes."""
         module = self.module()
         assert module is not None
         return StateGetter(memo.get(id(module), module), self.strip, self.to_cpu)

@@ -22,8 +22,8 @@ from ignite_zero._tensors.geometry import Geometry, view_in
 from ignite_zero._tensors.handles import ComputeHandle, ParamHandle, resident_parameters
 from ignite_zero._tensors.proxy import ProxyTensor
 
-# A function that returns the tensor, and its arguments. For a tensor that is simply kept, which most are: ``None``, the
-# tensor and its version.
+# What ``pack`` gives to autograd. It is ``(None, tensor, version)`` for a tensor that is simply kept, as most are.
+# Otherwise it is ``(function, *arguments)``, and that call returns the tensor.
 _Saved = tuple[Any, ...]
 
 
@@ -51,7 +51,7 @@ def _place_in(chunk: ShardedChunk, tensor: Tensor) -> tuple[int, Geometry] | Non
 
 
 def innermost_foreign_hooks() -> _torch.SavedHooks | None:
-    """Return the innermost saved-tensor hooks that are no ``SavedTensorHooks``, such as those of a checkpoint."""
+    """Return the innermost saved-tensor hooks other than ``SavedTensorHooks``, such as activation checkpointing's."""
     hooks = _torch.top_saved_hooks()
     while hooks is not None and hooks[1] is _unpack:
         hooks = hooks[0].__self__._outer  # type: ignore[attr-defined]

@@ -64,7 +64,8 @@ def check_equal(sharded_models: list[ShardedModel], label: str) -> None:
         chunks = sharded.chunks.in_order()
         if not sharded.group.rendezvous(label, sharded.chunks.state_digest).differs:
             continue
-        # Whole weights can be compared by value: one rank may have tried other weights and put these back.
+        # The edits differ, but the values may not: one rank may have loaded other weights and then restored the old
+        # ones. So resident weights are compared by value.
         edited = {(chunk.index, member.offset) for chunk in chunks for member in chunk.members if member.edits.digest}
         edited = edited.union(*sharded.group.gather(label, edited))
         digests = {}
@@ -249,7 +250,10 @@ def before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
 
 
 def _widen_for_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Have a load in 16 bits replace the masters. A copy in 16 bits would leave them wherever they round to it."""
+    """Widen the 16-bit entries of ``state`` whose weights have fp32 masters, so that the load replaces the masters.
+
+    ``copy_`` from 16 bits keeps each element of a master that rounds to the new value. A load must not do that.
+    """
     for name, parameter in _torch.own_parameters(module).items():
         handle = None if parameter is None else handle_of(parameter)
         value = state.get(prefix + name)

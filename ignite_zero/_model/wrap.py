@@ -84,7 +84,7 @@ def apply_sharding(
     Args:
         trained: the parameters of the optimizer, or ``None`` if it is not known yet whether there will be one.
         states: the optimizer's state for ``trained``, as a multiple of their size.
-        facts: what else must be equal on all ranks.
+        facts: further values that must be equal on all ranks, by their names in the error.
         problem: an error that this rank has found, to be raised on all.
         may_plan_again: whether ``stage="auto"`` may replace an earlier choice for a model that has no optimizer.
     """

@@ -1,4 +1,4 @@
-"""``ZeroOptimizer``."""
+"""``ZeroOptimizer``, the public class. Its state is in ``core.py``, and its step in ``step.py``."""
 
 from __future__ import annotations
 
@@ -77,8 +77,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
         _warn_of_one_thread(core)
         _warn_of_separate_clipping(core)
         _warn_of_clipping_by_group(core)
-        # This sets up torch's hook tables and the wrapper of ``step`` that runs them. It adds a key to ``defaults``,
-        # so it gets a dict of its own, and afterwards ``defaults`` are the inner optimizer's again.
+        # ``Optimizer.__setstate__`` makes torch's hook tables, and wraps ``step`` so that the hooks run. It also adds
+        # a key to ``defaults``, so it gets a throwaway dict. Once that is deleted, ``defaults`` is the inner one's.
         self.__setstate__({"defaults": {}})
         del vars(self)["defaults"]
         for name in HOOKS:
@@ -120,7 +120,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Context in which a backward at stage 1 keeps its gradients local. Later stages reduce anyway."""
+        """Context in which a backward at stage 1 keeps its gradients local. Stages 2 and 3 reduce anyway."""
         reducers = [sharded.schedule.reducer for sharded in self._core.sharded_models]
         for reducer in reducers:
             reducer.deferring += 1
@@ -232,7 +232,10 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
 
 def _existing_core(optimizer: torch.optim.Optimizer, model: nn.Module, config: ZeroConfig) -> OptimizerCore | None:
-    """Return the core that has ``optimizer`` already, as when a notebook's cell is run again. It keeps its state."""
+    """Return the core that wraps ``optimizer`` already, as when a notebook's cell is run again, or else ``None``.
+
+    The new ``ZeroOptimizer`` takes that core with its state. So this raises if the model or the settings differ.
+    """
     parameters = [parameter for group in optimizer.param_groups for parameter in parameters_of(group)]
     core = next((core for core in cores_of(parameters) if core.inner is optimizer), None)
     if core is None:

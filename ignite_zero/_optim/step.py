@@ -22,9 +22,9 @@ from ignite_zero._optim.wrapped import STEP_LABEL, Call, ClosureResult
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.edits import GRADIENTS_DIFFER
 
-# The flags that any rank may set at the meeting
-_REPORTS_NORM = 1
-_HAS_DEFERRED = 2  # it has gradients that ``no_sync`` has held back
+# The flags that a rank sends to the step's meeting. All ranks act on a flag that any rank has set.
+_REPORTS_NORM = 1  # the rank wants the gradient norm, even if nothing clips
+_HAS_DEFERRED = 2  # the rank has gradients that ``no_sync`` has held back
 
 
 def run_step(core: OptimizerCore, loss: ClosureResult | None) -> None:
@@ -70,7 +70,8 @@ def run_method(core: OptimizerCore, call: Call) -> object:
 def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
     """Called on every rank, with the gradients' 2-norm: return whether the step may be taken.
 
-    The 2-norm of large, finite gradients may overflow by itself. That counts only under fp16.
+    The 2-norm may be infinite although every gradient is finite. Under fp16 such a step is skipped too. Otherwise the
+    largest element decides.
     """
     if math.isfinite(norm.item()):
         return True
@@ -79,7 +80,10 @@ def gradients_are_finite(core: OptimizerCore, norm: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
-    """Context in which all ranks are here and the shards may change. It gives whether any rank reports the norm."""
+    """Context in which the shards may change, since all ranks have met and every gradient is reduced.
+
+    It yields whether any rank wants the gradient norm.
+    """
     core.runner.check_intact()
     with contextlib.ExitStack() as contexts:
         for sharded in core.sharded_models:
@@ -96,7 +100,8 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
 def _meet(core: OptimizerCore, label: str) -> bool:
     """Check that all ranks take the same step, and finish the reduces. Return whether any rank reports the norm.
 
-    One digest stands for all that must be equal. Only if that differs do the ranks compare the details.
+    The ranks compare one digest of the hyperparameters, the optimizer's state and the user's edits. Only if the
+    digests differ do they compare each part, to name it in the error.
     """
     models = core.sharded_models
     state = core.state
@@ -153,7 +158,7 @@ def _gradient_norm(core: OptimizerCore) -> Tensor:
 
 
 def _mean_loss(core: OptimizerCore, loss: ClosureResult | None) -> ClosureResult | None:
-    """Return the mean of the ranks' losses, which plain PyTorch would see, if the optimizer may use it."""
+    """Return the mean of the losses that the ranks' closures gave, or ``None`` if the optimizer gets no loss."""
     if loss is None or core.runner.ignores_loss:
         return None
     mine = loss.value

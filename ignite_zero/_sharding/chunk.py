@@ -4,9 +4,10 @@ Note [A stage is a policy]: a *resident* chunk keeps its full buffer for life, w
 chunks of stages 1 and 2 are resident, and so are those of stage 3's persistent parameters. A *sharded* chunk has a full
 buffer only while it is in use or cached. Both kinds are in ``chunk_kinds.py``.
 
-Note [Masters]: a *lowered* chunk computes in 16 bits and has true values in fp32. Usually it keeps a shard in each. It
-keeps only the master where a gather can round the master as cheaply as copy it. It keeps only the 16-bit shard while it
-is frozen and 16 bits hold its values exactly.
+Note [Masters]: a *lowered* chunk computes in 16 bits and has true values in fp32. Usually it keeps two shards: the
+16-bit weights and the fp32 *master*. It keeps only the master where a gather can round as cheaply as it copies, as at
+stage 3 on accelerators without offload (``rounds_on_gather``). It keeps only the 16-bit shard while it is frozen and
+16 bits hold its values exactly.
 
 Note [A Parameter keeps its dtype]: ``precision`` changes what modules compute with, and not what a Parameter is. A
 *recast* member is one whose chunk has another dtype than it was built with. Its Parameter is a proxy for the master, at
@@ -46,7 +47,7 @@ class Chunk(abc.ABC):
     Attributes:
         length: the elements in a rank's shard.
         lowered: whether ``dtype``, for compute, is narrower than ``master_dtype``. See Note [Masters].
-        frozen: whether it was laid out with no trainable parameter, and has had no update since.
+        frozen: whether the chunk was laid out with no trainable parameter, and has had no update since.
         weights: the shard that a gather reads.
         master: the shard with the true values. It may be ``weights`` itself.
         has_whole_masters: whether the parameters themselves are whole and in full precision.
@@ -263,7 +264,12 @@ class Chunk(abc.ABC):
 
     @contextlib.contextmanager
     def edit(self, member: Member, edit_digest: int, read: bool = True) -> Iterator[Tensor]:
-        """Yield this rank's piece of a member's master, to change in place. The caller updates the full buffer."""
+        """Yield this rank's piece of a member's master, to change in place. The caller updates the full buffer.
+
+        Args:
+            edit_digest: stands for the edit, so that the ranks can check that all have made the same one.
+            read: whether the piece must hold the present values. Otherwise the caller overwrites all of it.
+        """
         if self.master.dtype == self.master_dtype:
             with self._edit_master(member, read) as piece:
                 yield piece

@@ -49,7 +49,7 @@ class ShardedChunk(Chunk):
     The buffer is *in use* while the chunk is pinned or any tensor points into the buffer. Otherwise it is only cached.
 
     Attributes:
-        viewed: whether any tensor has been made from the full buffer.
+        viewed: whether any tensor has been made from the present full buffer. If not, ``has_views`` need not count.
         in_graph: whether a graph made by ``create_graph=True`` may hold the full buffer.
     """
 
@@ -93,7 +93,7 @@ class ShardedChunk(Chunk):
             self.weights.open(DEVICE)
             self.lease = self.weights.leases[self.weights.near(DEVICE)]
             self.present = True
-        elif self.uncounted and horizon is None:  # inside gathered(): the user may write, and it is too much to cache
+        elif self.uncounted and horizon is None:  # inside gathered(), whose buffers bypass the pool's cache
             self.lease = self.context.pool.lease(DEVICE, "gathered", nbytes, lasting=True)
         else:
             self.lease = self.weights.lease_full(nbytes, horizon)

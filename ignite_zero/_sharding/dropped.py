@@ -27,7 +27,10 @@ _vain_waits: weakref.WeakKeyDictionary[Coordinator, tuple[int, int]] = weakref.W
 
 
 def keep_for_others(group: RankGroup, service: int, part: object, parts: int = 1) -> None:
-    """Keep a part of a service alive from its ``__del__``. The service has been dropped once all ``parts`` are here."""
+    """Keep ``part`` of a service, such as a model's chunk, alive for the other ranks. Its ``__del__`` calls this.
+
+    Once all of the service's ``parts`` have come, wait briefly, and free them if every rank has dropped the service.
+    """
     connection = group.connection
     coordinator = group.coordinator
     if connection.failure or connection.store is None or sys.is_finalizing():
@@ -40,8 +43,8 @@ def keep_for_others(group: RankGroup, service: int, part: object, parts: int = 1
     meeting, vain_waits = _vain_waits.get(coordinator, (0, 0))
     if meeting != coordinator.meetings:
         vain_waits = 0
-    # One collection may find dozens of models on this rank alone. Their chunks go at once, or at the next meeting if
-    # an optimizer's kept state holds them until then. So each wait in vain halves the next.
+    # This rank alone may drop dozens of models between two meetings, as in one ``gc.collect()``. Each wait that runs
+    # out halves the next one, so that together they take at most twice ``_PATIENCE_SECONDS``.
     patience = 0.0 if _collector.runs_by_itself else _PATIENCE_SECONDS * 0.5**vain_waits
     deadline = time.monotonic() + patience
     key = f"dropped/{service}"

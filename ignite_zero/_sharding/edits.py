@@ -18,7 +18,7 @@ GRADIENTS_DIFFER = (
     "To log them from one rank, use ZeroStatsHandler."
 )
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-# The elements that a checksum sums together. It is odd, so the wrapping sum of a constant row still tells the constant.
+# How many elements a checksum adds into one wrapping sum. It is odd, so rows of different constants never sum alike.
 _ROW = 1021
 
 
@@ -34,7 +34,7 @@ class EditTracker:
             such a tensor without changing any version.
         count: how many edits have been noticed.
         source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
-        handed_out: the tensors that ``.data`` has returned.
+        handed_out: the tensors that ``.data`` and ``detach()`` have returned.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class EditTracker:
         self.handed_out: list[weakref.ref[Tensor]] = []
 
     def hand_out(self, data: Tensor) -> Tensor:
-        """Note a tensor that ``.data`` is about to return, and return it."""
+        """Note a tensor that ``.data`` or ``detach()`` is about to return, and return it."""
         self.handed_out = [reference for reference in self.handed_out if reference() is not None]
         self.handed_out.append(weakref.ref(data))
         return data
@@ -87,7 +87,10 @@ def merged(fine: Tensor, edited: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Return a cheap digest of the values, by which ranks notice that they wrote different things. It is never 0."""
+    """Return a cheap digest of the values, by which ranks notice that they wrote different things.
+
+    It is never 0, which stands for no edit. It does not see the order of the elements within a run of ``_ROW``.
+    """
     if isinstance(tensor, FileTensor) or tensor.is_meta or not tensor.numel():
         return 1
     bits = tensor.contiguous().view(-1).view(_INTEGERS[min(tensor.element_size(), 4)])

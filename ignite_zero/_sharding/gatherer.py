@@ -53,7 +53,8 @@ class Gatherer:
         cap: the most elements that may be gathered at once.
         live: the elements that are gathered now.
         peak: the most elements that have been gathered at once.
-        strict: whether a model that needs more than the cap is refused. The default cap and DeepSpeed's are exceeded.
+        strict: whether a model that needs more than the cap is refused. The default cap, and one from a DeepSpeed
+            config, give way instead.
         keeps: whether chunks stay gathered from one pass to the next.
         is_lifted: whether the cap is set aside while the model generates.
     """
@@ -78,7 +79,8 @@ class Gatherer:
         elif self._setting == "auto" and not context.pool.headroom:  # activations cannot be measured, so leave half
             affordable = context.pool.free(HOST) / 2 / torch.float32.itemsize
             self.cap = max(default, int(min(affordable, _UNBOUNDED)))
-        # A cap of a few chunks is there to save memory. Under such a cap, the next pass would evict all anyway.
+        # Chunks are kept between passes only under a large cap. A cap of a few chunks is there to save memory, and
+        # the next pass would evict them before it could use them.
         is_large = self.cap > _LARGE_CAP * max(at_once, config.chunk_size or 0)
         holds_all = self.cap >= total and not config.chunk_size
         self.keeps = self._setting is not None and (is_large or holds_all)

@@ -15,7 +15,7 @@ from ignite_zero._sharding.context import ChunkContext
 from ignite_zero._sharding.gatherer import Gatherer
 
 _CALLS_IN_A_LOOP = 3  # a reference model may be called twice in a training step
-_CALLS_PER_MEETING = 8
+_CALLS_PER_MEETING = 8  # a rank that has all weights ends only one of this many forwards with a fence
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 _generating: weakref.WeakSet["Generation"] = weakref.WeakSet()
 
@@ -73,7 +73,7 @@ class Generation:
     def _fits(self) -> bool:
         """Return whether all weights may stay gathered, beside a key-value cache that grows.
 
-        To begin, as many bytes as the weights take must stay free. To go on, a quarter of that is enough.
+        With all weights gathered, as much memory again must be free to begin keeping them, and a quarter to go on.
         """
         sharded = [chunk for chunk in self._chunks.values() if isinstance(chunk, ShardedChunk)]
         if not self._gatherer.may_hold(sum(chunk.numel for chunk in sharded)):

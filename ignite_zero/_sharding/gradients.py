@@ -38,7 +38,8 @@ class Gradients:
         arrived: the members with a contribution since the last reduce or deferral.
         deferred: the members with a contribution that ``no_sync`` has held back on this rank.
         elsewhere: the members with a contribution that ``no_sync`` has held back on any rank.
-        unconfirmed: the members that are in ``reduced`` only because a replayed reduce has named them.
+        unconfirmed: the members that are in ``reduced`` only because a replayed reduce has named them. Perhaps no rank
+            has a gradient for them in this step. ``confirm`` settles that at the next meeting.
         contributed: the members for which this rank has added a gradient to a replayed reduce.
         edit_digest: a digest of the user's edits since the shard was last empty.
     """
@@ -328,7 +329,10 @@ class Gradients:
         self.note_edit(members, edit_digest)
 
     def note_edit(self, index: int, edit_digest: int) -> None:
-        """Add an edit to the digest. A sum is used, so the ranks may edit the members in any order."""
+        """Add an edit to the digest. ``index`` is that of the edited member, or the mask of several.
+
+        The digest is a sum, so the ranks may edit the members in any order.
+        """
         self.edit_digest = (self.edit_digest + hash((index, edit_digest))) % (1 << 56)
         self._norms = None
         self.context.group.coordinator.note_edit()

@@ -53,7 +53,10 @@ class IdleBackwards:
         coordinator.rendezvous_listeners.add(self)
 
     def note_rendezvous(self) -> None:
-        """Forget the backwards so far. This rank has served them, and the others would not come to another fence."""
+        """Forget the idle backwards so far. This rank has served the others' backwards on its way to the rendezvous.
+
+        If ``Schedule.catch_up`` went to a fence for them later, inside the step, no other rank would come.
+        """
         if _torch.backward_id() == -1:
             self.take()
 

@@ -1,4 +1,4 @@
-"""Tensors that are not all here: the two forms in which state leaves and enters a rank without being gathered."""
+"""The two forms in which state is saved and loaded without being gathered: ``LocalShard`` and ``FileTensor``."""
 
 from __future__ import annotations
 

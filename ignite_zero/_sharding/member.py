@@ -79,11 +79,11 @@ class ParamLayout:
 
 @dataclasses.dataclass
 class LastingAlias:
-    """The alias of a recast parameter, which serves call after call.
+    """The alias of a recast parameter that is made once, and reused by each outermost call of the model.
 
     Args:
-        tensor: ``None`` once the parameter has changed its class, so that no graph keeps what it was.
-        version: the parameter's version when the alias last followed it.
+        tensor: the alias. It is dropped when the parameter is bound anew, since its graph holds the old tensor.
+        version: the parameter's version when the alias's version was last brought in line with it.
     """
 
     tensor: Tensor | None
@@ -95,7 +95,10 @@ class Member(ParamLayout):
 
     Attributes:
         recast: whether modules compute with it in another dtype than its own. See Note [A Parameter keeps its dtype].
+        parameter: the user's Parameter object.
+        optimizer: the optimizer that steps the parameter, if there is one.
         alias: the tensor that a block was last given in the parameter's place.
+        lasting: the ``LastingAlias`` of a recast parameter.
         resident_view: the view of a resident full buffer that is behind a lasting alias.
         alias_edits: the edits of the aliases. It is ``edits`` itself, unless the parameter is recast.
         whole: whether the parameter is a tensor with memory, and no proxy.
@@ -114,7 +117,7 @@ class Member(ParamLayout):
         self.parameter: Callable[[], Tensor | None] = weakref.ref(like)
 
     def reset(self) -> None:
-        """Keep only the layout."""
+        """Forget all but the layout and ``recast``, as a copy of a member must."""
         self.parameter = lambda: None
         self.alias: Callable[[], Tensor | None] = lambda: None
         self.lasting: Callable[[], LastingAlias | None] = lambda: None

@@ -18,13 +18,13 @@ from ignite_zero._sizes import format_bytes
 
 # Shares of the device's room.
 _FOR_ALL_STATE = 0.8
-_FOR_WEIGHTS = 0.65  # They are there in the first forward, before anything is known of its activations.
+_FOR_WEIGHTS = 0.65  # Weights are on the device in the first forward, before anything is known of its activations.
 _FOR_STATE_IN_A_SMALLER_GROUP = 0.35  # A smaller sharding group must leave room to keep the weights gathered.
 _FOR_A_REPLICATED_BASE = 0.5
 _FOR_PERSISTENT = 0.01  # parameters, which can never be evicted
-_USABLE = 0.9
+_USABLE = 0.9  # A model that needs more than this, even with all state offloaded, is refused.
 
-_ADAPTER_SHARE = 1 / 20  # Gradients up to this share of the frozen weights are cheaper to send than those are.
+_ADAPTER_SHARE = 1 / 20  # Up to this ratio of trained to frozen bytes, as with LoRA, the base may be replicated.
 _BUFFERS = 4  # copies of the largest parameter: in use, on its way, its gradient, and that gradient in transit
 
 
@@ -178,7 +178,7 @@ def _fits_the_device(config: ZeroConfig, sizes: ModelSizes, machine: Machine, sh
     buffers = _BUFFERS * sizes.largest
     state = _state_on_device(config, sizes, machine, shards) + buffers
     weights = _weights_on_device(config, sizes, machine, shards) + buffers
-    within_budget = state <= machine.device_budget * share / _FOR_ALL_STATE  # no activations need a part of it
+    within_budget = state <= machine.device_budget * share / _FOR_ALL_STATE  # a budget need not hold activations
     return within_budget and state <= share * machine.device_room and weights <= _FOR_WEIGHTS * machine.device_room
 
 

@@ -102,7 +102,7 @@ class Reducer:
         self.put_off(chunk)
 
     def put_off(self, chunk: Chunk) -> None:
-        """Have a chunk wait as if all of its gradients were yet to come."""
+        """Delay a chunk's reduce, by making it wait as if all of its gradients were yet to come."""
         self._waiting[chunk.index] = ALL_MEMBERS
 
     def complete(self, other_than: Chunk) -> Chunk | None:
@@ -239,7 +239,7 @@ class Reducer:
         self._stepped = bool(self._with_gradients)
 
     def take_idle_backwards(self) -> int:
-        """Return how many backwards this rank has run without reaching the model, since the last clearing.
+        """Return how many backwards have reached no sharded model here, since the last call, clearing or rendezvous.
 
         A backward that comes between a step and the clearing belongs to something else, such as a saliency map.
         """

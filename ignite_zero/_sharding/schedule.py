@@ -1,7 +1,7 @@
 """What happens at each moment of a training step, from the first use of a weight to the end of the update.
 
 The hooks in ``_model`` only report these moments. The update between ``before_step`` and ``after_step`` is
-``_optim/step.py``. At stages 1 and 2 every chunk is resident, so a step starts at ``on_gradient``.
+``_optim/step.py``. At stages 1 and 2 every chunk is resident, so the first transfer of a step is in ``on_gradient``.
 
 Each moment acts inside the model's context, which admits one thread at a time and puts the work on the compute stream.
 """
@@ -96,11 +96,11 @@ class Schedule:
                 phase = current_phase()
                 if phase == Phase.BACKWARD:
                     self.join_backward()
-                # In lockstep the traces must stay equal, so what ranks do apart from each other is left out.
+                # Under lockstep all ranks must have the same trace, so uses inside ``uneven_calls`` are not recorded.
                 traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
                 new_moment = traced and self.prefetcher.record(chunk, phase)
-                # Ranks meet even for cached weights, so that one that has evicted them need not wait for the next
-                # meeting, and the same pass can be replayed whatever the ranks have cached.
+                # A rank sends its request even if it has the chunk cached. Another rank may have evicted the chunk
+                # and need this rank's shard, and a pass can be replayed only if its requests ignore the caches.
                 is_agreed = (self.context.number, chunk.index, phase) in self._coordinator.agreed
                 if not (chunk.present and (is_agreed or self._generation.keeps_weights)):
                     self._gather(chunk, phase)
@@ -240,7 +240,10 @@ class Schedule:
         return whole
 
     def catch_up(self) -> None:
-        """Serve the backwards that have reached nothing on this rank. Called before gradients are read or edited."""
+        """Serve the other ranks' reduces for each backward that has reached no weight here. See ``idle.py``.
+
+        It is called before gradients are read or edited.
+        """
         if _torch.backward_id() == -1:
             for _ in range(self.reducer.take_idle_backwards()):
                 with self.context, _torch.internal_ops():
@@ -285,7 +288,7 @@ class Schedule:
                 chunk.end_hold()
 
     def release_weights(self) -> None:
-        """Give back what a pass has gathered and uploaded, but for the weights that a large cap keeps."""
+        """Give back what a pass has gathered and uploaded. Gathered weights stay if ``Gatherer.keeps`` is set."""
         with self.context:
             self.gatherer.release_cached(keep=lambda chunk: self.gatherer.keeps)
             self.prefetcher.cancel()
@@ -365,7 +368,7 @@ class _BackwardEnd:
         self._has_ended = False
 
     def __del__(self) -> None:
-        """Log the advice for a backward that has run out of memory. No code of ours sees a bare backward's error."""
+        """Log the advice if the backward ran out of memory. The library cannot catch ``loss.backward()``'s error."""
         if not self._has_ended and self.schedules:
             next(iter(self.schedules)).context.pool.advice.log_if_out_of_memory()
 
@@ -379,6 +382,7 @@ class _BackwardEnd:
             Schedule.after_backward(list(self.schedules))
 
     def _join_outer(self, *gradients: object) -> None:
+        """Hand the models over to the outer backward, so that its end does their last reduces."""
         while self.schedules:
             schedule, _ = self.schedules.popitem()
             schedule.join_backward()

@@ -22,7 +22,8 @@ from ignite_zero._sharding.reducer import Reducer
 _NEEDS_WEIGHTS = 1  # the rank lacks the chunk that it asks for
 _NEEDS_WIDE_REDUCE = 2  # its contribution to the reduce takes more than 16 bits
 
-# A gather names up to three kinds of chunk. A *slot* holds a chunk's index plus one, or 0 for no chunk.
+# A gather's request names the chunk to gather, and may name a chunk to reduce and up to three to prefetch. They are
+# packed into its fields as below. A *slot* holds a chunk's index plus one, or 0 for no chunk.
 #
 #     argument   | slot of the chunk to reduce | index of the chunk to gather |
 #                                              <------ _GATHERED_BITS ------->
@@ -120,7 +121,7 @@ def _digest_of(weights: Sequence[Chunk], gradients: Sequence[Chunk]) -> int:
 
 
 class Server(Replayable):
-    """One model's ``Service``.
+    """One model's ``Service``: carries out the decisions of meetings and of replayed plans on this rank.
 
     Attributes:
         unanimous: whether all ranks had asked for the last request that was served.
@@ -138,7 +139,7 @@ class Server(Replayable):
     def state_digest(self, request: Request) -> int:
         weights, gradients = self._subjects(request)
         sharded = self._context.owner()
-        if weights and sharded is not None:  # a rank that only serves has run no forward, which would have done this
+        if weights and sharded is not None:  # a forward writes edits back, but a serving rank has run none
             sharded.user_tensors.write_back_chunk(weights[0])
         return _digest_of(weights, gradients)
 

@@ -46,7 +46,7 @@ _LIBRARYS_SHARE = 0.95  # of a timeout, so that the error which names the missin
 
 
 class _Attendant:
-    """Has one coordinator's ranks serve each other before the user's collectives.
+    """The object that makes one coordinator's ranks serve each other before the user's collectives.
 
     Attributes:
         schedules: the schedules of the coordinator's models, by the models' numbers.
@@ -79,7 +79,8 @@ class _Attendant:
         except RuntimeError as error:
             if not connection.failure or time.monotonic() - started > _timeout(call) / 2:
                 raise
-            # Another rank has died or given up. The script may be on its way to deal with that.
+            # Another rank has died or given up. The collective may be the script's own handling of that failure, so
+            # it goes ahead.
             logging.getLogger("ignite_zero").warning("Rank %d: %s", connection.ranks[connection.rank], error)
 
     def _before_call_of_all(self, call: UserCollective, in_backward: bool) -> None:
@@ -118,7 +119,7 @@ class _Attendant:
     def _before_call_of_some(self, call: UserCollective, members: list[int], may_serve: bool) -> None:
         """Serve until the other ``members`` have come to a collective, or the peer to a ``send`` or ``recv``."""
         connection = self.coordinator.connection
-        # A model's own calls are too many to go through the store.
+        # Collectives inside a forward or a backward are too frequent to count in the store, so nobody waits at them.
         counted = may_serve and _torch.backward_id() == -1 and outermost_module_call() is None
         channel: str = call.group.group_name
         peers = [member for member in members if member != connection.rank]

@@ -25,7 +25,7 @@ from ignite_zero._sharding.snapshots import Snapshots
 
 
 class UserTensors:
-    """One model's record of those tensors.
+    """One model's record of the tensors that the user takes for its weights. The table above lists their kinds.
 
     Attributes:
         snapshots: the copies that ``state_dict()`` has handed out.
@@ -39,7 +39,7 @@ class UserTensors:
         self._gatherer = gatherer
         self._deferred: list[Callable[[], None]] = []
         self._ties: list[tuple[Member, Member]] = []  # the first of a pair was assigned the second's ``.data``
-        self._sources: dict[Member, list[tuple[Tensor, int]]] = {}  # version watches, each with its version then
+        self._sources: dict[Member, list[tuple[Tensor, int]]] = {}  # see ``watch_sources``
 
     # Recording
 
@@ -99,7 +99,8 @@ class UserTensors:
         """Write back the edits of snapshots, and raise for ties and edits that would be lost.
 
         Args:
-            runs: whether the model is about to run or step. From then on, the snapshots' values are not compared.
+            runs: whether the model is about to run or step. From then on, a snapshot that has never been edited is
+                followed only by its version, and no longer by a checksum.
         """
         if self._ties:
             first, second = self._ties.pop()

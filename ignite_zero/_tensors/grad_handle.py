@@ -158,7 +158,7 @@ def _multiply(handles: list[GradHandle], factor: Tensor) -> None:
     for schedule in schedules:
         schedule.sync_gradients()
         schedule.reducer.before_change()
-    edit_digest = checksum(factor) if factor.is_cpu else 1  # a factor on the device is not worth a wait
+    edit_digest = checksum(factor) if factor.is_cpu else 1  # reading from the device would stall the host
     on_host = None
     for chunk, mask in masks.items():
         shard = chunk.gradients.shard

@@ -102,7 +102,10 @@ class ParamHandle(Handle):
             )
 
     def note_repeat(self) -> None:
-        """Note that a custom backward is using this weight again, so that its alias raises if it gets no gradient."""
+        """Note that a custom backward is using this weight again, as hand-written checkpointing does.
+
+        ``_Alias.backward`` then raises if that backward has produced no gradient.
+        """
         running = _torch.running_node()
         if isinstance(running, BackwardCFunction):
             for node, _ in running.next_functions:
@@ -179,7 +182,10 @@ class ParamHandle(Handle):
         return self.chunk.edit(self.member, edit_digest, read=not overwrite)
 
     def shortcut(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
-        """Overwrite a weight without reading it, where editing this rank's piece would not do."""
+        """Carry out ``copy_``, ``fill_`` or ``zero_`` of a whole weight without a gather, or return ``NotImplemented``.
+
+        This covers what an edit of the piece cannot: a full buffer that must change too, or a rounded source.
+        """
         target = args[0]
         chunk = self.chunk
         if func not in OVERWRITES or not is_whole(target):

@@ -25,7 +25,7 @@ _models_with_ties: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class _Equal(Tensor):
-    """The result of comparing a weight with itself. It is true as a whole, so that a dict or a list finds its key."""
+    """The result of ``alias == parameter``. ``bool`` accepts it, so a dict or a list finds a parameter by its alias."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
@@ -199,14 +199,14 @@ class WholeParameter(ManagedParameter):
         return self._zero.member.edits.hand_out(super().detach())
 
     def _expose(self) -> None:
-        """Have edits looked for by value too, since the user is getting a tensor that NumPy could write to."""
+        """Take the weight's checksum before the user gets a view of it. A write through NumPy changes no version."""
         member = self._zero.member
         if member.whole and member.parameter() is self:
             with _torch.internal_ops():
                 member.edits.expose(self)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        """Copy as usual. A master takes a wider source, as from ``load_state_dict``, before it is rounded."""
+        """Copy as usual. If this weight has 16 bits and the source has more, its master gets the unrounded values."""
         chunk = self._zero.chunk
         member = self._zero.member
         source = other.whole() if isinstance(other, FileTensor) else other
@@ -231,7 +231,10 @@ def pickles_on_cpu(config: ZeroConfig) -> bool:
 
 
 def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
-    """Assign ``.data``. A parameter that is resized before it has an optimizer is ordinary until the next sharding."""
+    """Carry out ``parameter.data = value``.
+
+    A parameter that has no optimizer may get another shape. It is then an ordinary one until it is sharded again.
+    """
     handle = handle_of(parameter)
     is_resized = value.shape != parameter.shape
     if handle and is_resized and handle.member.parameter() is parameter and not handle.member.optimizer():
@@ -247,7 +250,8 @@ def _set_data(parameter: ManagedParameter, value: Tensor) -> None:
 def _note_tie(handle: ParamHandle, value: Tensor) -> None:
     """Record it if ``value``, which is being assigned to a weight's ``.data``, is another weight.
 
-    In plain PyTorch the two would share memory until either is assigned again. That happens at once in a swap.
+    In plain PyTorch the two would share memory. Sharded weights cannot, so the next forward raises, unless either
+    weight is assigned again before, as in ``a.data, b.data = b.data, a.data``.
     """
     member = handle.member
     for sharded in _models_with_ties:
@@ -279,7 +283,7 @@ def take_gradient(parameter: Tensor) -> None:
 
 
 def swap_into(parameter: Tensor, replacement: Tensor) -> None:
-    """Turn ``parameter`` into ``replacement``. A graph that holds what it was still reaches the same hooks."""
+    """Turn ``parameter`` into ``replacement`` in place. Graphs from before the swap still run its gradient hooks."""
     torch.clear_autocast_cache()  # it holds weak references that would forbid the swap
     storage = _torch.storage_id(parameter)
     if resident_parameters.get(storage) is parameter:
@@ -293,7 +297,8 @@ def swap_into(parameter: Tensor, replacement: Tensor) -> None:
 def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> None:
     """Make ``parameter`` stand for ``handle``: a tensor with memory if it is ``whole``, otherwise a proxy.
 
-    That memory is in the full buffer. For a recast parameter it is a copy of the master, which the other ranks serve.
+    A whole parameter is a view of the full buffer. If it is recast, it is a copy of the master instead, which is
+    fetched from the other ranks.
     """
     chunk = handle.chunk
     member = handle.member

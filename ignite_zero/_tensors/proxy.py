@@ -1,8 +1,8 @@
 """Tensors whose values are spread over the ranks: sharded weights outside their module's call, and every ``.grad``.
 
 Note [No placeholder]: such a tensor has the true shape and no memory. Every operator that touches it is caught below
-autograd, so none can bypass this: a view gives another such tensor, an elementwise edit runs on each rank's piece, and
-anything else fetches the whole first.
+autograd, so no operator can see an empty placeholder: a view gives another proxy, an elementwise edit runs on each
+rank's piece, and anything else fetches the whole first.
 """
 
 import contextlib
@@ -35,8 +35,8 @@ class ProxyTensor(ProxyBase):
         cls, func: _torch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Result:
         kwargs = kwargs or {}
-        # Inference mode and other subclasses' dispatch hand over composite operators whole, and some of those only
-        # sometimes return a view.
+        # In inference mode, or from another subclass's dispatch, composite operators arrive without being decomposed.
+        # Some of them, such as ``reshape``, return either a view or a copy, which only their decomposition shows.
         if (func.is_view or torch.is_inference_mode_enabled()) and func is not aten.detach.default:
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -151,7 +151,7 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
     def describe(operand: object) -> object:
         if not isinstance(operand, Tensor):
             return operand
-        # A scalar on the device, such as the factor that clips gradients, is not worth a wait.
+        # A scalar on the device, such as a clipping factor, stays out of the digest: reading it would stall the host.
         skip = isinstance(operand, ProxyTensor) or (operand.dim() == 0 and operand.device.type != "cpu")
         return None if skip else checksum(operand)
 
@@ -176,7 +176,8 @@ def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: K
 def _communicate(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
     """Run one of the user's collectives on whole copies, and write back those that it changes.
 
-    These operators do not declare what they write. A sender changes nothing, so one rank may send alone.
+    The schemas of ``c10d`` operators do not say which arguments are written, so checksums find that out. ``send``
+    writes nothing back, so one rank may send alone.
     """
     copies: dict[int, tuple[ProxyTensor, Tensor]] = {}
 
@@ -229,7 +230,7 @@ def _in_one_dtype(func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
 
 
 def _rounded(tensor: Tensor, dtypes: Container[object]) -> ProxyTensor | None:
-    """Return a recast weight's view as modules compute with it, if that is in one of ``dtypes``."""
+    """Return a proxy for a recast weight in its compute dtype, if that dtype is among ``dtypes``. Else ``None``."""
     if not (isinstance(tensor, ProxyTensor) and tensor._zero.member.recast):
         return None
     source: Any = tensor._zero.rounded()

@@ -1,4 +1,4 @@
-"""A proxy's source of values, and its methods that are no operators. ``proxy.py`` adds the operators."""
+"""A proxy's source of values, and the ``Tensor`` methods that bypass the dispatcher. ``proxy.py`` has the rest."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ class ProxySource(Protocol):
         """Open the whole tensor, flat. The other ranks serve it."""
 
     def has_piece(self) -> bool:
-        """Return whether this rank's piece can stand for the whole in an elementwise edit."""
+        """Bring this rank's piece up to date, and return whether an elementwise edit may use it for the whole."""
 
     def edits_pieces(self) -> bool:
         """Return whether an elementwise edit of each rank's piece reaches every copy of the values."""
@@ -42,7 +42,7 @@ class ProxySource(Protocol):
         """Open this rank's piece, to change in place."""
 
     def rounded(self) -> "ProxySource | None":
-        """Return the same values as modules compute with them, if that is in another dtype."""
+        """Return the source of a recast weight in its compute dtype, or ``None`` for any other source."""
 
     def with_address(self) -> Tensor | None:
         """Return the whole tensor, flat, in memory that lasts while the running code can use it. See addresses.py."""
@@ -156,7 +156,10 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 
 
 def _detach_old_data(source: ProxySource, value: Tensor) -> None:
-    """Give each earlier ``p.data`` values of its own, as in plain PyTorch. Some code swaps weights that way."""
+    """Turn each tensor that ``p.data`` has returned into a copy, before ``p.data`` is assigned new values.
+
+    In plain PyTorch such a tensor keeps the old values, as in ``backup = p.data; p.data = averaged``.
+    """
     for reference in source.member.edits.handed_out:
         old = reference()
         if old is None or old is value or old.requires_grad:

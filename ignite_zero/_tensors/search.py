@@ -42,7 +42,7 @@ def tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
 
 
 def tensors_over(storages: Collection[int]) -> list[Tensor]:
-    """Return every tensor object of the process that is over one of those storages. This takes a tenth of a second."""
+    """Return every tensor object that uses a storage with one of these ids. This is slow: it scans the whole heap."""
     tensors = _among(gc.get_objects(), storages)
     if gc.get_freeze_count() > _FROZEN_BY_PYTHON and not _are_all_users(tensors, storages):
         tensors = _among(_with_frozen(gc.get_objects()), storages)
@@ -65,7 +65,10 @@ def _are_all_users(tensors: list[Tensor], storages: Collection[int]) -> bool:
 
 
 def _with_frozen(objects: list[object]) -> list[object]:
-    """Add the objects that ``gc.freeze()`` has taken off the collector's lists. Following references leaves them so."""
+    """Return ``objects`` and those that ``gc.freeze()`` hides from ``gc.get_objects()``.
+
+    They are found by following references, because ``gc.unfreeze()`` would undo the user's freeze.
+    """
     found = dict(zip(map(id, objects), objects))
     newest = [*gc.get_referents(*objects), sys.modules, *_local_variables()]
     while newest:

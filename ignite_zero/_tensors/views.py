@@ -1,4 +1,7 @@
-"""Other tensors over a parameter's memory, such as an earlier ``p.data``. They follow it when it moves."""
+"""Other tensors over a parameter's memory, such as an earlier ``p.data``.
+
+They *follow* the parameter: when sharding gives it other memory or none, each becomes a view of the new parameter.
+"""
 
 import weakref
 from collections.abc import Mapping

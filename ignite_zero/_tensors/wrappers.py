@@ -11,7 +11,7 @@ from ignite_zero._tensors.parameters import ManagedParameter
 
 
 def check(name: str, wrapper: Tensor) -> None:
-    """Refuse a wrapper whose parts do not make it whole, or cannot be replaced."""
+    """Raise for a wrapper that cannot be sharded: a DTensor, a trainable one, or one whose parts are not attributes."""
     kind = type(wrapper).__name__
     cure = "Pass the model as it was before another library converted it."
     if hasattr(wrapper, "device_mesh"):
@@ -33,7 +33,7 @@ def check(name: str, wrapper: Tensor) -> None:
 
 
 def detach_parts(wrapper: Tensor) -> None:
-    """Give a wrapper tensor objects of its own. Sharding changes them in place, and another wrapper may share them."""
+    """Replace each part with a new tensor object. Sharding changes parts in place, and wrappers may share a part."""
     for key, part in own_parts(wrapper).items():
         if is_wrapper_class(type(part)):
             detach_parts(part)

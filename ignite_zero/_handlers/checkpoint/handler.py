@@ -178,7 +178,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._writer.wait()
 
     def _save(self, engine: Engine, event: _ignite.Event, always: bool = False) -> None:
-        """Save now, unless the score is too low. With ``always``, the kept checkpoints are no reason not to."""
+        """Save now, unless the score is too low. With ``always``, the state need not outrank the kept ones."""
         self._delay.cancel()
         self.to_save = with_held_objects(self.to_save)
         group = group_for(self.to_save)
@@ -193,7 +193,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         if not save.capture(self._baseline, in_window=self._delay.in_window):
             return
         save.write()
-        # Later handlers of the same event may yet change the state, so a save among them is not that of the moment.
+        # A signal at this moment needs no second save, unless later handlers of the event may still change the state.
         self._moment_of_last_save = None if extension_of(engine).in_handlers else _moment_of(engine)
         self._wait_at_end_of_run(engine)
         engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)

@@ -31,7 +31,7 @@ class History:
         self.last_good = LastGood()
         self.to_delete: list[str] = []
         self._handler = handler
-        self._tag: str | None = None  # see groups.py; None until it is known whether the names need one
+        self._tag: str | None = None  # the prefix of this process group's names (groups.py), once it is chosen
         self._serial = 0  # of the last checkpoint. It rises with each, also across restarts.
         self._has_swept = False
         self._knows_kept = False  # whether the handler has saved, was reset, or has read what an earlier run kept

@@ -11,9 +11,10 @@ from ignite_zero._handlers.checkpoint.retention import Plan
 class LastGood:
     """One handler's memory of which values are meant not to be finite. It is the same on every rank.
 
-    A value is *meant* if it was there when the handler was built, or at the run's first save. For NaN in a module, only
-    the former counts. A new value that is ``SPOILED`` stops the save. One that is ``DOUBTFUL`` is saved, but the last
-    checkpoint without it is *spared*: it is kept beyond ``n_saved`` until the value has gone.
+    A NaN or infinity is *meant*, like the ``-inf`` of a mask, if it was there when the handler was built or at the
+    run's first save. NaN in a module must have been there when the handler was built. For any other value, its
+    ``Severity`` decides. ``FATAL`` and ``SPOILED`` stop the save. ``DOUBTFUL`` is saved, but the last checkpoint
+    without that value is *spared*: it is kept beyond ``n_saved`` until the value has gone.
     """
 
     def __init__(self) -> None:

@@ -76,7 +76,7 @@ class Retention:
             if self._would_replace_better(ranking):
                 return False
         elif any(priority == ranking.priority for priority, _ in self.kept()):
-            return True  # The state has moved on, though the step has not.
+            return True  # A second save at the same step has the newer state.
         return _ignite.has_room(handler) or _ignite.outranks_lowest(handler, ranking.priority)
 
     def _would_replace_better(self, ranking: Ranking) -> bool:

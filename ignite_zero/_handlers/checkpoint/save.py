@@ -87,7 +87,7 @@ class Save:
     # Decide
 
     def decide(self, engine: Engine, event: _ignite.Event, always: bool) -> bool:
-        """Return whether the state earns a checkpoint. With ``always``, the kept ones are no reason against it."""
+        """Return whether the state earns a checkpoint. With ``always``, it need not outrank the kept ones."""
         decisions = self._exchange(lambda: self._own_decision(engine, event, always))
         self._saving = saving_rank.checked_index(self._group, [decision.save_on_rank for decision in decisions])
         self._optimizers_before_a_step = {name for decision in decisions for name in decision.optimizers_before_a_step}
@@ -109,7 +109,9 @@ class Save:
             if not (always or math.isnan(ranking.priority) or self._history.retention().admits(ranking)):
                 ranking = None
         else:
-            with contextlib.suppress(Exception):  # The score may need every rank, or may exist on the saving rank only.
+            # The result is not used. The user's function is called because it may run a collective, and its error is
+            # ignored because its metric may exist on the saving rank only.
+            with contextlib.suppress(Exception):
                 self._ranking_from(engine, event)
         return _Decision(save_on_rank, ranking, open_window.optimizers_before_a_step(self._objects))
 
@@ -203,7 +205,9 @@ class Save:
     def _edited(self, state: StateDict) -> StateDict:
         if self._capture.is_saving_rank or not self._writer.needs_whole_state:
             return self._handler.zero_edit(state)
-        with contextlib.suppress(Exception):  # The subclass may need every rank, or the state that this rank lacks.
+        # The result is not used. The subclass's method is called because it may run a collective, and its error is
+        # ignored because this rank lacks the whole state.
+        with contextlib.suppress(Exception):
             self._handler.zero_edit(state)
         return {}
 

@@ -23,9 +23,9 @@ class ShardedSaver(BaseSaveHandler):
     Args:
         dirname: where the checkpoints go: a folder that all ranks see, or an fsspec URL such as ``"s3://bucket/run"``.
             It may hold earlier checkpoints.
-        asynchronous: copy this rank's shards in host memory and write it while training goes on. A failure is raised on
-            all ranks at the next save or at the end of the run, and the process does not exit before the write ends.
-            If the copy does not fit ``host_memory``, saves are synchronous, with a warning.
+        asynchronous: copy this rank's shards to host memory, and write the copy while training goes on. A failure is
+            raised on all ranks at the next save or at the end of the run, and the process does not exit before the
+            write ends. If the copy does not fit ``host_memory``, saves are synchronous, with a warning.
         storage_options: for a URL, the arguments of its fsspec driver, such as credentials.
 
     Examples:

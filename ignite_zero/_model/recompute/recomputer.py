@@ -36,9 +36,9 @@ class Recomputer(_torch.CallWrapper):
     """Records each call of a block, and drops its activations or offers them to the pool.
 
     Attributes:
-        name: the block's, in its model.
+        name: the block's name in its model.
         was_dropped: whether the activations of its latest call were dropped.
-        left_alone_because: why it is never recomputed, if so.
+        left_alone_because: why the block is never recomputed, or ``None``.
     """
 
     def __init__(self, place: Place, context: ChunkContext) -> None:
@@ -103,8 +103,8 @@ class Recomputer(_torch.CallWrapper):
         elif self._context.config.recompute is True:
             saved.drop()
         elif _torch.count_user_collectives() != collectives:
-            # The block must run again on all ranks or on none. Only SyncBatchNorm has a collective in its backward
-            # too, so that every rank is sure to come to it.
+            # The block ran a collective, so all ranks must recompute it or none, whatever room each one has. With
+            # SyncBatchNorm all do: its backward has a collective too, so every rank's backward reaches the block.
             if any(isinstance(module, nn.SyncBatchNorm) for module in modules):
                 saved.drop()
             else:

@@ -36,10 +36,10 @@ class _SavedTensor:
 
 
 class SavedCall:
-    """The graph owns this object, and the pool may evict it.
+    """The saved tensors of one call, with the means to compute them again. The graph owns it; the pool may evict it.
 
     Args:
-        name: the block's.
+        name: the block's name.
         run_again: makes the call a second time.
         on_drop: called when the tensors are dropped.
     """
