@@ -1,7 +1,10 @@
 """What a trainer had computed in its epoch comes back at a resume, or the resume raises."""
 
+import collections
 import contextlib
+import math
 
+import numpy
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -67,6 +70,27 @@ class ScaledSum(Metric):
 def test_a_users_metric_gets_its_sums_back_and_keeps_its_new_setting(tmp_path):
     save_and_crash(trainer_with(sum=ScaledSum(2)), tmp_path, iteration=2)
     assert resume(trainer_with(sum=ScaledSum(3)), tmp_path).metrics["sum"] == 3 * sum(DATA)
+
+
+class Summary(Metric):
+    def reset(self):
+        self.least = math.inf
+        self.by_parity = collections.defaultdict(float)
+        self.moments = numpy.zeros(2)
+
+    def update(self, output):
+        self.least = min(self.least, output)
+        self.by_parity["odd" if output % 2 else "even"] += output
+        self.moments += [output, output**2]
+
+    def compute(self):
+        return self.least, dict(self.by_parity), self.moments.tolist()
+
+
+def test_a_users_metric_gets_back_a_minimum_a_dict_and_an_array(tmp_path):
+    save_and_crash(trainer_with(summary=Summary()), tmp_path, iteration=1)
+    found = resume(trainer_with(summary=Summary()), tmp_path).metrics["summary"]
+    assert found == trainer_with(summary=Summary()).run(DATA).metrics["summary"]
 
 
 def test_a_new_metric_does_not_cost_the_others_their_sums(tmp_path):
