@@ -17,7 +17,8 @@ _MAPPING = re.compile(
     rb"r.-p \S+ \S+ \d+ +"  # readable, not executable and private; then its offset, device and inode
     rb"(/.*)\n"  # the file's path
     rb"(?:[A-Z].*\n)*?"  # other fields
-    rb"Anonymous: +(\d+) kB",
+    rb"Anonymous: +(\d+) kB\n"  # written pages that are in memory
+    rb"(?:(?:[A-Z].*\n)*?Swap: +(\d+) kB)?",  # and those that are not
     re.MULTILINE,
 )
 
@@ -48,7 +49,8 @@ def _resident_bytes(field: str) -> int:
 
 def _unwritten_mappings() -> Iterator[range]:
     """Yield the addresses of each private mapping of a data file that still equals the file."""
-    for start, stop, path, written in _MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
+    for start, stop, path, written, swapped in _MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
         is_library = re.search(rb"\.so($|\.)", path)
-        if not int(written) and not is_library and os.path.isfile(path):
+        is_written = int(written) or int(swapped or 0)
+        if not is_written and not is_library and os.path.isfile(path):
             yield range(int(start, 16), int(stop, 16))

@@ -17,6 +17,7 @@ import torch
 
 _MARGIN = 0.1  # the share of the device that is left for holes, and for what no step has shown yet
 _MARGIN_BESIDE_HOLES = 0.05  # the share that is left however large the holes are
+_MARGIN_FOR_SPIKES = 0.2  # the share of the activations that is left for the holes which their own large tensors make
 _MEASURED_STEPS = 2  # the second has the optimizer's state, which the first lacks
 _NOISE = 1.05  # growth below this is not worth measuring
 _LEAST_SAMPLE = 1 / 256  # activations of less than this share of the device say nothing about the rest of the step
@@ -54,6 +55,7 @@ class Headroom:
         self.measuring = False
         self._capacity = device_capacity(device, runtime)
         self._holes = 0  # see Note [Free memory may be in pieces]
+        self._makes_holes = False  # whether the allocator has ever reported any
         self._fewest_holes = math.inf  # at any moment of this step
         self._moments: list[int] = []  # those in the profile, in order
         self._held: dict[int, int] = {}  # by moment, the most that others have held at it
@@ -84,6 +86,7 @@ class Headroom:
         """Return what others hold. While measuring, call it before each change of ``ours``."""
         usage = self._usage()
         self._holes = usage.holes
+        self._makes_holes = self._makes_holes or usage.holes > 0
         if self.measuring:
             self._runtime.reset_peak_memory_stats(self._device)
             for headroom in _headrooms:
@@ -168,7 +171,10 @@ class Headroom:
         recorded = max((self._most[later] for later in coming), default=0)
         expected = self._base + self._growth * (recorded - self._base)
         observed = self._most.get(moment, 0)  # this step is in it, so it has grown already
-        return self._usable(self._holes) - max(observed, expected)
+        others = max(observed, expected)
+        if self._makes_holes:
+            others += _MARGIN_FOR_SPIKES * max(others - self._base, 0)
+        return self._usable(self._holes) - others
 
     def least(self) -> float:
         """Return the room that the library has all through a step.

@@ -125,6 +125,9 @@ class InitShard:
                 self._keep(flat)
         self._context.last_used = (self, flat)
 
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return (self.buffer.dtype,)
+
     def has_piece(self) -> bool:
         return False  # an edit's operands may differ by rank, and every piece must get rank 0's result
 

@@ -89,11 +89,13 @@ def merged(fine: Tensor, edited: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> int:
     """Return a cheap digest of the values, by which ranks notice that they wrote different things.
 
-    It is never 0, which stands for no edit. It does not see the order of the elements within a run of ``_ROW``.
+    It is never 0, which stands for no edit. The values are laid out as a table, and both its rows and its columns are
+    summed, so that an edit which only moves values is seen too.
     """
     if isinstance(tensor, FileTensor) or tensor.is_meta or not tensor.numel():
         return 1
     bits = tensor.contiguous().view(-1).view(_INTEGERS[min(tensor.element_size(), 4)])
     rows = len(bits) // _ROW
-    sums = bits[: rows * _ROW].view(rows, _ROW).sum(1, dtype=bits.dtype)
-    return 1 + zlib.crc32(torch.cat([sums, bits[rows * _ROW :]]).cpu().numpy().tobytes())
+    table = bits[: rows * _ROW].view(rows, _ROW)
+    parts = [table.sum(0, dtype=bits.dtype), table.sum(1, dtype=bits.dtype)] if rows else []
+    return 1 + zlib.crc32(torch.cat([*parts, bits[rows * _ROW :]]).cpu().numpy().tobytes())

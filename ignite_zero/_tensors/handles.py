@@ -55,6 +55,9 @@ class Handle:
     def __hash__(self) -> int:
         return hash(self._identity())
 
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return self.member.original_dtype, self.chunk.dtype, self.chunk.master_dtype
+
     def _identity(self) -> tuple[object, ...]:
         return self.chunk, self.index
 

@@ -127,8 +127,9 @@ def _view(func: _torch.Operator, tensor: ProxyTensor, args: Args, kwargs: Kwargs
 
 
 def is_whole(tensor: ProxyTensor) -> bool:
-    """Return whether a proxy stands for all of its source in the source's own shape, and not for a view."""
-    return geometry_of(tensor) == (tensor._zero.member.shape, tensor._zero.member.strides, 0)
+    """Return whether a proxy stands for all of its source in the source's own shape and dtype, and not for a view."""
+    source = tensor._zero
+    return tensor.dtype in source.dtypes() and geometry_of(tensor) == (source.member.shape, source.member.strides, 0)
 
 
 def _on_pieces(func: _torch.Operator, target: ProxyTensor, args: Args, kwargs: Kwargs) -> Result:

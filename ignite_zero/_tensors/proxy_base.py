@@ -41,6 +41,9 @@ class ProxySource(Protocol):
     def edit(self, edit_digest: int, overwrite: bool) -> contextlib.AbstractContextManager[Tensor]:
         """Open this rank's piece, to change in place."""
 
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """Return the dtypes in which a proxy stands for the values. In any other it is a view of their bits."""
+
     def rounded(self) -> "ProxySource | None":
         """Return the source of a recast weight in its compute dtype, or ``None`` for any other source."""
 

@@ -553,3 +553,22 @@ def test_a_weight_that_is_no_longer_whole_is_not_known_by_its_old_address():
     assert not {id(parameter) for parameter in model.parameters()} & {
         id(resident) for resident in resident_parameters.values()
     }
+
+
+@on_ranks(2, stages=[2, 3])
+def test_an_edit_through_a_view_of_the_bits_changes_the_bits(settings):
+    pair = Pair(**settings)
+    bits = torch.full((3, 16), 0.25).view(torch.int32)
+    pair.both(lambda model, _: model.last.weight.data.view(torch.int32).copy_(bits).add_(1 << 20))
+    pair.train().check()
+
+
+@on_ranks(2, stages=[3])
+def test_rows_that_are_exchanged_through_the_data_of_a_state_dict_reach_the_model(settings):
+    def exchange_rows(model, _):
+        weight = model.state_dict()["layers.0.weight"]
+        weight.data[[0, 1]] = weight.data[[1, 0]]
+
+    pair = Pair(lambda: Net(width=48), **settings | {"max_live_parameters": None})
+    pair.both(exchange_rows)
+    pair.train().check()
