@@ -17,7 +17,6 @@ import torch
 
 _MARGIN = 0.1  # the share of the device that is left for holes, and for what no step has shown yet
 _MARGIN_BESIDE_HOLES = 0.05  # the share that is left however large the holes are
-_MARGIN_FOR_SPIKES = 0.2  # the share of the activations that is left for the holes which their own large tensors make
 _MEASURED_STEPS = 2  # the second has the optimizer's state, which the first lacks
 _NOISE = 1.05  # growth below this is not worth measuring
 _LEAST_SAMPLE = 1 / 256  # activations of less than this share of the device say nothing about the rest of the step
@@ -55,7 +54,8 @@ class Headroom:
         self.measuring = False
         self._capacity = device_capacity(device, runtime)
         self._holes = 0  # see Note [Free memory may be in pieces]
-        self._makes_holes = False  # whether the allocator has ever reported any
+        self._last_input = 0  # the elements of the latest input
+        self._was_full = False  # whether the library has had to free memory since that forward began
         self._fewest_holes = math.inf  # at any moment of this step
         self._moments: list[int] = []  # those in the profile, in order
         self._held: dict[int, int] = {}  # by moment, the most that others have held at it
@@ -81,12 +81,26 @@ class Headroom:
         self._inputs[training] = max(self._inputs.get(training, 0), input_numel)
         if largest and self._steps:
             self._growth = max(self._growth, input_numel / largest)
+        if self._was_full and input_numel != self._last_input:
+            self._release_cached_blocks()
+        self._last_input = input_numel
+        self._was_full = False
+
+    def _release_cached_blocks(self) -> None:
+        """Return the allocator's free blocks to the device, if they are a large part of it.
+
+        They fit the tensors of the last batch. A batch of another size would cut them up, and leave holes that nothing
+        can foresee. Releasing them waits for the device, so it is done only on a full one.
+        """
+        runtime = self._runtime
+        cached = runtime.memory_reserved(self._device) - runtime.memory_allocated(self._device) - self._usage().holes
+        if cached > _MARGIN_BESIDE_HOLES * self._capacity:
+            runtime.empty_cache()
 
     def sample(self, ours: int) -> int:
         """Return what others hold. While measuring, call it before each change of ``ours``."""
         usage = self._usage()
         self._holes = usage.holes
-        self._makes_holes = self._makes_holes or usage.holes > 0
         if self.measuring:
             self._runtime.reset_peak_memory_stats(self._device)
             for headroom in _headrooms:
@@ -106,6 +120,7 @@ class Headroom:
 
     def count_holes(self) -> None:
         """Look at the holes again, after the library has freed memory."""
+        self._was_full = True
         self._holes = self._usage().holes
 
     def observe(self, moment: int, ours: int) -> None:
@@ -171,10 +186,7 @@ class Headroom:
         recorded = max((self._most[later] for later in coming), default=0)
         expected = self._base + self._growth * (recorded - self._base)
         observed = self._most.get(moment, 0)  # this step is in it, so it has grown already
-        others = max(observed, expected)
-        if self._makes_holes:
-            others += _MARGIN_FOR_SPIKES * max(others - self._base, 0)
-        return self._usable(self._holes) - others
+        return self._usable(self._holes) - max(observed, expected)
 
     def least(self) -> float:
         """Return the room that the library has all through a step.

@@ -181,7 +181,6 @@ class MemoryPool(Ledger):
             short_tiers = [bound for bound in self._bounded_by(tier) if self._is_short(bound, nbytes)]
             if not short_tiers:
                 break
-            is_prefetch = horizon >= 0
             dearest = Reluctance.COPIES if is_prefetch else self._may_evict(short_tiers[0], nbytes)
             if not self._make_room(short_tiers[0], horizon, dearest):
                 break

@@ -61,6 +61,21 @@ def test_weights_give_way_when_free_memory_is_in_pieces(device):
     assert kept[3] < WEIGHTS / 2
 
 
+@pytest.mark.parametrize(("rows", "releases"), [(2, 0), (3, 1)], ids=["the same size", "another size"])
+@on_ranks(2, devices=["sim"])
+def test_a_full_device_releases_its_cached_blocks_before_a_batch_of_another_size(device, rows, releases):
+    """The simulated allocator caches nothing, so blocks are reported as CUDA's would report them."""
+    simulated.set_limit(torch.sim.memory_allocated() + WEIGHTS)
+    model = zero.shard(stack().requires_grad_(False), device=device, max_live_parameters="auto", **LAYERED)
+    with torch.no_grad():
+        for _ in range(3):
+            model(torch.ones(2, 128, device=device))
+        reserved = torch.sim.memory_allocated() + WEIGHTS // 8
+        with mock.patch.multiple(torch.sim, memory_reserved=lambda _: reserved, empty_cache=mock.DEFAULT) as patched:
+            model(torch.ones(rows, 128, device=device))
+    assert patched["empty_cache"].call_count == releases
+
+
 @pytest.mark.gpu
 @pytest.mark.long
 def test_auto_trains_where_the_default_does_on_batches_of_varying_length():
