@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import random
 
 import pytest
 import torch
@@ -94,7 +96,22 @@ def keep_to_own_cores(worker, workers):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def thin_out_sweeps(items):
+    """Mark as ``long`` all cases of a ``sweep`` but a fixed sample of them."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        is_set_apart = item.get_closest_marker("long") or item.get_closest_marker("gpu")
+        if item.get_closest_marker("sweep") and not is_set_apart:
+            cases[item.path.name, item.originalname].append(item)
+    for (_, name), sweep in cases.items():
+        (sample_size,) = sweep[0].get_closest_marker("sweep").args
+        random.Random(name).shuffle(sweep)
+        for item in sweep[sample_size:]:
+            item.add_marker(pytest.mark.long)
+
+
 def pytest_collection_modifyitems(config, items):
+    thin_out_sweeps(items)
     has_gpu = torch.cuda.is_available()
     for item in items:
         if item.get_closest_marker("long") and "long" not in config.option.markexpr:

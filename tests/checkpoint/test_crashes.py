@@ -179,6 +179,7 @@ def forker():
         yield pool
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("kind", "pattern", "size", "victim"),
     [

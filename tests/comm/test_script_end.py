@@ -60,6 +60,7 @@ def run_script(ending, path):
     return [process.returncode for process in processes], errors
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("ending", ["destroy", "exit"])
 def test_the_other_ranks_serve_until_rank_0_has_saved(tmp_path, ending):
     statuses, errors = run_script(ending, tmp_path / "model.pt")

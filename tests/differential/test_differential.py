@@ -54,6 +54,7 @@ def a_reduce_drops_the_sum_so_far():
     return mock.patch.object(Gradients, "reduce", reduce)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "fault", [edits_do_not_reach_the_shard, unused_parameters_get_zeros, a_reduce_drops_the_sum_so_far]
 )

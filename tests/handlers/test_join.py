@@ -129,6 +129,7 @@ def _train(stage, style, kind, counts, **arguments):
     return [list(end) for end in ends], len(ours), weights(model)
 
 
+@pytest.mark.sweep(14)
 @every_stage
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", ["update", "stock", "by hand"])
@@ -229,6 +230,7 @@ def events_around_a_stop(engine, data, event, firing, way, asks):
     return [(name, iteration) for name, iteration in seen if name in Events.__members__]
 
 
+@pytest.mark.sweep(24)
 @pytest.mark.parametrize(("event", "firing", "way"), STOPS)
 @pytest.mark.parametrize(("style", "kind"), [("update", "list"), ("by hand", "stream"), ("evaluator", "list")])
 @on_ranks(2)

@@ -85,6 +85,7 @@ def _stop(stage, stock, reason):
     return trainer.run(data, max_epochs=5).iteration
 
 
+@pytest.mark.sweep(9)
 @every_stage
 @both_trainers
 @pytest.mark.parametrize(("reason", "iteration"), [("TerminateOnNan", 3), ("TimeLimit", 6), ("EarlyStopping", 8)])

@@ -190,6 +190,7 @@ def spills_state(precision):
     torch.testing.assert_close(pair.model.state_dict(), roomy, atol=1e-3 if precision else 2e-5, rtol=1e-4)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_state_leaves_the_device_for_a_batch_that_needs_its_room(on_sim, precision):
     on_sim(spills_state, precision)

@@ -60,12 +60,14 @@ def assert_offload_changes_nothing(device, settings, precision, folder):
     assert os.listdir(folder) == []
 
 
+@pytest.mark.sweep(9)
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 @on_ranks(1, 2, devices=["sim", "cuda"])
 def test_offload_changes_no_result(device, settings, precision, tmp_path):
     assert_offload_changes_nothing(device, settings, precision, tmp_path)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("precision", [None, "bf16"])
 @on_ranks(2)
 def test_offload_changes_no_result_on_cpu_ranks(settings, precision, tmp_path):

@@ -126,6 +126,7 @@ def peak_of_loading(folder, kind, four_bits):
     return peak_growth(lambda: load("large")) / (folder / "large" / "model.safetensors").stat().st_size
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("kind", "four_bits", "share"), [("mixtral", False, 0.75), ("llama", True, 0.45)])
 def test_converted_weights_take_no_room_for_the_whole_file(ranks, tmp_path, kind, four_bits, share):
     assert max(ranks(2).run(peak_of_loading, tmp_path, kind, four_bits)) < share

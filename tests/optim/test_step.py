@@ -17,6 +17,7 @@ from tests.support.transports import TRANSPORTS, using
 from tests.support.truth import STAGES, TIGHT, Net, Pair, adamw, assert_same_weights, batch, net_loss, seeded, sgd
 
 
+@pytest.mark.sweep(45)
 @pytest.mark.parametrize("make", [adamw, sgd])
 @every_transport
 @on_ranks(1, 2, 3)
@@ -107,6 +108,7 @@ def test_an_unused_layer_stands_still(settings):
     assert torch.equal(pair.model.layers[1].weight, before)
 
 
+@pytest.mark.sweep(15)
 @every_transport
 @on_ranks(2, 3)
 def test_ranks_may_take_different_paths(settings, transport):
@@ -407,6 +409,7 @@ def test_lockstep_saves_the_meetings(settings, transport):
     pair.check()
 
 
+@pytest.mark.sweep(9)
 @pytest.mark.parametrize(("transport", "shard_size"), [*itertools.product(TRANSPORTS, [2]), ("shared", 1)])
 @on_ranks(4)
 def test_groups_of_shards_replicate_each_other(settings, transport, shard_size):

@@ -177,6 +177,7 @@ def do_damage(path, how, weight):
         (path / how).unlink()
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("kind", "how"),
     [("disk", "flip"), ("disk", "cut")]

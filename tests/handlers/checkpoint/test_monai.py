@@ -96,6 +96,7 @@ def fit_adversarial(handler, epochs, listed):
     return first_iteration, weights
 
 
+@pytest.mark.sweep(2)
 @both_savers
 @pytest.mark.parametrize("listed", [[], ["generator", "critic optimizer"]], ids=["trainer alone", "some listed"])
 @on_ranks(2)

@@ -171,6 +171,7 @@ def test_every_kind_of_data_resumes_anywhere_in_an_epoch(loader, tmp_path):
     check_resumes("disk", tmp_path, loader, iterations, epochs=[2] if len(iterations) == 1 else [1, 2, EPOCHS])
 
 
+@pytest.mark.sweep(3)
 @all_savers
 @pytest.mark.parametrize(("stage", "accumulation", "loader"), [(1, 1, "distributed"), (3, 3, "stateful, saved")])
 @on_ranks(2)
@@ -178,6 +179,7 @@ def test_sharded_runs_resume(kind, stage, accumulation, loader, tmp_path):
     check_resumes(kind, tmp_path, loader, iterations=[2, 4, 7], epochs=[1], stage=stage, accumulation=accumulation)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("loader", ["uneven", "stateful, uneven", "unknown length"])
 @on_ranks(2)
 def test_epochs_that_zero_join_cuts_resume(loader, tmp_path):
