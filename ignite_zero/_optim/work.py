@@ -62,7 +62,7 @@ def in_turn(batches: Sequence[Sequence[Bucket]]) -> Iterator[Sequence[Bucket]]:
             coming[0].prefetch()
         yield batch
         for bucket in batch:
-            bucket.chunk.refresh()
+            bucket.chunk.refresh_full_buffer()
         first = batch[0]
         first.sharded.pool.moment(f"update {first.chunk.members[0].name}")
 
@@ -77,6 +77,7 @@ def finish_update(work: Work) -> None:
     """Count the change, so that autograd refuses a backward through an earlier graph, as it does in plain PyTorch."""
     parameters = []
     for bucket, entries in work.items():
+        bucket.chunk.refresh_recast_parameters()
         bucket.chunk.wait()
         for entry in entries:
             parameters.append(entry.parameter)

@@ -249,13 +249,20 @@ class Chunk(abc.ABC):
         self.master = new
 
     def refresh(self) -> None:
-        """Fill the full buffer anew, if there is one. All ranks call this after their shards have changed."""
+        """Bring every whole copy of the weights up to date. All ranks call this after their shards have changed."""
+        self.refresh_full_buffer()
+        self.refresh_recast_parameters()
+
+    def refresh_full_buffer(self) -> None:
         if self.lease is not None and self.context.transport.size > 1:
             self.gather(take=True)
         elif self.lease is not None:  # the full buffer is the shard's copy on the device
             self.weights.open(DEVICE)
             self.weights.close(DEVICE)
-        if self.held_by_all:  # a step inside gathered()
+
+    def refresh_recast_parameters(self) -> None:
+        """Fill the memory that recast Parameters have inside ``gathered()``. No stand-in may have their place."""
+        if self.held_by_all:
             for member in self.members:
                 if member.recast and member.whole:
                     master = self.read_master(member, wanted=True)
