@@ -76,7 +76,7 @@ def _declares_sums(metric: Metric) -> bool:
 
 def _possible_sums(attributes: dict[str, Any]) -> StateDict:
     """Return copies of the attributes that hold only numbers. An array becomes a tensor, and a Counter a dict."""
-    sums = {}
+    sums: dict[str, Any] = {}
     for name, value in attributes.items():
         if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
             sums[name] = torch.tensor(value.copy())
