@@ -9,17 +9,7 @@ from ignite.engine import Engine
 from torch import nn
 
 import ignite_zero as zero
-
-
-class PlainState:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from tests.support.checkpoints import Holder
 
 
 class Annotated(torch.Tensor):
@@ -46,11 +36,11 @@ def test_a_conjugate_is_not_taken_for_a_tied_tensor(asynchronous, tmp_path):
     kernel = torch.randn(100, dtype=torch.complex64)
     state = {"kernel": kernel, "conjugate": kernel.conj(), "imaginary": kernel.imag, "negated": kernel.conj().imag}
     saver = zero.ShardedSaver(tmp_path, asynchronous=asynchronous)
-    checkpoint = zero.Checkpoint({"filters": PlainState(state)}, saver)
+    checkpoint = zero.Checkpoint({"filters": Holder(state)}, saver)
     save_at(checkpoint, 1)
     saver.wait()
 
-    loaded = PlainState()
+    loaded = Holder()
     zero.Checkpoint.load_objects({"filters": loaded}, checkpoint.last_checkpoint)
     torch.testing.assert_close(dict(loaded.state), state, rtol=0, atol=0)
 
@@ -65,7 +55,7 @@ def test_a_conjugate_is_not_taken_for_a_tied_tensor(asynchronous, tmp_path):
     ids=["subclass", "e4m3", "e5m2"],
 )
 def test_nan_in_an_unusual_tensor_replaces_no_checkpoint(convert, tmp_path):
-    average = PlainState({"shadow": convert(torch.tensor([1.0, -2.0]))})
+    average = Holder({"shadow": convert(torch.tensor([1.0, -2.0]))})
     checkpoint = zero.Checkpoint({"average": average}, tmp_path)
     save_at(checkpoint, 1)
     save_at(checkpoint, 2)
