@@ -21,24 +21,23 @@ def best_score_of(engine: Engine) -> StateDict | None:
     return {name: getattr(engine.state, name) for name in _BEST_SCORE}
 
 
-def rows_of(metrics: list[Metric]) -> list[list[Tensor]]:
-    """Return what each of MONAI's among the metrics has collected in this epoch: one tensor for each of its buffers."""
-    found = []
-    for cumulative in _cumulatives_in(metrics):
-        buffers = [buffer for buffer in getattr(cumulative, "_buffers", None) or [] if buffer]
-        found.append([_stacked(buffer) for buffer in buffers])
-    return found
+def metrics_with_rows(metrics: list[Metric]) -> list[Metric]:
+    """Return those of the metrics that are handlers around one of MONAI's own metrics, which collects rows."""
+    return [metric for metric in metrics if is_from(metric, "monai", "IgniteMetricHandler")]
 
 
-def restore_rows(metrics: list[Metric], rows: list[list[Tensor]], device: torch.device | None) -> None:
-    """Put back the result of ``rows_of``, unless the number of MONAI's metrics has changed."""
-    cumulatives = _cumulatives_in(metrics)
-    if len(cumulatives) != len(rows):
-        return
-    for cumulative, tensors in zip(cumulatives, rows):
-        cumulative.reset()
-        if tensors:
-            cumulative.extend(*(tensor.to(device) for tensor in tensors))
+def rows_of(metric: Metric) -> list[Tensor]:
+    """Return what one of ``metrics_with_rows`` has collected in this epoch: one tensor for each of its buffers."""
+    buffers = getattr(_cumulative_in(metric), "_buffers", None) or []
+    return [_stacked(buffer) for buffer in buffers if buffer]
+
+
+def restore_rows(metric: Metric, rows: list[Tensor], device: torch.device | None) -> None:
+    """Put back the result of ``rows_of``."""
+    cumulative = _cumulative_in(metric)
+    cumulative.reset()
+    if rows:
+        cumulative.extend(*(tensor.to(device) for tensor in rows))
 
 
 def only_reports(obj: object) -> bool:
@@ -47,9 +46,8 @@ def only_reports(obj: object) -> bool:
     return is_logger or getattr(obj, "__qualname__", "") == "Workflow._register_metrics.<locals>._compare_metrics"
 
 
-def _cumulatives_in(metrics: list[Metric]) -> list[Any]:
-    """Return MONAI's own metrics, which collect the rows, from the handlers that make Ignite metrics of them."""
-    return [vars(metric)["metric_fn"] for metric in metrics if is_from(metric, "monai", "IgniteMetricHandler")]
+def _cumulative_in(metric: Metric) -> Any:
+    return vars(metric)["metric_fn"]
 
 
 def _stacked(rows: list[Tensor]) -> Tensor:

@@ -7,9 +7,8 @@ arrays and containers of those are saved, and only the ones that ``reset`` would
 as a threshold stays as the script gives it.
 """
 
-import collections
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy
 import torch
@@ -20,9 +19,9 @@ from torch import Tensor
 from ignite_zero import _ignite
 from ignite_zero._checkpoint.capture import portable, why_not_loadable
 from ignite_zero._engine.metrics import attached_metrics
+from ignite_zero._resume.metric_names import MetricLabel, labels_of, paired
 from ignite_zero._tree import StateDict, Stateful, leaves, rebuild
 
-T = TypeVar("T")
 SavedSums = tuple[str, StateDict | None]  # a metric's class name and its sums, or None if only code could load them
 
 
@@ -35,26 +34,13 @@ def capture(engine: Engine, in_epoch: bool) -> list[SavedSums]:
     return saved
 
 
-def restore(engine: Engine, saved: list[SavedSums], loaded: list[Stateful]) -> None:
-    """Put the sums back. The metrics among ``loaded`` have had their state already.
-
-    Metrics are matched by class and order. If the script now has more or fewer of a class, those start afresh.
-    """
-    saved_by_class = _by_name(saved)
-    live_by_class = _by_name([(type(metric).__name__, metric) for metric in attached_metrics(engine)])
-    for class_name, metrics in live_by_class.items():
-        if len(metrics) != len(saved_by_class[class_name]):
-            continue
-        for metric, sums in zip(metrics, saved_by_class[class_name]):
-            if not any(metric is obj for obj in loaded):
-                _load_sums(metric, sums)
-
-
-def _by_name(pairs: list[tuple[str, T]]) -> dict[str, list[T]]:
-    groups = collections.defaultdict(list)
-    for name, value in pairs:
-        groups[name].append(value)
-    return groups
+def restore(engine: Engine, saved: list[SavedSums], labels: list[MetricLabel], loaded: list[Stateful]) -> None:
+    """Put back the sums, which are those of the metrics with ``labels``. The metrics among ``loaded`` have theirs."""
+    metrics = attached_metrics(engine)
+    for index, saved_index in paired(labels_of(engine, metrics), labels).items():
+        if not any(metrics[index] is obj for obj in loaded):
+            _, sums = saved[saved_index]
+            _load_sums(metrics[index], sums)
 
 
 def _sums_of(metric: Metric) -> StateDict | None:

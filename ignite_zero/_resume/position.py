@@ -19,7 +19,7 @@ from ignite.engine import DeterministicEngine, Engine, Events
 
 from ignite_zero import _ignite, _torch
 from ignite_zero._engine.extension import add_first, extend, extension_of, is_running
-from ignite_zero._resume import changed_data, metric_sums, results
+from ignite_zero._resume import changed_data, results
 from ignite_zero._resume.batches import Batches, open_traversal, resume_traversal
 from ignite_zero._resume.data_identity import DataSize, digest_of, size_of
 from ignite_zero._resume.data_objects import Order, Pipeline
@@ -257,7 +257,7 @@ class PositionTracker:
         results.restore(engine, position.results)
         loaded = self._loaded
         self._loaded = []
-        metric_sums.restore(engine, position.results.get("sums", []), loaded)
+        results.restore_sums(engine, position.results, loaded)
         data = engine.state.dataloader
         is_deterministic = isinstance(engine, DeterministicEngine)
         # Without a seed the checkpoint is from elsewhere, and a DeterministicEngine then skips batches by itself.

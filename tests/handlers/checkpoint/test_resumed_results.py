@@ -99,6 +99,24 @@ def test_a_new_metric_does_not_cost_the_others_their_sums(tmp_path):
     assert state.metrics["mean"] == sum(DATA) / len(DATA)
 
 
+def scaled_mean(factor):
+    return Average(output_transform=lambda output: factor * output)
+
+
+@pytest.mark.parametrize("names", [["ten", "one", "sum"], ["new", "one", "sum", "ten"], ["sum"], ["ten"]], ids=str)
+def test_a_metric_goes_on_when_others_of_its_class_are_added_removed_or_moved(names, tmp_path):
+    def trainer(chosen):
+        metrics = {"one": scaled_mean(1), "ten": scaled_mean(10), "new": scaled_mean(5)}
+        metrics["sum"] = scaled_mean(2) + 3 * scaled_mean(100)
+        return trainer_with(**{name: metrics[name] for name in chosen})
+
+    save_and_crash(trainer(["one", "ten", "sum"]), tmp_path, iteration=2)
+    found = resume(trainer(names), tmp_path).metrics
+    unbroken = trainer(names).run(DATA).metrics
+    old_names = set(names) - {"new"}
+    assert {name: found[name] for name in old_names} == {name: unbroken[name] for name in old_names}
+
+
 class CountsInObjects(ScaledSum):
     _state_dict_all_req_keys = ("seen",)
 
