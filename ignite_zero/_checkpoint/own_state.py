@@ -13,12 +13,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 import torch
+from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
 from ignite_zero._checkpoint.formats import unpickling
 from ignite_zero._checkpoint.formats.archive import bytes_of
 from ignite_zero._checkpoint.formats.common import Extras
+from ignite_zero._libraries import torchdata
 from ignite_zero._sharding.lazy import read_whole, shards_in
 from ignite_zero._sharding.stored import parts_of
 from ignite_zero._tree import StateDict, copy_containers, leaves
@@ -161,6 +163,8 @@ def for_another_size(matched: list[Match], extras: Extras, size: int, source: st
     differing_names = set(differing_keys)
     for rank_state in extras["ranks"]:  # Format 1 has them here.
         differing_names.update(rank_state["objects"])
+    # An engine's position leads back to the place in the data, or else the engine refuses the resume.
+    has_engine = any(isinstance(live, Engine) for _, live, _ in matched)
     kept = []
     for name, live, saved in matched:
         weights = _parameter_names(live) & set(differing_keys.get(name, ()))
@@ -171,6 +175,13 @@ def for_another_size(matched: list[Match], extras: Extras, size: int, source: st
                 f"weights: call load_objects with {name!r} alone."
             )
         is_data = _is_data(live, name in differing_names)
+        has_place = is_data and not torchdata.is_at_end(saved)
+        if has_place and not has_engine:
+            raise ValueError(
+                f"{source} has a place in {name!r} for each of {saved_size} ranks, and this run has {size}, so the "
+                f"data would start over. Nothing was loaded. Resume at world size {saved_size}, or start the data "
+                f"afresh: call load_objects without {name!r}."
+            )
         only_buffers_differ = isinstance(live, nn.Module) and not weights  # The resume itself warns of buffers.
         if is_data or (name in differing_names and not only_buffers_differ):
             outcome = "it is left as it is" if is_data else "every rank gets the state of the rank that saved"

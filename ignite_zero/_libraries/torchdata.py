@@ -1,7 +1,7 @@
 """What is particular to torchdata. A *loader* is its ``StatefulDataLoader``, or the ``Loader`` of its nodes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -16,6 +16,11 @@ def is_loader(obj: object) -> bool:
 def data_loader_classes() -> list[type[DataLoader]]:
     """Return torchdata's subclasses of ``DataLoader``, if it has been imported. They do not call torch's ``iter``."""
     return [cls for cls in DataLoader.__subclasses__() if cls.__module__.startswith("torchdata.")]
+
+
+def is_at_end(state: object) -> bool:
+    """Return whether a state is that of a ``StatefulDataLoader`` that has run out, and whose next pass is a new one."""
+    return isinstance(state, Mapping) and bool(state.get("_iterator_finished"))
 
 
 def forget_loaded_state(loader: Any) -> None:

@@ -1,5 +1,7 @@
 """A run that is resumed with other data trains on all of it, or raises."""
 
+import itertools
+
 import datasets
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_zero as zero
 from ignite_zero._checkpoint.formats.common import split_extras
+from tests.support.checkpoints import save
 from tests.support.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
@@ -61,6 +64,23 @@ def test_an_epoch_goes_on_at_the_same_sample_on_fewer_ranks(ranks, tmp_path):
     with pytest.warns(UserWarning, match="world size"):
         after = distributed(tmp_path, None)
     assert sorted(first[1] + second[1] + after[1]) == sorted(after[2]) == list(range(24))
+
+
+def save_loaders_without_an_engine(folder):
+    for name, batches in (("inside", 1), ("ended", 99)):
+        data = loader(16, 4, StatefulDataLoader)
+        list(itertools.islice(data, batches))
+        save(zero.Checkpoint({"loader": data}, folder / name), 1)
+
+
+def test_a_loader_without_an_engine_does_not_start_over_on_other_ranks(ranks, tmp_path):
+    ranks(2).run(save_loaders_without_an_engine, tmp_path)
+    data = loader(16, 4, StatefulDataLoader)
+    with pytest.raises(ValueError, match="place in 'loader' for each of 2 ranks.*would start over"):
+        zero.Checkpoint({"loader": data}, tmp_path / "inside").resume()
+    with pytest.warns(UserWarning, match="world size"):
+        zero.Checkpoint({"loader": data}, tmp_path / "ended").resume()
+    assert sorted(itertools.chain.from_iterable(data)) == list(range(16))
 
 
 def test_an_epoch_length_that_the_script_gives_stays(tmp_path):
