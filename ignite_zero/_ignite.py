@@ -1,5 +1,6 @@
 """Every private name of Ignite that this package uses. Each is checked on import, so a change fails at once."""
 
+import abc
 import functools
 import inspect
 import os
@@ -104,27 +105,30 @@ LEARNED_FROM_DATA = [_require(Precision, name, attribute=True) for name in ("_up
 
 
 class HookedEngine(Engine):
-    """An engine whose private methods call hooks. It goes before the user's class among the bases of a subclass."""
+    """An engine whose private methods call hooks. It goes before the user's class among the bases of a subclass.
 
+    Its metaclass is not ``ABCMeta``, which could conflict with that of the user's class.
+    """
+
+    @abc.abstractmethod
     def zero_fire(self, event: Event, run_handlers: Callable[[], None]) -> None:
         """Fire an event."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def zero_make_iterator(self, data: Data | None, make_iterator: Callable[[], None]) -> None:
         """Have the engine begin to iterate over ``data``."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def zero_iterator_from(self, iteration: int, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any] | None:
         """Return the iterator with which a ``DeterministicEngine`` begins a run at ``iteration``."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def zero_data_length(self, length: int | None) -> int | None:
         """Return what the engine is to take for the length of data that has this ``length``."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def zero_state_for_limits(self, state: State) -> State:
         """Return the state by which the engine is to judge whether its run is done."""
-        raise NotImplementedError
 
     def _fire_event(self, event_name: Any, *event_args: Any, **event_kwargs: Any) -> None:
         self.zero_fire(event_name, functools.partial(super()._fire_event, event_name, *event_args, **event_kwargs))
@@ -163,6 +167,28 @@ class HookedCheckpoint(Checkpoint):
     def zero_edits_state(cls) -> bool:
         """Return whether a subclass overrides the method, and may so change the checkpoint's keys."""
         return cls._setup_checkpoint is not HookedCheckpoint._setup_checkpoint
+
+
+class AttachmentSignature(inspect.Signature):
+    """A handler's ``__signature__`` that tells the handler when it is added to an engine, and with which arguments.
+
+    ``add_event_handler`` binds the arguments to the signature in order to check them. It gives no other notice.
+    """
+
+    on_attach: Callable[[list[object]], None] | None = None  # A copy, as from ``replace``, has none.
+
+    @classmethod
+    def of(cls, call: Handler, on_attach: Callable[[list[object]], None]) -> "AttachmentSignature":
+        """Return the signature of ``call``. ``on_attach`` will get the values of the arguments."""
+        signature = cls(list(inspect.signature(call).parameters.values()))
+        signature.on_attach = on_attach
+        return signature
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        bound = super().bind(*args, **kwargs)
+        if self.on_attach:
+            self.on_attach([*args, *kwargs.values()])
+        return bound
 
 
 def is_done(engine: Engine) -> bool:

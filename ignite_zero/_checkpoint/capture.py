@@ -48,12 +48,20 @@ class Baseline:
     def __init__(self, objects: StateDict, trainable_only: bool) -> None:
         self.nonfinite: set[str] = set()
         self.bases: dict[str, frozen.Base] = {}
+        self._noted: set[Keys] = set()
+        if trainable_only:
+            for name, obj in find(objects, nn.Module).items():
+                module = unwrapped(obj)
+                self.bases[name] = frozen.Base(module, local_state(module))
+        self.note_nonfinite(objects)
+
+    def note_nonfinite(self, objects: StateDict) -> None:
+        """Note what is not finite in those modules among ``objects`` whose names are new."""
         for keys, obj in leaves(objects):
-            if not isinstance(obj, nn.Module):
+            if keys in self._noted or not isinstance(obj, nn.Module):
                 continue
+            self._noted.add(keys)
             module = unwrapped(obj)
-            if trainable_only:
-                self.bases[dotted(keys)] = frozen.Base(module, local_state(module))
             for finding in finite.in_module(keys, module, _untrained_state(module)):
                 self.nonfinite.add(finding.label)
 

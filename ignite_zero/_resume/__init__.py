@@ -5,8 +5,8 @@ an ``epoch_length``.
 
 ======================  =============================================================================================
 The engine              ``position`` follows it, ``saved_position`` is what is saved, and ``load`` puts that back.
-Its handlers            ``repeated_events``, ``results``, ``metric_sums``, ``small_state``
-Unstepped gradients     ``open_window``
+Its handlers            ``repeated_events``, ``results``, ``metric_sums``, ``metric_names``, ``small_state``
+Unstepped gradients     ``open_window``, ``plain_gradients``, ``references``
 Its data                ``traversal`` follows it, ``traversal_record`` is what is saved, and ``seek`` goes back there.
                         ``data_objects`` finds samplers and the like; ``batches`` is the engine's iterator.
 Data that has changed   ``data_identity``, ``changed_data``

@@ -273,14 +273,14 @@ def _walk(data: Data | None) -> Iterator[_Found]:
             return
         found = waiting.popleft()
         yield found
-        for key, child in _children(found.part).items():
+        for key, child in children_of(found.part).items():
             if not isinstance(child, _NOT_PARTS) and id(child) not in seen:
                 seen.add(id(child))
                 is_covered = found.is_covered or _keeps_state(found.part)
                 waiting.append(_Found(f"{found.name}.{key}", child, is_covered))
 
 
-def _children(part: Any) -> dict[Any, Any]:
+def children_of(part: Any) -> dict[Any, Any]:
     """Return the objects that a part refers to, by attribute, key or index."""
     if type(part) in (list, tuple, dict):
         if len(part) > _MOST_ITEMS:

@@ -118,6 +118,8 @@ def _load(
     _refuse_moving_streams(objects, extras, size, source)
     matched = restore.match(objects, opened, source)
     window = open_window.saved_for(objects, opened.state)
+    if window:
+        _together(group, lambda: open_window.check_scalers(objects, window, source))
     saved_size = len(extras.get("ranks") or ())
     training_goes_on = resuming or any(isinstance(live, Engine | ZeroOptimizer) for _, live, _ in matched)
     if saved_size not in (0, size):
@@ -130,7 +132,8 @@ def _load(
             matched = _together(group, lambda: own_state.for_rank(matched, extras, rank, source, training_goes_on))
         _together(group, lambda: restore.load(_without(Engine, matched), extras, options))
         if window:
-            _together(group, lambda: open_window.load_gradients(objects, window))
+            saved_rank = rank if saved_size == size else None
+            _together(group, lambda: open_window.load_gradients(objects, window, extras, saved_rank, source))
     # Engines come last. If the checkpoint has turned out to be damaged, they are still at the start of their run.
     _together(group, lambda: _load_engines(matched))
     if window:

@@ -25,6 +25,7 @@ from ignite_zero._handlers.checkpoint.sharded_saver import ShardedSaver, shard_w
 from ignite_zero._handlers.checkpoint.whole_writer import WholeWriter
 from ignite_zero._handlers.checkpoint.writers import CheckpointWriter
 from ignite_zero._resume.load import continues_a_run, load_given, load_newest, log_resume, restore_run
+from ignite_zero._resume.plain_gradients import watch_steps
 from ignite_zero._resume.position import tracker_of
 from ignite_zero._resume.preemption import Signals, SignalWatch, checked_signals, watch_of
 from ignite_zero._storage import storage_at
@@ -101,12 +102,12 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._history = History(self)
         self._history.retention().matcher()  # A bad pattern should fail now, not at the first save.
         self._delay = SaveDelay(self)
-        self._baseline = Baseline(to_save, trainable_only) if to_save else None
+        self._baseline = Baseline(to_save, trainable_only)
+        self._gets_objects_later = not to_save  # as a ModelCheckpoint does
         self._signal_watch: SignalWatch | None = None
         self._moment_of_last_save: tuple[int, Events | None] | None = None
         self._engines_that_wait: weakref.WeakSet[Engine] = weakref.WeakSet()  # for an asynchronous save, at their end
-        for engine in _tree.find(to_save, Engine).values():
-            tracker_of(engine)  # From now on, the engine's position is followed.
+        follow_run(to_save)
 
     @property
     def _writer(self) -> CheckpointWriter:
@@ -181,6 +182,7 @@ class Checkpoint(_ignite.HookedCheckpoint):
         """Save now, unless the score is too low. With ``always``, the state need not outrank the kept ones."""
         self._delay.cancel()
         self.to_save = with_held_objects(self.to_save)
+        follow_run(self.to_save)
         group = group_for(self.to_save)
         if isinstance(self.save_handler, DiskSaver) and group.size > 1:
             _ignite.set_up_distributed()  # The saver would do so on the saving rank alone, and wait for the others.
@@ -189,7 +191,8 @@ class Checkpoint(_ignite.HookedCheckpoint):
         save = Save(self, self._history, self._writer, group)
         if not save.decide(engine, event, always):
             return
-        self._baseline = self._baseline or Baseline(self.to_save, trainable_only=False)
+        if self._gets_objects_later:
+            self._baseline.note_nonfinite(self.to_save)
         if not save.capture(self._baseline, in_window=self._delay.in_window):
             return
         save.write()
@@ -279,6 +282,13 @@ class Checkpoint(_ignite.HookedCheckpoint):
         self._writer.wait()
         path = folder / self._history.retention().filename(filename_components)
         self.load_objects(to_load, path, **(load_kwargs or {}))
+
+
+def follow_run(objects: StateDict) -> None:
+    """Follow from now on what a checkpoint of ``objects`` must say: the engines' positions, and who has stepped."""
+    for engine in _tree.find(objects, Engine).values():
+        tracker_of(engine)
+    watch_steps(objects)
 
 
 def _saver_at(folder: Location, rank: int) -> BaseSaveHandler:

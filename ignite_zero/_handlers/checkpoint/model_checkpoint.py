@@ -1,6 +1,6 @@
 """``ModelCheckpoint``: a ``Checkpoint`` that makes its own ``DiskSaver``, and is given its objects at each call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ from ignite.engine import Engine
 from ignite.handlers import DiskSaver
 
 from ignite_zero import _ignite
-from ignite_zero._handlers.checkpoint.handler import Checkpoint
+from ignite_zero._checkpoint.held import with_held_objects
+from ignite_zero._handlers.checkpoint.handler import Checkpoint, follow_run
 from ignite_zero._tree import StateDict
 
 
@@ -22,8 +23,8 @@ class _IgnitesModelCheckpoint(ignite.handlers.ModelCheckpoint):
 class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc]
     """Ignite's ``ModelCheckpoint`` for sharded state, with its arguments and file names. Attach it on every rank.
 
-    It writes one file for each checkpoint, and protects it as ``Checkpoint`` does. It first sees its objects when it is
-    called, so for a run that is to resume exactly, use ``Checkpoint``.
+    It writes one file for each checkpoint, and protects it as ``Checkpoint`` does. To go on with a run, give a file to
+    ``load_objects``.
 
     Examples:
         .. code-block:: python
@@ -65,6 +66,8 @@ class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc
             include_self=include_self,
             greater_or_equal=greater_or_equal,
         )
+        # The first call may come in mid-epoch, which is too late to see how that epoch was shuffled.
+        self.__signature__ = _ignite.AttachmentSignature.of(self.__call__, _follow_objects_among)
 
     def __call__(self, engine: Engine, to_save: StateDict) -> None:  # type: ignore[override]
         if len(to_save) == 0:
@@ -72,3 +75,10 @@ class ModelCheckpoint(Checkpoint, _IgnitesModelCheckpoint):  # type: ignore[misc
         _ignite.check_objects(to_save, "state_dict")
         self.to_save = to_save
         super().__call__(engine)
+
+
+def _follow_objects_among(arguments: list[object]) -> None:
+    """Follow the run of the objects with which a handler is added to an engine."""
+    for argument in arguments:
+        if isinstance(argument, Mapping):
+            follow_run(with_held_objects(argument))

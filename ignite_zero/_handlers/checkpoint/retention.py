@@ -37,6 +37,11 @@ class Plan(NamedTuple):
     obsolete: list[str]
 
 
+def name_for(keys: Collection[str]) -> str:
+    """Return the field ``name`` in the file name of a checkpoint with these keys."""
+    return next(iter(keys)) if len(keys) == 1 else "checkpoint"
+
+
 class Retention:
     """Names, ranks and finds the checkpoints of a handler, by that handler's settings and Ignite's rules.
 
@@ -48,8 +53,7 @@ class Retention:
     def __init__(self, handler: _ignite.HookedCheckpoint, tag: str, keys: Collection[str] | None = None) -> None:
         self._handler = handler
         self._tag = tag
-        keys = handler.to_save if keys is None else keys
-        self._name = next(iter(keys)) if len(keys) == 1 else "checkpoint"
+        self._name = name_for(handler.to_save if keys is None else keys)
         self._fields = {
             "global_step": None,
             "score": None,

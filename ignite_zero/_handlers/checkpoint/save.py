@@ -136,12 +136,14 @@ class Save:
         Args:
             in_window: whether ``ZeroUpdate`` has an accumulation window open.
         """
-        objects = dict(self._objects)
         window = open_window.OpenWindow(self._objects, self._optimizers_before_a_step)
-        saves_gradients = window.can_be_saved()
-        if saves_gradients:
-            objects[open_window.KEY] = window
-        self._capture = self._group.run_collective(SAVING, lambda: Capture(objects, self._group, self._saving))
+        saves_gradients = window.can_be_saved(self._group)
+
+        def capture_objects() -> Capture:
+            window_objects = {open_window.KEY: window.as_objects()} if saves_gradients else {}
+            return Capture({**self._objects, **window_objects}, self._group, self._saving)
+
+        self._capture = self._group.run_collective(SAVING, capture_objects)
         self._capture.leave_out_frozen(baseline)
         self._reports = self._exchange(lambda: self._own_report(baseline))
         self._findings = [finding for report in self._reports for finding in report.nonfinite]

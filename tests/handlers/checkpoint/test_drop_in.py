@@ -244,11 +244,61 @@ def test_a_model_checkpoint_has_no_objects_to_resume(tmp_path):
         zero.ModelCheckpoint(tmp_path).resume()
 
 
-def test_loading_a_model_checkpoint_from_mid_epoch_warns_that_the_place_is_lost(tmp_path):
+def test_a_model_checkpoint_from_the_middle_of_the_first_epoch_goes_on_in_the_same_shuffle(tmp_path):
+    def build_run(seed):
+        torch.manual_seed(seed)
+        seen = []
+        loader = torch.utils.data.DataLoader(range(12), batch_size=2, shuffle=True, collate_fn=list)
+        return Engine(lambda _, batch: seen.append(batch)), loader, seen
+
+    trainer, loader, unbroken = build_run(0)
+    handler = zero.ModelCheckpoint(tmp_path)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), handler, {"trainer": trainer})
+    trainer.run(loader, max_epochs=2)
+    trainer, loader, resumed = build_run(1)
+    handler.load_objects({"trainer": trainer}, handler.last_checkpoint)
+    trainer.run(loader, max_epochs=2)
+    assert resumed == unbroken[2:]
+
+
+def save_twice_in_one_window(folder, first_keys, second_keys):
+    """Attach one handler with two sets of objects, and return the files with the keys of those that have several."""
+    model = nn.Linear(2, 1)
+    model.register_buffer("unset", torch.tensor([torch.nan]))
+    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1))
+    trainer = Engine(lambda *_: model(torch.ones(2)).sum())
+    zero.ZeroUpdate(optimizer, accumulation_steps=4).attach(trainer)
+    objects = {"model": model, "optimizer": optimizer, "trainer": trainer, "other": nn.Linear(1, 1)}
+    handler = zero.ModelCheckpoint(folder, n_saved=None)
+    for iteration, keys in ((1, first_keys), (2, second_keys)):
+        to_save = {key: objects[key] for key in keys}
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=iteration), handler, to_save)
+    trainer.run(range(4))
+    return {name: set(torch.load(folder / name)) & objects.keys() for name in listing(folder)}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "files"),
+    [
+        (["optimizer"], ["model"], {"optimizer_4.pt": set(), "model_2.pt": set()}),
+        (["trainer"], ["model", "optimizer"], {"trainer_4.pt": set(), "checkpoint_4.pt": {"model", "optimizer"}}),
+        (
+            ["trainer", "other"],
+            ["model", "optimizer"],
+            {"checkpoint_4.pt": {"trainer", "other", "model", "optimizer"}},
+        ),
+    ],
+    ids=["one waits", "both wait", "both get one name"],
+)
+def test_a_model_checkpoint_that_is_attached_twice_loses_no_save(first, second, files, tmp_path):
+    assert save_twice_in_one_window(tmp_path, first, second) == files
+
+
+def test_a_handler_that_has_not_seen_the_epoch_begin_warns_that_the_shuffle_is_lost(tmp_path):
     trainer = Engine(lambda *_: None)
     handler = zero.ModelCheckpoint(tmp_path)
     objects = {"trainer": trainer, "model": build()[0]}
-    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), handler, objects)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: handler(trainer, objects))
     trainer.run(range(4))
     with pytest.warns(UserWarning, match="had not seen the epoch begin"):
         handler.load_objects(objects, handler.last_checkpoint)

@@ -4,11 +4,14 @@ import contextlib
 
 import pytest
 import torch
-from ignite.engine import Engine, Events, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_trainer, supervised_training_step_amp
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ignite_zero as zero
 from ignite_zero._cli import main
+from ignite_zero._resume.open_window import unlisted_scalers
 from tests.support.checkpoints import Crash, crash, saver
 from tests.support.logs import no_warnings
 from tests.support.marks import on_ranks
@@ -41,7 +44,9 @@ def assert_trained_on(windows, model):
         losses = [nn.functional.mse_loss(plain(data[index][0]), data[index][1]) for index in window]
         torch.stack(losses).mean().backward()
         optimizer.step()
-    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+    state = model.state_dict()
+    weights = {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in state.items()}
+    torch.testing.assert_close(weights, dict(plain.state_dict()))
 
 
 class Job:
@@ -113,6 +118,119 @@ def test_the_window_goes_on_at_another_world_size_and_stage(ranks, tmp_path):
         job.checkpoint.resume()
     job.run()
     assert_trained_on(WINDOWS_OF_ZERO_UPDATE, job.model)
+
+
+class JobByHand:
+    """A step that accumulates by itself under ``system``. Its ``GradScaler`` is not in ``to_save``."""
+
+    def __init__(self, save_handler, system, scaled=False):
+        self.model, optimizer = build()
+        network = self.model
+        if system == "zero":
+            optimizer = zero.ZeroOptimizer(self.model, optimizer, stage=2)
+        elif system == "ddp":
+            network = nn.parallel.DistributedDataParallel(self.model, find_unused_parameters=True)
+        elif system == "fsdp":
+            fully_shard(self.model, mesh=init_device_mesh("cpu", (world(),)))
+            optimizer = torch.optim.SGD(self.model.parameters(), **optimizer.defaults)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1, enabled=scaled)
+
+        def step(engine, batch):
+            if engine.state.iteration % WINDOW == 1:
+                optimizer.zero_grad()
+            is_last = engine.state.iteration % WINDOW == 0
+            with network.no_sync() if system == "ddp" and not is_last else contextlib.nullcontext():
+                scaler.scale(nn.functional.mse_loss(network(batch[0]), batch[1]) / WINDOW).backward()
+            if is_last and system == "all_reduce":
+                for parameter in [*self.model[0].parameters(), *self.model[2].parameters()]:
+                    torch.distributed.all_reduce(parameter.grad.div_(world()))
+            if is_last:
+                scaler.step(optimizer)
+                scaler.update()
+
+        self.trainer = Engine(step)
+        to_save = {"model": network, "optimizer": optimizer, "trainer": self.trainer}
+        self.checkpoint = zero.Checkpoint(to_save, save_handler)
+
+    def run(self, crash_at=None):
+        if crash_at:
+            self.checkpoint.attach(self.trainer, Events.ITERATION_COMPLETED(once=crash_at))
+            self.trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at + 1), crash)
+        with contextlib.suppress(Crash):
+            self.trainer.run(batches(rank(), world()), max_epochs=2)
+
+
+WINDOWS_BY_HAND = [[0, 1, 2, 3], [4, 5, 0, 1], [2, 3, 4, 5]]
+
+
+def crash_by_hand(kind, folder, system, scaled=False, iteration=7):
+    job = JobByHand(saver(kind, folder), system, scaled)
+    job.checkpoint.resume()
+    job.run(crash_at=iteration)
+    return job.checkpoint.last_checkpoint
+
+
+def finish_by_hand(kind, folder, system, scaled=False):
+    job = JobByHand(saver(kind, folder), system, scaled)
+    assert job.checkpoint.resume()
+    job.run()
+    assert_trained_on(WINDOWS_BY_HAND, job.model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "system", "scaled"),
+    [("disk", "zero", True), ("disk", "all_reduce", False), ("sharded", "ddp", True), ("sharded", "fsdp", False)],
+)
+@on_ranks(2)
+def test_a_window_by_hand_goes_on_with_any_optimizer_and_at_its_scale(kind, system, scaled, tmp_path):
+    for iteration in (5, 7):
+        crash_by_hand(kind, tmp_path, system, scaled, iteration)
+    finish_by_hand(kind, tmp_path, system, scaled)
+
+
+def test_the_ranks_own_gradients_go_on_at_another_world_size(ranks, tmp_path):
+    ranks(2).run(crash_by_hand, "sharded", tmp_path, "all_reduce")
+    with pytest.warns(UserWarning, match="world size"):
+        finish_by_hand("sharded", tmp_path, "plain")
+
+
+@on_ranks(2)
+def test_the_ranks_own_gradients_go_on_sharded(tmp_path):
+    crash_by_hand("disk", tmp_path, "all_reduce")
+    finish_by_hand("disk", tmp_path, "zero")
+
+
+@on_ranks(2)
+def test_the_gradients_under_ddps_no_sync_are_stored_once(tmp_path):
+    path = crash_by_hand("disk", tmp_path, "ddp")
+    assert "own" not in torch.load(path)["__ignite_zero__"]
+
+
+def test_gradients_that_a_plain_optimizer_has_used_are_not_saved(tmp_path):
+    path = crash_by_hand("disk", tmp_path, "plain", iteration=WINDOW)
+    assert "ignite_zero_window" not in torch.load(path)
+
+
+def test_scaled_gradients_are_refused_by_a_run_without_the_scaler(tmp_path):
+    crash_by_hand("disk", tmp_path, "plain", scaled=True)
+    with pytest.raises(ValueError, match="used 1 enabled GradScaler.*this one uses 0"):
+        finish_by_hand("disk", tmp_path, "plain")
+
+
+SCALER = torch.amp.GradScaler("cpu")
+
+
+def step_with_a_global_scaler(engine, batch):
+    SCALER.update()
+
+
+def test_scalers_are_found_where_ignite_monai_and_scripts_keep_them():
+    model, optimizer = build()
+    stock = Engine(supervised_training_step_amp(model, optimizer, nn.MSELoss(), scaler=SCALER))
+    with_attribute = Engine(lambda *_: None)
+    with_attribute.scaler = SCALER
+    for trainer in (stock, with_attribute, Engine(step_with_a_global_scaler)):
+        assert unlisted_scalers({"trainer": trainer}) == [SCALER]
 
 
 def test_gradients_that_are_not_finite_do_not_spoil_the_checkpoint(tmp_path):
