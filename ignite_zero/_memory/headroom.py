@@ -40,6 +40,35 @@ class _Usage(NamedTuple):
     holes: int
 
 
+class _Profile:
+    """The most bytes that others have held, by moment.
+
+    Attributes:
+        held: at the moment itself.
+        most: at any time since the moment before.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[int, int] = {}
+        self.most: dict[int, int] = {}
+
+    def add(self, moment: int, held: int, spike: int) -> None:
+        self.held[moment] = max(self.held.get(moment, held), held)
+        self.most[moment] = max(self.most.get(moment, 0), held, spike)
+
+    def shift(self, nbytes: int) -> None:
+        """Add ``nbytes`` at every moment."""
+        for moment in self.held:
+            self.held[moment] += nbytes
+            self.most[moment] += nbytes
+
+    def take_back(self, nbytes: int, measured: _Profile) -> None:
+        """Undo a ``shift`` at the moments of ``measured``, but go no lower than what was measured there."""
+        for moment in measured.held:
+            self.held[moment] = max(self.held[moment] - nbytes, measured.held[moment], 0)
+            self.most[moment] = max(self.most[moment] - nbytes, measured.most[moment])
+
+
 class Headroom:
     """A profile of the device memory that *others* hold: activations, and all else that is not the library's own.
 
@@ -58,8 +87,7 @@ class Headroom:
         self._was_full = False  # whether the library has had to free memory since that forward began
         self._fewest_holes = math.inf  # at any moment of this step
         self._moments: list[int] = []  # those in the profile, in order
-        self._held: dict[int, int] = {}  # by moment, the most that others have held at it
-        self._most: dict[int, int] = {}  # by moment, the most that others have held since the moment before
+        self._profile = _Profile()  # of all steps so far
         self._base = 0  # what others hold all through a step
         self._growth = 1.0  # how much larger this step's activations are turning out
         self._inputs: dict[bool, int] = {}  # the elements of the largest input, with gradients and without
@@ -68,10 +96,8 @@ class Headroom:
         self._spike = 0  # the most that others have held since the last moment
         self._last_peak = 0  # the allocator's peak at the last sample
         self._last_ours = 0  # the library's bytes at the last sample
-        # What others hold at the start of the second step beyond the first's, and that step's own two profiles.
-        self._gained_in_first_step = 0
-        self._second_held: dict[int, int] = {}
-        self._second_most: dict[int, int] = {}
+        self._gained_in_first_step = 0  # what others hold at the start of the second step beyond the first's
+        self._second_step = _Profile()
         _headrooms.add(self)
 
     def expect(self, input_numel: int) -> None:
@@ -128,20 +154,18 @@ class Headroom:
         others = self.sample(ours)
         spike = self._spike if self._steps or self._started else 0  # a spike before the first step is set-up's
         self._spike = 0
-        if moment not in self._held:
+        if moment not in self._profile.held:
             bisect.insort(self._moments, moment)
-        expected = self._held.get(moment, others)
+        expected = self._profile.held.get(moment, others)
         if not self._started:
             self._fewest_holes = math.inf
         if self._steps and others > expected:
             self._note_growth(expected, others)
         self._started = True
-        self._held[moment] = max(expected, others)
-        self._most[moment] = max(self._most.get(moment, 0), others, spike)
+        self._profile.add(moment, others, spike)
         self._fewest_holes = min(self._fewest_holes, self._holes)
         if self._steps == 1:
-            self._second_held[moment] = max(self._second_held.get(moment, 0), others)
-            self._second_most[moment] = max(self._second_most.get(moment, 0), others, spike)
+            self._second_step.add(moment, others, spike)
         if not self.measuring and (self._steps < _MEASURED_STEPS or self._growth > _NOISE):
             self.measuring = True
             self._runtime.reset_peak_memory_stats(self._device)
@@ -155,37 +179,28 @@ class Headroom:
         if self._steps == 1:
             self._gained_in_first_step = excess
         self._base += excess  # it is there before any activation, so it stays all through the step
-        for profile in (self._held, self._most):
-            for moment in profile:
-                profile[moment] += excess
+        self._profile.shift(excess)
 
     def restart(self) -> None:
         """Note that a step has ended."""
         if self._steps == 1:
-            self._correct_first_step()
+            # What the first step allocated for good, such as cuBLAS's workspaces, must count only once. As the second
+            # step began, ``_note_growth`` added those bytes to every moment, also to the moments that had them.
+            self._profile.take_back(self._gained_in_first_step, self._second_step)
         self._steps += 1
         self._growth = 1.0
         self._started = False
-        self._base = min(self._held.values(), default=0)
+        self._base = min(self._profile.held.values(), default=0)
         self.measuring = self.measuring and self._steps < _MEASURED_STEPS
         self._capacity = device_capacity(self._device, self._runtime)
-
-    def _correct_first_step(self) -> None:
-        """Count only once what the first step has allocated for good, such as cuBLAS's workspaces.
-
-        ``_note_growth`` added those bytes to every moment as the second step began, also to moments that had them.
-        """
-        for profile, measured in ((self._held, self._second_held), (self._most, self._second_most)):
-            for moment, nbytes in measured.items():
-                profile[moment] = max(profile[moment] - self._gained_in_first_step, nbytes)
 
     def at(self, moment: int) -> float:
         """Return the library's room from ``moment`` until the one after next."""
         first = bisect.bisect_right(self._moments, moment)
         coming = self._moments[first : first + 2] or self._moments[:2]
-        recorded = max((self._most[later] for later in coming), default=0)
+        recorded = max(map(self._profile.most.__getitem__, coming), default=0)
         expected = self._base + self._growth * (recorded - self._base)
-        observed = self._most.get(moment, 0)  # this step is in it, so it has grown already
+        observed = self._profile.most.get(moment, 0)  # this step is in it, so it has grown already
         return self._usable(self._holes) - max(observed, expected)
 
     def least(self) -> float:
@@ -193,7 +208,7 @@ class Headroom:
 
         Holes that come and go are where a step's passing tensors lie, so only the others count.
         """
-        return self._usable(min(self._fewest_holes, self._holes)) - max(self._most.values(), default=0)
+        return self._usable(min(self._fewest_holes, self._holes)) - max(self._profile.most.values(), default=0)
 
     def _usable(self, holes: float) -> float:
         return min((1 - _MARGIN) * self._capacity, (1 - _MARGIN_BESIDE_HOLES) * self._capacity - holes)
