@@ -16,7 +16,7 @@ from ignite_zero._tensors.handles import Handle, ParamHandle
 from ignite_zero._tensors.proxy import ProxyTensor, aten, is_whole
 from ignite_zero._torch import Args, Kwargs, Result
 
-_IS_WHOLE = "_zero_is_whole"  # an attribute that a ``.grad`` has, and a view of one has not
+_IS_WHOLE = "_zero_is_whole"  # an attribute of each ``.grad``, which is quicker to test than ``is_whole``
 NO_GRAPH = (
     "A sharded .grad keeps no graph, even after backward(create_graph=True). For a penalty on gradients, take them "
     "from torch.autograd.grad(loss, parameters, create_graph=True), which gives this rank's own."
@@ -82,30 +82,18 @@ class GradHandle(Handle):
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             _unscale(*args)
             return None
-        is_foreach = func is aten._foreach_norm.Scalar
-        if not (is_foreach or func is aten.linalg_vector_norm.default):
-            return NotImplemented
-        if any(map(bool, args[2:])):  # such as ``dim`` or ``keepdim``
-            return NotImplemented
-        tensor = args[0][0] if is_foreach else args[0]
-        order = float(args[1]) if len(args) > 1 else 2.0
-        if not (0 < order <= math.inf and is_whole(tensor) and kwargs.keys() <= {"dtype"}):
-            return NotImplemented
-        self._check()
-        norm = self.sharded.schedule.gradient_norms(order)[self.chunk.index][self.index]
-        norm = norm.to(kwargs.get("dtype") or tensor.dtype.to_real(), copy=True)
-        return [norm] if is_foreach else norm
+        if func is aten.linalg_vector_norm.default:
+            norms = _norms([args[0]], args[1:], kwargs)
+            return norms[0] if isinstance(norms, list) else NotImplemented
+        return NotImplemented
 
     def shortcut_for_list(self, func: _torch.Operator, args: Args, kwargs: Kwargs) -> Result:
         """Answer the two ``foreach`` operators of torch's clipping a chunk at a time."""
-        if func is aten._foreach_norm.Scalar and len(args) <= 2 and not kwargs:
-            order = float(args[1]) if len(args) > 1 else 2.0
+        if func is aten._foreach_norm.Scalar:
+            return _norms(args[0], args[1:], kwargs)
+        if func is aten._foreach_mul_.Tensor and type(args[1]) is Tensor and args[1].dim() == 0:
             handles = _of_whole_gradients(args[0])
-            if handles and 0 < order <= math.inf:
-                return _norms(handles, order, args[0])
-        elif func is aten._foreach_mul_.Tensor and type(args[1]) is Tensor and args[1].dim() == 0:
-            handles = _of_whole_gradients(args[0])
-            if handles and len(set(map(id, handles))) == len(handles):
+            if handles and len({id(handle.member) for handle in handles}) == len(handles):
                 _multiply(handles, args[1])
                 return None
         return NotImplemented
@@ -124,23 +112,32 @@ def gradient_proxy(weights: ParamHandle) -> ProxyTensor:
 
 
 def _of_whole_gradients(tensors: Sequence[Tensor]) -> list[GradHandle] | None:
-    """Return the handles of tensors that are each a parameter's present ``.grad``, or ``None`` if any is not."""
+    """Return the handles of tensors that each stand for all of a present gradient, or ``None`` if any does not."""
     handles = []
     for tensor in tensors:
-        if _IS_WHOLE not in tensor.__dict__ or type(tensor) is not ProxyTensor:
+        if type(tensor) is not ProxyTensor:
             return None
         handle = tensor.__dict__["_zero"]
+        if _IS_WHOLE not in tensor.__dict__ and not (type(handle) is GradHandle and is_whole(tensor)):  # ``.detach()``
+            return None
         if handle.cleared != handle.member.cleared or not handle.chunk.context.alive:
             return None
         handles.append(handle)
     return handles
 
 
-def _norms(handles: list[GradHandle], order: float, gradients: Sequence[Tensor]) -> list[Tensor]:
+def _norms(gradients: Sequence[Tensor], options: Args, kwargs: Kwargs) -> Result:
+    """Return the list of the norms of whole gradients, or ``NotImplemented``. ``options`` start with the order."""
+    order = float(options[0]) if options else 2.0
+    has_other_options = any(map(bool, options[1:])) or kwargs.keys() - {"dtype"}  # such as ``dim`` or ``keepdim``
+    handles = _of_whole_gradients(gradients)
+    if has_other_options or not handles or not 0 < order <= math.inf:
+        return NotImplemented
+    dtype = kwargs.get("dtype")
     by_chunk: dict[tuple[Chunk, torch.dtype], Sequence[Tensor]] = {}  # the norms of a chunk's members
     norms = []
     for handle, gradient in zip(handles, gradients):
-        key = (handle.chunk, gradient.dtype.to_real())
+        key = (handle.chunk, dtype or gradient.dtype.to_real())
         if key not in by_chunk:
             column = handle.sharded.schedule.gradient_norms(order)[handle.chunk.index]
             by_chunk[key] = column.to(key[1], copy=True).unbind()
