@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import types
 import weakref
 
 import numpy as np
@@ -139,6 +140,32 @@ class WithMemory(Block):
         return result
 
 
+class WithNestedState(Block):
+    """It computes with numbers that it changes inside other objects, and with a generator inside one."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = types.SimpleNamespace(scales=[1.0], generator=random.Random(1))
+        self.counts = {"batches": 0}
+        self.array = np.ones(1)
+
+    def middle(self, hidden):
+        self.state.scales[0] *= 0.9
+        self.counts["batches"] += 1
+        self.array += 0.1
+        return hidden * self.state.scales[0] * self.state.generator.random() * self.array[0] / self.counts["batches"]
+
+
+class WithWarmUp(Block):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def middle(self, hidden):
+        self.steps += 1
+        return hidden * min(1, 0.1 * self.steps)
+
+
 class WithAttention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -264,6 +291,8 @@ REPEATABLE = {
     "spectral norm": lambda: Stack(WithSpectralNorm),
     "a large buffer edited through data": lambda: Stack(WithLargeBufferEditedUnseen),
     "a tensor in an attribute": lambda: Stack(WithMemory),
+    "state inside other objects": lambda: Stack(WithNestedState),
+    "a counter that it computes with": lambda: Stack(WithWarmUp),
     "keyword arguments, and one tensor twice": AttentionStack,
     "a cache among the arguments": CacheStack,
     "autocast": UnderAutocast,
@@ -438,6 +467,38 @@ def test_a_statistic_with_a_graph_does_not_keep_earlier_steps_alive():
     first = weakref.ref(model.blocks[0].energy)
     train(model, optimizer, steps=2)
     assert first() is None
+
+
+def test_a_list_of_statistics_with_graphs_does_not_keep_earlier_steps_alive():
+    class Measuring(Block):
+        def middle(self, hidden):
+            self.energies = [hidden.square().mean()]
+            return hidden.sin()
+
+    model, optimizer = sharded(lambda: Stack(Measuring))
+    train(model, optimizer, steps=1)
+    first = weakref.ref(model.blocks[0].energies[0])
+    train(model, optimizer, steps=2)
+    assert first() is None
+
+
+def test_a_change_of_a_shared_configuration_before_backward_does_not_reach_the_second_call():
+    class Configured(Block):
+        def middle(self, hidden):
+            return hidden * self.config.scale
+
+    plain = seeded(lambda: Stack(Configured))
+    model, _ = sharded(lambda: Stack(Configured))
+    for side in (plain, model):
+        config = types.SimpleNamespace(scale=2)
+        for block in side.blocks:
+            block.config = config
+        loss = side(batch(0, 0)).sum()
+        config.scale = 3
+        loss.backward()
+        assert side.blocks[0].config is config
+        assert config.scale == 3
+    torch.testing.assert_close(model.blocks[0].up.weight.grad.clone(), plain.blocks[0].up.weight.grad)
 
 
 def test_a_block_that_takes_another_path_the_second_time_is_refused_by_name():

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._model.recompute.contents import NestedState, is_recorded
+from ignite_zero._model.recompute.counters import Counters
 
-_OF_THE_LIBRARY = ("_zero", "named_parameters")  # how the attributes begin that the hooks set during a call
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OF_THE_LIBRARY = ("_zero", "named_parameters", "__getstate__")  # how the attributes begin that the library sets
 _MISSING = object()
-NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
-_GENERATORS = (torch.Generator, random.Random, *NUMPY_GENERATORS)
 
 
 class RandomSource(NamedTuple):
@@ -37,16 +38,6 @@ def global_random_sources(device: torch.device) -> list[RandomSource]:
         runtime = torch.get_device_module(device)
         get_state = functools.partial(runtime.get_rng_state, device)
         sources.append(RandomSource(get_state, lambda state: runtime.set_rng_state(state, device)))
-    return sources
-
-
-def own_random_sources(modules: Sequence[nn.Module]) -> list[RandomSource]:
-    """Return the generators that the modules hold as attributes. A module may get a new one at any time."""
-    sources = []
-    for module in modules:
-        for value in module.__dict__.values():
-            if issubclass(type(value), _GENERATORS):
-                sources.append(_source_of(value))
     return sources
 
 
@@ -129,21 +120,28 @@ class ModuleStates:
 
     Args:
         constants: the ids of buffers that need no copy, because no call changes them.
+        earlier: the ``nested`` of the block's last call, which is used again if nothing in it has changed.
+
+    Attributes:
+        nested: the contents of the attributes.
+        random_sources: the generators among the attributes. A module may get a new one at any time.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], constants: Container[int]) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], constants: Container[int], counters: Counters, earlier: NestedState | None
+    ) -> None:
+        self._counters = counters
         self._tables = list(map(vars, modules))
         self._attributes = list(map(dict, self._tables))
-        self._tensor_versions: list[tuple[Tensor, int]] = []  # of the attributes that are tensors
-        for attributes in self._attributes:
+        self._places: list[tuple[int, str]] = []  # of the attributes in ``nested``: a module's index, and a name
+        for index, attributes in enumerate(self._attributes):
             for name, value in attributes.items():
-                if type(value) is not Tensor:
-                    continue
-                if value.grad_fn is not None:
-                    # The graph of an earlier call holds that call's record, which would hold the graph before it.
-                    value = value.detach().requires_grad_()
-                    attributes[name] = value
-                self._tensor_versions.append((value, _torch.version(value)))
+                if name not in OF_EVERY_MODULE and is_recorded(type(value)) and not name.startswith(_OF_THE_LIBRARY):
+                    self._places.append((index, name))
+        values = [self._attributes[index][name] for index, name in self._places]
+        self.nested = earlier if earlier is not None and earlier.describes(values) else NestedState(values)
+        self._tensor_versions = list(map(_torch.version, self.nested.tensors))
+        self.random_sources = list(map(_source_of, self.nested.generators))
         self._constants = constants
         self._buffer_tables = list(filter(None, map(_torch.own_buffers, modules)))
         self._buffers = list(map(self._with_copies, self._buffer_tables))
@@ -155,9 +153,22 @@ class ModuleStates:
                 copies[name] = buffer.detach().clone().requires_grad_(buffer.requires_grad)
         return copies
 
+    def replace_changed_objects(self) -> None:
+        """Record a copy with the old contents in the place of each list or other object that has changed.
+
+        Do this after the first call too, so that the record holds no tensor with a graph, as in ``self.outputs[0]``.
+        """
+        for (index, name), value in zip(self._places, self.nested.recorded()):
+            self._attributes[index][name] = value
+
+    def reusable(self) -> NestedState | None:
+        """Return ``nested`` if the modules still hold its objects. Otherwise keeping it would keep those alive."""
+        values = [self._tables[index].get(name) for index, name in self._places]
+        return self.nested if self.nested.is_of(values) else None
+
     def have_changed(self) -> bool:
         """Return whether a tensor in an attribute has been changed in place. Unlike a buffer, it has no copy."""
-        return any(_torch.version(tensor) != version for tensor, version in self._tensor_versions)
+        return list(map(_torch.version, self.nested.tensors)) != self._tensor_versions
 
     def unchanged_buffers(self) -> list[Tensor]:
         """Return the buffers that still have the recorded values. This waits for the device."""
@@ -171,9 +182,10 @@ class ModuleStates:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
+        self.replace_changed_objects()
         with contextlib.ExitStack() as stack:
             for table, recorded in zip(self._tables, self._attributes):
-                stack.callback(_undo_second_call, table, dict(table), recorded)
+                stack.callback(_undo_second_call, table, dict(table), recorded, self._counters)
                 _set_attributes(table, recorded)
             for table, recorded in zip(self._buffer_tables, self._buffers):
                 stack.callback(table.update, dict(table))
@@ -197,9 +209,12 @@ def _set_attributes(table: dict[str, Any], values: dict[str, Any]) -> None:
             table[name] = value
 
 
-def _undo_second_call(table: dict[str, Any], present: dict[str, Any], recorded: dict[str, Any]) -> None:
-    """Put a module's present attributes back. A counter of calls counts the second one, as under torch's checkpoint."""
+def _undo_second_call(
+    table: dict[str, Any], present: dict[str, Any], recorded: dict[str, Any], counters: Counters
+) -> None:
+    """Put a module's present attributes back. One that does nothing but count calls counts the second one too."""
     for name, before in recorded.items():
-        if type(before) is int and type(present.get(name)) is int and type(table.get(name)) is int:
+        is_integer = type(before) is int and type(present.get(name)) is int and type(table.get(name)) is int
+        if is_integer and table[name] != before and counters.only_counts(name):
             present[name] += table[name] - before
     _set_attributes(table, present)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._model.recompute.conditions import OF_EVERY_MODULE
 from ignite_zero._model.saved import innermost_foreign_hooks
 from ignite_zero._tensors.search import tensors_in
-
-_OF_EVERY_MODULE = vars(nn.Module()).keys()
 
 
 def is_in_torch_checkpoint() -> bool:
@@ -41,7 +40,7 @@ def inspected(modules: Sequence[nn.Module]) -> Iterator[list[str]]:
 def _attributes(modules: Sequence[nn.Module]) -> Iterator[tuple[str, object]]:
     for module in modules:
         for name, value in vars(module).items():
-            is_the_users = name not in _OF_EVERY_MODULE and not name.startswith("_zero")
+            is_the_users = name not in OF_EVERY_MODULE and not name.startswith("_zero")
             if is_the_users and not callable(value):
                 yield name, value
 

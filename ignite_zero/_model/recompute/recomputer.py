@@ -1,7 +1,6 @@
 """The wrapper around the calls of one block, which makes them repeatable."""
 
 import contextlib
-import functools
 import logging
 import weakref
 from typing import Any
@@ -16,8 +15,9 @@ from ignite_zero._model.recompute.conditions import (
     ModuleStates,
     RandomStates,
     global_random_sources,
-    own_random_sources,
 )
+from ignite_zero._model.recompute.contents import NestedState
+from ignite_zero._model.recompute.counters import Counters
 from ignite_zero._model.recompute.saved_arguments import Arguments
 from ignite_zero._model.recompute.saved_call import SavedCall
 from ignite_zero._model.recompute.selection import Place, select_blocks
@@ -41,7 +41,7 @@ class Recomputer(_torch.CallWrapper):
         left_alone_because: why the block is never recomputed, or ``None``.
     """
 
-    def __init__(self, place: Place, context: ChunkContext) -> None:
+    def __init__(self, place: Place, context: ChunkContext, counters: Counters) -> None:
         super().__init__(place.module)
         self.name = place.name
         self.was_dropped = False
@@ -49,6 +49,8 @@ class Recomputer(_torch.CallWrapper):
         self._parent = weakref.ref(place.parent)
         self._key = place.key
         self._context = context
+        self._counters = counters
+        self._nested: NestedState | None = None  # of the latest call
         self._members = [handle.member for handle in map(handle_of, stored(place.module)) if handle]
         self._random_sources = global_random_sources(context.device)
         self._is_inspected = False
@@ -90,6 +92,8 @@ class Recomputer(_torch.CallWrapper):
             finally:
                 _torch.pop_saved_hooks()
         record.random_states.forget_unused()
+        record.module_states.replace_changed_objects()
+        self._nested = record.module_states.reusable()
         if not self._is_inspected:
             self._note_constants(record.module_states)
             self._is_inspected = True
@@ -152,9 +156,9 @@ class _Record:
         self._versions = recomputer._versions()
         self._modes = Modes(recomputer._context.device)
         self.arguments = Arguments(args, kwargs, _torch.top_saved_hooks())
-        self.random_states = RandomStates(recomputer._random_sources + own_random_sources(modules))
         with _torch.internal_ops():
-            self.module_states = ModuleStates(modules, recomputer._constants)
+            self.module_states = ModuleStates(modules, recomputer._constants, recomputer._counters, recomputer._nested)
+        self.random_states = RandomStates(recomputer._random_sources + self.module_states.random_sources)
 
     def what_has_changed(self) -> str | None:
         """Return why a second call would give another result, or ``None`` if it would not."""
@@ -195,7 +199,8 @@ def install(model: nn.Module, context: ChunkContext) -> list[Recomputer]:
     """Wrap the blocks of ``model``, in place of any earlier wrappers, and return the new ones."""
     for module in _torch.all_modules(model):
         _torch.remove_call_wrappers(module, Recomputer)
-    return list(map(functools.partial(Recomputer, context=context), select_blocks(model)))
+    counters = Counters(map(type, model.modules()))
+    return [Recomputer(place, context, counters) for place in select_blocks(model)]
 
 
 def recomputers_of(model: nn.Module) -> list[Recomputer]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ignite_zero import _torch
-from ignite_zero._model.recompute.conditions import NUMPY_GENERATORS
+from ignite_zero._model.recompute.contents import NUMPY_GENERATORS
 from ignite_zero._torch import Args, Kwargs
 
 _DEEPEST = 8  # levels of containers and objects. The tensors of transformers' key-value cache are on the sixth.
