@@ -21,6 +21,17 @@ def test_each_view_counts_as_a_user_of_its_storage():
     assert _torch.storage_users(tensor) == alone
 
 
+def test_a_write_through_data_is_noticed_and_moves_no_memory_and_a_read_is_not():
+    tensor = torch.zeros(4)
+    address = tensor.data_ptr()
+    _torch.mark_unwritten(tensor)
+    tensor.sum()
+    assert _torch.is_unwritten(tensor)
+    tensor.data[1:].add_(1)
+    assert not _torch.is_unwritten(tensor)
+    assert tensor.data_ptr() == address
+
+
 def test_a_tensor_without_storage_cannot_become_the_data_of_a_plain_one():
     plain = torch.zeros(4)
     with pytest.raises(RuntimeError, match="no memory here"):

@@ -28,6 +28,7 @@ from ignite_zero._memory.tiers import HOST
 from ignite_zero._model.state import assemble, check_equal, check_room, local_state_dict, needs_collecting
 from ignite_zero._optim.optimizer import ZeroOptimizer, sharded_state_dict
 from ignite_zero._optim.outline import Outline
+from ignite_zero._sharding.kept_entry import as_plain
 from ignite_zero._sharding.lazy import LocalShard, shards_in, whole_bytes
 from ignite_zero._tensors.handles import sharded_models_of
 from ignite_zero._tree import Keys, StateDict, Stateful, dotted, find, leaves, rebuild
@@ -290,7 +291,7 @@ def local_state(obj: Stateful) -> StateDict:
 
 def _without_numpy(state: StateDict) -> StateDict:
     """Convert numpy's scalars, which are common as learning rates and scores. ``weights_only=True`` refuses them."""
-    return rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else leaf)
+    return rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else as_plain(leaf))
 
 
 def portable(state: StateDict) -> StateDict:

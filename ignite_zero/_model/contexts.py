@@ -20,7 +20,7 @@ from ignite_zero._tensors.geometry import geometry_of
 from ignite_zero._tensors.handles import ParamHandle, handle_of, sharded_models_of
 from ignite_zero._tensors.parameters import ShardedParameter, bind
 from ignite_zero._tensors.proxy import ProxyTensor
-from ignite_zero._tensors.search import tensors_over
+from ignite_zero._tensors.search import arrays_over, tensors_over
 
 Gatherable = nn.Module | Tensor
 
@@ -145,6 +145,8 @@ def _note_kept_views(chunks: Iterable[Chunk], copies: dict[ParamHandle, Tensor])
             if tensor is not copies[handle]:
                 views.append((tensor, (handle, geometry_of(tensor))))
     copies.clear()
+    for array, _ in arrays_over(tensor for tensor, _ in views):
+        array.flags.writeable = False  # it is a copy from now on, so a write to it would be lost
     for tensor, location in views:
         if location is not None and not isinstance(tensor, nn.Parameter):
             handle, geometry = location

@@ -17,6 +17,7 @@ from ignite_zero._libraries import bitsandbytes, peft, transformers
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
+from ignite_zero._sharding.kept_entry import as_plain
 from ignite_zero._sharding.lazy import shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
@@ -193,6 +194,7 @@ def _entry(weights: list[Tensor], state: dict[str, object], key: str, value: Ten
         if _for_checkpoint.get() or (is_collected and _is_dropped_by_peft(member)):
             return _unfetched_master(handle, geometry)
         if not is_collected:
+            handle.sharded.user_tensors.write_back(member)
             return value
         whole = _whole(handle, state, key)
         if geometry == (member.shape, member.strides, 0):
@@ -256,7 +258,7 @@ def _widen_for_masters(module: nn.Module, state: dict[str, Any], prefix: str) ->
     """
     for name, parameter in _torch.own_parameters(module).items():
         handle = None if parameter is None else handle_of(parameter)
-        value = state.get(prefix + name)
+        value = as_plain(state.get(prefix + name))
         if handle is None or type(value) is not Tensor or value.dtype != handle.member.original_dtype:
             continue
         if value.element_size() < handle.chunk.master.dtype.itemsize:

@@ -15,7 +15,7 @@ from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
-from ignite_zero._tensors import views, wrappers
+from ignite_zero._tensors import arrays, views, wrappers
 from ignite_zero._tensors.handles import handle_of, sharded_models_of
 from ignite_zero._tensors.parameters import WholeParameter, unbind
 
@@ -96,7 +96,8 @@ def _unshard_member(chunk: Chunk, member: Member, keep_weights: bool, communicat
     if values is None:
         values = torch.empty_strided(member.shape, member.strides, device="meta")
     handed_out = [] if values.is_meta else views.handed_out(parameter)
-    unbind(parameter, values.to(member.original_dtype))
+    memory = None if values.is_meta else arrays.memory_of(parameter)
+    unbind(parameter, values.to(member.original_dtype) if memory is None else memory.copy_(values))
     views.follow(handed_out, parameter)
 
 

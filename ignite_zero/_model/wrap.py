@@ -23,7 +23,7 @@ from ignite_zero._sharding.fp32 import check_choice
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.planner import Choice
 from ignite_zero._sharding.stored import named_stored
-from ignite_zero._tensors import views, wrappers
+from ignite_zero._tensors import arrays, views, wrappers
 from ignite_zero._tensors.handles import handle_of, sharded_models_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -108,6 +108,7 @@ def apply_sharding(
             check_choice(model, config.fp32_modules)
         checks.check_model(model, parameters, device, group.size)
         views_of.update(views.find_views(parameters, device))
+        arrays.note_arrays(parameters.values(), views_of)
 
     try:
         group.run_local(SET_UP, check)
@@ -146,6 +147,7 @@ def apply_sharding(
         trim_heap()
     for wrapper in wrappers.wrappers_in(model).values():
         wrappers.follow_parts(wrapper)
+    arrays.follow_weights(moving.values())
     return group
 
 
@@ -224,7 +226,8 @@ def _new_model(choice: Choice, group: RankGroup, device: torch.device) -> Sharde
 
 def _install_hooks(sharded: ShardedModel, model: nn.Module, blocks: list[nn.Module]) -> None:
     config = sharded.config
-    every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom)
+    has_arrays = any(arrays.memory_of(parameter) is not None for parameter in model.parameters())
+    every_call = bool(config.offload_activations or config.precision or sharded.pool.headroom or has_arrays)
     hooks.install(model, blocks, config, every_call)
     outermost.install(model, sharded.context)
 

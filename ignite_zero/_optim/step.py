@@ -95,6 +95,9 @@ def _at_rest(core: OptimizerCore, label: str) -> Iterator[bool]:
         core.forget_consolidated()
         core.consolidation.stop_serving()
         yield reports_norm
+    for sharded in core.sharded_models:
+        if sharded.user_tensors.snapshots.arrays:
+            sharded.user_tensors.snapshots.refresh_arrays()
 
 
 def _meet(core: OptimizerCore, label: str) -> bool:

@@ -7,6 +7,7 @@ has no memory to share. Each kind of tensor therefore follows the weight in anot
 The tensor                                  What becomes of it
 ==========================================  ==================================================================
 An entry of ``state_dict()``                It is a copy, whose edits are written back (``snapshots.py``).
+A NumPy array from before sharding          Its edits are written back, and it gets the weight's changes.
 A view of gathered weights that was kept    It becomes a proxy before the model next runs or changes.
 What a frozen weight was built from         It stays an ordinary tensor, and an edit of it raises.
 Another weight, as in ``b.data = a.data``   The next forward or step raises, unless the two were only swapped.
@@ -64,7 +65,7 @@ class UserTensors:
     def forget_copies_and_views(self) -> None:
         """Stop following snapshots and kept views, because the model is about to be an ordinary one again."""
         self._deferred.clear()
-        self.snapshots.by_member.clear()
+        self.snapshots = Snapshots()
 
     # Applying the rules
 
@@ -76,6 +77,8 @@ class UserTensors:
     def before_forward(self) -> None:
         self._run_deferred()
         self.check()
+        if self.snapshots.arrays:
+            self.snapshots.refresh_arrays()
 
     def _run_deferred(self) -> None:
         while self._deferred:
@@ -99,8 +102,7 @@ class UserTensors:
         """Write back the edits of snapshots, and raise for ties and edits that would be lost.
 
         Args:
-            runs: whether the model is about to run or step. From then on, a snapshot that has never been edited is
-                followed only by its version, and no longer by a checksum.
+            runs: whether the model is about to run or step.
         """
         if self._ties:
             first, second = self._ties.pop()

@@ -3,12 +3,14 @@
 import dataclasses
 import gc
 import inspect
+import itertools
 import sys
 import types
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
@@ -96,9 +98,35 @@ def _local_variables() -> list[object]:
     return values
 
 
+def arrays_over(tensors: Iterable[Tensor]) -> list[tuple[np.ndarray, Tensor]]:
+    """Return each NumPy array that was made from one of ``tensors``, with that tensor. This may scan the whole heap."""
+    by_id = {id(tensor): tensor for tensor in tensors if _may_have_arrays(tensor)}
+    if not by_id:
+        return []
+    objects = gc.get_objects()
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        objects = _with_frozen(objects)
+    found = []
+    # The collector tracks neither arrays, nor dicts and tuples that hold nothing else.
+    untracked = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*objects) + _local_variables()))
+    while untracked:
+        for array in [value for value in untracked if issubclass(type(value), np.ndarray)]:
+            base = array.base
+            while isinstance(base, np.ndarray):
+                base = base.base
+            if id(base) in by_id:
+                found.append((array, by_id[id(base)]))
+        untracked = gc.get_referents(*[value for value in untracked if type(value) in (dict, tuple)])
+    return found
+
+
+def _may_have_arrays(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()  # as after ``numpy()``
+
+
 def keep_for_numpy(tensor: Tensor) -> Tensor:
     """Keep the memory of a tensor that is about to get other memory, if a NumPy array may use it. Return the tensor."""
-    if tensor.is_cpu and not tensor.untyped_storage().resizable():  # as after ``numpy()``
+    if _may_have_arrays(tensor):
         _memory_of[tensor] = tensor.data
     return tensor
 

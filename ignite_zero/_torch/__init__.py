@@ -114,11 +114,14 @@ from ignite_zero._torch.support import Hook
 from ignite_zero._torch.tensors import (
     NO_MEMORY,
     NO_TORCH_FUNCTION,
+    PARAMETER_FLAG,
     SOLE_USER,
     holders,
     holds_its_values,
     id_of_storage,
     is_sole_user,
+    is_unwritten,
+    mark_unwritten,
     offset_in_file,
     raw_data,
     raw_grad,
@@ -130,4 +133,5 @@ from ignite_zero._torch.tensors import (
     version_of,
     version_watch,
     without_storage,
+    without_subclass_functions,
 )

@@ -1,5 +1,6 @@
 """Tensors and storages: versions, counts of users, and tensors without memory."""
 
+import contextlib
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from ignite_zero._torch.support import looking_up, unsupported
 
 with looking_up():
     NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+    without_subclass_functions = torch._C.DisableTorchFunctionSubclass
     id_of_storage = torch._C._storage_address  # type: ignore[attr-defined]
     """Like ``storage_id``, but raises for a tensor without a storage."""
     raw_grad: GetSetDescriptorType = vars(torch._C.TensorBase)["grad"]
@@ -20,6 +22,8 @@ with looking_up():
     _make_wrapper = Tensor._make_wrapper_subclass
     _swap_impl = torch._C._swap_tensor_impl
     _has_storage = torch._C._has_storage
+    _lazy_clone = torch._lazy_clone
+    _is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
     _is_zeros = Tensor._is_zerotensor
     _storage_use_count = torch._C._storage_Use_Count
     _tensor_use_count = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
@@ -27,6 +31,7 @@ with looking_up():
 
 T = TypeVar("T", bound=Tensor)
 SOLE_USER = 2  # the ``storage_users`` of a new tensor: the tensor, and the storage's Python object
+PARAMETER_FLAG = "_is_param"  # the attribute that ``nn.Parameter(tensor)`` sets on a tensor of a subclass
 NO_MEMORY = (
     "A sharded weight or gradient has no memory here that could be shared. Copy the values instead, as in "
     "`a.data.copy_(b)` in place of `a.data = b.data`, or work inside `with gathered(model)`."
@@ -150,6 +155,21 @@ def version_watch(tensor: Tensor) -> Tensor:
     watch = tensor.detach()
     watch.data = tensor.new_empty(0)
     return watch
+
+
+def mark_unwritten(tensor: Tensor) -> None:
+    """Make ``is_unwritten`` true until the next write access to the storage through any tensor, ``.data`` included.
+
+    A lazy clone makes the storage copy-on-write. The clone is dropped at once, so that access copies nothing.
+    """
+    if not _is_copy_on_write(tensor):
+        with contextlib.suppress(RuntimeError):  # memory that torch has not allocated, such as shared memory
+            _lazy_clone(tensor)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Return whether nothing has asked for write access since ``mark_unwritten``. ``numpy()`` and saving ask for it."""
+    return _is_copy_on_write(tensor)
 
 
 def offset_in_file(tensor: Tensor) -> int | None:

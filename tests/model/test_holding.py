@@ -112,6 +112,58 @@ def test_an_array_from_before_sharding_keeps_its_memory():
     assert torch.equal(torch.from_numpy(array), before + others[0])
 
 
+def with_an_array():
+    model = Net()
+    model.arrays = {"rows": model.last.weight.detach().numpy()[1:]}
+    return model
+
+
+def assert_same_arrays(pair):
+    torch.testing.assert_close(pair.model.arrays, pair.plain.arrays, atol=2e-5, rtol=0)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_an_array_from_before_sharding_and_its_weight_show_each_others_changes(settings):
+    pair = Pair(with_an_array, **settings)
+    assert_same_arrays(pair)
+    assert_same_arrays(pair.train(2))
+    pair.both(lambda model, _: model.arrays["rows"].fill(0.25))
+    pair.train(1).check()
+    pair.both(lambda model, _: (halve(model), model(batch(0, 0))))
+    assert_same_arrays(pair)
+    pair.new_optimizers(stage=3, chunk_size=200)
+    assert_same_arrays(pair.train(1))
+    pair.optimizer.destroy()
+    pair.both(lambda model, _: halve(model))
+    assert_same_arrays(pair)
+
+
+@on_ranks(2, stages=[2, 3])
+def test_an_array_that_one_rank_holds_follows_its_weight(settings):
+    plain = seeded(with_an_array)
+    model = seeded(Net if rank() else with_an_array)
+    pair = Pair.of(plain, model, **settings).train(4).check()
+    if rank() == 0:
+        assert_same_arrays(pair)
+
+
+def test_an_edit_of_both_an_array_and_its_weight_raises():
+    pair = Pair(with_an_array)
+    halve(pair.model)
+    pair.model.arrays["rows"].fill(0.25)
+    with pytest.raises(RuntimeError, match="'last.weight' was changed both in the model and through a NumPy array"):
+        pair.train(1)
+
+
+@on_ranks(2, stages=[3])
+def test_an_array_from_inside_gathered_is_read_only_afterwards(settings):
+    model = zero.shard(Net(), **settings)
+    with zero.gathered(model):
+        array = model.last.weight.detach().numpy()
+    with pytest.raises(ValueError, match="read-only"):
+        array[0] = 1
+
+
 def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
     model = Net()
     model.layers[1].weight = nn.Parameter(model.layers[0].weight.t())

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ignite_zero as zero
+from ignite_zero._sharding import snapshots
+from tests.support.checkpoints import save
 from tests.support.marks import on_ranks
 from tests.support.ranks import rank
 from tests.support.truth import STAGES, TIGHT, Net, Pair, assert_same_weights, batch, seeded, sgd
@@ -64,6 +66,107 @@ def test_an_edit_of_a_state_dict_that_is_out_of_date_raises_unless_it_is_loaded(
     state["first.bias"].zero_()
     pair.both(lambda model, _: model.load_state_dict(state))
     pair.train(1).check(state=False)
+
+
+def through_an_earlier_array(entry):
+    array = entry.numpy()
+    return lambda: array.fill(array.sum())
+
+
+UNVERSIONED_EDITS = {
+    "data": lambda entry: lambda: entry.data.mul_(2),
+    "data of a view": lambda entry: lambda: entry[1:].data.mul_(2),
+    "numpy": lambda entry: lambda: entry.numpy().fill(entry.sum().item()),
+    "an earlier array": through_an_earlier_array,
+}
+
+
+@pytest.mark.parametrize("way", UNVERSIONED_EDITS)
+@on_ranks(2, stages=[3])
+def test_an_edit_that_raises_no_version_reaches_a_model_that_has_run(settings, way):
+    plain = seeded(Net)
+    model = zero.shard(seeded(Net), **settings)
+    edits = [UNVERSIONED_EDITS[way](side.state_dict()["last.bias"]) for side in (plain, model)]
+    for _ in range(3):
+        torch.testing.assert_close(model(batch(0, 0)), plain(batch(0, 0)))
+        for edit in edits:
+            edit()
+
+
+@on_ranks(2, stages=[3])
+def test_an_edit_through_the_data_of_an_out_of_date_state_dict_raises(settings):
+    pair = Pair(**settings)
+    state = pair.model.state_dict()
+    pair.train(1)
+    state["last.bias"].data.zero_()
+    with pytest.raises(RuntimeError, match="'last.bias' was changed in place in a state_dict"):
+        pair.model(batch(0, 0))
+
+
+def test_a_state_dict_that_is_only_kept_costs_a_step_no_pass_over_its_values(monkeypatch):
+    pair = Pair(**TIGHT)
+    state = pair.model.state_dict()
+    saved(state)
+    pair.train(1)
+    monkeypatch.setattr(snapshots, "checksum", lambda _: pytest.fail("the values were compared"))
+    pair.train(1)
+
+
+AVERAGES = {
+    "lerp": lambda mean, value: mean.lerp_(value, 0.1),
+    "add": lambda mean, value: mean.mul_(0.9).add_(value.data, alpha=0.1),
+    "operators": lambda mean, value: mean.copy_(0.9 * mean + 0.1 * value.detach().to(mean.device)),
+    "difference": lambda mean, value: mean.sub_(0.1 * (mean - value)),
+    "foreach": lambda mean, value: torch._foreach_lerp_([mean], [value], 0.1),
+}
+
+
+@pytest.mark.parametrize("way", AVERAGES)
+def test_a_moving_average_of_one_state_dict_is_refused(way):
+    pair = Pair(**TIGHT)
+    value = pair.model.state_dict()["last.bias"]
+    mean = value.clone()
+    pair.train(1)
+    AVERAGES[way](mean, value)
+    pair.train(1)
+    with pytest.raises(RuntimeError, match="'last.bias' from one state_dict.. is added or scaled.*again after each"):
+        AVERAGES[way](mean, value)
+
+
+class KeepsTheBest:
+    def __init__(self, weights):
+        self.weights = weights
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+@on_ranks(2, stages=[3])
+def test_a_kept_state_dict_may_be_compared_saved_and_loaded_after_any_step(settings, tmp_path):
+    pair = Pair(**settings)
+    best = pair.model.state_dict()
+    expected = copy.deepcopy(pair.plain.state_dict())
+    for _ in range(2):
+        pair.train(1)
+        assert (pair.model.last.bias - best["last.bias"]).norm() > 0
+        assert b"ignite_zero" not in saved(best)
+        torch.testing.assert_close(torch.load(io.BytesIO(saved(best))), expected)
+        torch.testing.assert_close(safetensors.torch.load(safetensors.torch.save(best)), dict(expected))
+        torch.testing.assert_close(2 * copy.deepcopy(best)["last.bias"], 2 * expected["last.bias"])
+        pair.both(lambda model, _: model.load_state_dict(best))
+    for share in (0.25, 0.5):
+        pair.model.load_state_dict({name: share * value for name, value in best.items()})
+    path = save(zero.Checkpoint({"best": KeepsTheBest(best)}, zero.ShardedSaver(tmp_path)), 0)
+    loaded = KeepsTheBest(None)
+    zero.Checkpoint.load_objects({"best": loaded}, path)
+    torch.testing.assert_close(dict(loaded.weights), dict(expected))
+    other = Net()
+    other.load_state_dict(best, assign=True)
+    assert type(other.last.bias) is nn.Parameter
+    torch.testing.assert_close(other.state_dict(), expected)
 
 
 @on_ranks(2, stages=[3])
