@@ -147,6 +147,14 @@ def test_an_array_that_one_rank_holds_follows_its_weight(settings):
         assert_same_arrays(pair)
 
 
+def test_an_array_and_its_weight_exchange_fp32_values_under_precision():
+    pair = Pair(with_an_array, sgd, stage=2, precision="bf16")
+    pair.both(lambda model, _: model.arrays["rows"].fill(0.123456))
+    assert_same_weights(pair.model, pair.plain, atol=0)
+    pair.train(1)
+    assert torch.equal(torch.from_numpy(pair.model.arrays["rows"]), pair.model.state_dict()["last.weight"][1:])
+
+
 def test_an_edit_of_both_an_array_and_its_weight_raises():
     pair = Pair(with_an_array)
     halve(pair.model)
