@@ -169,8 +169,7 @@ class Communicator:
             finally:
                 # gloo has waited on the host. Another backend may only have held up the stream.
                 if watched and self._runtime and self._backend != "gloo":
-                    event = self._runtime.Event()
-                    event.record(torch.accelerator.current_stream(self._device.index))
+                    event = _torch.current_stream(self._device.index or 0).record_event()
                     watched.asks_device = True  # first, since the watchdog's thread may look at any moment
                     watched.ended = event.query
                 elif watched:

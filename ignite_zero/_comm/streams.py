@@ -35,6 +35,10 @@ class Transfer:
         if finish:
             finish()
 
+    def holding(self, memory: object) -> Transfer:
+        """Return this transfer as one that keeps ``memory`` alive until it has been waited for."""
+        return Transfer(lambda memory=memory: self.wait())  # type: ignore[misc]
+
 
 class _Queued(Transfer):
     """All the work that is queued on ``stream`` when this object is made. Any number of streams may wait for it."""

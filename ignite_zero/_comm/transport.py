@@ -95,8 +95,7 @@ class Collectives(Transport):
             lease = job.scratch(self.size * shard.nbytes)
             full = lease.view(shard.dtype, self.size * shard.numel())
         transfer = self._communicator.all_gather(full, shard, self.group, job.label)
-        # The default argument keeps the scratch memory leased until the transfer has been waited for.
-        return Transfer(lambda lease=lease: transfer.wait())  # type: ignore[misc]
+        return transfer if lease is None else transfer.holding(lease)
 
     def reduce(self, mine: Contribution, out: Tensor, job: Job) -> Transfer:
         """Send 16-bit values by an all-to-all and sum them here, since a reduce-scatter would sum in 16 bits."""

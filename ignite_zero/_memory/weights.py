@@ -47,5 +47,4 @@ class RoundedShard(WeightShard):
         own.copy_(self.open(DEVICE))
         self.close(DEVICE)
         transfer = transport.gather(own, full, job)
-        # The default argument keeps the scratch memory leased until the transfer has been waited for.
-        return Transfer(lambda scratch=scratch: transfer.wait())  # type: ignore[misc]
+        return transfer if scratch is None else transfer.holding(scratch)

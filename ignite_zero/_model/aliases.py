@@ -56,16 +56,24 @@ class _Alias(torch.autograd.Function):
                     "weights as an attribute of ctx, or take them from module.parameters()."
                 )
             return None, None, None
-        leaf = ctx.next_functions[0][0]
-        if not hasattr(leaf, "variable"):  # a lasting alias lies between
-            leaf = leaf.next_functions[0][0]
-        if not _torch.only_accumulates(leaf):
+        parameter = handle.member.parameter()
+        if parameter is None or not _torch.runs_every_node():
+            parameter = _accumulating_leaf(ctx)
+        if parameter is None or not _torch.has_one_gradient_hook(parameter):  # the one hook is ``take_gradient``
             return gradient, None, None
-        if leaf.variable.requires_grad:
+        if parameter.requires_grad:
             is_view, holders = _torch.holders(gradient)
             own = gradient if holders <= _unshared.get(is_view, 0) else gradient.clone()
             schedule.on_gradient(handle.chunk, handle.index, own)
         return None, None, None
+
+
+def _accumulating_leaf(node: Any) -> Tensor | None:
+    """Return the parameter that an alias's node leads to, if the running backward adds to that parameter's ``.grad``."""
+    leaf = node.next_functions[0][0]
+    if not hasattr(leaf, "variable"):  # a lasting alias lies between
+        leaf = leaf.next_functions[0][0]
+    return leaf.variable if _torch.will_accumulate(leaf) else None
 
 
 class _Probe(torch.autograd.Function):
@@ -87,7 +95,8 @@ def count_holders() -> None:
     """Measure ``_unshared``, which varies with Python's and torch's versions. Until then, all gradients are copied."""
     with _torch.internal_ops(), torch.enable_grad():
         leaf = torch.ones(2, 2, device="cpu", requires_grad=True)
-        (2 * _Probe.apply(leaf) + 2 * _Probe.apply(leaf).t()).square().sum().backward()
+        probe = _torch.bare_apply(_Probe)
+        (2 * probe(leaf) + 2 * probe(leaf).t()).square().sum().backward()
 
 
 def _as_alias(tensor: Tensor, parameter: Tensor, handle: ParamHandle, kind: type[ManagedParameter]) -> Tensor:

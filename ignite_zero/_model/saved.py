@@ -44,9 +44,10 @@ def _place_in(chunk: ShardedChunk, tensor: Tensor) -> tuple[int, Geometry] | Non
     if not tensor.numel() or tensor.is_conj():
         return None
     itemsize = chunk.dtype.itemsize
-    start = int(tensor.storage_offset()) * tensor.element_size()  # in bytes, since the view may have another dtype
+    view_itemsize = tensor.element_size()
+    start = int(tensor.storage_offset()) * view_itemsize  # in bytes, since the view may have another dtype
     index = bisect.bisect_right(chunk.gradients.offsets, start // itemsize) - 1
-    offset = (start - chunk.members[index].offset * itemsize) // tensor.element_size()
+    offset = (start - chunk.members[index].offset * itemsize) // view_itemsize
     return index, (tensor.shape, tensor.stride(), offset)
 
 
@@ -83,22 +84,14 @@ class SavedTensorHooks:
 
     @_torch.never_compiled
     def pack(self, tensor: Tensor) -> _Saved:
-        kind = type(tensor)
-        if issubclass(kind, ProxyTensor):
-            return None, tensor.detach(), _torch.version(tensor)
         try:
             storage = _torch.id_of_storage(tensor)
         except RuntimeError:  # a sparse tensor has none
             storage = 0
-
-        chunk = gathered_chunks[storage]() if storage in gathered_chunks else None
-        place = None if chunk is None else _place_in(chunk, tensor)
-        if chunk is not None and place is not None:
-            member = chunk.members[place[0]]
-            return _weights, chunk.context.owner(), chunk, member, place[1], tensor.dtype, member.version()
-        if is_wrapper_class(kind) and any(map(locate, parts_of(tensor).values())):
-            parts = {name: self.pack(part) for name, part in own_parts(tensor).items()}
-            return _wrapper, assembler(tensor), parts
+        if storage in gathered_chunks or type(tensor) is not Tensor:
+            saved = self._pack_weights(tensor, storage)
+            if saved is not None:
+                return saved
         if self._outer:
             outer_pack, outer_unpack = self._outer
             return outer_unpack, outer_pack(tensor)
@@ -106,11 +99,27 @@ class SavedTensorHooks:
             fetch = self._offload.offload(tensor)
             if fetch is not None:
                 return (fetch,)
-        kept = tensor.detach()  # or a saved output would hold its own graph
+        kept = Tensor.detach(tensor)  # or a saved output would hold its own graph
         try:
             return None, kept, _torch.version_of(kept)
         except RuntimeError:  # an inference tensor, as an input of a recomputed block, has no version
             return Tensor.detach, kept
+
+    def _pack_weights(self, tensor: Tensor, storage: int) -> _Saved | None:
+        """Return what to save for a tensor that stands for sharded weights, or ``None`` for any other tensor."""
+        chunk = gathered_chunks[storage]() if storage in gathered_chunks else None
+        place = None if chunk is None else _place_in(chunk, tensor)
+        if chunk is not None and place is not None:
+            index, geometry = place
+            member = chunk.members[index]
+            return _weights, chunk.context.owner(), chunk, member, geometry, tensor.dtype, member.version()
+        kind = type(tensor)
+        if issubclass(kind, ProxyTensor):
+            return None, tensor.detach(), _torch.version(tensor)
+        if is_wrapper_class(kind) and any(map(locate, parts_of(tensor).values())):
+            parts = {name: self.pack(part) for name, part in own_parts(tensor).items()}
+            return _wrapper, assembler(tensor), parts
+        return None
 
 
 @_torch.never_compiled

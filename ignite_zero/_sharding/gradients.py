@@ -114,7 +114,7 @@ class Gradients:
         if gradient.requires_grad:
             member.had_graph = member.cleared
         flat = gradient.flatten() if member.is_contiguous else member.flatten(gradient)
-        flat = flat.detach()  # drops the view's base too, which would count as a user of the storage
+        flat = flat.data  # drops the graph, and the view's base, which would count as a user of the storage
         if self._pending:
             if scale != self._scale:  # the pending tensors are from a backward that failed
                 self._pending = {key: earlier * (scale / self._scale) for key, earlier in self._pending.items()}

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -75,26 +75,36 @@ class Reducer:
                 "MONAI's do, set precision='bf16', or leave precision out and use the trainer's own amp=True."
             )
 
-    def add(self, chunk: Chunk, index: int, gradient: Tensor) -> Iterator[Chunk]:
-        """Take one parameter's gradient from autograd, and yield the chunks that are now due."""
-        context = self._context
+    def add(self, chunk: Chunk, index: int, gradient: Tensor) -> Iterable[Chunk]:
+        """Take one parameter's gradient from autograd, and return the chunks that are now due."""
         gradients = chunk.gradients
         self.arrivals += 1
         self.synced = False
         self.norms.clear()
         self._with_gradients.add(chunk.index)
         gradients.add(index, gradient, _loss_scales[-1] if _loss_scales else 1.0)
-        may_defer = self.deferring and context.config.stage == 1 and context.group.size > 1
+        may_defer = self.deferring and self._context.config.stage == 1 and self._context.group.size > 1
         if may_defer and gradients.defer():
-            return
+            return ()
         if chunk.index not in self._waiting:
-            yield from self._older()
-            self._waiting[chunk.index] = gradients.trainable()
-        self._waiting[chunk.index] &= ~gradients.arrived
-        # A complete sharded chunk still waits until the next chunk is used. Its block may have been called twice, and
-        # its reduce can share a meeting with the next gather.
-        if chunk.resident and not self._waiting[chunk.index]:
-            yield from self._take([chunk.index])
+            return self._start_waiting(chunk)
+        return self._note_arrival(chunk)
+
+    def _start_waiting(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yield the chunks that are due now that ``chunk`` has its first gradient."""
+        yield from self._older()
+        self._waiting[chunk.index] = chunk.gradients.trainable()
+        yield from self._note_arrival(chunk)
+
+    def _note_arrival(self, chunk: Chunk) -> Iterable[Chunk]:
+        """Stop waiting for the members that have their gradients, and return the chunk if that makes it due.
+
+        A complete sharded chunk still waits until the next chunk is used. Its block may have been called twice, and its
+        reduce can share a meeting with the next gather.
+        """
+        missing = self._waiting[chunk.index] & ~chunk.gradients.arrived
+        self._waiting[chunk.index] = missing
+        return self._take([chunk.index]) if chunk.resident and not missing else ()
 
     def add_earlier(self, chunk: Chunk, index: int, gradient: Tensor) -> None:
         """Take a gradient from before the model was sharded. Its chunk is among those that ``remaining`` yields."""

@@ -20,6 +20,8 @@ with looking_up():
     _top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
     _will_execute = torch._C._will_engine_execute_node
     _engine = torch.autograd.Variable._execution_engine
+    runs_every_node = _engine.is_checkpoint_valid
+    """Return whether the running backward is a plain one: no ``autograd.grad``, and no ``inputs``."""
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
@@ -50,22 +52,25 @@ def node_number(node: torch.autograd.graph.Node) -> int:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Hook:
-    """Return ``function.apply`` without the Python around it, which serves torch.func and doubles the cost."""
+    """Return ``function.apply`` without torch's Python around ``forward`` and ``backward``, which doubles their cost.
+
+    That Python serves torch.func, and chooses between ``backward`` and ``vjp``.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def only_accumulates(leaf: Any) -> bool:
-    """Return whether this backward adds to the ``.grad`` behind the node ``leaf``, and runs no hook but one after that.
-
-    That is not so under ``autograd.grad``, or once the user has registered hooks on the parameter.
-    """
-    parameter = leaf.variable
-    if parameter._backward_hooks or len(parameter._post_accumulate_grad_hooks or ()) != 1:
-        return False
+def will_accumulate(leaf: torch.autograd.graph.Node) -> bool:
+    """Return whether this backward adds to the ``.grad`` behind the node ``leaf``. ``autograd.grad`` does not."""
     try:
         return _will_execute(leaf)
     except RuntimeError:
         return False
+
+
+def has_one_gradient_hook(parameter: Tensor) -> bool:
+    """Return whether the parameter has a single hook on its gradient, which runs after accumulation."""
+    return not parameter._backward_hooks and len(parameter._post_accumulate_grad_hooks or ()) == 1
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Hook], list[Hook]]:
