@@ -73,8 +73,7 @@ def saved(tmp_path):
 def test_every_key_is_mapped_or_listed(saved):
     given = copy.deepcopy(WITH_AUTO)
     config, warning = read(given)
-    offloaded = ZeroConfig(stage=3, offload_optimizer="cpu", offload_params="cpu")
-    assert config == dataclasses.replace(offloaded, max_live_parameters=10**9, max_grad_norm=1.0)
+    assert config == ZeroConfig(stage=3, offload_optimizer="cpu", offload_params="cpu", max_live_parameters=10**9)
     assert given == WITH_AUTO
     assert read(str(saved(json.dumps(given))))[0] == config
     listed = "fp16.enabled fp16.loss_scale_window fp16.hysteresis bf16.enabled pin_memory reduce_bucket_size"
@@ -113,11 +112,10 @@ def test_what_has_a_meaning_maps_without_a_warning(source, settings):
 
 
 @pytest.mark.parametrize("clipping", [{}, {"gradient_clipping": None}, {"gradient_clipping": "auto"}])
-def test_clipping_without_a_number_is_that_of_deepspeed_and_accelerate(clipping):
+def test_lost_clipping_is_always_said(clipping):
     config, warning = read(staged(2) | clipping)
-    assert config.max_grad_norm == 1.0
-    assert "clipped to 1.0" in warning
-    assert "defaults of ZeroConfig" not in warning
+    assert config.max_grad_norm is None
+    assert "nothing is clipped" in warning
 
 
 @pytest.mark.parametrize("key", ["stage3_max_live_parameters", "max_live_parameters"])
@@ -143,7 +141,7 @@ def nvme(folder):
         (staged(offload_params={"device": "cpu"}), {}, "did you mean 'offload_param'"),
         (staged(offload_optimizer={"device": "cpu", "ratio": 0.3}), {"offload_optimizer": "cpu"}, "ratio is not used"),
         (staged(offload_optimizer={"nvme_path": "/a"}), {}, "offload_optimizer.nvme_path"),
-        (staged(overlap_comm=True), {}, "clipped to 1.0"),
+        (staged(overlap_comm=True), {}, "nothing is clipped"),
         (staged() | {"fp16": {"loss_scale": 128}}, {}, "fp16.loss_scale is not used"),
         (staged() | {"fp16.enabled": True}, {}, "no meaning here: fp16.enabled"),
         (staged() | {"torch_autocast": {"enabled": True}}, {}, "torch.autocast"),
@@ -156,7 +154,7 @@ def nvme(folder):
 )
 def test_a_difference_is_said(source, settings, note):
     config, warning = read(source)
-    assert config == ZeroConfig(**{"stage": 3, "max_grad_norm": 1.0} | settings)
+    assert config == ZeroConfig(**{"stage": 3} | settings)
     assert note in warning
 
 

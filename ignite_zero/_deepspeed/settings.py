@@ -14,7 +14,6 @@ from ignite_zero._sizes import SoftCap
 
 _Settings = dict[str, float | str | None]
 _ZERO = "zero_optimization"
-_USUAL_NORM = 1.0  # DeepSpeed 0.20 clips to it if gradient_clipping is absent, and accelerate if that is "auto".
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 _DEVICES = {"none": None, "cpu": "cpu", "nvme": "disk"}
 _MIXED_PRECISIONS = {"no": None, "false": None, "bf16": "bf16", "fp16": "fp16"}  # YAML reads a bare no as false.
@@ -189,12 +188,12 @@ def _from_accelerates_section(keys: KeyReader, prefix: str) -> _Settings:
 
 def _clipping(keys: KeyReader, name: str) -> float | None:
     norm = keys.get({name: _number})
-    if norm is not None:
-        return norm or None
-    if name in keys.automatic:  # It does not leave the default of ZeroConfig, as any other "auto" does.
-        keys.automatic.remove(name)
-    keys.notes.append(f"without a number for {name} the norm is clipped to {_USUAL_NORM}: set it to 0 for no clipping")
-    return _USUAL_NORM
+    if norm is None:
+        keys.notes.append(
+            f"without a number for {name} nothing is clipped, whereas DeepSpeed 0.20 clips to 1.0: "
+            "set it to 1.0, or to 0 for no clipping"
+        )
+    return norm or None
 
 
 def _offload(keys: KeyReader, stage: int, places: Mapping[str, _OffloadKeys]) -> _Settings:
