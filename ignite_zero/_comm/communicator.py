@@ -56,6 +56,8 @@ class Communicator:
         self._timeout = group.timeout
         self._reports_completion = False  # whether the backend tells when a transfer has ended on the device
         self.connects_lazily = self._backend == "nccl"
+        # Tensors of any other dtype travel as bytes, since backends do not carry every dtype.
+        self._carried_dtypes = () if self._backend == "gloo" else (torch.bfloat16, torch.float16, torch.float32)
         self._used: set[tuple[str, int]] = set()  # the collectives so far, each with the magnitude of its size
 
         # The gather also waits for the other ranks first. A backend would wait for a missing one without naming it.
@@ -87,8 +89,9 @@ class Communicator:
 
     def all_gather(self, full: Tensor, shard: Tensor, group: RankGroup, label: str) -> Transfer:
         """Fill ``full`` with all ranks' shards. ``shard`` may be this rank's slice of it."""
-        full = full.view(torch.uint8)  # backends do not carry every dtype
-        shard = shard.view(torch.uint8)
+        if full.dtype not in self._carried_dtypes:
+            full = full.view(torch.uint8)
+            shard = shard.view(torch.uint8)
         if self._backend != "gloo":
             return self._launch(_torch.all_gather, full, shard, group, label)
         users = _torch.storage_users(full)
@@ -130,6 +133,8 @@ class Communicator:
         Args:
             sizes: the bytes from each rank, and the bytes to each rank. By default all parts are equal.
         """
+        if sizes is None and sent.dtype in self._carried_dtypes:
+            return self._launch(dist.all_to_all_single, received, sent, group, label)
         received_sizes, sent_sizes = sizes or (None, None)
         collective = functools.partial(
             dist.all_to_all_single, output_split_sizes=received_sizes, input_split_sizes=sent_sizes

@@ -113,10 +113,13 @@ def _write(runs: list[Tensor | int], factor: float, target: Tensor, plus: Tensor
         elif values is not place:
             place.copy_(values)
 
-    can_join = [run < _SHORT_GAP if isinstance(run, int) else run.dtype == target.dtype for run in runs]
-    if len(runs) > _FEW_RUNS and all(can_join):
-        zeros = target.new_zeros(_SHORT_GAP)
-        torch.cat([zeros[:run] if isinstance(run, int) else run for run in runs], out=target)
+    gaps = [run for run in runs if isinstance(run, int)]
+    dtypes = {run.dtype for run in runs if not isinstance(run, int)}
+    if len(runs) > _FEW_RUNS and dtypes == {target.dtype} and max(gaps, default=0) < _SHORT_GAP:
+        if gaps:
+            zeros = target.new_zeros(_SHORT_GAP)
+            runs = [zeros[:run] if isinstance(run, int) else run for run in runs]
+        torch.cat(runs, out=target)  # type: ignore[arg-type]
         scale(target, target, plus)
         return
     sizes = [run if isinstance(run, int) else run.numel() for run in runs]

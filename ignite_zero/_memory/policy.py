@@ -75,6 +75,7 @@ class Trace:
         self.known = False
         self._expected: list[tuple[int, bool]] = []  # the last step's uses: the chunk, and whether in backward
         self._positions: dict[int, list[int]] = {}  # by chunk, its places in ``_expected``
+        self._upcoming: dict[tuple[int, int, int], dict[int, int]] = {}  # answers that ``upcoming`` has given
         self._seen: list[tuple[int, bool]] = []  # this step's uses
         self._clock = 0  # counts the uses of all steps
         self._last_seen: dict[int, int] = {}  # by chunk, the clock at its latest use
@@ -100,6 +101,12 @@ class Trace:
 
     def upcoming(self, count: int, other_than: int) -> dict[int, int]:
         """Return the next ``count`` chunks, each with its distance. The look ends at a forward after a backward."""
+        question = (self.cursor, count, other_than)
+        if question not in self._upcoming:
+            self._upcoming[question] = self._look_ahead(count, other_than)
+        return self._upcoming[question]
+
+    def _look_ahead(self, count: int, other_than: int) -> dict[int, int]:
         found: dict[int, int] = {}
         in_backward = self.cursor > 0 and self._expected[self.cursor - 1][1]
         for distance, (chunk, backward) in enumerate(self._expected[self.cursor : self.cursor + _FURTHEST_LOOK]):
@@ -128,6 +135,7 @@ class Trace:
         """Note that a step has ended, and expect the next step to be like it."""
         if self._seen and self._seen != self._expected:
             self._expected = self._seen
+            self._upcoming = {}
             self._positions = {}
             for position, (chunk, _) in enumerate(self._expected):
                 self._positions.setdefault(chunk, []).append(position)

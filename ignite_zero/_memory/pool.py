@@ -172,7 +172,7 @@ class MemoryPool(Ledger):
         nbytes = max(nbytes, 1)
         is_prefetch = horizon >= 0
         is_large = nbytes >= self.large_bytes[tier]
-        if is_large:
+        if is_large and len(self.idle[DEVICE]) > _MOST_LARGE_IN_FLIGHT:
             self.drop_large(keep=_MOST_LARGE_IN_FLIGHT)
         while True:  # an eviction may put a buffer of the right size into the cache
             allocation = None if lasting or is_large else self._reuse(tier, nbytes)

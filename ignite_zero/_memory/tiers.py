@@ -92,12 +92,13 @@ class Allocation:
         self.nbytes = nbytes
         self.writers: list[Transfer] = []
         self.readers: list[Transfer] = []
+        device_type = device.type
         if raw is not None:
             self.raw = raw
-        elif device.type == "meta" or (tier == DEVICE and device.type != "cpu"):
-            self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        elif device.type == "cpu":
+        elif device_type == "cpu":
             self.raw = host_tensor(nbytes, torch.uint8)
+        elif tier == DEVICE or device_type == "meta":
+            self.raw = torch.empty(nbytes, dtype=torch.uint8, device=device)
         elif pin:
             self.raw = self._pinned(device)
         else:  # a forked DataLoader worker must not share the pages, or each would be copied at its next write

@@ -69,7 +69,7 @@ class _Alias(torch.autograd.Function):
 
 
 def _accumulating_leaf(node: Any) -> Tensor | None:
-    """Return the parameter that an alias's node leads to, if the running backward adds to that parameter's ``.grad``."""
+    """Return the parameter that an alias's node leads to, if the running backward adds to its ``.grad``."""
     leaf = node.next_functions[0][0]
     if not hasattr(leaf, "variable"):  # a lasting alias lies between
         leaf = leaf.next_functions[0][0]

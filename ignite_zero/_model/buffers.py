@@ -58,8 +58,8 @@ def move_buffers(model: nn.Module, device: torch.device | str, group: RankGroup 
 def _followers(model: nn.Module, all_buffers: bool) -> list[Tensor]:
     """Return the buffers that follow rank 0: all of them, or else the running statistics of normalisation layers."""
     found: dict[Tensor, None] = {}
-    for table in map(_torch.own_buffers, _torch.all_modules(model)):
-        if not table or not (all_buffers or table.get("running_mean") is not None):
+    for table in filter(None, map(_torch.own_buffers, _torch.all_modules(model))):
+        if not (all_buffers or table.get("running_mean") is not None):
             continue
         for name, buffer in table.items():
             if (all_buffers or name in _STATISTICS) and buffer is not None and buffer.layout == torch.strided:

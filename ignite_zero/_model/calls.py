@@ -20,7 +20,7 @@ from ignite_zero._model import casting
 from ignite_zero._model.activations import ActivationOffload
 from ignite_zero._model.aliases import ParamAlias, hidden_by, make_alias
 from ignite_zero._model.escaped import make_proxy
-from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward
+from ignite_zero._model.lowering import LOWERED, Lowering, lower_in_backward, put_back, raise_flags
 from ignite_zero._model.saved import SavedTensorHooks, innermost_foreign_hooks, locate
 from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.chunk_kinds import ShardedChunk
@@ -73,7 +73,7 @@ class _ShardedEntries(NamedTuple):
 def _find_sharded_entries(modules: list[nn.Module]) -> _ShardedEntries:
     tables = list(map(_torch.own_parameters, modules))
     weights: dict[int, Tensor] = {}
-    for table in tables:  # the list grows by the tables of quantised weights
+    for table in filter(None, tables):  # the list grows by the tables of quantised weights
         for entry in table.values():
             kind = type(entry)
             if issubclass(kind, ShardedParameter):  # ``isinstance`` is slow on a Parameter's subclasses
@@ -139,19 +139,17 @@ class _Call:
         _refuse_tracing()
         aliases = self._make_aliases(weights)
         self._tables = tables
-        for table in tables:
+        for table in filter(None, tables):
             for name, entry in table.items():
                 if id(entry) in aliases:
                     table[name] = aliases[id(entry)]
 
         for module in modules:
             attributes = module.__dict__
-            if attributes.get(COVERED) is False and module is not self.module:
-                attributes[COVERED] = True
-                self._covered.append(attributes)
             if "named_parameters" not in attributes:
                 attributes["named_parameters"] = types.MethodType(_named_parameters, module)
                 self._patched.append(attributes)
+        self._covered = raise_flags(modules[1:], COVERED)
 
     def _make_aliases(self, weights: dict[int, Tensor]) -> dict[int, Tensor]:
         """Gather the weights, and return an alias for each under the weight's id."""
@@ -202,11 +200,7 @@ class _Call:
             attributes[COVERED] = False
         for attributes in self._patched:
             del attributes["named_parameters"]
-        hidden = self._hidden
-        for table in self._tables:  # all entries are looked at, since forward may have tied or added some
-            for name, entry in table.items():
-                if id(entry) in hidden:
-                    table[name] = hidden[id(entry)]
+        put_back(self._tables, self._hidden)
 
     def _drop_aliases(self) -> list[weakref.ref[Tensor]]:
         """Carry the edits of the aliases into the masters, and return weak references in place of the aliases."""

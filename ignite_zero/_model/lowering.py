@@ -29,31 +29,49 @@ class _Owned(list[LastingAlias]):
         return list, ()
 
 
+def raise_flags(modules: list[nn.Module], flag: str) -> list[dict[str, object]]:
+    """Set the attribute ``flag`` on the modules that have it as ``False``, and return those modules' attributes."""
+    raised = [attributes for attributes in map(vars, modules) if attributes.get(flag) is False]
+    for attributes in raised:
+        attributes[flag] = True
+    return raised
+
+
+def put_back(tables: list[dict[str, Tensor | None]], hidden: dict[int, Tensor]) -> None:
+    """Replace each alias in the tables by what ``hidden`` has under its id.
+
+    All entries are looked at, since forward may have tied or added some.
+    """
+    for table in filter(None, tables):
+        for name, entry in table.items():
+            if id(entry) in hidden:
+                table[name] = hidden[id(entry)]
+
+
 class Lowering:
     """The aliases that are in place below one module, until ``undo``."""
 
     def __init__(self) -> None:
         self._flagged: list[dict[str, object]] = []
         self._tables: list[dict[str, Tensor | None]] = []
-        self._hidden: dict[int, tuple[Tensor, Tensor]] = {}  # by id, each alias with the tensor that it hides
+        self._aliases: list[Tensor] = []  # kept alive, so that no other tensor gets one of their ids
+        self._hidden: dict[int, Tensor] = {}  # by an alias's id, the tensor whose place it has taken
         self._members: list[tuple[Member, Tensor, LastingAlias]] = []
 
     def apply(self, root: nn.Module) -> None:
         """Put the aliases in place."""
         in_transform = _torch.in_functional_transform()  # there, each operator rounds the weights that it needs
-        for module in _torch.all_modules(root):
-            attributes = module.__dict__
-            if attributes.get(LOWERED) is False:
-                attributes[LOWERED] = True
-                self._flagged.append(attributes)
+        modules = _torch.all_modules(root)
+        self._flagged = raise_flags(modules, LOWERED)
+        self._tables = list(map(_torch.own_parameters, modules))
+        for module in filter(_torch.own_parameters, modules):
             table = _torch.own_parameters(module)
-            self._tables.append(table)
             for name, entry in table.items():
                 if entry is None:
                     continue
                 handle = entry.__dict__.get("_zero")
                 if type(handle) is not ParamHandle or handle.member.parameter() is not entry:
-                    alias = _cast(entry, attributes.get(COMPUTE_DTYPES, {}).get(name))
+                    alias = _cast(entry, vars(module).get(COMPUTE_DTYPES, {}).get(name))
                 elif handle.member.recast and not in_transform:
                     member = handle.member
                     if member.whole:  # inside gathered(), where an edit of the parameter is not seen at once
@@ -68,7 +86,8 @@ class Lowering:
                     continue
                 if alias is not entry:
                     table[name] = alias
-                    self._hidden[id(alias)] = alias, entry
+                    self._aliases.append(alias)
+                    self._hidden[id(alias)] = entry
         if self._members:
             root.__dict__[OWNED] = _Owned([lasting for _, _, lasting in self._members])
         self._follow_versions()
@@ -87,17 +106,16 @@ class Lowering:
 
     def undo(self) -> None:
         """Put the parameters back. It may be called again."""
-        while self._flagged:
-            self._flagged.pop()[LOWERED] = False
-        while self._tables:  # all entries, since forward may have tied or added some
-            table = self._tables.pop()
-            for name, entry in table.items():
-                if id(entry) in self._hidden:
-                    table[name] = self._hidden[id(entry)][1]
-        self._hidden.clear()
-        while self._members:  # an edit during the call has raised the alias's version already
-            _, parameter, lasting = self._members.pop()
+        for attributes in self._flagged:
+            attributes[LOWERED] = False
+        put_back(self._tables, self._hidden)
+        for _, parameter, lasting in self._members:  # an edit during the call has raised the alias's version already
             lasting.version = _torch.version_of(parameter)
+        self._flagged = []
+        self._tables = []
+        self._aliases = []
+        self._hidden = {}
+        self._members = []
 
     __call__ = undo  # as autograd's callback at the end of a backward
     __del__ = undo  # if the backward fails, autograd drops its callbacks without calling them

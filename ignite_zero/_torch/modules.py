@@ -1,8 +1,10 @@
 """The insides of ``nn.Module``: its tables of parameters, children and hooks, and its call."""
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,6 +27,8 @@ _PRECEDE = -4
 # A step uses these for every module, so they run no Python.
 own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
+_own_children = operator.attrgetter("_modules")
+_values = operator.methodcaller("values")
 
 
 def set_own_parameters(module: nn.Module, table: dict[str, Tensor | None]) -> None:
@@ -33,15 +37,15 @@ def set_own_parameters(module: nn.Module, table: dict[str, Tensor | None]) -> No
 
 
 def all_modules(module: nn.Module) -> list[nn.Module]:
-    """Return what ``module.modules()`` yields, in a tenth of the time. ``module`` comes first, then breadth first."""
-    found = [module]
-    seen = {id(module)}
-    for parent in found:  # the list grows during the loop
-        for child in parent._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
+    """Return what ``module.modules()`` yields, but breadth first, which takes Python only once for each level."""
+    found: dict[Any, None] = {None: None}  # an ordered set. A table of children may hold ``None``.
+    level = {module: None}
+    while level:
+        found.update(level)
+        children = itertools.chain.from_iterable(map(_values, map(_own_children, level)))
+        level = dict.fromkeys(itertools.filterfalse(found.__contains__, children))
+    del found[None]
+    return list(found)
 
 
 def child_of(module: nn.Module, name: str) -> nn.Module | None:
