@@ -229,7 +229,7 @@ class Capture:
 
         def state_of(keys: Keys, obj: object) -> StateDict:
             if isinstance(obj, ZeroOptimizer):
-                return _without_numpy(sharded_state_dict(obj, lambda: self._shards_of(obj)))
+                return _with_plain_types(sharded_state_dict(obj, lambda: self._shards_of(obj)))
             return self._states[keys] if keys in self._states else self._consolidated(obj)
 
         return rebuild(self._objects, state_of)
@@ -275,7 +275,7 @@ class Capture:
         if isinstance(obj, ZeroRedundancyOptimizer):  # It counts ranks within its own group.
             to = torch.distributed.get_group_rank(obj.process_group, to)
         obj.consolidate_state_dict(to=to)
-        return _without_numpy(obj.state_dict()) if self.is_saving_rank else {}
+        return _with_plain_types(obj.state_dict()) if self.is_saving_rank else {}
 
 
 def local_state(obj: Stateful) -> StateDict:
@@ -286,17 +286,20 @@ def local_state(obj: Stateful) -> StateDict:
         return fsdp.as_shards(fsdp.model_state(obj))
     # An FSDP2 optimizer gives its own state too. torch's get_state_dict would take a step with one that has none yet,
     # and would key it in a way that no plain optimizer loads.
-    return fsdp.as_shards(_without_numpy(stock.state_of(obj)))
+    return fsdp.as_shards(_with_plain_types(stock.state_of(obj)))
 
 
-def _without_numpy(state: StateDict) -> StateDict:
-    """Convert numpy's scalars, which are common as learning rates and scores. ``weights_only=True`` refuses them."""
+def _with_plain_types(state: StateDict) -> StateDict:
+    """Return the state with Python's numbers for NumPy's scalars, and plain tensors for a kept state dict's entries.
+
+    Such scalars are common as learning rates and scores, and ``weights_only=True`` refuses them.
+    """
     return rebuild(state, lambda _, leaf: leaf.item() if isinstance(leaf, numpy.generic) else as_plain(leaf))
 
 
 def portable(state: StateDict) -> StateDict:
     """Return a copy of a state that can be sent to another rank."""
-    state = _without_numpy(state)
+    state = _with_plain_types(state)
     return rebuild(state, lambda _, leaf: leaf.detach().cpu().clone() if torch.is_tensor(leaf) else leaf)
 
 

@@ -18,7 +18,7 @@ from ignite_zero._sharding.chunk import Chunk
 from ignite_zero._sharding.collect import collect
 from ignite_zero._sharding.edits import WEIGHTS_DIFFER, checksum
 from ignite_zero._sharding.kept_entry import as_plain
-from ignite_zero._sharding.lazy import shards_in, whole_bytes, with_wholes
+from ignite_zero._sharding.lazy import LocalShard, shards_in, whole_bytes, with_wholes
 from ignite_zero._sharding.member import Member
 from ignite_zero._sharding.model import ShardedModel
 from ignite_zero._sharding.stored import parts_of, stored, with_parts
@@ -305,12 +305,18 @@ def _unfetched() -> Iterator[None]:
         _for_checkpoint.reset(token)
 
 
-def assemble(group: RankGroup, tree: T, to: int, limit: int | str | None = None) -> T | None:
-    """Return ``tree`` with whole CPU tensors for its shards on the rank ``to``, else ``None``. All ranks call it."""
+def assemble(
+    group: RankGroup, tree: T, to: int, limit: int | str | None = None, watched: Container[LocalShard] = ()
+) -> T | None:
+    """Return ``tree`` with whole CPU tensors for its shards on the rank ``to``, else ``None``. All ranks call it.
+
+    Args:
+        watched: as for ``collect``.
+    """
     label = "consolidating the state"
     shards = shards_in(tree)
     wanted = group.rank == to
     group.run_local(label, lambda: check_room(whole_bytes(shards) if wanted else 0, limit, "The whole state"))
     with _torch.internal_ops():
-        wholes = collect(group, shards, wanted, label)
+        wholes = collect(group, shards, wanted, label, watched)
     return with_wholes(tree, wholes) if wanted else None

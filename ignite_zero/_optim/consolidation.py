@@ -39,7 +39,8 @@ class Consolidation:
                 for index, member in enumerate(chunk.members):
                     members[number, chunk.index, index] = member
                     weights[member] = chunk.local_shard(member)
-        collected = assemble(state.group, (state.local_shards(), weights), to, limit)  # ``None`` on the other ranks
+        shards = (state.local_shards(), weights)
+        collected = assemble(state.group, shards, to, limit, watched=set(weights.values()))  # ``None`` on other ranks
         self._holder = Holder(state.group, to, functools.partial(_serve, weakref.ref(self)))
         self._fetch = functools.partial(self._holder.fetch, label=_LABEL)
         self._models = models

@@ -5,7 +5,7 @@ All ranks call each function at once. The bytes travel over the hosts' link, exc
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -25,8 +25,15 @@ _TAG = 1
 _GATHER_BYTES = 32 << 20  # in flight at once in ``gather_member``
 
 
-def collect(group: RankGroup, shards: Sequence[LocalShard], wanted: bool, label: str) -> dict[LocalShard, Tensor]:
-    """Return a whole CPU tensor for each shard if they are ``wanted``. Other ranks only send, and return none."""
+def collect(
+    group: RankGroup, shards: Sequence[LocalShard], wanted: bool, label: str, watched: Container[LocalShard] = ()
+) -> dict[LocalShard, Tensor]:
+    """Return a whole CPU tensor for each shard if they are ``wanted``. Other ranks only send, and return none.
+
+    Args:
+        watched: the shards whose tensors go into a model's ``state_dict()``. They get torch's own memory, since
+            ``_torch.mark_unwritten`` works on no other, and each step would have to compare their values.
+    """
     everyone = group.gather(label, (wanted, [(shard.start, shard.stop) for shard in shards]))
     receivers = [rank for rank, (wants, _) in enumerate(everyone) if wants and rank != group.rank]
     link = group.connection.link
@@ -36,7 +43,11 @@ def collect(group: RankGroup, shards: Sequence[LocalShard], wanted: bool, label:
         with group.waiting_for(label) as seconds:
             messages = [link.send(as_bytes(mine), rank, _TAG) for rank in receivers] if mine is not None else []
             if wanted:
-                flat = host_tensor(math.prod(shard.shape), shard.dtype)
+                numel = math.prod(shard.shape)
+                if shard in watched:
+                    flat = torch.empty(numel, dtype=shard.dtype, device="cpu")
+                else:
+                    flat = host_tensor(numel, shard.dtype)
                 for rank, (_, spans) in enumerate(everyone):
                     start, stop = spans[index]
                     if stop > start and rank != group.rank:

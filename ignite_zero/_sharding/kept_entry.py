@@ -49,7 +49,8 @@ class KeptEntry(Tensor):
             return func(*args, **kwargs)
         with _torch.without_subclass_functions():
             result = func(*args, **kwargs)
-            if name in _PASSING_ON and type(result) is Tensor and not result.requires_grad:
+            only_lends_dtype = name == "to" and not isinstance(args[0], KeptEntry)  # as in ``other.to(entry)``
+            if name in _PASSING_ON and not only_lends_dtype and type(result) is Tensor and not result.requires_grad:
                 entry = _entries_in(args, kwargs)[0]
                 if result.dtype == entry.dtype:  # a cast is a copy in plain PyTorch too
                     vars(result)[_CALLBACK] = vars(entry)[_CALLBACK]

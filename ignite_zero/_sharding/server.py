@@ -174,7 +174,7 @@ class Server(Replayable):
                     self._reducer.reduce(chunk, decision.bits, contribute=mine, wide=is_wide)
             case Action.READ_MASTER:
                 shard = weights[0].local_shard(weights[0].members[decision.argument])
-                return collect(group, [shard], mine, "state_dict()").get(shard)
+                return collect(group, [shard], mine, "state_dict()", watched=[shard]).get(shard)
             case Action.READ_ON_DEVICE:
                 return weights[0].read_master(weights[0].members[decision.argument], wanted=mine)
             case Action.READ_GRADIENT:

@@ -112,6 +112,33 @@ def test_a_state_dict_that_is_only_kept_costs_a_step_no_pass_over_its_values(mon
     pair.train(1)
 
 
+@pytest.mark.parametrize("consolidated", [False, True])
+@on_ranks(2)
+def test_large_entries_that_are_only_kept_cost_a_step_no_pass_over_their_values(consolidated):
+    model = nn.Linear(512, 512)
+    optimizer = zero.ZeroOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), stage=3)
+    if consolidated:
+        optimizer.consolidate_state_dict()
+    state = model.state_dict()
+    expected = state["weight"].clone()
+    with pytest.MonkeyPatch.context() as patch:
+        for _ in range(2):
+            model(torch.ones(512)).sum().backward()
+            optimizer.step()
+            patch.setattr(snapshots, "checksum", lambda _: pytest.fail("the values were compared"))
+    assert torch.equal(state["weight"], expected)
+
+
+def test_a_tensor_that_is_cast_like_a_kept_entry_stays_an_ordinary_one():
+    pair = Pair(**TIGHT)
+    entry = pair.model.state_dict()["last.bias"]
+    total = torch.zeros(1)
+    for _ in range(3):
+        pair.train(1)
+        total = total.to(entry) + 1
+    assert total == 3
+
+
 AVERAGES = {
     "lerp": lambda mean, value: mean.lerp_(value, 0.1),
     "add": lambda mean, value: mean.mul_(0.9).add_(value.data, alpha=0.1),
