@@ -91,8 +91,11 @@ def _local_variables() -> list[object]:
             if frame.f_globals is not globals():
                 variables = frame.f_locals
                 values += list(variables.values())
-                if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict:
-                    variables.clear()  # before Python 3.13 it is a copy, which would keep the values alive
+                # Before Python 3.13, a function's ``f_locals`` is a copy, which would keep the values alive. It is also
+                # what ``locals()`` returns, so the function may be holding it.
+                is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
+                if is_copy and sys.getrefcount(variables) <= 3:  # the frame, ``variables`` and the argument
+                    variables.clear()
             frame = frame.f_back
     frames.clear()  # this function's own frame is among them
     return values

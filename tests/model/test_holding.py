@@ -172,6 +172,12 @@ def test_an_array_from_inside_gathered_is_read_only_afterwards(settings):
         array[0] = 1
 
 
+def test_the_search_for_arrays_leaves_a_result_of_locals_alone(rate=0.1):
+    hyperparameters = locals()
+    zero.shard(with_an_array())
+    assert hyperparameters["rate"] == rate
+
+
 def test_parameters_that_share_memory_are_refused_and_neighbours_are_not():
     model = Net()
     model.layers[1].weight = nn.Parameter(model.layers[0].weight.t())
