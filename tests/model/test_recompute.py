@@ -501,6 +501,35 @@ def test_a_change_of_a_shared_configuration_before_backward_does_not_reach_the_s
     torch.testing.assert_close(model.blocks[0].up.weight.grad.clone(), plain.blocks[0].up.weight.grad)
 
 
+def test_a_block_does_not_go_through_a_data_set_in_its_attributes_at_every_step():
+    class Sample(list):
+        def __iter__(self):
+            pytest.fail("a sample was read")
+
+    model, optimizer = sharded(Stack)
+    train(model, optimizer, steps=1)  # the first call searches all attributes for caches
+    model.blocks[0].data = types.SimpleNamespace(samples=[Sample() for _ in range(5000)])
+    train(model, optimizer, steps=1)
+    assert model.blocks[0].calls == 4
+
+
+def test_a_key_that_is_renamed_before_backward_keeps_its_name_in_the_second_call():
+    class Switched(Block):
+        def middle(self, hidden):
+            return hidden.sin() * (2 if "double" in self.switches else 3)
+
+    plain = seeded(lambda: Stack(Switched))
+    model, _ = sharded(lambda: Stack(Switched))
+    for side in (plain, model):
+        switches = {"double": True}
+        for block in side.blocks:
+            block.switches = switches
+        loss = side(batch(0, 0)).sum()
+        switches["triple"] = switches.pop("double")
+        loss.backward()
+    torch.testing.assert_close(model.blocks[0].up.weight.grad.clone(), plain.blocks[0].up.weight.grad)
+
+
 def test_a_block_that_takes_another_path_the_second_time_is_refused_by_name():
     switch = [True]
 

@@ -8,7 +8,7 @@ import collections
 import copy
 import enum
 import functools
-import gc
+import itertools
 import operator
 import random
 import types
@@ -25,10 +25,12 @@ NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
 GENERATORS = (torch.Generator, random.Random, *NUMPY_GENERATORS)
 _DEEPEST = 3  # levels of containers and objects. ``self.state.scales[0]`` has two.
 _SMALL_ARRAY = 1 << 16  # elements. A larger array is taken for a constant.
+_MOST_ITEMS = 4096  # A longer container is taken to hold data, such as samples or a vocabulary.
 _WITHOUT_KEYS = (list, tuple, set, collections.deque)
 # Other threads act on the objects of these packages. A copy of a ``threading.Event``, for one, would never be set.
 _SHARED_WITH_THREADS = {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading"}
 _CODE = (type, types.ModuleType, types.FunctionType, functools.partial, nn.Module, _torch.CallWrapper)
+_values_of = operator.methodcaller("values")
 
 
 def _is_recorded(cls: type) -> bool:
@@ -64,6 +66,8 @@ class NestedState:
         self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
         self._tables: list[Any] = []  # each container, and the ``__dict__`` of each other object
+        self._dicts: list[dict[Any, Any]] = []  # those among the tables
+        self._too_long: list[Any] = []  # the tables that are not recorded, for as long as they keep their lengths
         self._arrays: list[np.ndarray] = []
         self._has_graphs = False
         self._by_id: dict[int, object] = {}
@@ -93,12 +97,16 @@ class NestedState:
         return list(map(_as_recorded, self._records))
 
     def _look(self) -> tuple[list[Any], list[int | bytes]]:
-        """Return the items of all tables, and the tables' lengths and the arrays' bytes. This runs no Python loop."""
-        return gc.get_referents(*self._tables), [*map(len, self._tables), *map(np.ndarray.tobytes, self._arrays)]
+        """Return the tables' keys and items, and their lengths and the arrays' bytes. This runs no Python loop."""
+        items = list(itertools.chain(*self._tables, *map(_values_of, self._dicts)))
+        lengths = map(len, self._tables + self._too_long)
+        return items, [*lengths, *map(np.ndarray.tobytes, self._arrays)]
 
     def _let_go(self) -> None:
         self._values = None
         self._tables = []
+        self._dicts = []
+        self._too_long = []
         self._items = []
 
     def _record(self, value: Any, depth: int) -> Any:
@@ -124,12 +132,21 @@ class NestedState:
                 self._arrays.append(value)
                 return _ArrayValues(value)
         elif depth:
-            self._tables.append(_table_of(value))
-            keys, items = _keys_and_items(value)
-            if any(map(is_recorded, set(map(type, items)))):
-                items = [self._record(item, depth - 1) for item in items]
-            return _Contents(value, keys, items)
+            return self._record_contents(value, depth)
         return value
+
+    def _record_contents(self, holder: Any, depth: int) -> Any:
+        table = _table_of(holder)
+        if len(table) > _MOST_ITEMS:
+            self._too_long.append(table)
+            return holder
+        self._tables.append(table)
+        if isinstance(table, dict):
+            self._dicts.append(table)
+        keys, items = _keys_and_items(holder)
+        if any(map(is_recorded, set(map(type, items)))):
+            items = [self._record(item, depth - 1) for item in items]
+        return _Contents(holder, keys, items)
 
 
 class _Contents:
