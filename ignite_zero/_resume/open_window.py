@@ -80,7 +80,7 @@ class OpenWindow:
         if not (self._optimizers and self._trainers) or any(map(self._has_dropped_window, self._trainers.values())):
             return False
         for optimizer in self._optimizers.values():
-            _sync_gradients(optimizer, self._objects)
+            _sync_gradients(optimizer, self._objects, group)
         # The weights are still good, and a gradient that is not finite would spoil every run that resumes from them.
         return all(_has_finite_gradients(optimizer, group) for optimizer in self._optimizers.values())
 
@@ -106,14 +106,14 @@ class OpenWindow:
         return {"gradients": gradients, "counts": _WindowPart(counts), "scalers": _WindowPart(scalers)}
 
 
-def _sync_gradients(optimizer: Optimizer, objects: StateDict) -> None:
+def _sync_gradients(optimizer: Optimizer, objects: StateDict, group: RankGroup) -> None:
     """Average the gradients that ``no_sync`` has kept on each rank, at stage 1 or under DDP. Call it on every rank."""
     if isinstance(optimizer, ZeroOptimizer):
         for sharded in optimizer._core.sharded_models:
             sharded.schedule.sync_gradients()
     else:
-        for wrapper in used_by_trainers(objects, DistributedDataParallel):
-            plain_gradients.average(wrapper, _parameters_of(optimizer))
+        wrappers = list(used_by_trainers(objects, DistributedDataParallel))
+        plain_gradients.average(wrappers, _parameters_of(optimizer), group)
 
 
 def _has_finite_gradients(optimizer: Optimizer, group: RankGroup) -> bool:

@@ -15,23 +15,33 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ignite_zero._checkpoint import finite, fsdp
-from ignite_zero._engine.extension import extend, is_running
+from ignite_zero._checkpoint.capture import SAVING
+from ignite_zero._comm.group import RankGroup
+from ignite_zero._engine.extension import extend, extension_of, is_running
 from ignite_zero._optim.optimizer import ZeroOptimizer
 from ignite_zero._tensors.handles import handle_of
 from ignite_zero._tree import StateDict, find
 
 
 class _StepWatch:
-    """Notes whether one optimizer has stepped in the present iteration."""
+    """Notes whether one optimizer has stepped in the present iteration.
+
+    Attributes:
+        engines: those that are saved with the optimizer. An evaluator may be among them.
+    """
 
     def __init__(self, has_stepped: bool) -> None:
         self.has_stepped = has_stepped
+        self.engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     def after_step(self, *_: object) -> None:
         self.has_stepped = True
 
-    def after_handlers(self, trainer: Engine, event: Events) -> None:
-        if event is Events.ITERATION_STARTED:
+    def after_handlers(self, engine: Engine, event: Events) -> None:
+        if event is not Events.ITERATION_STARTED:
+            return
+        # An evaluator's iterations come while the trainer is in the handler that runs the evaluator.
+        if not any(extension_of(other).in_handlers for other in self.engines):
             self.has_stepped = False
 
 
@@ -52,10 +62,11 @@ def watch_steps(objects: StateDict) -> None:
             # A wrapper that does not call Optimizer.__init__ takes no hook. Its gradients are then always saved.
             with contextlib.suppress(AttributeError):
                 optimizer.register_step_post_hook(_watches[optimizer].after_step)
+        watch = _watches[optimizer]
         for trainer in trainers:
-            hooks = extend(trainer).after_handlers
-            if _watches[optimizer].after_handlers not in hooks:
-                hooks.insert(0, _watches[optimizer].after_handlers)
+            if trainer not in watch.engines:
+                watch.engines.add(trainer)
+                extend(trainer).after_handlers.insert(0, watch.after_handlers)
 
 
 def note_loaded(optimizer: Optimizer) -> None:
@@ -77,17 +88,29 @@ def are_finite(optimizer: Optimizer) -> bool:
     return not any(finite.in_state((), _local_gradients(optimizer)))
 
 
-def average(wrapper: DistributedDataParallel, parameters: list[Tensor]) -> None:
-    """Replace the dense gradients of those parameters that DDP manages by their mean. Call it on all of DDP's ranks.
+def average(wrappers: list[DistributedDataParallel], parameters: list[Tensor], group: RankGroup) -> None:
+    """Replace the dense gradients of those parameters that DDP manages by their mean. Call it on every rank.
 
     The window's last backward then gives the same sums as it would have, and a checkpoint holds one copy for all ranks.
+    If the ranks have found different ``wrappers``, nothing is averaged, and each rank saves its own gradients.
     """
+    indices_by_wrapper = [_managed_by(wrapper, parameters) for wrapper in wrappers]
+    if any(found != indices_by_wrapper for found in group.gather(SAVING, indices_by_wrapper)):
+        return
+    for wrapper, indices in zip(wrappers, indices_by_wrapper):
+        all_ranks_are_here = set(dist.get_process_group_ranks(wrapper.process_group)) <= set(group.ranks)
+        if indices and all_ranks_are_here:
+            _average_over(wrapper.process_group, [parameters[index] for index in indices])
+
+
+def _managed_by(wrapper: DistributedDataParallel, parameters: list[Tensor]) -> list[int]:
+    """Return the indices of the parameters whose gradients the wrapper averages."""
     named = wrapper.module.named_parameters()
     managed_ids = {id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore}
-    managed = [parameter for parameter in parameters if id(parameter) in managed_ids]
-    if not managed:
-        return
-    group = wrapper.process_group
+    return [index for index, parameter in enumerate(parameters) if id(parameter) in managed_ids]
+
+
+def _average_over(group: dist.ProcessGroup, managed: list[Tensor]) -> None:
     # A rank has no gradient for a layer that it has not run.
     own_flags = [(weight.grad is not None, weight.grad is not None and weight.grad.is_sparse) for weight in managed]
     flags = torch.tensor(own_flags, dtype=torch.int32, device=managed[0].device)

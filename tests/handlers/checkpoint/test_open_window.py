@@ -1,5 +1,6 @@
 """A checkpoint from between a backward and its step holds those gradients, so the resumed run loses no batch."""
 
+import collections
 import contextlib
 
 import pytest
@@ -209,6 +210,33 @@ def test_the_gradients_under_ddps_no_sync_are_stored_once(tmp_path):
 def test_gradients_that_a_plain_optimizer_has_used_are_not_saved(tmp_path):
     path = crash_by_hand("disk", tmp_path, "plain", iteration=WINDOW)
     assert "ignite_zero_window" not in torch.load(path)
+
+
+def test_an_evaluators_iterations_do_not_make_used_gradients_unused(tmp_path):
+    model, optimizer = build()
+    trainer = create_supervised_trainer(model, optimizer, nn.MSELoss())
+    evaluator = Engine(lambda *_: None)
+    checkpoint = zero.Checkpoint({"optimizer": optimizer, "trainer": trainer, "evaluator": evaluator}, tmp_path)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(range(2)))
+    checkpoint.attach(trainer, Events.EPOCH_COMPLETED)
+    trainer.run(batches())
+    assert "ignite_zero_window" not in torch.load(checkpoint.last_checkpoint)
+
+
+@on_ranks(2)
+def test_a_ddp_wrapper_that_only_one_ranks_trainer_refers_to_does_not_hold_up_the_save(tmp_path):
+    def new_job():
+        job = JobByHand(saver("disk", tmp_path), "ddp")
+        steps = collections.deque([job.trainer._process_function])  # no search looks into a deque
+        if rank() == 1:
+            job.trainer._process_function = lambda engine, batch: steps[0](engine, batch)
+        return job
+
+    new_job().run(crash_at=7)
+    job = new_job()
+    assert job.checkpoint.resume()
+    job.run()
+    assert_trained_on(WINDOWS_BY_HAND, job.model)
 
 
 def test_scaled_gradients_are_refused_by_a_run_without_the_scaler(tmp_path):
