@@ -117,7 +117,7 @@ def make_alias(parameter: Tensor, handle: ParamHandle) -> Tensor:
     member = handle.member
     alias = _as_alias(handle.chunk.view_of(member), parameter, handle, RecastAlias if member.recast else ParamAlias)
     member.alias = weakref.ref(alias)
-    member.alias_edits.seen = 0
+    member.alias_edits.follow_new_alias()
     return alias
 
 
@@ -210,7 +210,7 @@ def _on_the_master(name: str) -> _torch.Hook:
         handle.chunk.notice_edits()
         torch.autograd.graph.increment_version(alias)
         if not isinstance(alias, ProxyTensor):
-            handle.member.alias_edits.seen += 1  # the master has this edit already
+            handle.member.alias_edits.skip_version()  # the master has this edit already
         return alias
 
     return edit

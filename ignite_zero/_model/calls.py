@@ -212,7 +212,7 @@ class _Call:
             if member.alias_edits.edited(alias):
                 with _torch.internal_ops():
                     handle.chunk.keep_edit(member, handle.chunk.view_of(member).copy_(alias))
-            member.alias_edits.data = None
+            member.alias_edits.forget_data()
             references.append(weakref.ref(alias))
         return references
 

@@ -173,7 +173,7 @@ def _keep_edits(
         handle.sharded.user_tensors.write_back(handle.member)
         handle.member.edits.edited(parameter)
         if handle.member.changes != changes:  # through a state dict
-            handle.member.edits.count += 1
+            handle.member.edits.note_edit()
     edited = [handle.member.name for handle in members if handle.member.edits.count != counts[handle]]
     loaded = {handle.member.name for handle in members if handle.member.edits.source is not None}
     reports = sharded.group.share("the end of gathered()", (edited, loaded))

@@ -101,7 +101,7 @@ class Lowering:
                 lasting.version = version
                 changed.append(lasting.tensor)
                 if member.resident_view is not None:
-                    member.alias_edits.seen += 1  # the new version is no edit of the alias
+                    member.alias_edits.skip_version()
         torch.autograd.graph.increment_version(changed)
 
     def undo(self) -> None:

@@ -81,5 +81,5 @@ def finish_update(work: Work) -> None:
         bucket.chunk.wait()
         for entry in entries:
             parameters.append(entry.parameter)
-            entry.member.edits.seen += 1  # so that the new version is not taken for an edit of the user's
+            entry.member.edits.skip_version()
     torch.autograd.graph.increment_version(parameters)

@@ -162,6 +162,16 @@ class Chunk(abc.ABC):
         """Return one member's whole master, flat and on the device, if it is ``wanted``. All ranks call this."""
         return gather_member(self.context, self.master, member, self.master_dtype, wanted, self.job("read"))
 
+    def pin(self) -> None:
+        """Begin a use of the full buffer, which is not evicted until ``unpin``."""
+        self.pins += 1
+
+    def unpin(self) -> None:
+        """End a use. A full buffer that no gather has filled is given up with the last one."""
+        self.pins -= 1
+        if not (self.pins or self.present):
+            self.release()
+
     def begin_hold(self) -> None:
         """Count a pin of the chunk as one that every rank has, until ``end_hold``."""
         self.held_by_all += 1

@@ -27,11 +27,7 @@ class EditTracker:
 
     Attributes:
         digest: stands for the edits since the ranks last agreed, and must be the same on all ranks.
-        seen: the version up to which edits of the whole parameter have been noticed.
         earlier_versions: the versions that the parameter had counted when it last changed its class.
-        data: the tensor behind ``.data``, which has a version counter of its own.
-        exposed: the checksum of a whole weight on the CPU when a tensor over it was handed out. NumPy can write through
-            such a tensor without changing any version.
         count: how many edits have been noticed.
         source: what was last copied into a 16-bit weight inside ``gathered()``, for the other ranks' masters.
         handed_out: the tensors that ``.data`` and ``detach()`` have returned.
@@ -39,13 +35,17 @@ class EditTracker:
 
     def __init__(self) -> None:
         self.digest = 0
-        self.seen = 0
         self.earlier_versions = 0
         self.count = 0
-        self.exposed: int | None = None
         self.source: Tensor | None = None
-        self.data: Tensor | None = None
         self.handed_out: list[weakref.ref[Tensor]] = []
+        self._seen = 0  # the version up to which edits of the whole parameter have been noticed
+        self._data: Tensor | None = None  # the tensor behind ``.data``, which has a version counter of its own
+        # The checksum of a whole weight on the CPU when a tensor over it was handed out. NumPy can write through such a
+        # tensor without changing any version.
+        self._exposed: int | None = None
+
+    # What the user is given
 
     def hand_out(self, data: Tensor) -> Tensor:
         """Note a tensor that ``.data`` or ``detach()`` is about to return, and return it."""
@@ -53,27 +53,63 @@ class EditTracker:
         self.handed_out.append(weakref.ref(data))
         return data
 
-    def follow(self, whole: Tensor) -> None:
-        """Count edits from now on, in a tensor that has just become the parameter."""
-        self.seen = _torch.version(whole)
-        self.data = None
-        self.exposed = None
+    def forget_handed_out(self) -> None:
+        self.handed_out = []
+
+    def data_of(self, whole: Tensor) -> Tensor:
+        """Return a tensor for ``whole.data``. All such tensors share one version counter, which ``edited`` reads."""
+        if self._data is None:
+            with _torch.internal_ops():
+                self._data = _torch.raw_data.__get__(whole)
+        return self.hand_out(self._data.detach())
+
+    def data_version(self) -> int:
+        """Return how often the weight has been changed in place through ``.data``."""
+        return 0 if self._data is None else _torch.version(self._data)
+
+    def forget_data(self) -> None:
+        """Let go of the tensor behind ``.data``, which keeps the weight's memory alive."""
+        self._data = None
 
     def expose(self, whole: Tensor) -> None:
         """Take the checksum of a weight that NumPy may be about to write to."""
-        if self.exposed is None and whole.is_cpu:
-            self.exposed = checksum(_torch.raw_data.__get__(whole))
+        if self._exposed is None and whole.is_cpu:
+            self._exposed = checksum(_torch.raw_data.__get__(whole))
+
+    # Versions
+
+    def follow(self, whole: Tensor) -> None:
+        """Count edits from now on, in a tensor that has just become the parameter."""
+        self._seen = _torch.version(whole)
+        self._data = None
+        self._exposed = None
+
+    def follow_new_alias(self) -> None:
+        """Count edits from now on in an alias that has just been made, and so has version 0."""
+        self._seen = 0
+
+    def carry_versions(self, old: Tensor, new: Tensor) -> None:
+        """Keep ``Member.version`` as it is, although the parameter is about to be swapped for ``new``."""
+        self.earlier_versions += _torch.version(old) - _torch.version(new)
+
+    def skip_version(self) -> None:
+        """Do not take the next rise of the version for an edit of the user's. A step raises it, for example."""
+        self._seen += 1
+
+    def note_edit(self) -> None:
+        """Count an edit that has not raised a version, such as one through a state dict."""
+        self.count += 1
 
     def edited(self, whole: Tensor) -> bool:
         """Return whether ``whole``, the parameter's weights, has been written to since this was last asked."""
         version = _torch.version_of(whole)
-        if self.data is not None:
-            version += _torch.version(self.data)
-        changed = version != self.seen
-        self.seen = version
-        if self.exposed is not None:
-            changed = changed or self.exposed != checksum(_torch.raw_data.__get__(whole))
-            self.exposed = None
+        if self._data is not None:
+            version += _torch.version(self._data)
+        changed = version != self._seen
+        self._seen = version
+        if self._exposed is not None:
+            changed = changed or self._exposed != checksum(_torch.raw_data.__get__(whole))
+            self._exposed = None
         if changed:
             self.count += 1
         return changed

@@ -145,8 +145,8 @@ class Member(ParamLayout):
 
     def drop_tensors(self) -> None:
         """Let go of every tensor that points into the chunk's memory or copies the weight."""
-        self.edits.data = None
-        self.alias_edits.data = None
+        self.edits.forget_data()
+        self.alias_edits.forget_data()
         self.resident_view = None
         self.consolidated = None
         self.drop_lasting_alias()

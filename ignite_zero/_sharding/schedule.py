@@ -89,7 +89,7 @@ class Schedule:
         """Have a chunk in its full buffer until ``after_use``, for a block's call or a weight that backward unpacks."""
         self.context.check_alive()
         with self.context:
-            chunk.pins += 1
+            chunk.pin()
             if not isinstance(chunk, ShardedChunk) or chunk.held_by_all:
                 return
             try:
@@ -139,9 +139,7 @@ class Schedule:
     def after_use(self, chunk: Chunk) -> None:
         """End a use of a chunk. The chunk stays cached until the cap or a budget needs its room."""
         with self._coordinator.lock:
-            chunk.pins -= 1
-            if not chunk.pins and not chunk.present:
-                chunk.release()
+            chunk.unpin()
             if self.context.config.lockstep and current_phase() == Phase.READ:
                 self._release_all()  # a stray read must not leave the ranks' caches different
 

@@ -181,12 +181,8 @@ class WholeParameter(ManagedParameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        edits = self._zero.member.edits
-        if edits.data is None:
-            with _torch.internal_ops():
-                edits.data = _torch.raw_data.__get__(self)
         self._expose()
-        return edits.hand_out(edits.data.detach())
+        return self._zero.member.edits.data_of(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -218,7 +214,7 @@ class WholeParameter(ManagedParameter):
             with _torch.internal_ops(), chunk.edit(member, checksum(self), read=False) as piece:
                 piece.copy_(member.piece_of(source))
             member.edits.edited(self)
-            member.edits.count += 1
+            member.edits.note_edit()
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -313,7 +309,7 @@ def bind(parameter: Tensor, handle: ParamHandle, whole: bool | None = None) -> N
             proxy_class = class_for(ShardedParameter, type(parameter))
             replacement = proxy_class.over(handle, member.original_dtype, handle.sharded.device)
         member.whole = whole
-        member.edits.earlier_versions += _torch.version(parameter) - _torch.version(replacement)
+        member.edits.carry_versions(parameter, replacement)
         swap_into(parameter, replacement)
     previous = vars(parameter).get("_zero")
     if previous != handle:

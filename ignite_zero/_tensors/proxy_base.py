@@ -170,4 +170,4 @@ def _detach_old_data(source: ProxySource, value: Tensor) -> None:
         if vars(old).get("_zero", source) == source:
             _torch.swap(old, old.clone())
             vars(old).clear()
-    source.member.edits.handed_out = []
+    source.member.edits.forget_handed_out()

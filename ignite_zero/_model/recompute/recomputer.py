@@ -141,9 +141,7 @@ class Recomputer(_torch.CallWrapper):
         """Return a number that also rises with an edit of a weight through its alias or its ``.data``."""
         count = 0
         for member in self._members:
-            count += member.changes
-            if member.edits.data is not None:
-                count += _torch.version(member.edits.data)
+            count += member.changes + member.edits.data_version()
         return count
 
 
