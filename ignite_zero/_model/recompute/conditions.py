@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ignite_zero import _torch
+from ignite_zero._model.recompute.call_counters import CallCounters
 from ignite_zero._model.recompute.contents import NestedState, is_recorded
-from ignite_zero._model.recompute.counters import Counters
 
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _OF_THE_LIBRARY = ("_zero", "named_parameters", "__getstate__")  # how the attributes begin that the library sets
@@ -128,7 +128,11 @@ class ModuleStates:
     """
 
     def __init__(
-        self, modules: Sequence[nn.Module], constants: Container[int], counters: Counters, earlier: NestedState | None
+        self,
+        modules: Sequence[nn.Module],
+        constants: Container[int],
+        counters: CallCounters,
+        earlier: NestedState | None,
     ) -> None:
         self._counters = counters
         self._tables = list(map(vars, modules))
@@ -210,7 +214,7 @@ def _set_attributes(table: dict[str, Any], values: dict[str, Any]) -> None:
 
 
 def _undo_second_call(
-    table: dict[str, Any], present: dict[str, Any], recorded: dict[str, Any], counters: Counters
+    table: dict[str, Any], present: dict[str, Any], recorded: dict[str, Any], counters: CallCounters
 ) -> None:
     """Put a module's present attributes back. One that does nothing but count calls counts the second one too."""
     for name, before in recorded.items():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ignite_zero import _torch
 from ignite_zero._model.recompute import inspection
+from ignite_zero._model.recompute.call_counters import CallCounters
 from ignite_zero._model.recompute.conditions import (
     Modes,
     ModuleStates,
@@ -17,7 +18,6 @@ from ignite_zero._model.recompute.conditions import (
     global_random_sources,
 )
 from ignite_zero._model.recompute.contents import NestedState
-from ignite_zero._model.recompute.counters import Counters
 from ignite_zero._model.recompute.saved_arguments import Arguments
 from ignite_zero._model.recompute.saved_call import SavedCall
 from ignite_zero._model.recompute.selection import Place, select_blocks
@@ -41,7 +41,7 @@ class Recomputer(_torch.CallWrapper):
         left_alone_because: why the block is never recomputed, or ``None``.
     """
 
-    def __init__(self, place: Place, context: ChunkContext, counters: Counters) -> None:
+    def __init__(self, place: Place, context: ChunkContext, counters: CallCounters) -> None:
         super().__init__(place.module)
         self.name = place.name
         self.was_dropped = False
@@ -197,7 +197,7 @@ def install(model: nn.Module, context: ChunkContext) -> list[Recomputer]:
     """Wrap the blocks of ``model``, in place of any earlier wrappers, and return the new ones."""
     for module in _torch.all_modules(model):
         _torch.remove_call_wrappers(module, Recomputer)
-    counters = Counters(map(type, model.modules()))
+    counters = CallCounters(map(type, model.modules()))
     return [Recomputer(place, context, counters) for place in select_blocks(model)]
 
 

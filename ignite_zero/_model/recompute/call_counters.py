@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 _DUPLICATES = ("COPY", "DUP_TOP")  # the instruction before the read in ``self.calls += 1``, by Python's version
 
 
-class Counters:
+class CallCounters:
     """Knows which attributes the methods of one model's classes read."""
 
     def __init__(self, classes: Iterable[type]) -> None:
