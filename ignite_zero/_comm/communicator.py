@@ -174,7 +174,8 @@ class Communicator:
             finally:
                 # gloo has waited on the host. Another backend may only have held up the stream.
                 if watched and self._runtime and self._backend != "gloo":
-                    event = _torch.current_stream(self._device.index or 0).record_event()
+                    event = self._runtime.Event()
+                    event.record(_torch.current_stream(self._device.index or 0))
                     watched.asks_device = True  # first, since the watchdog's thread may look at any moment
                     watched.ended = event.query
                 elif watched:
