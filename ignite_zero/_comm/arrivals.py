@@ -32,17 +32,21 @@ class Arrivals:
             key = self._key(channel, self._coordinator.connection.rank)
             self._counts[channel] = self._store.add(key, 1 if counted else _UNCOUNTED)
 
-    def wait(self, channel: str, peers: Sequence[int], label: str, timeout: float) -> None:
-        """Serve until the ``peers`` have come as far as this rank."""
+    def wait(
+        self, channel: str, peers: Sequence[int], label: str, timeout: float, coordinators: Sequence[Coordinator]
+    ) -> None:
+        """Serve until the ``peers`` have come as far as this rank, at the meetings of any of the ``coordinators``."""
         if self._counts[channel] >= _UNCOUNTED:
             return
-        while self._is_called_first(channel, peers, label, timeout):
-            has_served = self._coordinator.stand_by(label, timeout)
-            if not has_served:
+        while True:
+            calling = self._wait_for_a_call(channel, peers, label, timeout, coordinators)
+            if calling is None or not calling.stand_by(label, timeout):
                 return
 
-    def _is_called_first(self, channel: str, peers: Sequence[int], label: str, timeout: float) -> bool:
-        """Return whether a peer calls this rank to a meeting before all have arrived.
+    def _wait_for_a_call(
+        self, channel: str, peers: Sequence[int], label: str, timeout: float, coordinators: Sequence[Coordinator]
+    ) -> Coordinator | None:
+        """Return the coordinator at whose meeting a peer waits for this rank, or ``None`` once all have arrived.
 
         If a peer does neither in time, the user's call goes ahead and reports that.
         """
@@ -57,11 +61,15 @@ class Arrivals:
                 late = [peer for peer in late if self._store.add(self._key(channel, peer), 0) < count]
                 if not late:
                     break
-                if self._coordinator.monitor.is_called_by(peers):
-                    return True
+                # Only a late peer is answered. Another may be at a meeting that the late ones cannot come to yet.
+                late_in_world = {connection.ranks[peer] for peer in late}
+                for coordinator in coordinators:
+                    callers = coordinator.connection.indices_of(late_in_world)
+                    if callers and coordinator.monitor.is_called_by(callers):
+                        return coordinator
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-        return False
+        return None
 
     @staticmethod
     def _key(channel: str, rank: int) -> str:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent import futures
 from typing import NamedTuple, Protocol
 
@@ -130,6 +130,10 @@ class Connection:
                 except RuntimeError as error:
                     raise PeerLost(rank for rank in range(self.size) if rank != self.rank) from error
         return self._data_link
+
+    def indices_of(self, world_ranks: Container[int]) -> list[int]:
+        """Return the indices in ``ranks`` of the members that are among ``world_ranks``."""
+        return [index for index, rank in enumerate(self.ranks) if rank in world_ranks]
 
     def has_failed(self) -> bool:
         """Return whether any rank has given up. This asks the store, since a rank that was late has had no error."""

@@ -8,6 +8,8 @@ first serves until the others have come to the collective too. How it waits depe
 - Some of them: it waits for just those, through ``Arrivals``.
 - Only processes that do not train the model, such as an inference engine: it does not wait.
 
+Each process group has meetings of its own. With models on several, a rank first waits through ``Arrivals`` too.
+
 All ranks must agree on whether a collective has a meeting. So they begin to serve at the set-up of a model, and stop at
 a meeting, and not when a rank's garbage collector happens to free the last model.
 """
@@ -92,6 +94,8 @@ class _Attendant:
         servers = [server for server in coordinator.services.values() if isinstance(server, Server) and server.alive]
         if (in_backward or module_call) and servers and all(server.in_lockstep for server in servers):
             return
+        if not (in_backward or module_call):
+            self._wait_for_ranks_of_later_groups(_label(call), _timeout(call))
 
         flags = 0
         if not servers:
@@ -137,19 +141,33 @@ class _Attendant:
             channel += f"/{sender}-{receiver}"
         self._arrivals.arrive(channel, counted)
         if call.blocks:
-            self._arrivals.wait(channel, peers, _label(call), _timeout(call))
+            self._arrivals.wait(channel, peers, _label(call), _timeout(call), _coordinators())
+
+    def _wait_for_ranks_of_later_groups(self, label: str, timeout: float) -> None:
+        """Serve all process groups until the ranks have come that also have a model on a later attendant's group.
+
+        A rank at this coordinator's meeting could not hand those ranks the shards of that other model.
+        """
+        connection = self.coordinator.connection
+        peers_by_channel = {}
+        for later in _attendants[_attendants.index(self) + 1 :]:
+            other = later.coordinator.connection
+            in_both = connection.indices_of(set(other.ranks))
+            peers_by_channel[other.name] = [peer for peer in in_both if peer != connection.rank]
+            self._arrivals.arrive(other.name, counted=True)
+        for channel, peers in peers_by_channel.items():
+            self._arrivals.wait(channel, peers, label, timeout, _coordinators())
 
     def _members_of(self, group: dist.ProcessGroup) -> list[int]:
         """Return those of the coordinator's ranks that are in ``group``."""
         if group not in self._members:
-            members = set(dist.get_process_group_ranks(group))
-            ranks = self.coordinator.connection.ranks
-            self._members[group] = [index for index, rank in enumerate(ranks) if rank in members]
+            self._members[group] = self.coordinator.connection.indices_of(set(dist.get_process_group_ranks(group)))
         return self._members[group]
 
     def serve_to_the_end(self) -> None:
         coordinator = self.coordinator
         with contextlib.suppress(RuntimeError):  # a rank that still needs this one gets an error of its own
+            self._wait_for_ranks_of_later_groups(_END, coordinator.connection.default_timeout)
             coordinator.serve_to_the_end(_END, coordinator.connection.default_timeout)
         coordinator.monitor.stop()
 
@@ -165,6 +183,11 @@ def _timeout(call: UserCollective) -> float:
 
 _attendants: list[_Attendant] = []  # in the same order on all ranks
 _unhook: Callable[[], None] | None = None
+
+
+def _coordinators() -> list[Coordinator]:
+    """Return the coordinators of all process groups that this rank serves."""
+    return [attendant.coordinator for attendant in _attendants if not attendant.coordinator.connection.failure]
 
 
 def serve_at_collectives(schedule: Schedule) -> None:
@@ -199,8 +222,8 @@ def _before_collective(call: UserCollective) -> None:
     for attendant in list(_attendants):
         if attendant.coordinator.connection.failure:
             _stop_serving(attendant)
-        else:
-            attendant.before(call)
+    for attendant in list(_attendants):
+        attendant.before(call)
 
 
 def _before_shutdown(group: dist.ProcessGroup) -> None:
@@ -219,6 +242,8 @@ def _end(attendants: list[_Attendant]) -> None:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for attendant in attendants:
-        _stop_serving(attendant)
-        if not (is_failing or attendant.coordinator.connection.failure):
-            attendant.serve_to_the_end()
+        try:
+            if not (is_failing or attendant.coordinator.connection.failure):
+                attendant.serve_to_the_end()
+        finally:
+            _stop_serving(attendant)

@@ -48,6 +48,24 @@ def test_rank_0_saves_and_evaluates_alone_before_a_collective(name):
     pair.train(1, start=3).check()
 
 
+@pytest.mark.parametrize("groups", [([0, 1, 2], [0, 1, 2]), ([0, 1, 2], [0, 1]), ([0, 1], [0, 1, 2])], ids=str)
+@on_ranks(3)
+def test_a_rank_works_alone_with_models_on_two_process_groups(groups):
+    models = []
+    for members in groups:
+        process_group = dist.new_group(members)
+        if rank() in members:
+            models.append(zero.shard(seeded(Net), process_group=process_group, timeout=10, **TIGHT))
+    if rank() == 1:
+        for model in [*models, *models]:
+            with torch.no_grad():
+                torch.testing.assert_close(model(batch(9, 0)), seeded(Net)(batch(9, 0)))
+    dist.barrier()
+    for model in models:
+        zero.unshard(model)
+    dist.barrier()  # here the ranks stop serving the two groups
+
+
 @pytest.mark.parametrize("kind", ["subgroup", "rank 0 sends", "rank 0 receives"])
 @on_ranks(3)
 def test_rank_0_works_alone_before_a_call_that_only_two_ranks_make(kind):
