@@ -99,6 +99,10 @@ class Schedule:
                 # Under lockstep all ranks must have the same trace, so uses inside ``uneven_calls`` are not recorded.
                 traced = phase != Phase.READ and not (self.context.config.lockstep and self._uneven)
                 new_moment = traced and self.prefetcher.record(chunk, phase)
+                # The full buffer is reserved before any meeting, so that a refusal leaves no rank inside a transfer.
+                # With ``shard_size=1`` that makes the chunk present, whatever this rank had evicted.
+                if chunk.lease is None:
+                    self.gatherer.reserve(chunk)
                 # A rank sends its request even if it has the chunk cached. Another rank may have evicted the chunk
                 # and need this rank's shard, and a pass can be replayed only if its requests ignore the caches.
                 is_agreed = (self.context.number, chunk.index, phase) in self._coordinator.agreed
@@ -125,8 +129,6 @@ class Schedule:
 
     def _gather(self, chunk: ShardedChunk, phase: Phase) -> None:
         """Gather a chunk and those that come next. In backward, the same request reduces a complete chunk."""
-        if chunk.lease is None:  # before the meeting, so that a refusal leaves no rank inside a transfer
-            self.gatherer.reserve(chunk)
         ahead = self.prefetcher.reserve_ahead(chunk) if phase != Phase.READ else []
         reduce = self.reducer.complete(other_than=chunk) if phase == Phase.BACKWARD else None
         try:
