@@ -251,6 +251,8 @@ class Schedule:
 
     def gradient_norms(self, order: float) -> Norms:
         """Return the norm of every whole gradient. It takes a meeting, unless no gradient has changed since."""
+        if order in self.reducer.norms:
+            self.catch_up()  # a backward on the other ranks may have changed the gradients
         if order not in self.reducer.norms:
             self._request_after_backward(server.norms(self.context, order), "the gradient norm")
         return self.reducer.norms[order]
