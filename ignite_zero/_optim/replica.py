@@ -110,8 +110,10 @@ class _FrozenWeights:
             if reads_no_values(func):
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             bucket, entry = tensor.subject
-            masters = _gather(bucket.chunk, bucket.chunk.master)
-            values = masters.of(entry).to(tensor.device, tensor.dtype, copy=True)
+            # A frozen chunk's shards may differ in dtype between the ranks, which ``read_master`` allows for.
+            flat = bucket.chunk.read_master(entry.member, wanted=True)
+            assert flat is not None
+            values = entry.member.shaped(flat).to(tensor.device, tensor.dtype)
             if func.is_view or any(tensor is target for target in written):
                 before = values.clone()
                 self._watched.append((entry, lambda: not torch.equal(values, before)))

@@ -27,8 +27,9 @@ from tests.support.truth import batch
 # The errors that a valid program may end in. Each names its cure.
 NAMED = re.compile("max_live_parameters=[0-9,]+ is too small|was cleared or edited on some ranks only")
 # A rank whose loss reaches no parameter leaves its backward at once, and is ahead of the others until the next step.
-# DDP would hang or raise there. An edit of a weight in that time may raise too, but must not give a wrong result.
-NAMED_WHILE_A_RANK_IS_AHEAD = re.compile(f"{NAMED.pattern}|was edited on some ranks only")
+# DDP would hang or raise there. An edit of a weight in that time may raise too, and so may a call of a copy that the
+# others have yet to make. Neither may give a wrong result.
+NAMED_WHILE_A_RANK_IS_AHEAD = re.compile(f"{NAMED.pattern}|was edited on some ranks only|another rank does not have")
 COLLECTIVES = {
     "barrier": dist.barrier,
     "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
